@@ -1,0 +1,115 @@
+"""Writes MLIR as text, one function body at a time.
+
+Text, rather than IREE's Python bindings, keeps the compiler out of the user's process: nothing to
+import on the way to `.mlir`, and no native state that a `fork` or a second thread could corrupt.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import Location
+from ..ir.dtypes import DType, Number, bf16, convert, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
+
+# bf16 travels as its bits: IREE's own bf16 emulation does not cover every op we emit.
+ELEMENT_TYPES: dict[DType, str] = {
+    i1: "i1", i8: "i8", u8: "i8", i16: "i16", i32: "i32", u32: "i32", i64: "i64",
+    f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
+}  # fmt: skip
+
+
+def type_of(dtype: DType, width: int) -> str:
+    element = ELEMENT_TYPES[dtype]
+    return element if width == 1 else f"vector<{width}x{element}>"
+
+
+def quoted(text: str) -> str:
+    """A string literal that stays text whatever is in it."""
+    plain = range(0x20, 0x7F)
+    data = text.encode(errors="replace")
+    return '"' + "".join(chr(b) if b in plain and b not in b'"\\' else f"\\{b:02X}" for b in data) + '"'
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """An SSA value: a scalar if `width` is 1, else a one-dimensional vector."""
+
+    name: str
+    dtype: DType
+    width: int
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.width)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Writer:
+    """Collects the lines of a function body. Constants are pooled and come first."""
+
+    def __init__(self) -> None:
+        self.location: Location | None = None
+        self._constants: dict[tuple[str, DType, int], Value] = {}
+        self._head: list[str] = []
+        self._lines: list[str] = []
+        self._aliases: dict[Location, str] = {}
+        self._indent = ""
+        self._count = 0
+
+    def name(self) -> str:
+        self._count += 1
+        return f"%{self._count}"
+
+    def line(self, text: str) -> None:
+        """A whole op, or the closing line of one with regions."""
+        if self.location is not None:
+            alias = self._aliases.setdefault(self.location, f"#at{len(self._aliases)}")
+            text = f"{text} loc({alias})"
+        self._lines.append(self._indent + text)
+
+    def op(self, text: str, dtype: DType, width: int) -> Value:
+        """An op with one result."""
+        result = Value(self.name(), dtype, width)
+        self.line(f"{result} = {text}")
+        return result
+
+    @contextmanager
+    def region(self, opening: str) -> Iterator[None]:
+        """Indents what is written inside. The caller closes the brace that `opening` ends with."""
+        self._lines.append(self._indent + opening)
+        outer, self._indent = self._indent, self._indent + "  "
+        yield
+        self._indent = outer
+
+    def constant(self, value: Number, dtype: DType, width: int = 1) -> Value:
+        literal = _literal(value, dtype)
+        key = literal, dtype, width
+        if key not in self._constants:
+            result = self._constants[key] = Value(self.name(), dtype, width)
+            literal = literal if width == 1 else f"dense<{literal}>"
+            self._head.append(f"{result} = arith.constant {literal} : {result.type}")
+        return self._constants[key]
+
+    def body(self) -> list[str]:
+        return self._head + self._lines
+
+    def location_aliases(self) -> list[str]:
+        return [f"{alias} = loc({quoted(at.file)}:{at.line}:0)" for at, alias in self._aliases.items()]
+
+
+def _literal(value: Number, dtype: DType) -> str:
+    """Floats are written as their bits, which is exact and covers infinities and NaN."""
+    if dtype == f64:
+        return "0x" + struct.pack(">d", value).hex().upper()
+    if dtype.is_floating_point:
+        rounded = torch.tensor(float(value), dtype=f64, device="cpu").to(dtype)
+        bits = int(rounded.view(i32 if dtype == f32 else i16))
+        return str(bits) if dtype == bf16 else f"0x{bits % (1 << 8 * dtype.itemsize):X}"
+    return str(int(convert(value, {u8: i8, u32: i32}.get(dtype, dtype))))

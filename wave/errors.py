@@ -1,0 +1,40 @@
+"""The one exception for the user's mistakes, and where in their code it points."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def user_location() -> Location:
+    """The innermost line on the stack that is not Wave's own."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+class WaveError(Exception):
+    """A mistake in a kernel, its constraints or a call: the cause, the user's line and a way out."""
+
+    def __init__(self, cause: str, way_out: str, location: Location | None = None) -> None:
+        self.location = location or user_location()
+        super().__init__(cause, way_out, self.location)
+
+    def __str__(self) -> str:
+        cause, way_out, _ = self.args
+        source = linecache.getline(*self.location).strip()
+        return f"{cause}\n  {f'{self.location}    {source}'.rstrip()}\n  {way_out}"

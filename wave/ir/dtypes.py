@@ -1,0 +1,55 @@
+"""Element types. They are PyTorch's own dtype objects, so `x.dtype == torch.float16` just works."""
+
+from __future__ import annotations
+
+import torch
+
+DType = torch.dtype
+
+i1 = torch.bool
+i8 = torch.int8
+u8 = torch.uint8
+i16 = torch.int16
+i32 = torch.int32
+u32 = torch.uint32
+i64 = torch.int64
+f16 = torch.float16
+bf16 = torch.bfloat16
+f32 = torch.float32
+f64 = torch.float64
+
+NAMES: dict[DType, str] = {
+    i1: "i1", i8: "i8", u8: "u8", i16: "i16", i32: "i32", u32: "u32", i64: "i64",
+    f16: "f16", bf16: "bf16", f32: "f32", f64: "f64",
+}  # fmt: skip
+
+HALVES = (f16, bf16)
+
+Number = bool | int | float
+
+
+def computed_in(dtype: DType) -> DType:
+    """Arithmetic on 16-bit floats happens in f32, as in PyTorch."""
+    return f32 if dtype in HALVES else dtype
+
+
+def limits(dtype: DType) -> tuple[Number, Number]:
+    """The least and the greatest value, infinities included."""
+    if dtype.is_floating_point:
+        return float("-inf"), float("inf")
+    if dtype == i1:
+        return False, True
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def convert(value: Number, dtype: DType) -> Number:
+    """`value` as `dtype` holds it: floats round, integers wrap."""
+    if dtype == i1:
+        return bool(value)
+    if dtype == f64:
+        return float(value)
+    if dtype.is_floating_point:
+        return torch.tensor(float(value), dtype=f64, device="cpu").to(dtype).item()
+    span = 1 << 8 * dtype.itemsize
+    least = -span // 2 if dtype.is_signed else 0
+    return (int(value) - least) % span + least
