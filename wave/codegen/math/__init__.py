@@ -1,0 +1,1 @@
+"""Elementwise functions as vector arithmetic, since IREE's kernels have no math library to call."""

@@ -1,0 +1,90 @@
+"""Lowers elementwise functions, casts and reductions across lanes to MLIR."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from ..ir.dtypes import DType, i1
+from .math import arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
+from .math.expr import Expr, fma, where
+from .mlir import Value, Writer, type_of
+
+_LOWERINGS: dict[str, Callable[..., Expr]] = {
+    "add": arithmetic.add,
+    "sub": arithmetic.subtract,
+    "mul": arithmetic.multiply,
+    "fma": fma,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "maximum": arithmetic.maximum,
+    "minimum": arithmetic.minimum,
+    "floordiv": division.floordiv,
+    "mod": division.mod,
+    "pow": power.power,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "eq": Expr.eq,
+    "ne": Expr.ne,
+    "where": where,
+    # Integers only.
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "invert": operator.invert,
+    "shl": arithmetic.shift_left,
+    "shr": arithmetic.shift_right,
+    # Addresses only: nothing is negative and the divisor is not zero.
+    "quotient": lambda a, b: a.apply("arith.divui", b),
+    "remainder": lambda a, b: a.apply("arith.remui", b),
+    # Floats only.
+    "div": operator.truediv,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": lambda x: x.apply("math.sqrt"),
+    "rsqrt": lambda x: 1 / x.apply("math.sqrt"),
+    "floor": floats.floor,
+    "ceil": lambda x: x.apply("math.ceil"),
+    "round": lambda x: x.apply("math.roundeven"),
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "sigmoid": exponential.sigmoid,
+    "tanh": exponential.tanh,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "erf": erf.erf,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+}
+
+
+def lower(out: Writer, function: str, operands: Sequence[Value]) -> Value:
+    """The operands share one width and, but for `where`'s condition, one dtype.
+
+    Of the functions here only `where` takes 16-bit floats.
+    """
+    return _LOWERINGS[function](*(Expr(out, x) for x in operands)).value
+
+
+def cast(out: Writer, x: Value, dtype: DType) -> Value:
+    """A float that `dtype` cannot hold becomes an unspecified integer, never poison."""
+    return casts.cast(Expr(out, x), dtype).value
+
+
+def reduce_lanes(out: Writer, function: str, x: Value) -> Value:
+    """Combines the lanes of `x`, whose width is a power of two, by add, mul, maximum or minimum."""
+    if x.dtype == i1 and x.width > 1:
+        kind = "or" if function in ("add", "maximum") else "and"
+        return out.op(f"vector.reduction <{kind}>, {x} : {x.type} into i1", i1, 1)
+    while x.width > 1:
+        half = x.width // 2
+        x = lower(out, function, [_lanes(out, x, start, half) for start in (0, half)])
+    return x
+
+
+def _lanes(out: Writer, x: Value, start: int, count: int) -> Value:
+    if count == 1:
+        return out.op(f"vector.extract {x}[{start}] : {type_of(x.dtype, 1)} from {x.type}", x.dtype, 1)
+    picks = list(range(start, start + count))
+    return out.op(f"vector.shuffle {x}, {x} {picks} : {x.type}, {x.type}", x.dtype, count)

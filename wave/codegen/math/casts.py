@@ -1,0 +1,53 @@
+"""Conversion between any two dtypes, as `torch.Tensor.to` does it."""
+
+from __future__ import annotations
+
+from ...ir.dtypes import HALVES, DType, bf16, f32, i1, i32, u32
+from .expr import Expr, where
+from .floats import bits
+
+_BF16_NAN = 0x7FC0
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        return cast(_widen_half(x), dtype)
+    if dtype in HALVES:
+        single = cast(x, f32)
+        return _round_to_bf16(single) if dtype == bf16 else single.convert("arith.truncf", dtype)
+    if dtype == i1:
+        return x.ne(0)
+    if x.dtype.is_floating_point:
+        if dtype.is_floating_point:
+            return x.convert("arith.truncf" if dtype == f32 else "arith.extf", dtype)
+        return _float_to_integer(x, dtype)
+    if dtype.is_floating_point:
+        return x.convert("arith.sitofp" if x.dtype.is_signed else "arith.uitofp", dtype)
+    return _resize_integer(x, dtype)
+
+
+def _widen_half(x: Expr) -> Expr:
+    if x.dtype == bf16:
+        return (x.convert("arith.extui", i32) << 16).bitcast(f32)
+    return x.convert("arith.extf", f32)
+
+
+def _round_to_bf16(x: Expr) -> Expr:
+    pattern = bits(x)
+    nearest_even = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
+    return where(x.is_nan(), _BF16_NAN, nearest_even).convert("arith.trunci", bf16)
+
+
+def _float_to_integer(x: Expr, dtype: DType) -> Expr:
+    if dtype.itemsize < i32.itemsize:
+        return _resize_integer(_float_to_integer(x, i32), dtype)
+    # Out of range the conversion gives poison; freezing makes that some integer, at no cost.
+    return x.convert("arith.fptoui" if dtype == u32 else "arith.fptosi", dtype).apply("llvm.freeze")
+
+
+def _resize_integer(x: Expr, dtype: DType) -> Expr:
+    if x.dtype == i1 or x.dtype.itemsize < dtype.itemsize:
+        return x.convert("arith.extsi" if x.dtype.is_signed else "arith.extui", dtype)
+    return x.convert("arith.trunci", dtype) if x.dtype.itemsize > dtype.itemsize else x.bitcast(dtype)

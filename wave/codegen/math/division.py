@@ -1,0 +1,82 @@
+"""`//` and `%`, which round toward minus infinity as in Python."""
+
+from __future__ import annotations
+
+import math
+
+from ...ir.dtypes import f32, f64, i64
+from .casts import cast
+from .control import State, repeat
+from .expr import Expr, fma, where
+from .floats import FRACTION_BITS, at_most, bits, copysign, floor, leading, rounder
+
+
+def floordiv(a: Expr, b: Expr) -> Expr:
+    if a.dtype.is_floating_point:
+        return _float_floordiv(a, b)
+    if a.width > 1 and a.dtype != i64:
+        return _floordiv_through_floats(a, b)
+    if not a.dtype.is_signed:
+        return a.apply("arith.divui", where(b.eq(0), 1, b))
+    # Dividing by 0 traps, and so does the least integer by -1. Multiplying suits both, and 1 too.
+    trivial = (b + 1).compare("ule", 2)
+    divisor = where(trivial, 1, b)
+    truncated = a.apply("arith.divsi", divisor)
+    rounded_up = _signs_differ(a - truncated * divisor, divisor)
+    return where(trivial, a * b, truncated - cast(rounded_up, a.dtype))
+
+
+def mod(a: Expr, b: Expr) -> Expr:
+    if not a.dtype.is_floating_point:
+        return a - floordiv(a, b) * b
+    rest = _fmod(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _floordiv_through_floats(a: Expr, b: Expr) -> Expr:
+    """Vector units cannot divide integers. A float with bits to spare gives the same floor."""
+    wide = f32 if a.dtype.itemsize <= 2 else f64
+    return cast(bits(floor(cast(a, wide) / cast(b, wide)) + rounder(wide)), a.dtype)
+
+
+def _float_floordiv(a: Expr, b: Expr) -> Expr:
+    """`floor(a / b)` would be one too high wherever the division rounds up to an integer."""
+    rest, ratio = _fmod(a, b), a / b
+    nearly_whole = (a - rest) / b - cast(_signs_differ(rest, b), a.dtype)
+    below = floor(nearly_whole)
+    whole = where(nearly_whole - below > 0.5, below + 1, below)
+    return where(b.eq(0), ratio, copysign(whole, ratio))
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    """C's `fmod`, which is exact: long division of the significands, half a word at a time."""
+    fraction_bits = FRACTION_BITS[a.dtype]
+    half = (fraction_bits + 1) // 2
+    dividend, dividend_scale = _significand_and_scale(a)
+    divisor, divisor_scale = _significand_and_scale(b)
+    divisor_head = leading(divisor, half)
+    divisor_tail = divisor - divisor_head
+
+    def step(rest: Expr, exponent_gap: Expr) -> tuple[Expr, State]:
+        # The digit has at most `half` bits, so that its products with both parts are exact.
+        shift = at_most(exponent_gap, (half - 1) << fraction_bits)
+        rest = rest * (shift + bits(a.like(1))).bitcast(a.dtype)
+        negated_digit = -floor(rest / divisor)
+        rest = fma(negated_digit, divisor_tail, fma(negated_digit, divisor_head, rest))
+        return exponent_gap > shift, [where(rest < 0, rest + divisor, rest), exponent_gap - shift]
+
+    defined = (abs(a) < math.inf) & (abs(b) > 0)
+    divides = defined & (abs(a) >= abs(b))
+    rest, _ = repeat(step, [dividend, where(divides, bits(dividend_scale) - bits(divisor_scale), 0)])
+    return where(divides, copysign(rest * divisor_scale, a), where(defined, a, math.nan))
+
+
+def _significand_and_scale(x: Expr) -> tuple[Expr, Expr]:
+    """A number in [1, 2) and a power of two, whose product is `abs(x)`."""
+    fraction = bits(x) & (1 << FRACTION_BITS[x.dtype]) - 1
+    exponent = bits(x) & bits(x.like(math.inf))
+    return (fraction | bits(x.like(1))).bitcast(x.dtype), exponent.bitcast(x.dtype)

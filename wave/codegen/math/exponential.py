@@ -1,0 +1,90 @@
+"""`exp` and the functions made from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...ir.dtypes import f32, f64
+from .expr import Expr, fma
+from .floats import (
+    EXPONENT_BIAS,
+    at_most,
+    clamp,
+    copysign,
+    floor,
+    low_bits_as_exponent,
+    polynomial,
+    power_of_two,
+    rounder,
+)
+
+LOG2_E = 1 / math.log(2)
+
+# ln 2 as a sum. The first term is short enough that its product with any exponent is exact.
+LN2 = {f32: (0.693359375, -2.1219444005469058e-4), f64: (0.6931471805601177, -1.7239444525614835e-13)}
+
+# exp(r) = 1 + r + r^2 P(r) for |r| <= ln(2) / 2. Relative error of exp(r) - 1: 1.3e-8 and 2.6e-19.
+EXPM1 = {
+    f32: (0.49999997, 0.16666543, 0.0416672, 0.0083665205, 0.0013882527),
+    f64: (
+        0.5, 0.16666666666666677, 0.04166666666666651, 0.008333333333321691, 0.0013888888888962331,
+        0.0001984126988596756, 2.48015871726239e-05, 2.7557244372478937e-06, 2.7557402567599986e-07,
+        2.5108979484466605e-08, 2.08753533510402e-09,
+    ),
+}  # fmt: skip
+
+# exp(r) = 1 + r P(r) on the same interval, a degree shorter for softmax's sake. Relative error: 9.2e-8.
+_SHORT_EXP = (0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290304)
+
+# 2^r = 1 + r P(r) for 0 <= r <= 1. Relative error: 2.0e-9 and 3.2e-18.
+_EXP2 = {
+    f32: (0.69314706, 0.24022931, 0.055485282, 0.009675452, 0.0012467845, 0.0002161292),
+    f64: (
+        0.693147180559946, 0.2402265069590633, 0.055504108665602195, 0.009618129099551224,
+        0.001333355862954755, 0.0001540351231016595, 1.5253175045885394e-05, 1.3208367401162292e-06,
+        1.0253211626188727e-07, 6.559532629404537e-09, 6.263460299790254e-10,
+    ),
+}  # fmt: skip
+
+_TANH_SATURATES = 20
+
+
+def exp(x: Expr) -> Expr:
+    """Results below sqrt(2) times the least normal number are zero."""
+    return _exp(x, _SHORT_EXP if x.dtype == f32 else (1, *EXPM1[x.dtype]))
+
+
+def exp2(x: Expr) -> Expr:
+    bias = EXPONENT_BIAS[x.dtype]
+    x = clamp(x, -bias, bias + 1)
+    n = floor(x)
+    return polynomial(x - n, (1, *_EXP2[x.dtype])) * power_of_two(n)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (_exp(-x, (1, *EXPM1[x.dtype])) + 1)
+
+
+def tanh(x: Expr) -> Expr:
+    """`e / (e + 2)` with `e = exp(2|x|) - 1`, which is formed without cancellation near zero."""
+    r, scale = _reduce(at_most(abs(x), _TANH_SATURATES) * 2, 0)
+    e = fma(fma(r * r, polynomial(r, EXPM1[x.dtype]), r), scale, scale - 1)
+    return copysign(e / (e + 2), x)
+
+
+def _exp(x: Expr, coefficients: Sequence[float]) -> Expr:
+    # The largest results need a scale one past the largest power of two, so the scale is halved and the
+    # polynomial doubled. At the lower clamp the scale is zero; at the upper one the product overflows.
+    bias = EXPONENT_BIAS[x.dtype]
+    r, half_scale = _reduce(clamp(x, (1 - bias) / LOG2_E, (bias + 1.25) / LOG2_E), -1)
+    return polynomial(r, [2 * c for c in (1, *coefficients)]) * half_scale
+
+
+def _reduce(x: Expr, offset: int) -> tuple[Expr, Expr]:
+    """`r` and `2**(n + offset)`, where `x = r + n ln 2` and `n` is the nearest integer."""
+    shift = rounder(x.dtype) + EXPONENT_BIAS[x.dtype] + offset
+    shifted = fma(x, LOG2_E, shift)
+    n = shifted - shift
+    high, low = LN2[x.dtype]
+    return fma(n, -low, fma(n, -high, x)), low_bits_as_exponent(shifted)
