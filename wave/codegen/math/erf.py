@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ...ir.dtypes import f32, f64
 from .exponential import exp2
-from .expr import Expr, fma, where
+from .expr import Expr, where
 from .floats import at_most, copysign, polynomial
 
-# erf(x) = x + x P(x^2) for |x| <= 1. Relative error: 1.2e-9 and 7.3e-18.
+# erf(x) = x P(x^2) for |x| <= 1. Relative error: 1.2e-9 and 7.3e-18.
 _NEAR_ZERO = {
-    f32: (0.12837917, -0.37612626, 0.112835854, -0.026853813, 0.0051883277, -0.0008010196, 7.853869e-05),
+    f32: (1.1283792, -0.37612626, 0.112835854, -0.026853813, 0.0051883277, -0.0008010196, 7.853869e-05),
     f64: (
-        0.12837916709551256, -0.3761263890318352, 0.11283791670944185, -0.026866170643111476,
+        1.1283791670955126, -0.3761263890318352, 0.11283791670944185, -0.026866170643111476,
         0.005223977606118606, -0.0008548325929323106, 0.00012055293577205292, -1.4924712308519461e-05,
         1.644713165773747e-06, -1.620631445723539e-07, 1.3710983545615918e-08, -7.779474550316433e-10,
     ),
@@ -33,6 +33,6 @@ _TAIL = {
 
 def erf(x: Expr) -> Expr:
     size = at_most(abs(x), _SATURATES[x.dtype])
-    near_zero = fma(size, polynomial(size * size, _NEAR_ZERO[x.dtype]), size)
+    near_zero = size * polynomial(size * size, _NEAR_ZERO[x.dtype])
     tail = 1 - exp2(polynomial(size - 1, _TAIL[x.dtype]))
     return copysign(where(size > 1, tail, near_zero), x)
