@@ -1,0 +1,140 @@
+"""Approximated functions: their error against mpmath, and their special values against PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import mpmath
+import pytest
+import torch
+
+from wave_dsl.ir.dtypes import NAMES, DType, f32, f64
+
+Tensor = torch.Tensor
+Results = dict[tuple[str, DType, str], Tensor]
+
+MAX_ULPS = 4
+COUNT = 512
+
+EXACT: dict[str, Callable[..., Any]] = {
+    "exp": mpmath.exp,
+    "exp2": lambda x: 2**x,
+    "log": mpmath.log,
+    "log2": lambda x: mpmath.log(x, 2),
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+    "tanh": mpmath.tanh,
+    "erf": mpmath.erf,
+    "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
+    "sin": mpmath.sin,
+    "cos": mpmath.cos,
+    "pow": mpmath.power,
+}
+CASES = [pytest.param(name, dtype, id=f"{name}-{NAMES[dtype]}") for name in EXACT for dtype in (f32, f64)]
+
+# Scalars, vectors, and a CPU that rounds every product because it has no FMA.
+SETUPS = [("host", 1), ("host", 16), ("x86-64-v2", 4)]
+
+# The f32 and the f64 that lie closest to a multiple of pi / 2.
+HARDEST_ANGLE = {f32: 16367173 * 2.0**72, f64: 6381956970095103 * 2.0**797}
+
+
+@cache
+def ordinary_operands(name: str, dtype: DType) -> list[Tensor]:
+    """Arguments of every size whose results are normal numbers, and more of them where digits cancel."""
+    random, info = torch.Generator().manual_seed(0), torch.finfo(dtype)
+
+    def between(low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(COUNT, generator=random, dtype=f64)
+
+    least, most = math.log(info.tiny) + 0.5, math.log(info.max) - 1e-4
+    any_size, small = between(least, most).exp(), between(least + 1, 0).exp()
+    near_one = 1 + between(-1, 1) * between(math.log(info.eps), 0).exp()
+    if name == "pow":
+        x = torch.cat([any_size, near_one, between(0.7, 0.72), between(1.4, 1.43), between(0, 10)]).to(dtype)
+        y = torch.cat([between(least, most) for _ in range(5)]) / x.double().log()
+        return [x, y.nan_to_num(posinf=1, neginf=1).mul(1 - 1e-6).to(dtype)]
+    if name in ("log", "log2", "rsqrt"):
+        parts = [any_size, near_one, between(0.5, 2), torch.tensor([info.tiny, info.max] * 8, dtype=f64)]
+    elif name in ("exp", "exp2"):
+        x = torch.cat([between(least, most), between(most - 1, most), between(least, least + 1)])
+        parts = [x if name == "exp" else x / math.log(2), between(-2, 2), small, -small]
+    elif name == "sigmoid":
+        parts = [between(least, most), between(-20, 20), any_size, -small]
+    elif name in ("sin", "cos"):
+        zeros = between(0, 20).exp().round() * (math.pi / 2)
+        hardest = torch.tensor([HARDEST_ANGLE[dtype], info.max, 2.0**23, 29 * math.pi / 2] * 4, dtype=f64)
+        parts = [any_size, -any_size, between(-10, 10), between(-2e7, 2e7), zeros, hardest]
+    else:
+        parts = [any_size, -small, between(-1.5, 1.5), between(-7, 7), between(0, 21)]
+    return [torch.cat(parts).to(dtype)]
+
+
+def special_operands(name: str, dtype: DType) -> list[Tensor]:
+    """Arguments whose results are exact, zero, infinite or NaN."""
+    huge = torch.finfo(dtype).max
+    values = [0.0, -0.0, math.inf, -math.inf, math.nan]
+    if name == "pow":
+        x = torch.tensor([*values, 1, -1, 4, -4, 0.25, -0.25], dtype=dtype)
+        y = torch.tensor([*values, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2001, huge, -huge], dtype=dtype)
+        whole = torch.cartesian_prod(torch.arange(-16.0, 16.0), torch.arange(1.0, 6.0)).to(dtype)
+        return list(torch.cat([torch.cartesian_prod(x, y), whole]).T)
+    if name in ("log", "log2", "rsqrt"):
+        values += [1, -1, -huge] + ([] if name == "log" else [4, 0.25, 2.0**100, 2.0**-126])
+    elif name not in ("sin", "cos"):
+        values += [2000, -2000, huge, -huge] + ([1, -1, 127, -126] if name == "exp2" else [])
+    return [torch.tensor(values + [0] * (16 - len(values)), dtype=dtype)]
+
+
+@cache
+def exact_results(name: str, dtype: DType) -> list[Any]:
+    with mpmath.workprec(100):
+        rows = zip(*(x.tolist() for x in ordinary_operands(name, dtype)))
+        return [EXACT[name](*map(mpmath.mpf, row)) for row in rows]
+
+
+def ulps(actual: float, exact: Any, dtype: DType) -> float:
+    if math.isnan(actual):
+        return math.inf
+    unit = mpmath.ldexp(torch.finfo(dtype).eps, mpmath.frexp(exact)[1] - 1)
+    return float(abs(actual - exact) / unit)
+
+
+def all_cases() -> dict[tuple[str, DType, str], Any]:
+    return {
+        (name, dtype, kind): (name, operands(name, dtype))
+        for name in EXACT
+        for dtype in (f32, f64)
+        for kind, operands in (("ordinary", ordinary_operands), ("special", special_operands))
+    }
+
+
+@pytest.fixture(scope="module", params=SETUPS, ids=lambda setup: f"{setup[0]}-{setup[1]}")
+def results(request: pytest.FixtureRequest, batch: Any) -> Results:
+    cpu, width = request.param
+    return batch(all_cases(), width).run(cpu)
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_error_is_within_a_few_ulps(results: Results, name: str, dtype: DType) -> None:
+    actual = results[name, dtype, "ordinary"].tolist()
+    errors = [ulps(a, exact, dtype) for a, exact in zip(actual, exact_results(name, dtype))]
+    worst = errors.index(max(errors))
+    assert errors[worst] <= MAX_ULPS, [x[worst].item() for x in ordinary_operands(name, dtype)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_special_values_are_exact(results: Results, name: str, dtype: DType) -> None:
+    actual, expected = results[name, dtype, "special"], getattr(torch, name)(*special_operands(name, dtype))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4", "generic"])
+def test_compiles_for_other_cpus_without_library_calls(batch: Any, cpu: str) -> None:
+    cases = {key: case for key, case in all_cases().items() if "special" in key}
+    assembly = batch(cases, 16).assembly(cpu)
+    assert "\tcall" not in assembly and "\tbl\t" not in assembly
