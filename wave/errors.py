@@ -19,10 +19,14 @@ class Location(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
 def user_location() -> Location:
     """The innermost line on the stack that is not Wave's own."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
 

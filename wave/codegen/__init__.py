@@ -1,0 +1,1 @@
+"""Spells instruction-sized IR as MLIR. It makes no decisions and invents no loops."""

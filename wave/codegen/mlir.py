@@ -97,6 +97,13 @@ class Writer:
             self._head.append(f"{result} = arith.constant {literal} : {result.type}")
         return self._constants[key]
 
+    def splat(self, x: Value, width: int) -> Value:
+        return self.op(f"vector.broadcast {x} : {x.type} to {type_of(x.dtype, width)}", x.dtype, width)
+
+    def positions(self, dtype: DType, width: int) -> Value:
+        """The vector 0, 1, 2, ..."""
+        return self.op(f"arith.constant dense<{list(range(width))}> : {type_of(dtype, width)}", dtype, width)
+
     def body(self) -> list[str]:
         return self._head + self._lines
 

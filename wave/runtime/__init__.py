@@ -1,0 +1,1 @@
+"""Everything that touches IREE: compiling MLIR, loading modules and launching them."""

@@ -1,0 +1,1 @@
+"""Facts about the machines that kernels are compiled for."""

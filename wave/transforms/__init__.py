@@ -1,0 +1,1 @@
+"""Passes that turn a program into a simpler one at the same level."""

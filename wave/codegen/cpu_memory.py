@@ -1,0 +1,73 @@
+"""Loads and stores through plain pointers, which is all that a thread team can hand to its workers."""
+
+from __future__ import annotations
+
+from ..ir.dtypes import DType, i1, i8, i64
+from . import elementwise
+from .emit import Access
+from .mlir import ELEMENT_TYPES, Value, Writer, type_of
+
+
+def load(out: Writer, base: str, access: Access) -> Value:
+    dtype, width = _stored(access.dtype), access.width
+    vector, alignment = type_of(dtype, width), dtype.itemsize
+    pointer, pointer_type, mask = _pointers(out, base, access)
+    if mask is None:
+        text = f"llvm.load {pointer} <alignment = {alignment}> : !llvm.ptr -> {vector}"
+    else:
+        name, zero = "load" if access.stride == 1 else "gather", out.constant(0, dtype, width)
+        types = f"({pointer_type}, {mask.type}, {vector}) -> {vector}"
+        text = f"llvm.intr.masked.{name}({pointer}, {mask}, {zero}), alignment({alignment}) : {types}"
+    value = out.op(text, dtype, width)
+    return value if dtype == access.dtype else elementwise.cast(out, value, access.dtype)
+
+
+def store(out: Writer, base: str, access: Access, value: Value) -> None:
+    dtype = _stored(access.dtype)
+    if dtype != access.dtype:
+        value = elementwise.cast(out, value, dtype)
+    alignment = dtype.itemsize
+    pointer, pointer_type, mask = _pointers(out, base, access)
+    if mask is None:
+        out.line(f"llvm.store {value}, {pointer} <alignment = {alignment}> : {value.type}, !llvm.ptr")
+    else:
+        name, types = (
+            "store" if access.stride == 1 else "scatter",
+            f"{value.type}, {mask.type} into {pointer_type}",
+        )
+        out.line(f"llvm.intr.masked.{name}({value}, {pointer}, {mask}), alignment({alignment}) : {types}")
+
+
+def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
+    pointer = element(out, base, dtype, offset)
+    out.line(
+        f'"llvm.intr.prefetch"({pointer}) <{{rw = 0 : i32, hint = 3 : i32, cache = 1 : i32}}> : (!llvm.ptr) -> ()'
+    )
+
+
+def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
+    """A pointer to one element, or a vector of pointers."""
+    name, type = out.name(), _pointer_type(offset.width)
+    out.line(
+        f"{name} = llvm.getelementptr {base}[{offset}] : (!llvm.ptr, {offset.type}) -> {type}, {ELEMENT_TYPES[_stored(dtype)]}"
+    )
+    return name
+
+
+def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value | None]:
+    dtype, width, offset, stride, mask = access
+    first = element(out, base, dtype, offset)
+    if width == 1 or stride == 1:
+        return first, _pointer_type(1), mask
+    strides = out.constant(stride, i64, width) if isinstance(stride, int) else out.splat(stride, width)
+    offsets = elementwise.lower(out, "mul", [out.positions(i64, width), strides])
+    return element(out, first, dtype, offsets), _pointer_type(width), mask or out.constant(True, i1, width)
+
+
+def _pointer_type(width: int) -> str:
+    return "!llvm.ptr" if width == 1 else f"vector<{width}x!llvm.ptr>"
+
+
+def _stored(dtype: DType) -> DType:
+    """PyTorch keeps a bool in a byte."""
+    return i8 if dtype == i1 else dtype

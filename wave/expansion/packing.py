@@ -1,0 +1,81 @@
+"""Stages the operands of matrix products in the form in which the innermost loop reads them.
+
+A Stage is hoisted like any other op, so an operand is packed at the outermost loop in which it
+is invariant.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ..ir.core import Op, Program, without
+from ..ir.launch import ceil_div
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import cast
+from ..ops.memory import Read, Stage
+from ..ops.mma import Mma
+from ..ops.reduce import Contraction
+from ..schedule.plan import Plan
+from ..schedule.register_tiles import contraction_tile
+from ..schedule.workload import sites
+from .trees import fits_cache, inlined, instructions, is_kept, is_strided
+
+_USES_THAT_REPAY_A_COPY = 3
+_USES_THAT_REPAY_A_TRANSPOSE = 8
+_CHEAP = 4
+
+
+def pack_operands(program: Program, plan: Plan) -> Program:
+    return _Pack(program, plan).run()
+
+
+class _Pack(Rewriter):
+    def __init__(self, program: Program, plan: Plan) -> None:
+        super().__init__(program)
+        self.plan = plan
+        self.sites = {site.op: site for site in sites(program.body)}
+        self.users = Counter(operand for op in self.sites for operand in set(op.operands))
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if isinstance(op, Mma):
+            widened = [self.builder.add(cast(operand, op.dtype)) for operand in operands]
+            operands = tuple(self._staged(op, old, new) for old, new in zip(op.operands, widened))
+        return super().rewrite(op, operands)
+
+    def _staged(self, op: Mma, old: Op, operand: Op) -> Op:
+        plan, site = self.plan, self.sites[op]
+        extents = plan.extents(site.steps)
+        if is_kept(plan, operand) or not fits_cache(plan, operand, extents):
+            return operand
+        tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
+        values = inlined(plan, operand)
+        uses = math.prod(ceil_div(extents[dim], tile[dim]) for dim in without(op.dims, operand.dims))
+        if len(self.sites[old].loops if old in self.sites else site.loops) < len(site.loops):
+            uses *= _USES_THAT_REPAY_A_COPY
+        if vector_dim in operand.dims:
+            computed = not isinstance(operand, Read) and uses > 1
+            reordered = vector_dim in op.dims and uses >= _USES_THAT_REPAY_A_COPY
+            wanted = computed or reordered or any(is_strided(plan, value, vector_dim) for value in values)
+        elif isinstance(operand, Read):
+            across = plan.shapes.unit_dim(operand.buffer) not in op.contracted
+            wanted = across and uses >= _USES_THAT_REPAY_A_TRANSPOSE
+        else:
+            wanted = True  # or it would be computed one scalar at a time
+        asked = [
+            plan.staging[value.buffer]
+            for value in values
+            if isinstance(value, Read) and value.buffer in plan.staging
+        ]
+        if not (any(asked) if asked else wanted):
+            return operand
+        stage = Stage(operand.type, (operand,))
+        contracts = any(isinstance(value, Contraction) for value in values)
+        if self.users[old] > 1 and (contracts or instructions(values) > _CHEAP):
+            return operand  # it is staged for all its users, in the plain form
+        if contracts:
+            return self.builder.add(stage)
+        if vector_dim not in operand.dims:
+            along = max(op.contracted, key=extents.__getitem__)
+            return self.builder.add(stage if along in plan.resident else stage.replace(along=along))
+        return self.builder.add(stage.replace(panel=tile[vector_dim]) if vector_dim in op.dims else stage)

@@ -1,0 +1,96 @@
+"""Loops that move a register tile across a wave's tile. Interior steps carry no masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..ir.builder import Builder
+from ..ir.core import Op
+from ..ir.launch import round_up
+from ..ir.layout import Dim
+from ..ops.integers import Int, as_int, as_op, least
+from ..ops.loop import add_loop, add_results
+
+
+class Tile(NamedTuple):
+    """The part of a dimension that a wave is working on."""
+
+    origin: Int
+    extent: Int
+    capacity: int | None
+    """The most that the extent can be; None if that is the dimension's size, known at the call."""
+    multiple: int
+    """The extent is always a multiple of this."""
+
+
+class Span(NamedTuple):
+    """The part of a Tile that is in registers. Positions from `limit` on are padding."""
+
+    offset: Int
+    size: int
+    limit: Int
+
+
+class Axis(NamedTuple):
+    """One loop of a sweep: from `begin` to `end` within the tile, `size` at a time."""
+
+    dim: Dim
+    size: int
+    begin: Int
+    end: Int
+    ragged: bool
+    shrinks_to: int | None
+    """An edge of known length may use a smaller register tile, a multiple of this."""
+
+
+Spans = Mapping[Dim, Span]
+Body = Callable[[Spans, Sequence[Op]], Sequence[Op]]
+
+
+def counted_loop(
+    builder: Builder,
+    begin: Int,
+    end: Int,
+    step: int,
+    state: Sequence[Op],
+    body: Callable[[Int, Sequence[Op]], Sequence[Op]],
+) -> Sequence[Op]:
+    """One that is known to run at most once is no loop."""
+    if isinstance(begin, int) and isinstance(end, int) and end - begin <= step:
+        return body(begin, state) if begin < end else state
+    bounds = as_op(builder, begin), as_op(builder, end)
+    loop = add_loop(builder, bounds, step, state, lambda at, *carried: body(as_int(builder, at), carried))
+    return add_results(builder, loop)
+
+
+def sweep(
+    builder: Builder,
+    axes: Sequence[Axis],
+    spans: Spans,
+    state: Sequence[Op],
+    body: Body,
+    interior: bool = True,
+) -> Sequence[Op]:
+    """Calls `body` for the interior and once for each axis's edge, so code grows linearly with rank."""
+    if not axes:
+        return body(spans, state)
+    (dim, size, begin, end, ragged, shrinks_to), inner = axes[0], axes[1:]
+
+    def whole_step(offset: Int, carried: Sequence[Op]) -> Sequence[Op]:
+        return sweep(builder, inner, {**spans, dim: Span(offset, size, size)}, carried, body, interior)
+
+    def edge_step(offset: Int, carried: Sequence[Op]) -> Sequence[Op]:
+        limit = least(end - offset, size)
+        shrunk = round_up(limit, shrinks_to) if shrinks_to and isinstance(limit, int) else size
+        # With no whole step before it, this edge is all there is, and its inner loops are the hot ones.
+        alone = interior and isinstance(limit, int) and offset == begin
+        return sweep(builder, inner, {**spans, dim: Span(offset, shrunk, limit)}, carried, body, alone)
+
+    if not ragged:
+        return counted_loop(builder, begin, end, size, state, whole_step)
+    if not interior:
+        return counted_loop(builder, begin, end, size, state, edge_step)
+    edge = begin + (end - begin) // size * size
+    state = counted_loop(builder, begin, edge, size, state, whole_step)
+    return counted_loop(builder, edge, end, size, state, edge_step)

@@ -1,0 +1,172 @@
+"""Turns a program on whole tiles into one wave's loops over register tiles.
+
+Only what fits in registers reaches expansion, so op count and compile time stay flat as tiles grow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..ir.builder import Builder
+from ..ir.core import Block, Buffer, Op, Program, Type, without
+from ..ir.dtypes import i64
+from ..ir.launch import Scratch, Spread, ceil_div
+from ..ir.layout import Dim
+from ..ops.elementwise import elementwise
+from ..ops.integers import Int, as_int, as_op, greatest, least
+from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
+from ..ops.loop import GetResult, Reduction, add_loop, add_results
+from ..ops.memory import Stage, Write
+from ..schedule.plan import Plan
+from .nest import Nest, Wave
+from .storage import Memories, Storage
+from .sweep import Tile, counted_loop
+from .trees import scratch_slots
+
+_LARGEST_FIXED_CAPACITY = 1024
+
+
+def tile(program: Program, plan: Plan) -> tuple[Program, list[Scratch]]:
+    tiler = _Tiler(program, plan)
+    return Program(program.name, tiler.run()), tiler.wave.memories.scratch
+
+
+class _Tiler:
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan = program, plan
+        self.builder = Builder(program.written())
+        memories = Memories(self.builder, plan)
+        tiles = {dim: self._whole(dim, memories.size(dim)) for dim in plan.shapes.sizes}
+        self.wave = Wave(self.builder, plan, memories, tiles, unfetched=self._worth_prefetching())
+        self.results: dict[Op, dict[int, Op | Storage]] = {}
+
+    def run(self) -> Block:
+        workgroup = as_int(self.builder, self.builder.add(WorkgroupId(Type((), i64), ())))
+        ranges: dict[Dim, tuple[Int, Int]] = {}
+        for spread in reversed(self.plan.grid):
+            size = self.wave.memories.size(spread.dim)
+            length = spread.workgroup or as_int(self.builder, self.builder.add(parameter("tile", spread.dim)))
+            count = ceil_div(size, length)
+            begin, workgroup = workgroup % count * length, workgroup // count
+            ranges[spread.dim] = begin, least(begin + length, size)
+        self._waves(self.plan.grid, ranges)
+        return self.builder.finish()
+
+    def _whole(self, dim: Dim, size: Int) -> Tile:
+        if isinstance(size, int):
+            return Tile(0, size, size, size)
+        largest = self.plan.shapes.largest(dim)
+        return Tile(0, size, largest if largest <= _LARGEST_FIXED_CAPACITY else None, 1)
+
+    def _worth_prefetching(self) -> list[Buffer]:
+        """Tensors that successive waves take row by row, where the next rows fit beside these in L2."""
+        plan, extents = self.plan, self.plan.extents({})
+        if not plan.grid or plan.grid[-1].dim not in plan.resident or plan.grid[-1].dim in plan.vector_dims:
+            return []
+        return [
+            buffer
+            for buffer in self.program.buffers()
+            if plan.grid[-1].dim in buffer.dims
+            and plan.shapes.unit_dim(buffer) == plan.vector_dim(buffer.dims)
+            and math.prod(extents[dim] for dim in buffer.dims) * buffer.dtype.itemsize
+            <= plan.target.l2_bytes // 8
+        ]
+
+    def _waves(self, grid: Sequence[Spread], ranges: dict[Dim, tuple[Int, Int]]) -> None:
+        """On a CPU a workgroup's waves run one after another."""
+        if not grid:
+            self._block(self.program.body)
+            return
+        (dim, wave, granule, workgroup), (begin, end) = grid[0], ranges[grid[0].dim]
+        whole = self.wave.tiles[dim]
+        multiple = math.gcd(wave, workgroup or granule, whole.multiple)
+
+        def body(origin: Int, _: Sequence[Op]) -> Sequence[Op]:
+            extent = wave if multiple == wave else least(end - origin, wave)
+            self.wave.tiles[dim] = Tile(origin, extent, min(wave, self.plan.shapes.largest(dim)), multiple)
+            self._waves(grid[1:], ranges)
+            return ()
+
+        if isinstance(whole.extent, int) and whole.extent <= min(wave, workgroup or granule):
+            begin, end = 0, whole.extent
+        counted_loop(self.builder, begin, end, wave, (), body)
+
+    def _block(self, block: Block) -> None:
+        wave = self.wave
+        for op in block.ops:
+            self.builder.location = op.location
+            if isinstance(op, Reduction):
+                self._loop(op)
+            elif isinstance(op, GetResult):
+                self._keep(op, self.results[op.operands[0]][op.res_idx])
+            elif isinstance(op, Write):
+                self._write(op)
+            elif isinstance(op, Parameter) and op.source.kind == "size":
+                wave.registers[op] = as_op(self.builder, wave.memories.size(op.source.name))
+            elif isinstance(op, Constant | Parameter):
+                wave.registers[op] = self.builder.add(op)
+            elif self.plan.is_resident(op):
+                wave.registers[op] = Nest(wave, [op], op.dims).compute()
+            elif isinstance(op, Stage):
+                storage = wave.memories.allocate(
+                    op.type, wave.tiles, op.along or self.plan.vector_dim(op.dims), op.panel
+                )
+                if op.deferred:
+                    wave.deferred[op] = storage
+                else:
+                    self._store(op.operands[0], storage, op.panel)
+                    wave.stored[op] = storage
+
+    def _keep(self, value: Op, home: Op | Storage) -> None:
+        if isinstance(home, Storage):
+            self.wave.stored[value] = home
+        else:
+            self.wave.registers[value] = home
+
+    def _store(self, value: Op, storage: Storage, panel: int | None = None) -> None:
+        Nest(self.wave, [value], value.dims, storage, panel).store(storage)
+
+    def _write(self, op: Write) -> None:
+        """Along a spread dimension that the write lacks, every wave has the value. The first writes it."""
+        storage = self.wave.memories.tensor(op.buffer, self.wave.tiles)
+        origins = sum(self.wave.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
+        first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
+        Nest(self.wave, op.operands, op.space, storage).store(storage, first)
+
+    def _loop(self, loop: Reduction) -> None:
+        wave, dim, step = self.wave, loop.body.dim, loop.step
+        assert dim is not None and step is not None
+        homes: dict[int, Storage] = {}
+        for slot in scratch_slots(self.plan, loop):
+            init = loop.init_args[slot]
+            homes[slot] = wave.memories.allocate(init.type, wave.tiles, self.plan.vector_dim(init.dims))
+            self._store(init, homes[slot])
+        carried = [slot for slot in range(len(loop.init_args)) if slot not in homes]
+        start, stop = (as_int(self.builder, wave.registers[bound]) for bound in loop.bounds)
+        whole = wave.tiles[dim]
+        known = isinstance(start, int) and isinstance(stop, int)
+        multiple = math.gcd(step, start, stop) if known else 1  # type: ignore[arg-type]
+
+        def body(position: Op, *iter_args: Op) -> list[Op]:
+            at = as_int(self.builder, position)
+            origin = at if isinstance(start, int) and start % step == 0 else greatest(at, start)
+            extent = step if multiple == step else least(at + step, stop) - origin
+            if dim in self.plan.resident:
+                origin, extent = 0, 1
+            wave.tiles[dim] = Tile(origin, extent, min(step, self.plan.shapes.largest(dim)), multiple)
+            wave.steps[dim] = step
+            wave.registers[loop.body.arguments[0]] = position
+            for slot, home in (homes | dict(zip(carried, iter_args))).items():
+                self._keep(loop.iter_args[slot], home)
+            self._block(loop.body)
+            for slot, home in homes.items():
+                self._store(loop.body.yields[slot], home)
+            wave.tiles[dim] = whole
+            del wave.steps[dim]
+            return [wave.registers[loop.body.yields[slot]] for slot in carried]
+
+        bounds = as_op(self.builder, start // step * step), as_op(self.builder, stop)
+        inits = [wave.registers[loop.init_args[slot]] for slot in carried]
+        results = add_results(self.builder, add_loop(self.builder, bounds, step, inits, body))
+        self.results[loop] = homes | dict(zip(carried, results))

@@ -1,0 +1,64 @@
+"""The expression that one loop nest computes: a value, and whatever is inlined into it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from ..ir.core import Argument, Op
+from ..ir.layout import Dim
+from ..ops.elementwise import pointwise_cost
+from ..ops.loop import GetResult, Reduction
+from ..ops.memory import Read, Stage
+from ..schedule.plan import Plan
+
+
+def is_kept(plan: Plan, value: Op) -> bool:
+    """Whether the value already stands in registers or in scratch when it is used."""
+    return plan.is_resident(value) or isinstance(value, Argument | GetResult | Stage)
+
+
+def tree(roots: Iterable[Op], is_leaf: Callable[[Op], bool]) -> list[Op]:
+    """The roots and what they depend on, down to the leaves. Operands come before their users."""
+    ordered: dict[Op, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, ready = stack.pop()
+        if value in ordered:
+            continue
+        if ready or is_leaf(value):
+            ordered[value] = None
+        else:
+            stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
+    return list(ordered)
+
+
+def inlined(plan: Plan, root: Op) -> list[Op]:
+    """What computing `root` takes, if nothing more is staged."""
+    return [value for value in tree([root], lambda v: is_kept(plan, v)) if not is_kept(plan, value)]
+
+
+def instructions(values: Iterable[Op]) -> int:
+    return sum(map(pointwise_cost, values))
+
+
+def is_strided(plan: Plan, value: Op, vector_dim: Dim | None) -> bool:
+    """Whether the value is read from memory that is not contiguous along the vectors."""
+    return (
+        isinstance(value, Read)
+        and vector_dim in value.dims
+        and plan.shapes.unit_dim(value.buffer) != vector_dim
+    )
+
+
+def fits_cache(plan: Plan, value: Op, extents: Mapping[Dim, int]) -> bool:
+    return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize <= 8 * plan.target.l2_bytes
+
+
+def scratch_slots(plan: Plan, loop: Reduction) -> list[int]:
+    """The loop's slots that live in scratch, in the order in which they are updated.
+
+    Large ones go first: they tend to depend on the old values of small ones, not the reverse.
+    """
+    slots = [i for i, init in enumerate(loop.init_args) if not plan.is_resident(init)]
+    return sorted(slots, key=lambda i: -len(loop.init_args[i].dims))

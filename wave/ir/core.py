@@ -1,0 +1,146 @@
+"""Types, ops, blocks and programs. An op is also the value that it produces."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+from ..errors import Location
+from .dtypes import NAMES, DType, i1
+from .layout import Dim, Layout
+
+
+class Type(NamedTuple):
+    """Named dimensions and an element type. From the `tile` pass on, also a layout."""
+
+    dims: tuple[Dim, ...]
+    dtype: DType
+    layout: Layout = Layout()
+
+    @staticmethod
+    def laid_out(layout: Layout, dtype: DType) -> Type:
+        return Type(layout.dims, dtype, layout)
+
+    def as_dtype(self, dtype: DType) -> Type:
+        return Type(self.dims, dtype, self.layout)
+
+    def __str__(self) -> str:
+        shape = str(self.layout) or ", ".join(self.dims)
+        return f"{NAMES[self.dtype]}[{shape}]" if shape else NAMES[self.dtype]
+
+
+NO_VALUE = Type((), i1)
+"""The type of ops that exist for their effect, and of loops, whose values GetResult takes out."""
+
+
+class Buffer(NamedTuple):
+    """A tensor argument, a returned tensor, or scratch."""
+
+    name: str
+    dims: tuple[Dim, ...]
+    dtype: DType
+    is_scratch: bool = False
+
+    def __str__(self) -> str:
+        return f"@{self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Subclasses add their attributes as fields. Ops compare and hash by identity."""
+
+    type: Type
+    operands: tuple[Op, ...]
+    location: Location | None = field(default=None, kw_only=True)
+
+    has_effect: ClassVar[bool] = False
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.type.dims
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def space(self) -> tuple[Dim, ...]:
+        """Every dimension that computing this op runs over."""
+        return self.type.dims
+
+    @property
+    def reads(self) -> Buffer | None:
+        return None
+
+    @property
+    def writes(self) -> Buffer | None:
+        return None
+
+    @property
+    def region(self) -> Block | None:
+        return None
+
+    def attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("type", "operands", "location")}
+
+    def key(self) -> Hashable:
+        """Equal for two ops that compute the same value from the same memory."""
+        return type(self), self.type, self.operands, *self.attributes().values()
+
+    def replace(self, **changes: Any) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def simplify(self) -> Op:
+        """An equivalent of this op: itself, a value that it depends on, or a new op on those."""
+        return self
+
+    def verify(self) -> None:
+        """Asserts what must hold of this op, whichever pass made it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Argument(Op):
+    """An argument of a block."""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """`dim`, if set, is the dimension of which the block sees one tile."""
+
+    ops: tuple[Op, ...]
+    arguments: tuple[Op, ...] = ()
+    yields: tuple[Op, ...] = ()
+    dim: Dim | None = None
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in program order, a loop before its body."""
+        for op in self.ops:
+            yield op
+            if op.region is not None:
+                yield from op.region.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    body: Block
+
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(op.writes for op in self.body.walk() if op.writes is not None)
+
+    def buffers(self) -> tuple[Buffer, ...]:
+        """What the program touches, in order of first use."""
+        touched = (op.reads or op.writes for op in self.body.walk())
+        return tuple(dict.fromkeys(buffer for buffer in touched if buffer is not None))
+
+
+def union(*groups: Sequence[Dim]) -> tuple[Dim, ...]:
+    """Dimensions in order of appearance."""
+    return tuple(dict.fromkeys(dim for group in groups for dim in group))
+
+
+def without(dims: Sequence[Dim], others: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple(dim for dim in dims if dim not in others)

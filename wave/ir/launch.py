@@ -1,0 +1,90 @@
+"""What the compiler tells the runtime about starting a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .core import Buffer
+from .dtypes import DType
+from .layout import Dim
+
+CACHE_LINE = 64
+
+HEADER_BYTES = 2 * CACHE_LINE
+"""A launch's workspace holds, alone in this header, the two counters from which workers draw
+workgroups and their own numbers; then the parameters, eight bytes each; then each worker's scratch."""
+
+
+class Source(NamedTuple):
+    """Where the value of a run-time parameter comes from.
+
+    | kind       | value                                                      |
+    |------------|------------------------------------------------------------|
+    | scalar     | the argument called `name`                                 |
+    | size       | the size of dimension `name`                               |
+    | stride     | the stride of buffer `name` along its `axis`               |
+    | tile       | the workgroup tile along dimension `name`                  |
+    | workgroups | how many workgroups there are                              |
+    | workers    | how many threads take part                                 |
+    | team       | the address of a function like `GOMP_parallel`             |
+    | scratch    | the offset of the first worker's scratch, in bytes         |
+    | share      | the bytes of scratch that each worker has                  |
+    """
+
+    kind: str
+    name: str = ""
+    axis: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}".strip() + (f"[{self.axis}]" if self.kind == "stride" else "")
+
+
+class Spread(NamedTuple):
+    """How one dimension is divided among workgroups, and a workgroup's tile among its waves."""
+
+    dim: Dim
+    wave: int
+    granule: int
+    """Every workgroup tile is a multiple of this, so that only the last one has a ragged edge."""
+    workgroup: int | None = None
+    """None leaves the tile to each launch, which knows the sizes and the thread count."""
+
+
+class Scratch(NamedTuple):
+    """The size of a scratch buffer: a product of extents, each fixed or a dimension's size."""
+
+    dtype: DType
+    extents: tuple[int | Dim, ...]
+    padding: int
+    """A dimension's size is rounded up to this, so that whole vectors fit at the end of a row."""
+
+
+def scratch_bytes(buffer: Scratch, size_of: Callable[[Dim], Any]) -> Any:
+    """Works on integers at a launch and on symbolic ones in the compiler, so the two agree."""
+    return round_up(math.prod(scratch_extents(buffer, size_of)) * buffer.dtype.itemsize, CACHE_LINE)
+
+
+def scratch_extents(buffer: Scratch, size_of: Callable[[Dim], Any]) -> list[Any]:
+    return [n if isinstance(n, int) else round_up(size_of(n), buffer.padding) for n in buffer.extents]
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: Any, multiple: Any) -> Any:
+    return ceil_div(a, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Interface:
+    bindings: Sequence[Buffer]
+    written: frozenset[Buffer]
+    parameters: Sequence[tuple[Source, DType]]
+    grid: Sequence[Spread]
+    scratch: Sequence[Scratch]
+    work: Sequence[tuple[float, tuple[Dim, ...]]]
+    """Rough cycles per point of each iteration space: enough to tell when threads pay."""

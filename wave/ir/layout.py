@@ -1,0 +1,94 @@
+"""Who holds which element of a tile.
+
+A position along a dimension is a mixed-radix number, and each digit has an owner. The register
+tile of an AVX2 matrix product is
+
+    M: 6 copies
+    N: 2 copies x 8 elements
+
+so column 11 = 1 * 8 + 3 is element 3 of copy 1, and the tile is 6 * 2 vectors. A coalesced GPU
+read of 512 columns is `N: 2 copies x 64 lanes x 4 elements`: column 300 = (1 * 64 + 11) * 4 + 0
+is element 0 of lane 11's second vector. The CPU is the case with one lane and wide vectors.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+Dim = str
+Piece = tuple[int, ...]
+"""Which copy, along each dimension of a layout in order."""
+
+
+class Owner(IntEnum):
+    WORKGROUP = 0
+    WAVE = 1
+    LOOP = 2
+    COPY = 3
+    LANE = 4
+    ELEMENT = 5
+
+
+class Digit(NamedTuple):
+    owner: Owner
+    radix: int
+
+
+class Layout(NamedTuple):
+    """For each dimension, its digits from the most significant to the least."""
+
+    digits: tuple[tuple[Dim, tuple[Digit, ...]], ...] = ()
+
+    @staticmethod
+    def of(dims: Mapping[Dim, Iterable[Digit]]) -> Layout:
+        """Digits of radix 1 say nothing and are dropped, so equal layouts compare equal."""
+        return Layout(tuple((dim, tuple(d for d in digits if d.radix != 1)) for dim, digits in dims.items()))
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(dim for dim, _ in self.digits)
+
+    @property
+    def vector_dim(self) -> Dim | None:
+        """The dimension that lies along a vector's elements, if one does."""
+        return next(
+            (dim for dim, digits in self.digits if digits and digits[-1].owner == Owner.ELEMENT), None
+        )
+
+    @property
+    def width(self) -> int:
+        dim = self.vector_dim
+        return 1 if dim is None else self.among(dim, Owner.ELEMENT)
+
+    def extent(self, dim: Dim) -> int:
+        return math.prod(digit.radix for digit in dict(self.digits)[dim])
+
+    def among(self, dim: Dim, owner: Owner) -> int:
+        """Among how many of `owner` the dimension is divided."""
+        return math.prod(digit.radix for digit in dict(self.digits)[dim] if digit.owner == owner)
+
+    def position(self, dim: Dim, indices: Mapping[Owner, int]) -> int:
+        """The position that the given owners hold. An owner left out is the first of its kind."""
+        left, position, weight = dict(indices), 0, 1
+        for owner, radix in reversed(dict(self.digits)[dim]):
+            left[owner], digit = divmod(left.get(owner, 0), radix)
+            position += digit * weight
+            weight *= radix
+        return position
+
+    def pieces(self) -> Iterator[Piece]:
+        return itertools.product(*(range(self.among(dim, Owner.COPY)) for dim in self.dims))
+
+    def select(self, dims: Iterable[Dim]) -> Layout:
+        digits = dict(self.digits)
+        return Layout(tuple((dim, digits[dim]) for dim in dims))
+
+    def __str__(self) -> str:
+        def spell(digits: tuple[Digit, ...]) -> str:
+            return "*".join(f"{radix}{owner.name.lower()}" for owner, radix in digits) or "1"
+
+        return ", ".join(f"{dim}:{spell(digits)}" for dim, digits in self.digits)

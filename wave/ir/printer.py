@@ -1,0 +1,45 @@
+"""The text that `.stages` shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from .core import Block, Op, Program
+
+
+def show(program: Program) -> str:
+    names: dict[Op, str] = {}
+
+    def define(value: Op) -> str:
+        names[value] = f"%{len(names)}"
+        return names[value]
+
+    def listed(values: Iterable[Op]) -> str:
+        return ", ".join(names[value] for value in values)
+
+    def lines(block: Block, indent: str) -> Iterator[str]:
+        for op in block.ops:
+            attributes = [
+                f"{name}={_spell(value)}"
+                for name, value in op.attributes().items()
+                if value is not None and not isinstance(value, Block)
+            ]
+            call = f"{type(op).__name__}({', '.join(filter(None, [listed(op.operands), *attributes]))})"
+            if op.region is not None:
+                head = f"{indent}{define(op)} = {call}" + (f" over {op.region.dim}" if op.region.dim else "")
+                arguments = ", ".join(f"{define(value)}: {value.type}" for value in op.region.arguments)
+                yield f"{head} ({arguments}) {{"
+                yield from lines(op.region, indent + "  ")
+                yield indent + "}"
+            elif op.has_effect:
+                yield indent + call
+            else:
+                yield f"{indent}{define(op)} = {call} : {op.type}"
+        if block.yields:
+            yield f"{indent}yield {listed(block.yields)}"
+
+    return "\n".join([f"kernel {program.name} {{", *lines(program.body, "  "), "}"])
+
+
+def _spell(value: object) -> str:
+    return f"[{', '.join(map(str, value))}]" if type(value) is tuple else str(value)

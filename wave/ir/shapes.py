@@ -1,0 +1,32 @@
+"""What one compiled version of a kernel knows about its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .core import Buffer
+from .layout import Dim
+
+
+@dataclass(frozen=True)
+class Shapes:
+    sizes: Mapping[Dim, int]
+    """For a dynamic dimension, a size typical of its class."""
+
+    dynamic: Mapping[Dim, int]
+    """The dimensions whose size arrives with the call, each with the most that it can be."""
+
+    strides: Mapping[Buffer, tuple[int | None, ...]]
+    """In elements; None where the stride arrives with the call."""
+
+    def static_size(self, dim: Dim) -> int | None:
+        return None if dim in self.dynamic else self.sizes[dim]
+
+    def largest(self, dim: Dim) -> int:
+        return self.dynamic.get(dim, self.sizes[dim])
+
+    def unit_dim(self, buffer: Buffer) -> Dim | None:
+        """The dimension along which neighbours are adjacent in memory, if there is one."""
+        pairs = zip(buffer.dims, self.strides[buffer])
+        return next((dim for dim, stride in pairs if stride == 1 and self.sizes[dim] > 1), None)

@@ -1,0 +1,24 @@
+"""What holds of every program after every pass. A failure here is our fault, never the user's."""
+
+from __future__ import annotations
+
+from .core import Block, Op, Program
+
+
+def verify(program: Program) -> None:
+    _verify_block(program.body, set())
+
+
+def _verify_block(block: Block, outer: set[Op]) -> None:
+    visible = outer | set(block.arguments)
+    for op in block.ops:
+        name = type(op).__name__
+        assert op not in visible, f"{name} appears twice"
+        assert visible.issuperset(op.operands), f"{name} uses a value that it cannot see"
+        assert len(set(op.dims)) == len(op.dims), f"{name} repeats a dimension"
+        op.verify()
+        if op.region is not None:
+            # Inside a loop over a dimension, only values made there may have that dimension.
+            _verify_block(op.region, {value for value in visible if op.region.dim not in value.dims})
+        visible.add(op)
+    assert visible.issuperset(block.yields), "a block yields a value that it cannot see"

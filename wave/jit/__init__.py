@@ -1,0 +1,1 @@
+"""Kernels as objects: checking a call, finding or compiling its version, and launching it."""

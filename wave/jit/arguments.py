@@ -1,0 +1,140 @@
+"""Checks a call's arguments against the kernel's signature."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Buffer
+from ..ir.dtypes import NAMES, DType, Number, i1, limits
+from ..ir.layout import Dim
+from ..tracing.memory import MemoryType
+from ..tracing.signature import Signature
+from .overlap import aliases
+
+
+class Call(NamedTuple):
+    """The arguments of one call, known to be good."""
+
+    tensors: dict[str, torch.Tensor]
+    scalars: dict[str, Number]
+    constexprs: dict[str, Any]
+    constexpr_keys: Hashable
+    geometry: Hashable
+    """Equal for two calls that differ only in their tensors' addresses and their scalars' values."""
+
+
+def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    """The checks that every call pays for. Those of `Layouts` are made once per geometry."""
+    values = signature.bind(args, kwargs)
+    tensors = {name: _tensor(name, values[name]) for name in signature.memories}
+    scalars = {name: _scalar(name, values[name], type.dtype) for name, type in signature.scalars.items()}
+    constexprs = {name: values[name] for name in signature.constexprs}
+    keys = tuple([_constexpr_key(name, value) for name, value in constexprs.items()])
+    layouts = tuple([(t.dtype, t.shape, t.stride(), t.device) for t in tensors.values()])
+    return Call(tensors, scalars, constexprs, keys, (layouts, aliases(signature, tensors), keys))
+
+
+class Layouts:
+    """The sizes of a call's dimensions, and the buffer that each tensor argument is."""
+
+    def __init__(self, signature: Signature, call: Call) -> None:
+        self.sizes: dict[Dim, int] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.strides: dict[Buffer, tuple[int, ...]] = {}
+        self.device = _common_device(call.tensors)
+        owners: dict[Dim, str] = {}
+        same_as = dict(aliases(signature, call.tensors))
+        for name, type in signature.memories.items():
+            tensor = call.tensors[name]
+            _check_type(name, tensor, type)
+            for dim, size in zip(type.dims, tensor.shape):
+                if self.sizes.setdefault(dim, size) != size:
+                    raise WaveError(
+                        f"dimension {dim} has size {self.sizes[dim]} in `{owners[dim]}` but {size} in `{name}`",
+                        f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
+                    )
+                owners.setdefault(dim, name)
+            buffer = self.buffers[name] = Buffer(same_as.get(name, name), type.dims, tensor.dtype)
+            # A dimension of size 1 has any stride that PyTorch happened to leave there.
+            self.strides[buffer] = tuple(n * (size > 1) for size, n in zip(tensor.shape, tensor.stride()))
+
+
+def _tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise WaveError(
+            f"`{name}` must be a torch.Tensor, not {type(value).__name__}", "Convert it with torch.as_tensor."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise WaveError(f"`{name}` is not a dense tensor", "Convert it with .to_dense().")
+    if value.is_neg():
+        raise WaveError(f"`{name}` is a lazily negated view", f"Pass {name}.resolve_neg().")
+    return value
+
+
+def _scalar(name: str, value: Any, dtype: DType) -> Number:
+    if isinstance(value, torch.Tensor) and value.dim() == 0 or hasattr(value, "ndim") and value.ndim == 0:
+        value = value.item()
+    if dtype.is_floating_point and isinstance(value, float | int | numbers.Real):
+        return float(value)
+    least, greatest = limits(dtype)
+    if not isinstance(value, int | numbers.Integral) or not least <= value <= greatest:
+        wanted = "a number" if dtype.is_floating_point else f"an integer from {int(least)} to {int(greatest)}"
+        shown = repr(value) if isinstance(value, numbers.Number) else f"a {type(value).__name__}"
+        raise WaveError(f"`{name}` is a scalar of type {NAMES[dtype]}, but got {shown}", f"Pass {wanted}.")
+    return bool(value) if dtype == i1 else int(value)
+
+
+def _constexpr_key(name: str, value: object) -> Hashable:
+    """1, 1.0 and True are equal in Python, as are 0.0 and -0.0, yet each traces differently."""
+    if isinstance(value, tuple | frozenset):
+        items = (_constexpr_key(name, item) for item in value)
+        return type(value), tuple(items) if isinstance(value, tuple) else frozenset(items)
+    if isinstance(value, torch.Tensor) or not _is_hashable(value):
+        raise WaveError(
+            f"constexpr `{name}` cannot be a {type(value).__name__}, whose contents may change",
+            "Pass something hashable and immutable, such as a tuple.",
+        )
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_type(name: str, tensor: torch.Tensor, type: MemoryType) -> None:
+    if tensor.dim() != len(type.dims):
+        raise WaveError(
+            f"`{name}` is Memory[{', '.join(type.dims)}], of rank {len(type.dims)}, "
+            f"but got a tensor of shape {list(tensor.shape)}",
+            "Reshape the tensor, or change the annotation.",
+        )
+    if type.dtype not in (None, tensor.dtype):
+        raise WaveError(
+            f"`{name}` is declared {NAMES[type.dtype]} but got a tensor of {tensor.dtype}",  # type: ignore[index]
+            f"Convert it with .to({type.dtype}), or leave the dtype out of the annotation.",
+        )
+    if tensor.dtype not in NAMES:
+        raise WaveError(
+            f"`{name}` has dtype {tensor.dtype}, which Wave lacks", f"Use one of {', '.join(NAMES.values())}."
+        )
+
+
+def _common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
+    first = next(iter(tensors), None)
+    device = torch.device("cpu") if first is None else tensors[first].device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise WaveError(
+                f"`{first}` is on device {device} but `{name}` is on {tensor.device}",
+                "Move them to one device with .to(device).",
+            )
+    return device

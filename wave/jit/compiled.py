@@ -1,0 +1,140 @@
+"""One compiled version of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Buffer, Program
+from ..ir.printer import show
+from ..ir.shapes import Shapes
+from ..pipeline import Lowered
+from ..runtime import compiler, module
+from ..runtime.launch import Launch
+from ..targets.target import Target
+from ..tracing.run import Returned
+from ..tracing.signature import Signature
+from .arguments import Call, Layouts, check_call
+from .overlap import WriteCheck
+from .shape_classes import fits, shape_class
+
+MOST_REMEMBERED_CALLS = 1024
+
+
+def version_key(call: Call, layouts: Layouts) -> Hashable:
+    """Equal for calls that one version can serve, if it is dynamic enough."""
+    return tuple(layouts.buffers.values()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
+
+
+def all_strides(layouts: Layouts, returned: Returned) -> dict[Buffer, tuple[int, ...]]:
+    """Those of the arguments, and of the fresh, contiguous results."""
+    strides = dict(layouts.strides)
+    for buffer in returned.buffers:
+        shape = [layouts.sizes[dim] for dim in buffer.dims]
+        contiguous = torch.empty(shape, device="meta").stride()
+        strides[buffer] = tuple(stride * (size > 1) for size, stride in zip(shape, contiguous))
+    return strides
+
+
+class CompiledKernel:
+    """A kernel compiled for arguments like those given to `Kernel.compile`. Call it as the kernel."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        key: Hashable,
+        shapes: Shapes,
+        returned: Returned,
+        lowered: Lowered,
+        target: Target,
+    ) -> None:
+        self._signature, self._key, self._shapes = signature, key, shapes
+        self._returned, self._lowered, self._target = returned, lowered, target
+        self._runners: dict[Hashable, Runner] = {}
+
+    @property
+    def mlir(self) -> str:
+        """The module that IREE is given."""
+        return self._lowered.mlir
+
+    @cached_property
+    def asm(self) -> str:
+        """The machine code, as assembly text."""
+        return compiler.assembly(self.mlir, self._target)
+
+    @cached_property
+    def stages(self) -> Mapping[str, str]:
+        """The IR after each pass, in order, as text. The stage `schedule` is the plan."""
+        stages = self._lowered.stages
+        return {
+            name: show(stage) if isinstance(stage, Program) else str(stage) for name, stage in stages.items()
+        }
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = check_call(self._signature, args, kwargs)
+        key = call.geometry, torch.get_num_threads()
+        runner = self._runners.get(key)
+        if runner is None:
+            layouts = Layouts(self._signature, call)
+            if version_key(call, layouts) != self._key or not self._fits(layouts):
+                raise WaveError(
+                    f"`{self._signature.name}` was compiled for other sizes, strides, dtypes or constexprs than these",
+                    "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
+                )
+            runner = remember(self._runners, key, Runner(self, call, layouts))
+        return runner(call)
+
+    @cached_property
+    def _module(self) -> module.Module:
+        if self._target.missing:
+            raise WaveError(
+                f"this machine cannot run code for {self._target.name}: it lacks {', '.join(self._target.missing)}",
+                'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
+            )
+        return module.load(self.mlir, self._target)
+
+    def _fits(self, layouts: Layouts) -> bool:
+        return fits(self._shapes, layouts.sizes, all_strides(layouts, self._returned))
+
+
+class Runner:
+    """Runs a version on calls of one geometry, at one thread count."""
+
+    def __init__(self, version: CompiledKernel, call: Call, layouts: Layouts) -> None:
+        if layouts.device.type != "cpu":
+            raise WaveError(
+                f"the tensors are on device {layouts.device}, but the target is {version._target.name}",
+                "Move them with .cpu().",
+            )
+        interface, self._returned = version._lowered.interface, version._returned
+        names = [{buffer.name for buffer in group} for group in (interface.written, interface.bindings)]
+        self._check = WriteCheck(call.tensors, *names)
+        self._results = [
+            (b.name, [layouts.sizes[dim] for dim in b.dims], b.dtype) for b in self._returned.buffers
+        ]
+        self._launch = Launch(
+            interface, layouts.sizes, all_strides(layouts, self._returned), torch.get_num_threads()
+        )
+        self._module = version._module
+
+    def __call__(self, call: Call) -> Any:
+        self._check(call.tensors)
+        results = {
+            name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape, dtype in self._results
+        }
+        self._launch.run(self._module, call.tensors | results, call.scalars)
+        if self._check.written:
+            torch.autograd.graph.increment_version([call.tensors[name] for name in self._check.written])
+        return self._returned.pack(list(results.values()))
+
+
+def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:
+    """Runners are cheap to make again, so a full table is simply emptied."""
+    if len(runners) >= MOST_REMEMBERED_CALLS:
+        runners.clear()
+    runners[key] = runner
+    return runner

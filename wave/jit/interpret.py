@@ -1,0 +1,38 @@
+"""A call on the `interpret` target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..errors import WaveError
+from ..schedule.constraints import resolve, tiles_of
+from ..tracing.interpreter import Interpreter
+from ..tracing.run import run
+from ..tracing.signature import Signature
+from .arguments import Call, Layouts
+from .options import Options
+from .overlap import WriteCheck
+
+
+def interpret(signature: Signature, options: Options, call: Call) -> Any:
+    layouts = Layouts(signature, call)
+    if layouts.device.type == "meta":
+        raise WaveError(
+            "the tensors are on device meta, so they have no values", "Pass tensors that hold data."
+        )
+    steps = tiles_of(resolve(options.constraints, options.subs, layouts.sizes).steps)
+    session = Interpreter(layouts.sizes, options.subs, steps, call.tensors, call.scalars, layouts.device)
+    with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):
+        returned = run(session, signature, layouts.buffers, call.constexprs)
+    copies = {buffer.name: copy for buffer, copy in session.written.items()}
+    check = WriteCheck(call.tensors, copies, {buffer.name for buffer in (*session.read, *session.written)})
+    check(call.tensors)
+    with (
+        torch.inference_mode(any(call.tensors[name].is_inference() for name in check.written)),
+        torch.no_grad(),
+    ):
+        for name in check.written:
+            call.tensors[name].copy_(copies[name])
+    return returned.pack([copies[buffer.name] for buffer in returned.buffers])

@@ -1,0 +1,173 @@
+"""`@wave.kernel`, and the object that it makes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Program
+from ..ir.layout import Dim
+from ..pipeline import lower
+from ..schedule.constraints import Constraint, Requests, resolve
+from ..schedule.workload import Workload
+from ..targets.names import INTERPRET, find_target
+from ..tracing.memory import SHARED
+from ..tracing.run import run
+from ..tracing.session import is_tracing
+from ..tracing.signature import Signature
+from ..tracing.tracer import Tracer
+from .arguments import Call, Layouts, check_call
+from .compiled import CompiledKernel, Runner, all_strides, remember, version_key
+from .dependencies import Dependencies
+from .interpret import interpret
+from .options import Options
+from .shape_classes import shapes_for
+
+_WIDEST_SPECIALISED = 256
+
+# One for all kernels: tracing holds the GIL anyway, and a child process has only this one to renew.
+_tracing = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _tracing
+    _tracing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Kernel:
+    """A function over named dimensions. Calling it traces, compiles and caches what the call needs."""
+
+    def __init__(self, signature: Signature, options: Options) -> None:
+        functools.update_wrapper(self, signature.function, updated=())
+        self._signature, self._options = signature, options
+        self._forget()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call, target = self._check(args, kwargs), self._options.target_name()
+        if target == INTERPRET:
+            return interpret(self._signature, self._options, call)
+        key = call.geometry, target, torch.get_num_threads()
+        runner = None if self._dependencies.changed() else self._runners.get(key)
+        if runner is None:
+            with _tracing:
+                layouts = Layouts(self._signature, call)
+                runner = remember(
+                    self._runners, key, Runner(self._version(call, layouts, target), call, layouts)
+                )
+        return runner(call)
+
+    def compile(self, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
+        call = self._check(args, kwargs)
+        with _tracing:
+            return self._version(call, Layouts(self._signature, call), self._options.target_name())
+
+    def with_options(self, **options: Any) -> Kernel:
+        """A new kernel with other `constraints`, `target` or `dynamic`, or more `subs`."""
+        return Kernel(self._signature, self._options.changed(options))
+
+    def __repr__(self) -> str:
+        return f"<wave kernel {self._signature.name}>"
+
+    def _check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        if is_tracing():
+            raise WaveError(
+                f"kernel `{self._signature.name}` is called inside another kernel",
+                "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
+            )
+        return check_call(self._signature, args, kwargs)
+
+    def _forget(self) -> None:
+        self._runners: dict[Hashable, Runner] = {}
+        self._versions: dict[Hashable, list[CompiledKernel]] = {}
+        self._constexprs: dict[int, object] = {}
+        self._dependencies = Dependencies()
+
+    def _version(self, call: Call, layouts: Layouts, target_name: str) -> CompiledKernel:
+        if self._dependencies.changed():
+            self._forget()
+        versions = self._versions.setdefault((version_key(call, layouts), target_name), [])
+        version = next((version for version in versions if version._fits(layouts)), None)
+        if version is None:
+            version = self._compile(call, layouts, target_name, any_size=bool(versions))
+            versions.append(version)
+        return version
+
+    def _compile(self, call: Call, layouts: Layouts, target_name: str, any_size: bool) -> CompiledKernel:
+        signature, options, sizes = self._signature, self._options, layouts.sizes
+        target = find_target(target_name)
+        if target is None:
+            raise WaveError(
+                "the interpreter compiles nothing", 'Use .with_options(target="cpu") to see compiled code.'
+            )
+        for dim in (dim for dim in options.dynamic if dim not in sizes):
+            raise WaveError(
+                f"dynamic names {dim}, which is no dimension of the arguments",
+                f"Name some of {', '.join(sizes)}.",
+            )
+        requests = resolve(options.constraints, options.subs, sizes)
+        tracer = Tracer(sizes, options.subs)
+        returned = run(tracer, signature, layouts.buffers, call.constexprs)
+        self._constexprs.update((id(value), value) for value in call.constexprs.values())
+        self._dependencies = Dependencies(signature.function, *self._constexprs.values())
+
+        trace = tracer.program(signature.name)
+        dynamic = self._dynamic_dims(trace, sizes, requests, any_size)
+        shapes = shapes_for(sizes, all_strides(layouts, returned), dynamic, any_stride=any_size)
+        spaces = {name: type.address_space for name, type in signature.memories.items() if type.address_space}
+        staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items()}
+        lowered = lower(trace, shapes, requests, staging, target)
+        return CompiledKernel(signature, version_key(call, layouts), shapes, returned, lowered, target)
+
+    def _dynamic_dims(
+        self, trace: Program, sizes: Mapping[Dim, int], requests: Requests, any_size: bool
+    ) -> set[Dim]:
+        """A narrow dimension that loops carry whole, such as a head width, is worth a version each."""
+        held = {dim for dim in Workload(trace, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED}
+        wanted = set(self._options.dynamic) | (sizes.keys() - held if any_size else set())
+        return wanted - requests.sizes_used - self._options.subs.keys()
+
+
+@overload
+def kernel(constraints: Callable[..., Any], /) -> Kernel: ...
+
+
+@overload
+def kernel(
+    constraints: Sequence[Constraint] = (),
+    *,
+    subs: Mapping[Any, int] = ...,
+    target: str | None = ...,
+    dynamic: Sequence[Any] = ...,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def kernel(constraints: Any = (), **options: Any) -> Any:
+    """Makes a Kernel of a function: `@wave.kernel`, or `@wave.kernel([constraints], subs={...})`.
+
+    `target` names where it runs, and `dynamic` the dimensions to compile for any size at once.
+    """
+    bare = inspect.isfunction(constraints)
+    checked = Options().changed(options if bare else {"constraints": constraints, **options})
+    # Postponed annotations may name the locals of the function that defines the kernel.
+    namespace = dict(sys._getframe(1).f_locals)
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        if not inspect.isfunction(function):
+            raise WaveError(
+                f"@wave.kernel needs a function, not a {type(function).__name__}", "Put it above a `def`."
+            )
+        return Kernel(Signature(function, namespace), checked)
+
+    return decorate(constraints) if bare else decorate

@@ -1,0 +1,64 @@
+"""Which calls share a compiled version."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import NamedTuple
+
+from ..ir.core import Buffer
+from ..ir.layout import Dim
+from ..ir.shapes import Shapes
+
+
+class _SizeClass(NamedTuple):
+    largest: int
+    typical: int
+    """What a version for any size of the class is scheduled for, whichever size came first."""
+
+
+# The last class exists so that a row too long for any cache is never kept whole in scratch.
+_CLASSES = (
+    _SizeClass(0, 0),
+    _SizeClass(1, 1),
+    _SizeClass(16, 8),
+    _SizeClass(1 << 20, 2048),
+    _SizeClass(1 << 62, 1 << 24),
+)
+
+Strides = Mapping[Buffer, tuple[int, ...]]
+
+
+def _class_of(size: int) -> _SizeClass:
+    return next(size_class for size_class in _CLASSES if size <= size_class.largest)
+
+
+def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
+    units = tuple(tuple(stride == 1 for stride in group) for group in strides.values())
+    return tuple(map(_class_of, sizes.values())), units
+
+
+def shapes_for(
+    sizes: Mapping[Dim, int], strides: Strides, dynamic: Collection[Dim], any_stride: bool
+) -> Shapes:
+    classes = {dim: _class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
+
+    def known(buffer: Buffer) -> tuple[int | None, ...]:
+        fixed = not any_stride and not classes.keys() & set(buffer.dims)
+        return tuple(
+            n if fixed or n == 1 or sizes[dim] <= 1 else None for dim, n in zip(buffer.dims, strides[buffer])
+        )
+
+    return Shapes(
+        sizes={dim: classes[dim].typical if dim in classes else size for dim, size in sizes.items()},
+        dynamic={dim: size_class.largest for dim, size_class in classes.items()},
+        strides={buffer: known(buffer) for buffer in strides},
+    )
+
+
+def fits(shapes: Shapes, sizes: Mapping[Dim, int], strides: Strides) -> bool:
+    """Whether a version of this shape class was compiled for these sizes and strides."""
+    return all(shapes.static_size(dim) in (None, size) for dim, size in sizes.items()) and all(
+        known in (None, stride)
+        for buffer in strides
+        for known, stride in zip(shapes.strides[buffer], strides[buffer])
+    )

@@ -1,0 +1,180 @@
+"""Ops that work element by element and broadcast by name."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ..ir.core import Op, Type, union
+from ..ir.dtypes import DType, Number, i1
+from ..ir.layout import Dim, Layout
+from .leaves import Constant, constant, constant_value
+
+
+class Function(NamedTuple):
+    reference: Callable[..., torch.Tensor]
+    domain: Literal["any", "number", "integer", "bits", "float", "compare"]
+    """`number` excludes i1, `bits` is integers and i1, and `float` turns integers into f32."""
+    cost: int = 1
+    """Roughly in instructions: it decides what is worth keeping rather than computing again."""
+
+
+def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """PyTorch raises on an integer zero divisor and traps on the least integer over -1."""
+
+    def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if a.is_floating_point():
+            return divide(a, b)
+        a, b = a.long(), b.long()
+        return divide(torch.where(b == -1, -a, a), torch.where((b == 0) | (b == -1), 1, b))
+
+    return reference
+
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(torch.add, "any"),
+    "sub": Function(torch.sub, "number"),
+    "mul": Function(torch.mul, "any"),
+    "fma": Function(lambda a, b, c: a * b + c, "number"),
+    "div": Function(torch.div, "float", 6),
+    "floordiv": Function(_dividing(torch.floor_divide), "number", 20),
+    "mod": Function(_dividing(torch.remainder), "number", 20),
+    "quotient": Function(torch.floor_divide, "integer", 20),  # of addresses, which are never negative
+    "remainder": Function(torch.remainder, "integer", 20),
+    "pow": Function(torch.pow, "number", 50),
+    "neg": Function(torch.neg, "number"),
+    "abs": Function(torch.abs, "number"),
+    "maximum": Function(torch.maximum, "any", 2),
+    "minimum": Function(torch.minimum, "any", 2),
+    "where": Function(torch.where, "any"),
+    "and": Function(torch.bitwise_and, "bits"),
+    "or": Function(torch.bitwise_or, "bits"),
+    "xor": Function(torch.bitwise_xor, "bits"),
+    "invert": Function(torch.bitwise_not, "bits"),
+    "shl": Function(torch.bitwise_left_shift, "integer"),
+    "shr": Function(torch.bitwise_right_shift, "integer"),
+    "lt": Function(torch.lt, "compare"),
+    "le": Function(torch.le, "compare"),
+    "gt": Function(torch.gt, "compare"),
+    "ge": Function(torch.ge, "compare"),
+    "eq": Function(torch.eq, "compare"),
+    "ne": Function(torch.ne, "compare"),
+    "floor": Function(torch.floor, "number"),
+    "ceil": Function(torch.ceil, "number"),
+    "round": Function(torch.round, "number"),
+    "reciprocal": Function(torch.reciprocal, "float", 6),
+    "sqrt": Function(torch.sqrt, "float", 8),
+    "rsqrt": Function(torch.rsqrt, "float", 14),
+    "exp": Function(torch.exp, "float", 13),
+    "exp2": Function(torch.exp2, "float", 13),
+    "log": Function(torch.log, "float", 25),
+    "log2": Function(torch.log2, "float", 25),
+    "tanh": Function(torch.tanh, "float", 25),
+    "erf": Function(torch.erf, "float", 30),
+    "sigmoid": Function(torch.sigmoid, "float", 20),
+    "sin": Function(torch.sin, "float", 40),
+    "cos": Function(torch.cos, "float", 40),
+}
+
+_INTEGER_FOLDS: dict[str, Callable[[Any, Any], Number]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "maximum": max,
+    "minimum": min,
+    "and": operator.and_,
+    "lt": operator.lt,
+}
+_INTEGER_IDENTITIES = {"add": 0, "mul": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Op):
+    """The operands share one dtype, but for the condition of `where`."""
+
+    function: str
+
+    def simplify(self) -> Op:
+        simpler = self._folded()
+        return simpler if simpler.type == self.type else self
+
+    def _folded(self) -> Op:
+        values = [constant_value(operand) for operand in self.operands]
+        if self.function == "where" and values[0] is not None:
+            return self.operands[1 if values[0] else 2]
+        if self.operands[-1].dtype.is_floating_point:
+            return self
+        if self.function in ("floor", "ceil", "round"):
+            return self.operands[0]
+        if self.function in _INTEGER_FOLDS and None not in values:
+            return constant(_INTEGER_FOLDS[self.function](*values), self.dtype)
+        identity = (
+            True if self.function == "and" and self.dtype == i1 else _INTEGER_IDENTITIES.get(self.function)
+        )
+        if identity is not None and identity in values:
+            return self.operands[1 - values.index(identity)]
+        return self
+
+    def verify(self) -> None:
+        values = self.operands[self.function == "where" :]
+        assert len({value.dtype for value in values}) == 1, f"{self.function} mixes dtypes"
+        assert set(self.dims) == set(union(*(operand.dims for operand in self.operands)))
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Op):
+    def simplify(self) -> Op:
+        (source,) = self.operands
+        if source.dtype == self.dtype:
+            return source
+        if isinstance(source, Constant) and (self.dtype.is_floating_point or math.isfinite(source.value)):
+            return constant(source.value, self.dtype)
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(Op):
+    """Gives a value more dimensions, or the same ones in another order."""
+
+    def simplify(self) -> Op:
+        (source,) = self.operands
+        if isinstance(source, Broadcast):
+            return self.replace(operands=source.operands)
+        return source if source.type == self.type else self
+
+    def verify(self) -> None:
+        assert set(self.operands[0].dims) <= set(self.dims)
+
+
+POINTWISE = (Elementwise, Cast, Broadcast)
+
+
+def broadcast_dims(operands: Sequence[Op]) -> tuple[Dim, ...]:
+    """Those of the widest operand, the leftmost among equals, then the rest as they appear."""
+    groups = [operand.dims for operand in operands]
+    return union(max(groups, key=len), *groups)
+
+
+def elementwise(function: str, *operands: Op) -> Elementwise:
+    dtype = i1 if FUNCTIONS[function].domain == "compare" else operands[-1].dtype
+    dims = broadcast_dims(operands)
+    digits = {dim: digits for operand in operands for dim, digits in operand.type.layout.digits}
+    layout = Layout(tuple((dim, digits[dim]) for dim in dims if digits))
+    return Elementwise(Type(dims, dtype, layout), operands, function)
+
+
+def cast(x: Op, dtype: DType) -> Cast:
+    return Cast(x.type.as_dtype(dtype), (x,))
+
+
+def broadcast(x: Op, dims: Sequence[Dim]) -> Broadcast:
+    return Broadcast(Type(tuple(dims), x.dtype), (x,))
+
+
+def pointwise_cost(op: Op) -> int:
+    return FUNCTIONS[op.function].cost if isinstance(op, Elementwise) else int(isinstance(op, Cast))

@@ -1,0 +1,64 @@
+"""Values that depend on no other: constants, parameters, sizes and positions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..ir.core import Op, Type
+from ..ir.dtypes import DType, Number, convert, i64
+from ..ir.launch import Source
+from ..ir.layout import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """A scalar."""
+
+    value: Number
+
+    def key(self) -> Hashable:
+        # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+        return Constant, self.dtype, repr(self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Op):
+    """A scalar that arrives with the call."""
+
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Op):
+    """The position along the type's one dimension; with a layout, within the register tile."""
+
+
+@dataclass(frozen=True, eq=False)
+class WorkgroupId(Op):
+    """Which workgroup is running, counted over the whole grid."""
+
+
+@dataclass(frozen=True, eq=False)
+class WorkerId(Op):
+    """Which thread runs the workgroup. Each has scratch of its own."""
+
+
+def constant(value: Number, dtype: DType) -> Constant:
+    return Constant(Type((), dtype), (), convert(value, dtype))
+
+
+def parameter(kind: str, name: str = "", axis: int = 0) -> Parameter:
+    return Parameter(Type((), i64), (), Source(kind, name, axis))
+
+
+def size(dim: Dim) -> Parameter:
+    return parameter("size", dim)
+
+
+def index(dim: Dim, dtype: DType = i64) -> Index:
+    return Index(Type((dim,), dtype), ())
+
+
+def constant_value(op: Op) -> Number | None:
+    return op.value if isinstance(op, Constant) else None

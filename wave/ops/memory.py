@@ -1,0 +1,66 @@
+"""Reading and writing whole tiles, and keeping one in scratch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ..ir.core import NO_VALUE, Buffer, Op, Type, union
+from ..ir.dtypes import i1
+from ..ir.layout import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Op):
+    buffer: Buffer
+
+    @property
+    def reads(self) -> Buffer:
+        return self.buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Op):
+    """Operands: the value and a mask. Under per-row bounds they may have dimensions the buffer lacks."""
+
+    buffer: Buffer
+
+    has_effect: ClassVar[bool] = True
+
+    @property
+    def writes(self) -> Buffer:
+        return self.buffer
+
+    @property
+    def space(self) -> tuple[Dim, ...]:
+        return union(self.buffer.dims, *(operand.dims for operand in self.operands))
+
+    def verify(self) -> None:
+        assert [operand.dtype for operand in self.operands] == [self.buffer.dtype, i1]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Op):
+    """The operand, computed once and kept in scratch."""
+
+    along: Dim | None = None
+    """The dimension that is contiguous in scratch, if not the plan's vector dimension."""
+
+    panel: int | None = None
+    """Packs the vector dimension in strips this wide, each contiguous, as an `mma` reads them."""
+
+    deferred: bool = False
+    """The first loop nest that uses the value computes it, and stores it on the way."""
+
+    def simplify(self) -> Op:
+        (source,) = self.operands
+        plain = self.along is None and self.panel is None
+        return source if plain and isinstance(source, Stage) else self
+
+
+def read(buffer: Buffer) -> Read:
+    return Read(Type(buffer.dims, buffer.dtype), (), buffer)
+
+
+def write(x: Op, mask: Op, buffer: Buffer) -> Write:
+    return Write(NO_VALUE, (x, mask), buffer)

@@ -1,0 +1,53 @@
+"""Matrix products over named dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Op, Type, union, without
+from ..ir.dtypes import DType, bf16, f16, f32, i8, i16, i32, u8
+from ..ir.layout import Dim
+from .reduce import Contraction
+
+_ACCUMULATORS = {f16: f32, bf16: f32, i8: i32, u8: i32, i16: i32}
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Contraction):
+    """The sum of `a * b`, computed in the op's dtype whatever the operands' are.
+
+    On register tiles a third operand is the accumulator. Before that, adding one is an op apart.
+    """
+
+    def verify(self) -> None:
+        a, b = self.operands[:2]
+        assert set(self.contracted) <= set(a.dims) & set(b.dims)
+        assert set(union(a.dims, b.dims)) <= set(self.space)
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    return _ACCUMULATORS.get(dtype, dtype)
+
+
+def mma(a: Op, b: Op, dims: Sequence[Dim], dtype: DType, gained: Sequence[Dim] = ()) -> Mma:
+    """`gained` are the dimensions of the per-row bounds that limit `dims`."""
+    for dim in dims:
+        if dim not in a.dims or dim not in b.dims:
+            raise WaveError(
+                f"mma cannot contract {dim}: its operands have dimensions "
+                f"[{', '.join(a.dims)}] and [{', '.join(b.dims)}]",
+                "Contract a dimension that both operands have.",
+            )
+    return Mma(Type(without(union(a.dims, b.dims, gained), dims), dtype), (a, b), tuple(dims))
+
+
+def reference(
+    a: torch.Tensor, a_dims: Sequence[Dim], b: torch.Tensor, b_dims: Sequence[Dim], dims: Sequence[Dim]
+) -> torch.Tensor:
+    number = {dim: i for i, dim in enumerate(union(a_dims, b_dims))}
+    axes = [[number[dim] for dim in group] for group in (a_dims, b_dims, dims)]
+    return torch.einsum(a, axes[0], b, axes[1], axes[2])

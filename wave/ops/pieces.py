@@ -1,0 +1,39 @@
+"""Ops on one scalar or one vector, which only expansion makes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ..ir.core import Buffer, Op
+
+
+@dataclass(frozen=True, eq=False)
+class LoadPiece(Op):
+    """Operands: offset, the stride between elements, and a mask that is a vector or true."""
+
+    buffer: Buffer
+
+    @property
+    def reads(self) -> Buffer:
+        return self.buffer
+
+
+@dataclass(frozen=True, eq=False)
+class StorePiece(Op):
+    """Operands: a LoadPiece's three, the value, and a scalar that says whether to store at all."""
+
+    buffer: Buffer
+
+    has_effect: ClassVar[bool] = True
+
+    @property
+    def writes(self) -> Buffer:
+        return self.buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Op):
+    """Picks elements from two vectors laid end to end."""
+
+    picks: tuple[int, ...]

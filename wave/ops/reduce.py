@@ -1,0 +1,59 @@
+"""Reductions along named dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Op, Type, union, without
+from ..ir.dtypes import DType, Number, limits
+from ..ir.layout import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Op):
+    """An op that folds the `contracted` dimensions away."""
+
+    contracted: tuple[Dim, ...]
+
+    @property
+    def space(self) -> tuple[Dim, ...]:
+        return union(self.dims, self.contracted)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Contraction):
+    """`function` is add, mul, maximum or minimum. An init is an elementwise op on the result."""
+
+    function: str
+
+    def verify(self) -> None:
+        (x,) = self.operands
+        assert x.dtype == self.dtype
+        assert set(self.contracted) <= set(x.dims) <= set(self.space)
+
+
+REFERENCES: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "add": torch.sum,
+    "mul": torch.prod,
+    "maximum": torch.amax,
+    "minimum": torch.amin,
+}
+
+
+def identity(function: str, dtype: DType) -> Number:
+    least, greatest = limits(dtype)
+    return {"add": 0, "mul": 1, "maximum": least, "minimum": greatest}[function]
+
+
+def reduce(function: str, x: Op, dims: Sequence[Dim], gained: Sequence[Dim] = ()) -> Reduce:
+    """`gained` are the dimensions of the per-row bounds that limit `dims`."""
+    for dim in without(dims, x.dims):
+        raise WaveError(
+            f"cannot reduce over {dim}: the value has dimensions [{', '.join(x.dims)}]",
+            "Name one of the value's own dimensions in dim=.",
+        )
+    return Reduce(Type(without(union(x.dims, gained), dims), x.dtype), (x,), tuple(dims), function)

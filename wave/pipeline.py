@@ -1,0 +1,80 @@
+"""The compiler: every pass, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .codegen.cpu import emit_module
+from .expansion.expand import expand
+from .expansion.packing import pack_operands
+from .expansion.staging import stage_values
+from .expansion.tile import tile
+from .ir.core import Buffer, Program
+from .ir.dtypes import i64
+from .ir.launch import Interface, Scratch, Source
+from .ir.shapes import Shapes
+from .ops.leaves import Parameter
+from .schedule.choose import make_plan
+from .schedule.constraints import Requests
+from .schedule.plan import Plan
+from .schedule.workload import sites
+from .targets.target import Target
+from .transforms.bounds import lower_bounds
+from .transforms.canonicalize import canonicalize, remove_dead_code
+from .transforms.implicit_loops import add_implicit_loops
+from .transforms.narrow import narrow_positions
+from .transforms.sink import sink_loads
+from .transforms.steps import fix_steps
+
+
+@dataclass(frozen=True)
+class Lowered:
+    stages: Mapping[str, Program | Plan]
+    interface: Interface
+    mlir: str
+
+
+def lower(
+    trace: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool], target: Target
+) -> Lowered:
+    stages: dict[str, Program | Plan] = {"trace": trace}
+    program = stages["canonicalize"] = canonicalize(trace)
+    plan = stages["schedule"] = make_plan(program, shapes, requests, staging, target)
+    work = [
+        (float(site.instructions / plan.width), site.space)
+        for site in sites(program.body)
+        if site.instructions
+    ]
+
+    program = stages["steps"] = fix_steps(program, plan)
+    program = stages["bounds"] = lower_bounds(program, plan)
+    program = stages["implicit_loops"] = add_implicit_loops(program, plan)
+    program = stages["narrow"] = canonicalize(narrow_positions(program, shapes))
+    program = stages["pack"] = remove_dead_code(pack_operands(program, plan))
+    program = stages["stage"] = stage_values(program, plan)
+    program, scratch = tile(program, plan)
+    stages["tile"] = program
+    program = stages["expand"] = expand(program)
+    program = stages["canonicalize_pieces"] = canonicalize(program)
+    program = stages["sink"] = sink_loads(program)
+
+    interface = _interface(program, plan, scratch, work)
+    return Lowered(stages, interface, emit_module(program, interface, target))
+
+
+def _interface(
+    program: Program, plan: Plan, scratch: list[Scratch], work: list[tuple[float, tuple[str, ...]]]
+) -> Interface:
+    parameters = {op.source: op.dtype for op in program.body.walk() if isinstance(op, Parameter)}
+    return Interface(
+        bindings=[buffer for buffer in program.buffers() if not buffer.is_scratch],
+        written=frozenset(buffer for buffer in program.written() if not buffer.is_scratch),
+        parameters=[
+            *((Source(kind), i64) for kind in ("workgroups", "workers", "team")),
+            *parameters.items(),
+        ],
+        grid=plan.grid,
+        scratch=scratch,
+        work=work,
+    )

@@ -1,0 +1,44 @@
+"""Runs `iree-compile` in a subprocess, so that its crashes are exceptions and `fork` stays safe."""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from ..errors import WaveError
+from ..targets.target import Target
+
+_FLAGS = ("--iree-input-type=none", "--iree-input-demote-f64-to-f32=false", "--mlir-disable-threading")
+
+
+def compile_module(mlir: str, target: Target, *flags: str) -> bytes:
+    command = [_executable(), "-", *_FLAGS, *target.compiler_flags, *flags]
+    result = subprocess.run(command, input=mlir.encode(), capture_output=True, check=False)
+    if result.returncode != 0:
+        with tempfile.NamedTemporaryFile("w", prefix="wave-", suffix=".mlir", delete=False) as file:
+            report = [" ".join(command), *result.stderr.decode(errors="replace").splitlines()]
+            file.write("".join(f"// {line}\n" for line in report) + mlir)
+        raise RuntimeError(
+            f"IREE could not compile what Wave emitted. The fault is ours, not your kernel's; "
+            f"please report it with {file.name}"
+        )
+    return result.stdout
+
+
+def assembly(mlir: str, target: Target) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        compile_module(mlir, target, f"--iree-hal-dump-executable-intermediates-to={folder}")
+        return next(Path(folder).glob("*.s")).read_text(errors="replace")
+
+
+@cache
+def _executable() -> str:
+    """Found without importing the compiler's package, which takes longer than a compile."""
+    spec = importlib.util.find_spec("iree")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for path in Path(folder, "compiler", "_mlir_libs").glob("iree-compile*"):
+            return str(path)
+    raise WaveError("IREE's compiler is not installed", 'Run: pip install "iree-base-compiler~=3.14.0"')

@@ -1,0 +1,70 @@
+"""A compiled module, loaded into IREE's runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from ..targets.target import Target
+from .compiler import compile_module
+
+
+class _Device:
+    """IREE's synchronous CPU device. The kernel brings its own threads."""
+
+    def __init__(self) -> None:
+        import iree.runtime as api  # most of a second, so not before it is needed
+
+        self.api = api
+        self.instance = api.VmInstance()
+        self.device = api.get_device("local-sync")
+        self.hal = api.create_hal_module(self.instance, self.device)
+        self.access = int(api.MemoryAccess.READ | api.MemoryAccess.WRITE | api.MemoryAccess.UNALIGNED)
+
+
+@cache
+def _device() -> _Device:
+    return _Device()
+
+
+class Module:
+    def __init__(self, binary: bytes) -> None:
+        self._device = device = _device()
+        self._module = device.api.VmModule.copy_buffer(device.instance, binary)
+        self._main = self._module.lookup_function("main")
+        self._idle_contexts: list[Any] = []
+        """A context runs one call at a time, so there are as many as there have been calls at once."""
+
+    def run(self, buffers: Sequence[torch.Tensor]) -> None:
+        """`buffers` are flat byte tensors, which are passed without a copy."""
+        device, api = self._device, self._device.api
+        arguments = api.VmVariantList(len(buffers))
+        for buffer in buffers:
+            arguments.push_ref(
+                device.device.from_dlpack_capsule(torch.to_dlpack(buffer), memory_access=device.access)
+            )
+        try:
+            context = self._idle_contexts.pop()
+        except IndexError:
+            context = api.VmContext(device.instance, [device.hal, self._module])
+        context.invoke(self._main, arguments, api.VmVariantList(len(buffers)))
+        self._idle_contexts.append(context)
+
+
+_modules: WeakValueDictionary[tuple[str, Target], Module] = WeakValueDictionary()
+
+
+def load(mlir: str, target: Target) -> Module:
+    """Kernels that come to the same MLIR share a module for as long as one of them lives."""
+    module = _modules.get((mlir, target))
+    if module is None:
+        with ThreadPoolExecutor(1) as background:
+            binary = background.submit(compile_module, mlir, target)
+            _device()  # the first time, this takes as long as the compile
+            module = _modules[mlir, target] = Module(binary.result())
+    return module

@@ -1,0 +1,155 @@
+"""Chooses the grid and the steps, given what lies along the vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..ir.core import union
+from ..ir.launch import Spread, ceil_div, round_up
+from ..ir.layout import Dim
+from ..ops.mma import Mma
+from .constraints import Requests, tiles_of
+from .plan import Plan
+from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
+from .workload import Workload
+
+_ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
+_MOST_RESIDENT_ROWS = 4
+_MOST_RESIDENT_PIECES = 8
+_TRANSPOSED_TILE = 64
+_STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
+
+
+def with_tiles(draft: Plan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> Plan:
+    """Completes a plan of which only the vector dimensions are decided."""
+    wishes = _Wishes(draft, workload, spread)
+    steps = {dim: wishes.step(dim) for dim in union(workload.looped, workload.contracted)}
+    steps |= tiles_of(requests.steps)
+    workgroups, asked = tiles_of(requests.workgroups), tiles_of(requests.waves)
+    waves = {dim: min(wishes.wave(dim), workgroups.get(dim, math.inf)) for dim in spread}
+    waves = {dim: asked.get(dim, int(wave)) for dim, wave in waves.items()}
+    _shrink_to_cache(draft, workload, waves, steps, [dim for dim in spread if dim not in asked])
+    grid = tuple(
+        Spread(dim, waves[dim], wishes.granule(dim, waves[dim]), workgroups.get(dim)) for dim in spread
+    )
+    return _with_residents(replace(draft, grid=grid, steps=steps), workload)
+
+
+class _Wishes:
+    """The tile that each dimension would like, judged by its part in the largest product that has it."""
+
+    def __init__(self, draft: Plan, workload: Workload, spread: Sequence[Dim]) -> None:
+        self.draft, self.workload, self.spread = draft, workload, spread
+        self.target = draft.target
+        self.element_bytes = self.target.vector_bytes // draft.width
+        self.panel = panel_vectors(self.target) * draft.width
+        self.rows = panel_rows(self.target, panel_vectors(self.target))
+        self.depth = self.target.l1_bytes // 16 // self.element_bytes
+        """A register tile's rows of this depth stay in L1 while the panels stream past them."""
+
+    def wave(self, dim: Dim) -> int:
+        product = self._product_with(dim)
+        wish = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
+        return self._evened(dim, wish, self.granule(dim, wish))
+
+    def step(self, dim: Dim) -> int:
+        results = [op for op in self.workload.mmas if dim in op.dims]
+        product = results[0] if results else self._product_with(dim)
+        along_vectors = dim == self.draft.vector_dim((dim,) if product is None else product.space)
+        if product is None:
+            leads = all(
+                self.draft.vector_dim(op.space) == dim
+                for op in self.workload.contractions
+                if dim in op.contracted
+            )
+            return self.target.l1_bytes // 4 // self.element_bytes if along_vectors and leads else _STREAMS
+        if results:
+            # The product's tile is an input of what follows, so it should still be in L1 then.
+            return self.depth if along_vectors else 16 * self.rows
+        if along_vectors:
+            return self.target.l1_bytes // self.element_bytes
+        return self._evened(dim, self.depth, self.draft.width)
+
+    def granule(self, dim: Dim, wave: int) -> int:
+        along_vectors = self.draft.vector_dims[:1] == (dim,)
+        return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
+
+    def _product_with(self, dim: Dim) -> Mma | None:
+        return next((op for op in self.workload.mmas if dim in op.space), None)
+
+    def _product_wave(self, dim: Dim, product: Mma) -> int:
+        vector_dim = self.draft.vector_dim(product.space)
+        shared = all(dim in operand.dims for operand in product.operands)
+        if vector_dim in product.contracted:
+            return 1 if shared else 2 * _ROW_GRANULE
+        rows = row_dims(product, vector_dim)
+        if dim == vector_dim:
+            if any(row in self.workload.serial for row in rows):
+                return self.panel
+            return self.target.l2_bytes // 2 // self.depth // self.element_bytes
+        longest = max(rows, key=self.workload.sizes.__getitem__, default=None)
+        return 22 * _ROW_GRANULE if dim == longest else 1
+
+    def _pointwise_wave(self, dim: Dim) -> int:
+        shapes, leading = self.draft.shapes, self.draft.vector_dims[:1]
+        transposed = [
+            shapes.unit_dim(buffer)
+            for buffer in shapes.strides
+            if leading and leading[0] in buffer.dims and shapes.unit_dim(buffer) not in (None, *leading)
+        ]
+        if (dim,) == leading:
+            return _TRANSPOSED_TILE if transposed else self.target.l1_bytes // 8 // self.element_bytes
+        return _TRANSPOSED_TILE if dim in transposed else 1
+
+    def _evened(self, dim: Dim, tile: int, multiple: int) -> int:
+        """As many tiles as `tile` would take, with no sliver at the end."""
+        size = self.draft.shapes.largest(dim)
+        if size <= tile:
+            return max(size, 1)
+        if dim in self.draft.shapes.dynamic:
+            return tile
+        return int(round_up(ceil_div(size, ceil_div(size, tile)), multiple))
+
+
+def _shrink_to_cache(
+    draft: Plan, workload: Workload, waves: dict[Dim, int], steps: Mapping[Dim, int], free: Sequence[Dim]
+) -> None:
+    """Halves wave tiles until what must be kept between loop nests is no more than a few L2s."""
+    kept = [op.dims for op in workload.contractions] + [
+        i.dims for loop in workload.loops for i in loop.init_args
+    ]
+    looped = {dim: steps[dim] for dim in workload.looped}
+    for dims in kept:
+        while True:
+            tiles = looped | waves
+            elements = math.prod(min(workload.sizes[dim], tiles.get(dim, math.inf)) for dim in dims)
+            smallest = {
+                dim: 2 * draft.width if dim in draft.vector_dims[:1] else 8 for dim in dims if dim in free
+            }
+            shrinkable = [dim for dim, least in smallest.items() if waves[dim] >= 2 * least]
+            if elements <= draft.target.l2_bytes or not shrinkable:
+                break
+            dim = max(shrinkable, key=waves.__getitem__)
+            waves[dim] = waves[dim] // 2 // smallest[dim] * smallest[dim]
+
+
+def _with_residents(plan: Plan, workload: Workload) -> Plan:
+    """A resident dimension lies along the vectors everywhere or nowhere, so registers never regroup."""
+    waves = plan.waves
+    resident = {dim for dim in plan.shapes.sizes if plan.shapes.largest(dim) == 1 or waves.get(dim) == 1}
+    vector_dims = [dim for dim in plan.vector_dims if dim not in resident]
+    most_vectors = panel_vectors(plan.target) if workload.mmas else 4
+    pieces = rows = 1
+    for dim in sorted(waves.keys() - resident, key=lambda dim: (dim not in vector_dims[:1], waves[dim], dim)):
+        if dim in vector_dims[:1]:
+            if waves[dim] <= most_vectors * plan.width:
+                pieces = ceil_div(waves[dim], plan.width)
+                resident.add(dim)
+        elif rows * waves[dim] <= min(_MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES // pieces):
+            rows *= waves[dim]
+            resident.add(dim)
+            vector_dims = [other for other in vector_dims if other != dim]
+    grid = tuple(s._replace(granule=s.wave) if s.dim in resident else s for s in plan.grid)
+    return replace(plan, grid=grid, resident=frozenset(resident), vector_dims=tuple(vector_dims))

@@ -1,0 +1,84 @@
+"""The host CPU, and the instruction sets that can be asked for by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import WaveError
+from .target import Assembly, Target
+
+
+class _InstructionSet(NamedTuple):
+    architecture: str
+    features: tuple[str, ...]
+    """As `torch.cpu.get_capabilities` names them."""
+    vector_bytes: int
+    vector_registers: int
+
+
+_AVX2 = ("avx2", "fma3", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_cd", "avx512_dq", "avx512_vl")
+
+# By LLVM's names, the best of each architecture first.
+_INSTRUCTION_SETS = {
+    "x86-64-v4": _InstructionSet("x86_64", _AVX512, 64, 32),
+    "x86-64-v3": _InstructionSet("x86_64", _AVX2, 32, 16),
+    "x86-64-v2": _InstructionSet("x86_64", ("sse4_2", "popcnt"), 16, 16),
+    "neoverse-n1": _InstructionSet("aarch64", ("neon",), 16, 32),
+}
+
+# x86 moves its control register only through memory, and the 128 bytes below the stack pointer are taken.
+_ASSEMBLY = {
+    "x86_64": Assembly(
+        "leaq -136(%rsp), %rsp; stmxcsr (%rsp); movl (%rsp), ${0:k}; leaq 136(%rsp), %rsp",
+        "leaq -136(%rsp), %rsp; movl ${0:k}, (%rsp); ldmxcsr (%rsp); leaq 136(%rsp), %rsp",
+        0x8040,
+        "jmpq *%r8",
+    ),
+    "aarch64": Assembly("mrs $0, fpcr", "msr fpcr, $0", 1 << 24, "br x4"),
+}
+
+_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+
+
+@cache
+def cpu_target(model: str | None) -> Target:
+    """`model` is what follows `cpu:`, or None for the host."""
+    host: Mapping[str, Any] = torch.cpu.get_capabilities()
+    if model is None:
+        runnable = (isa for isa in _INSTRUCTION_SETS.values() if not _missing(isa, host))
+        isa, flags = next(runnable, None), ["--iree-llvmcpu-target-cpu=host"]
+        if isa is None:
+            raise WaveError(
+                "Wave does not compile for this CPU: it needs SSE4.2 or NEON", 'Use target="interpret".'
+            )
+    elif model in _INSTRUCTION_SETS:
+        isa = _INSTRUCTION_SETS[model]
+        flags = [
+            f"--iree-llvmcpu-target-cpu={model}",
+            f"--iree-llvmcpu-target-triple={isa.architecture}-unknown-unknown-eabi-elf",
+        ]
+    else:
+        known = ", ".join(f"cpu:{name}" for name in _INSTRUCTION_SETS)
+        raise WaveError(f"unknown CPU `{model}`", f'Use "cpu" for this machine, or one of {known}.')
+    return Target(
+        name="cpu" if model is None else f"cpu:{model}",
+        compiler_flags=(*_FLAGS, *flags),
+        vector_bytes=isa.vector_bytes,
+        vector_registers=isa.vector_registers,
+        l1_bytes=host.get("l1d_cache_size") or 32 << 10,
+        # Some machines report a cache that a whole cluster of cores shares.
+        l2_bytes=min(host.get("l2_cache_size") or 512 << 10, 2 << 20),
+        assembly=_ASSEMBLY[isa.architecture],
+        missing=_missing(isa, host),
+    )
+
+
+def _missing(isa: _InstructionSet, host: Mapping[str, Any]) -> tuple[str, ...]:
+    if host["architecture"].replace("arm64", "aarch64") != isa.architecture:
+        return (isa.architecture,)
+    return tuple(feature for feature in isa.features if not host.get(feature))

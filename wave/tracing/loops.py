@@ -1,0 +1,189 @@
+"""`@wave.reduction`: loops over the tiles of a dimension, and their results."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..errors import Location, WaveError
+from ..ir.core import Op, union, without
+from ..ir.dtypes import NAMES, i1, i64
+from ..ir.layout import Dim
+from ..ir.tile_sizes import tile_size
+from ..ops.elementwise import broadcast
+from .promotion import Operand
+from .register import Register, wrap
+from .session import current
+from .symbols import as_dim
+from .values import as_operand, as_value, converted
+
+
+class Results:
+    """The values that a loop carried: index or unpack them."""
+
+    def __init__(self, name: str, count: int, get_result: Callable[[int], Op]) -> None:
+        self._name, self._count, self._get_result = name, count, get_result
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Register]:
+        return (self[res_idx] for res_idx in range(self._count))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return tuple(self[res_idx] for res_idx in range(self._count)[key])
+        if not isinstance(key, int) or not -self._count <= key < self._count:
+            raise WaveError(
+                f"loop `{self._name}` carries {_values(self._count)}, so it has no result {key!r}",
+                "There is one result for each of init_args, counted from 0.",
+            )
+        return wrap(self._get_result(key % self._count))
+
+
+class SeveralResults(Results):
+    def _refuse(self, *_: object) -> None:
+        raise WaveError(
+            f"loop `{self._name}` carries {_values(self._count)}, so it is not itself a value",
+            f"Take one of its results, as in {self._name}[0], or unpack them.",
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+
+
+class SingleResult(Results, Register):
+    """The result of a loop that carried one value: a register that can also be indexed."""
+
+    def __init__(self, name: str, get_result: Callable[[int], Op]) -> None:
+        Results.__init__(self, name, 1, get_result)
+        Register.__init__(self, Operand(get_result(0)))
+
+
+def reduction(
+    dim: Any, init_args: Sequence[Any] = (), start: Any = None, stop: Any = None, step: Any = None
+) -> Callable[[Callable[..., Any]], Any]:
+    """Runs the decorated function once per tile of `dim`. Its name becomes the loop's results.
+
+    The function takes one argument for each of `init_args` and returns as many. `start` and
+    `stop` may be integer registers, so that each row has bounds of its own. `step` makes the
+    tile size part of the algorithm; otherwise it belongs to the schedule.
+    """
+    session, name = current(), as_dim(dim)
+    session.check_sized(name)
+    if not isinstance(init_args, list | tuple | Results):
+        raise WaveError("init_args must be a list", "Write init_args=[Register[M, f32](0)].")
+    inits = [as_value(init) for init in init_args]
+    bounds = [_bound(0 if start is None else start), _bound(dim if stop is None else stop)]
+    _check_dims(name, bounds, inits)
+    fixed_step = None if step is None else _fixed_step(step)
+
+    def run(function: Callable[..., Any]) -> Any:
+        body = _Body(function, inits)
+        get_result = session.loop(name, bounds, fixed_step, inits, body)
+        if len(inits) == 1:
+            return SingleResult(body.name, get_result)
+        return SeveralResults(body.name, len(inits), get_result)
+
+    return run
+
+
+class _Body:
+    """The user's function, checked against the init_args on its way in and out."""
+
+    def __init__(self, function: Callable[..., Any], inits: Sequence[Op]) -> None:
+        self.function, self.inits = function, inits
+        self.name = getattr(function, "__name__", "loop")
+        signature = inspect.signature(function)
+        self.parameters = list(signature.parameters)
+        try:
+            signature.bind(*inits)
+        except TypeError:
+            raise WaveError(
+                f"loop `{self.name}` carries {_values(len(inits))} "
+                f"but its function takes ({', '.join(self.parameters)})",
+                "Give it one parameter for each of init_args.",
+            ) from None
+
+    def __call__(self, iter_args: Sequence[Op]) -> list[Op]:
+        returned = self.function(*map(wrap, iter_args))
+        if not isinstance(returned, tuple | list | Results):
+            returned = () if returned is None else (returned,)
+        if len(returned) != len(self.inits):
+            raise WaveError(
+                f"loop `{self.name}` carries {_values(len(self.inits))} but its body returns {len(returned)}",
+                f"Return one value for each of init_args: ({', '.join(self.parameters)}).",
+                self._return_location(),
+            )
+        return [self._fitted(value, slot) for slot, value in enumerate(returned)]
+
+    def _fitted(self, value: object, slot: int) -> Op:
+        init, (op, weak) = self.inits[slot], as_operand(value)
+        op = converted(op, init.dtype) if weak else op
+        if set(op.dims) != set(init.dims) or op.dtype != init.dtype:
+            same_dims = set(op.dims) == set(init.dims)
+            raise WaveError(
+                f"loop `{self.name}` carries value {slot} as {init.type} but its body returns {op.type}",
+                f"Cast it with .to({NAMES[init.dtype]}), or change the init_arg's dtype."
+                if same_dims
+                else "Return each value with the dimensions of its init_arg, in the order of init_args.",
+                self._return_location(),
+            )
+        return op if op.dims == init.dims else current().add(broadcast(op, init.dims))
+
+    def _return_location(self) -> Location | None:
+        """Where the function's last statement begins."""
+        code = getattr(self.function, "__code__", None)
+        if code is None:
+            return None
+        return Location(code.co_filename, [line for *_, line in code.co_lines() if line][-1])
+
+
+def _values(count: int) -> str:
+    return f"{count} value" + "s" * (count != 1)
+
+
+def _bound(value: object) -> Op:
+    op = as_operand(value).op
+    if op.dtype.is_floating_point or op.dtype == i1:
+        raise WaveError(
+            f"a loop's start and stop must be integers, not {NAMES[op.dtype]}",
+            "Divide sizes with //, and cast registers with .to(wave.i64).",
+        )
+    return converted(op, i64)
+
+
+def _fixed_step(step: object) -> int:
+    size = tile_size(step, current().subs, "step")
+    if size is None:
+        raise WaveError(
+            f"step={step} is part of the algorithm, so it needs a fixed value",
+            "Use an integer, or give its symbols values in subs=.",
+        )
+    return size
+
+
+def _check_dims(dim: Dim, bounds: Sequence[Op], inits: Sequence[Op]) -> None:
+    session = current()
+    if any(scope.dim == dim for scope in session.scopes):
+        raise WaveError(
+            f"a loop over {dim} is nested in another loop over {dim}",
+            f"Inside the outer loop, reductions over {dim} already see its tile.",
+        )
+    rows = union(*(bound.dims for bound in bounds))
+    if dim in rows or dim in session.bound_dims():
+        raise WaveError(
+            f"the loop over {dim} is under bounds that themselves vary along {dim}",
+            f"Make the loop over {dim} the outer one, and compute the bounds inside it.",
+        )
+    for slot, init in enumerate(inits):
+        if dim in init.dims:
+            raise WaveError(
+                f"init_arg {slot} has dimension {dim}, which the loop runs over",
+                f"Carry values without {dim}: reduce over it in the body, or write each tile to memory.",
+            )
+        for row in without(rows, init.dims):
+            raise WaveError(
+                f"the loop's bounds vary along {row}, but init_arg {slot} ({init.type}) does not",
+                f"Give every init_arg the dimension {row}.",
+            )

@@ -1,0 +1,47 @@
+"""Which dtype an op on mixed operands works in. The rules are PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from ..ir.core import Op
+from ..ir.dtypes import DType, f32, i1, i64, u8, u32
+
+
+class Operand(NamedTuple):
+    op: Op
+    weak: bool = False
+    """A Python number, a size or a `float` argument: it takes the precision of what it meets."""
+
+
+def category(dtype: DType) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != i1)
+
+
+def promote(a: DType, b: DType) -> DType:
+    if category(a) != category(b):
+        return max(a, b, key=category)
+    if u32 in (a, b):  # PyTorch has no rule for it
+        return u32 if {a, b} <= {u8, u32} else i64
+    return torch.promote_types(a, b)
+
+
+def result_dtype(operands: Sequence[Operand]) -> DType:
+    """Registers outrank scalars, and those weak ones, unless the lesser is of a higher category."""
+    if all(operand.weak for operand in operands):
+        return reduce(promote, (operand.op.dtype for operand in operands))
+    ranks = (
+        [op.dtype for op, weak in operands if op.dims and not weak],
+        [op.dtype for op, weak in operands if not op.dims and not weak],
+        [settled(op.dtype) for op, weak in operands if weak],
+    )
+    return max((reduce(promote, rank) for rank in ranks if rank), key=category)
+
+
+def settled(dtype: DType) -> DType:
+    """What a weak scalar becomes when nothing tells it otherwise."""
+    return f32 if dtype.is_floating_point else dtype

@@ -1,0 +1,101 @@
+"""Runs a kernel's function in a session, and turns what it returns into writes."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Location, WaveError, is_ours
+from ..ir.core import Buffer, Type
+from ..ir.launch import Source
+from ..ops.leaves import Parameter
+from .loops import SeveralResults
+from .memory import Memory, write
+from .promotion import Operand
+from .register import Register, wrap
+from .session import Session
+from .signature import Signature
+from .values import as_value
+
+# What Python and sympy say when a symbolic size is used as if it were a number.
+_SIZE_AS_NUMBER = (
+    "truth value of Relational",
+    "Cannot convert symbols to int",
+    "Cannot convert expression to float",
+    "object cannot be interpreted as an integer",
+)
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The fresh tensors of a call, and whether they come back bare or as a tuple."""
+
+    buffers: tuple[Buffer, ...]
+    as_tuple: bool
+
+    def pack(self, tensors: list[Any]) -> Any:
+        if self.as_tuple:
+            return tuple(tensors)
+        return tensors[0] if tensors else None
+
+
+def run(
+    session: Session, signature: Signature, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
+) -> Returned:
+    with session.active():
+        arguments: dict[str, Any] = {name: Memory(buffer) for name, buffer in buffers.items()}
+        for name, scalar in signature.scalars.items():
+            parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
+            arguments[name] = Register(Operand(parameter, scalar.weak))
+        bound = inspect.BoundArguments(signature.python, arguments | dict(constexprs))  # type: ignore[arg-type]
+        try:
+            returned = signature.function(*bound.args, **bound.kwargs)
+        except (TypeError, ValueError, AttributeError) as error:
+            explained = _explained(error)
+            if explained is None:
+                raise
+            raise explained from error
+        as_tuple = isinstance(returned, tuple | list | SeveralResults)
+        values = returned if as_tuple else [] if returned is None else [returned]
+        try:
+            return Returned(tuple(_write_result(i, value) for i, value in enumerate(values)), as_tuple)
+        except WaveError as error:
+            cause, way_out, _ = error.args
+            raise WaveError(
+                f"kernel `{signature.name}` cannot return this: {cause}", way_out, signature.location
+            ) from None
+
+
+def _write_result(position: int, value: object) -> Buffer:
+    op = as_value(value)
+    buffer = Buffer(f"result {position}", op.dims, op.dtype)
+    write(wrap(op), Memory(buffer))
+    return buffer
+
+
+def _explained(error: Exception) -> WaveError | None:
+    """Python's own errors, where they come from misreading the language."""
+    message = str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
+    frames = [frame for frame in frames if "sympy" not in frame.filename.replace("\\", "/").split("/")]
+    location = Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+    if any(text in message for text in _SIZE_AS_NUMBER) and "'float'" not in message:
+        return WaveError(
+            "a size is symbolic while the kernel is traced, so Python cannot branch on it or count to it",
+            "Use it in an expression (N**-0.5), or pass the number as a wave.constexpr argument.",
+            location,
+        )
+    if "values to unpack" in message:
+        return WaveError(message, "A loop has one result for each of its init_args.", location)
+    if isinstance(error, AttributeError) and isinstance(error.obj, Register | Memory | SeveralResults):
+        return WaveError(
+            f"a kernel's values have no attribute `{error.name}`",
+            "They have .dims and .dtype, and registers .to(); the rest are functions, as in wave.sum(x, dim=N).",
+            location,
+        )
+    if isinstance(error, TypeError):
+        return WaveError(message, "Check the call against docs/language.md.", location)
+    return None

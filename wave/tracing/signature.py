@@ -1,0 +1,88 @@
+"""What a kernel's annotations say about its parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Location, WaveError
+from ..ir.dtypes import DType, f64, i1, i64
+from .memory import MemoryType
+from .symbols import as_dtype
+
+
+class constexpr:
+    """Annotates a parameter whose value, any hashable, is fixed when the kernel is traced."""
+
+
+@dataclass(frozen=True)
+class ScalarType:
+    dtype: DType
+    weak: bool = False
+
+
+_PYTHON_SCALARS = {int: ScalarType(i64), float: ScalarType(f64, weak=True), bool: ScalarType(i1)}
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], namespace: Mapping[str, Any]) -> None:
+        """`namespace` holds the local names that postponed annotations may use."""
+        self.function = function
+        self.name: str = function.__name__
+        code = inspect.unwrap(function).__code__
+        self.location = Location(code.co_filename, code.co_firstlineno)
+        self.python = inspect.signature(function)
+        self.memories: dict[str, MemoryType] = {}
+        self.scalars: dict[str, ScalarType] = {}
+        self.constexprs: list[str] = []
+        for name, parameter in self.python.parameters.items():
+            annotation = self._evaluated(parameter, namespace)
+            if isinstance(annotation, MemoryType):
+                self.memories[name] = annotation
+            elif isinstance(annotation, DType):
+                self.scalars[name] = ScalarType(as_dtype(annotation))
+            elif annotation is constexpr:
+                self.constexprs.append(name)
+            elif isinstance(annotation, type) and annotation in _PYTHON_SCALARS:
+                self.scalars[name] = _PYTHON_SCALARS[annotation]
+            else:
+                raise WaveError(
+                    f"parameter `{name}` of kernel `{self.name}` has no annotation that Wave understands",
+                    "Use Memory[M, N] for a tensor, a dtype, int or float for a scalar, or wave.constexpr.",
+                    self.location,
+                )
+        self._names = tuple(self.python.parameters)
+        self._all_positional = all(p.kind != p.KEYWORD_ONLY for p in self.python.parameters.values())
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._all_positional and not kwargs and len(args) == len(self._names):
+            return dict(zip(self._names, args))
+        try:
+            bound = self.python.bind(*args, **kwargs)
+        except TypeError as error:
+            raise WaveError(
+                f"kernel `{self.name}` cannot take these arguments: {error}",
+                f"Call it as {self.name}({', '.join(self._names)}).",
+            ) from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def _evaluated(self, parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> object:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise WaveError(
+                f"kernel `{self.name}` takes a variable number of arguments",
+                "Name and annotate each parameter.",
+                self.location,
+            )
+        if not isinstance(parameter.annotation, str):
+            return parameter.annotation
+        try:
+            return eval(parameter.annotation, inspect.unwrap(self.function).__globals__, namespace)
+        except NameError as error:
+            raise WaveError(
+                f"the annotation of `{parameter.name}` cannot be evaluated: {error}",
+                "Define its names at module level, or in the function that defines the kernel.",
+                self.location,
+            ) from None

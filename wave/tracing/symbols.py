@@ -1,0 +1,52 @@
+"""Symbols as users spell them, and the plain names and numbers that the compiler works with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+
+from ..errors import WaveError
+from ..ir.dtypes import NAMES, DType
+from ..ir.layout import Dim
+
+
+def symbols(names: str) -> tuple[Any, ...]:
+    """Symbols for dimensions and tile sizes, from names separated by spaces or commas."""
+    if not isinstance(names, str):
+        raise WaveError(f"wave.symbols takes a string, not {names!r}", 'Write wave.symbols("M N").')
+    return tuple(symbol(name) for name in names.replace(",", " ").split())
+
+
+def symbol(name: str) -> Any:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def as_dim(value: object) -> Dim:
+    if not isinstance(value, sympy.Symbol):
+        raise WaveError(
+            f"{value!r} is not a dimension", 'Use a symbol, made with M, N = wave.symbols("M N").'
+        )
+    return str(value.name)
+
+
+def as_dims(values: object) -> tuple[Dim, ...]:
+    """From one symbol, or a sequence of distinct ones."""
+    group: Iterable[object] = values if isinstance(values, tuple | list) else (values,)
+    dims = tuple(as_dim(value) for value in group)
+    for dim in dims:
+        if dims.count(dim) > 1:
+            raise WaveError(
+                f"dimension {dim} appears twice in [{', '.join(dims)}]",
+                "Give each dimension a symbol of its own, even where their sizes are equal.",
+            )
+    return dims
+
+
+def as_dtype(value: object) -> DType:
+    if not isinstance(value, DType) or value not in NAMES:
+        raise WaveError(
+            f"{value!r} is not an element type of Wave", f"Use one of {', '.join(NAMES.values())}."
+        )
+    return value

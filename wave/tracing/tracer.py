@@ -1,0 +1,47 @@
+"""The session that records a kernel as tile IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ..errors import user_location
+from ..ir.core import NO_VALUE, Argument, Block, Op, Program
+from ..ir.layout import Dim
+from ..ops.loop import POSITION, Reduction, get_result
+from .session import LoopBody, Session
+
+
+class Tracer(Session):
+    def __init__(self, sizes: Mapping[Dim, int], subs: Mapping[str, int]) -> None:
+        super().__init__(sizes, subs)
+        self._blocks: list[list[Op]] = [[]]
+
+    def execute(self, op: Op) -> None:
+        self._blocks[-1].append(op)
+
+    def loop(
+        self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
+    ) -> Callable[[int], Op]:
+        iter_args = [Argument(init.type, ()) for init in init_args]
+        self._blocks.append([])
+        with self.inside(dim, bounds, iter_args):
+            yields = tuple(body(iter_args))
+        block = Block(tuple(self._blocks.pop()), (Argument(POSITION, ()), *iter_args), yields, dim)
+        loop = self.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step))
+        scope, ops = self.scopes[-1], self._blocks[-1]
+
+        def result(res_idx: int) -> Op:
+            # It belongs beside its loop, even when a later loop's body asks for it.
+            op = get_result(loop, res_idx).replace(location=user_location())
+            ops.append(op)
+            scope.values.add(op)
+            return op
+
+        return result
+
+    def describe(self, op: Op) -> str:
+        return f"Register({op.type})"
+
+    def program(self, name: str) -> Program:
+        (ops,) = self._blocks
+        return Program(name, Block(tuple(ops)))

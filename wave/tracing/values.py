@@ -1,0 +1,154 @@
+"""Turns what users pass around (numbers, size expressions) into ops, and applies functions."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy
+import sympy
+
+from ..errors import WaveError
+from ..ir.core import Op
+from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
+from ..ops import leaves
+from ..ops.elementwise import FUNCTIONS, cast, elementwise
+from .promotion import Operand, category, result_dtype, settled
+from .session import current
+
+_SYMPY_FUNCTIONS = {
+    sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum", sympy.Mod: "mod",
+    sympy.Abs: "abs", sympy.log: "log", sympy.exp: "exp", sympy.And: "and", sympy.Or: "or",
+    sympy.Lt: "lt", sympy.Le: "le", sympy.Gt: "gt", sympy.Ge: "ge", sympy.Eq: "eq", sympy.Ne: "ne",
+}  # fmt: skip
+
+_REFUSED_CATEGORIES = {"number": (0,), "integer": (0, 2), "bits": (2,)}
+
+
+class Traced:
+    """A value that the current kernel computes."""
+
+    def __init__(self, operand: Operand) -> None:
+        self._operand = operand
+
+
+def as_operand(value: object) -> Operand:
+    if isinstance(value, Traced):
+        current().check_visible(value._operand.op)
+        return value._operand
+    if isinstance(value, sympy.Basic):
+        return _size_expression(value)
+    if isinstance(value, bool | numpy.bool_):
+        return _literal(bool(value), i1)
+    if isinstance(value, numbers.Integral):
+        if not -(2**63) <= int(value) < 2**63:
+            raise WaveError(f"{value} does not fit in 64 bits", "Write it as a float.")
+        return _literal(int(value), i64)
+    if isinstance(value, numbers.Real):
+        return _literal(float(value), f64)
+    kind = type(value).__name__
+    way_out = {
+        "Memory": "Read it first: wave.read(x).",
+        "Tensor": "Pass the tensor to the kernel as a Memory argument, and read it.",
+        "SeveralResults": "Take one of the loop's results, by indexing or unpacking.",
+    }
+    raise WaveError(
+        f"expected a register or a number, got a {kind}",
+        way_out.get(kind, "Use a register, a Python number or an expression in symbols."),
+    )
+
+
+def as_value(value: object) -> Op:
+    """With a dtype of its own: a weak float becomes f32."""
+    op, weak = as_operand(value)
+    return converted(op, settled(op.dtype)) if weak else op
+
+
+def as_condition(value: object, role: str) -> Op:
+    op = as_operand(value).op
+    if op.dtype != i1:
+        raise WaveError(f"{role} must be i1, not {NAMES[op.dtype]}", "Use a comparison, such as x != 0.")
+    return op
+
+
+def converted(op: Op, dtype: DType) -> Op:
+    return op if op.dtype == dtype else current().add(cast(op, dtype))
+
+
+def apply(function: str, *operands: Operand) -> Operand:
+    """An elementwise function, with PyTorch's promotion."""
+    domain = FUNCTIONS[function].domain
+    weak = all(operand.weak for operand in operands)
+    dtype = result_dtype(operands)
+    if domain == "float" and not dtype.is_floating_point:
+        dtype = f64 if weak else f32
+    if category(dtype) in _REFUSED_CATEGORIES.get(domain, ()):
+        raise WaveError(
+            f"`{function}` is not defined on {NAMES[dtype]}",
+            "Cast the operands first, as in x.to(wave.i32).",
+        )
+    ops = [operand.op for operand in operands]
+    if domain == "compare":
+        dtype = _comparison_dtype(dtype, operands)
+    # Only a scalar skips the rounding to 16 bits on its way to f32, and not into a comparison.
+    ops = [converted(op, dtype) if op.dims or domain == "compare" else op for op in ops]
+    result = current().add(elementwise(function, *(converted(op, computed_in(dtype)) for op in ops)))
+    return Operand(result if domain == "compare" else converted(result, dtype), weak)
+
+
+def _comparison_dtype(dtype: DType, operands: Sequence[Operand]) -> DType:
+    """An integer that may not fit the register's dtype must not wrap before it is compared."""
+    if dtype.is_floating_point:
+        return dtype
+    least, greatest = limits(dtype)
+    for op, _ in operands:
+        known = leaves.constant_value(op)
+        low, high = limits(op.dtype) if known is None else (known, known)
+        if low < least or high > greatest:
+            return i64
+    return dtype
+
+
+def _literal(value: bool | int | float, dtype: DType) -> Operand:
+    return Operand(current().add(leaves.constant(value, dtype)), weak=True)
+
+
+def _size_expression(expression: Any) -> Operand:
+    session = current()
+    if expression.is_Symbol:
+        if expression.name in session.subs and expression.name not in session.sizes:
+            return as_operand(session.subs[expression.name])
+        session.check_sized(expression.name)
+        return Operand(session.add(leaves.size(expression.name)), weak=True)
+    if expression in (sympy.true, sympy.false):
+        return as_operand(bool(expression))
+    if expression.is_number and expression.is_extended_real:
+        return as_operand(int(expression) if expression.is_Integer else float(expression))
+    if expression.func in (sympy.floor, sympy.ceiling):
+        return _rounded(expression)
+    operands = [_size_expression(argument) for argument in expression.args]
+    if expression.is_Pow:
+        exact = expression.exp.is_Integer and expression.exp >= 0
+        base = operands[0] if exact else Operand(converted(operands[0].op, f64), weak=True)
+        return apply("pow", base, operands[1])
+    if expression.func not in _SYMPY_FUNCTIONS:
+        raise WaveError(
+            f"cannot compute the size expression {expression}",
+            "Use arithmetic, comparisons, Min, Max, floor, ceiling, sqrt, log or exp.",
+        )
+    function = _SYMPY_FUNCTIONS[expression.func]
+    if len(operands) == 1:
+        return apply(function, *operands)
+    return reduce(lambda left, right: apply(function, left, right), operands)
+
+
+def _rounded(expression: Any) -> Operand:
+    """sympy spells `N // 3` as floor(N/3); dividing the integers keeps it exact."""
+    top, bottom = (_size_expression(part) for part in sympy.together(expression.args[0]).as_numer_denom())
+    if expression.func is sympy.floor:
+        result = apply("floordiv", top, bottom)
+    else:
+        result = apply("neg", apply("floordiv", apply("neg", top), bottom))
+    return Operand(converted(result.op, i64), weak=True)

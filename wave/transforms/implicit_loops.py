@@ -1,0 +1,75 @@
+"""Wraps a contraction over a long, untiled dimension in a loop, where that keeps its data in cache."""
+
+from __future__ import annotations
+
+from ..ir.core import Op, Program
+from ..ir.dtypes import i64
+from ..ir.layout import Dim
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import POINTWISE, broadcast, elementwise
+from ..ops.leaves import Index, constant, size
+from ..ops.loop import Reduction, add_loop, get_result
+from ..ops.memory import Read
+from ..ops.reduce import Contraction, Reduce, identity
+from ..schedule.plan import Plan
+
+
+def add_implicit_loops(program: Program, plan: Plan) -> Program:
+    return _ImplicitLoops(program, plan).run()
+
+
+class _ImplicitLoops(Rewriter):
+    def __init__(self, program: Program, plan: Plan) -> None:
+        super().__init__(program)
+        self.plan = plan
+        self.looped: list[Dim | None] = []
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if isinstance(op, Reduction):
+            self.looped.append(op.body.dim)
+            loop = super().rewrite(op, operands)
+            self.looped.pop()
+            return loop
+        if isinstance(op, Contraction) and (dim := self._long_dim(op)):
+            inputs = self._inputs(operands, dim)
+            if inputs is not None:
+                return self._wrap(op.replace(operands=operands), dim, inputs)
+        return super().rewrite(op, operands)
+
+    def _long_dim(self, op: Contraction) -> Dim | None:
+        plan = self.plan
+        # With nothing to share between results, one sweep is already the best order.
+        if plan.is_resident(op) or (isinstance(op, Reduce) and plan.vector_dim(op.space) in op.contracted):
+            return None
+        whole = (dim for dim in op.contracted if dim in plan.steps and dim not in (*self.looped, *plan.waves))
+        return next((dim for dim in whole if plan.shapes.largest(dim) > plan.steps[dim]), None)
+
+    def _inputs(self, operands: tuple[Op, ...], dim: Dim) -> list[Op] | None:
+        """The values with `dim` that lead to the operands, in order; None if one cannot be redone."""
+        ordered: dict[Op, None] = {}
+        stack = [(operand, False) for operand in operands]
+        while stack:
+            value, ready = stack.pop()
+            if dim not in value.dims or value in ordered:
+                continue
+            if not isinstance(value, (*POINTWISE, Index, Read)) or self.builder.is_pinned(value):
+                return None
+            if ready:
+                ordered[value] = None
+            else:
+                stack += [(value, True), *((operand, False) for operand in value.operands)]
+        return list(ordered)
+
+    def _wrap(self, op: Contraction, dim: Dim, inputs: list[Op]) -> Op:
+        add = self.builder.add
+        function = op.function if isinstance(op, Reduce) else "add"
+
+        def body(_: Op, so_far: Op) -> list[Op]:
+            tiles: dict[Op, Op] = {}
+            for value in (*inputs, op):
+                tiles[value] = add(value.replace(operands=tuple(tiles.get(x, x) for x in value.operands)))
+            return [add(elementwise(function, so_far, tiles[op]))]
+
+        init = add(broadcast(add(constant(identity(function, op.dtype), op.dtype)), op.dims))
+        bounds = add(constant(0, i64)), add(size(dim))
+        return add(get_result(add_loop(self.builder, bounds, self.plan.steps[dim], [init], body, dim), 0))
