@@ -12,8 +12,28 @@ from .jit.compiled import CompiledKernel
 from .jit.kernel import Kernel, kernel
 from .schedule.constraints import HardwareConstraint, TilingConstraint, WaveConstraint, WorkgroupConstraint
 from .tracing.functions import (
-    abs, cast, ceil, cos, erf, exp, exp2, floor, index, log, log2, maximum, minimum, permute,
-    reciprocal, round, rsqrt, sigmoid, sin, sqrt, tanh, where,
+    abs,
+    cast,
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    index,
+    log,
+    log2,
+    maximum,
+    minimum,
+    permute,
+    reciprocal,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    where,
 )  # fmt: skip
 from .tracing.loops import reduction
 from .tracing.memory import GLOBAL, SHARED, Memory, read, write

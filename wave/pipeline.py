@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .codegen.cpu import emit_module
@@ -17,8 +19,8 @@ from .ir.shapes import Shapes
 from .ops.leaves import Parameter
 from .schedule.choose import make_plan
 from .schedule.constraints import Requests
+from .schedule.cost import work_terms
 from .schedule.plan import Plan
-from .schedule.workload import sites
 from .targets.target import Target
 from .transforms.bounds import lower_bounds
 from .transforms.canonicalize import canonicalize, remove_dead_code
@@ -35,19 +37,28 @@ class Lowered:
     mlir: str
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Passes make many short-lived objects. That sets off scans of PyTorch's whole heap, 0.1 s each."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_garbage_collection()
 def lower(
     trace: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool], target: Target
 ) -> Lowered:
     stages: dict[str, Program | Plan] = {"trace": trace}
     program = stages["canonicalize"] = canonicalize(trace)
     plan = stages["schedule"] = make_plan(program, shapes, requests, staging, target)
-    work = [
-        (float(site.instructions / plan.width), site.space)
-        for site in sites(program.body)
-        if site.instructions
-    ]
 
     program = stages["steps"] = fix_steps(program, plan)
+    work = work_terms(program, plan)
     program = stages["bounds"] = lower_bounds(program, plan)
     program = stages["implicit_loops"] = add_implicit_loops(program, plan)
     program = stages["narrow"] = canonicalize(narrow_positions(program, shapes))

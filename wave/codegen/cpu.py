@@ -125,9 +125,10 @@ def _flushing_subnormals(out: Writer, target: Target) -> Iterator[None]:
 def _start_team(target: Target) -> list[str]:
     """Calls its last argument on the others. It is assembly because IREE rejects an indirect call."""
     arguments = ", ".join(f"%argument{i}: {type}" for i, type in enumerate(_TEAM_ARGUMENTS.split(", ")))
+    naked, jump = f'{_PRIVATE}, passthrough = ["naked"]', quoted(target.assembly.jump_to_fifth_argument)
     return [
-        f'llvm.func internal @start_team({arguments}) attributes {{{_PRIVATE}, passthrough = ["naked"]}} {{',
-        f'  llvm.inline_asm has_side_effects {quoted(target.assembly.jump_to_fifth_argument)}, "" : () -> ()',
+        f"llvm.func internal @start_team({arguments}) attributes {{{naked}}} {{",
+        f'  llvm.inline_asm has_side_effects {jump}, "" : () -> ()',
         "  llvm.unreachable",
         "}",
     ]

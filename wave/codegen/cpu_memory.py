@@ -39,18 +39,14 @@ def store(out: Writer, base: str, access: Access, value: Value) -> None:
 
 
 def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
-    pointer = element(out, base, dtype, offset)
-    out.line(
-        f'"llvm.intr.prefetch"({pointer}) <{{rw = 0 : i32, hint = 3 : i32, cache = 1 : i32}}> : (!llvm.ptr) -> ()'
-    )
+    read_into_l1 = "<{rw = 0 : i32, hint = 3 : i32, cache = 1 : i32}>"
+    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {read_into_l1} : (!llvm.ptr) -> ()')
 
 
 def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
     """A pointer to one element, or a vector of pointers."""
-    name, type = out.name(), _pointer_type(offset.width)
-    out.line(
-        f"{name} = llvm.getelementptr {base}[{offset}] : (!llvm.ptr, {offset.type}) -> {type}, {ELEMENT_TYPES[_stored(dtype)]}"
-    )
+    name, types = out.name(), f"(!llvm.ptr, {offset.type}) -> {_pointer_type(offset.width)}"
+    out.line(f"{name} = llvm.getelementptr {base}[{offset}] : {types}, {ELEMENT_TYPES[_stored(dtype)]}")
     return name
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Block, Op, Program, Type
@@ -37,6 +38,7 @@ def expand(program: Program) -> Program:
     return Program(program.name, expansion.builder.finish())
 
 
+@cache
 def piece_type(dtype: DType, width: int) -> Type:
     digits = {ELEMENTS: [Digit(Owner.ELEMENT, width)]} if width > 1 else {}
     return Type.laid_out(Layout.of(digits), dtype)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, Type, without
 from ..ir.dtypes import DType, Number, i1
-
 from ..ir.layout import Dim
 from ..ops.elementwise import Broadcast, Cast, Elementwise, cast, elementwise
 from ..ops.integers import Int, as_op, least
@@ -148,7 +147,9 @@ class Nest:
     def _evaluate(self, roots: Sequence[Op], spans: Spans) -> list[Op]:
         """The register tiles of `roots`."""
         done: dict[Op, Op] = {}
-        for value in tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction)):
+        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction))
+        # Inner loops need every register, so nothing else is computed before them.
+        for value in sorted(values, key=lambda v: not isinstance(v, Contraction)):
             self.builder.location = value.location or self.builder.location
             done[value] = self._compute(
                 value, [done.get(operand, operand) for operand in value.operands], spans
@@ -192,7 +193,9 @@ class Nest:
         )
         outer = {**outer, **self._resident_spans(op.contracted)}
         across = tuple(dim for dim in op.contracted if dim == self.vector_dim)
-        shape = {dim: outer[dim].size for dim in op.dims} | {dim: sizes[dim] for dim in across}
+        # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.
+        dims = sorted(op.dims, key=lambda dim: dim == self.vector_dim)
+        shape = {dim: outer[dim].size for dim in dims} | {dim: sizes[dim] for dim in across}
         carried = Type.laid_out(self.plan.layout(shape, self.vector_dim), op.dtype)
         neutral = identity(function, op.dtype)
         start = add(Broadcast(carried, (add(constant(neutral, op.dtype)),)))

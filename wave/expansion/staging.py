@@ -165,7 +165,9 @@ class _Placement:
 
     def _inline(self, op: Contraction, uses: set[_Use], block: Block, extents: dict[Dim, int]) -> bool:
         """Makes the contraction part of its one user's nest, if that nest can take its register tile."""
-        if len(uses) != 1:
+        # A reduction gains more from a nest of its own, into which the product before it can go.
+        (x, *_), is_reduction = op.operands, not isinstance(op, Mma)
+        if len(uses) != 1 or (is_reduction and (isinstance(x, Mma) or x in self.follows_contraction)):
             return False
         (use,) = uses
         if use.takes is None or not isinstance(op, use.takes) or not self._covers_once(use, op, block):

@@ -63,9 +63,9 @@ class Builder:
         return Block(tuple(scope.ops))
 
     def _outermost_depth(self, op: Op) -> int:
-        depth = max((self._depths[operand] for operand in op.operands), default=0)
+        depth = max(map(self._depths.__getitem__, op.operands), default=0)
         for inner in range(len(self._scopes) - 1, depth, -1):
-            if self._scopes[inner].dim in op.dims:
+            if self._scopes[inner].dim in op.type.dims:
                 return inner
         return depth
 

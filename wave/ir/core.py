@@ -86,7 +86,7 @@ class Op:
 
     def key(self) -> Hashable:
         """Equal for two ops that compute the same value from the same memory."""
-        return type(self), self.type, self.operands, *self.attributes().values()
+        return type(self), tuple([value for name, value in vars(self).items() if name != "location"])
 
     def replace(self, **changes: Any) -> Self:
         copy = object.__new__(type(self))

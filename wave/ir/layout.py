@@ -17,6 +17,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 Dim = str
@@ -55,14 +56,11 @@ class Layout(NamedTuple):
     @property
     def vector_dim(self) -> Dim | None:
         """The dimension that lies along a vector's elements, if one does."""
-        return next(
-            (dim for dim, digits in self.digits if digits and digits[-1].owner == Owner.ELEMENT), None
-        )
+        return _vector(self)[0]
 
     @property
     def width(self) -> int:
-        dim = self.vector_dim
-        return 1 if dim is None else self.among(dim, Owner.ELEMENT)
+        return _vector(self)[1]
 
     def extent(self, dim: Dim) -> int:
         return math.prod(digit.radix for digit in dict(self.digits)[dim])
@@ -92,3 +90,10 @@ class Layout(NamedTuple):
             return "*".join(f"{radix}{owner.name.lower()}" for owner, radix in digits) or "1"
 
         return ", ".join(f"{dim}:{spell(digits)}" for dim, digits in self.digits)
+
+
+@lru_cache(maxsize=1024)
+def _vector(layout: Layout) -> tuple[Dim | None, int]:
+    """Cached because expansion asks once for every piece."""
+    widths = ((dim, layout.among(dim, Owner.ELEMENT)) for dim in layout.dims)
+    return next(((dim, width) for dim, width in widths if width > 1), (None, 1))

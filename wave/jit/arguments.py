@@ -55,7 +55,8 @@ class Layouts:
             for dim, size in zip(type.dims, tensor.shape):
                 if self.sizes.setdefault(dim, size) != size:
                     raise WaveError(
-                        f"dimension {dim} has size {self.sizes[dim]} in `{owners[dim]}` but {size} in `{name}`",
+                        f"dimension {dim} has size {self.sizes[dim]} in `{owners[dim]}` "
+                        f"but {size} in `{name}`",
                         f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
                     )
                 owners.setdefault(dim, name)
@@ -77,12 +78,12 @@ def _tensor(name: str, value: object) -> torch.Tensor:
 
 
 def _scalar(name: str, value: Any, dtype: DType) -> Number:
-    if isinstance(value, torch.Tensor) and value.dim() == 0 or hasattr(value, "ndim") and value.ndim == 0:
+    if getattr(value, "ndim", None) == 0:  # a scalar of PyTorch's or NumPy's
         value = value.item()
     if dtype.is_floating_point and isinstance(value, float | int | numbers.Real):
         return float(value)
     least, greatest = limits(dtype)
-    if not isinstance(value, int | numbers.Integral) or not least <= value <= greatest:
+    if not isinstance(value, int | numbers.Integral) or not least <= int(value) <= greatest:
         wanted = "a number" if dtype.is_floating_point else f"an integer from {int(least)} to {int(greatest)}"
         shown = repr(value) if isinstance(value, numbers.Number) else f"a {type(value).__name__}"
         raise WaveError(f"`{name}` is a scalar of type {NAMES[dtype]}, but got {shown}", f"Pass {wanted}.")
@@ -119,7 +120,7 @@ def _check_type(name: str, tensor: torch.Tensor, type: MemoryType) -> None:
         )
     if type.dtype not in (None, tensor.dtype):
         raise WaveError(
-            f"`{name}` is declared {NAMES[type.dtype]} but got a tensor of {tensor.dtype}",  # type: ignore[index]
+            f"`{name}` is declared {NAMES[type.dtype]} but got a tensor of {tensor.dtype}",
             f"Convert it with .to({type.dtype}), or leave the dtype out of the annotation.",
         )
     if tensor.dtype not in NAMES:

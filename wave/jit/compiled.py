@@ -82,7 +82,7 @@ class CompiledKernel:
             layouts = Layouts(self._signature, call)
             if version_key(call, layouts) != self._key or not self._fits(layouts):
                 raise WaveError(
-                    f"`{self._signature.name}` was compiled for other sizes, strides, dtypes or constexprs than these",
+                    f"`{self._signature.name}` was compiled for other sizes, strides, dtypes or constexprs",
                     "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
                 )
             runner = remember(self._runners, key, Runner(self, call, layouts))
@@ -92,7 +92,8 @@ class CompiledKernel:
     def _module(self) -> module.Module:
         if self._target.missing:
             raise WaveError(
-                f"this machine cannot run code for {self._target.name}: it lacks {', '.join(self._target.missing)}",
+                f"this machine cannot run code for {self._target.name}: "
+                f"it lacks {', '.join(self._target.missing)}",
                 'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
             )
         return module.load(self.mlir, self._target)

@@ -104,11 +104,12 @@ class Elementwise(Op):
         return simpler if simpler.type == self.type else self
 
     def _folded(self) -> Op:
-        values = [constant_value(operand) for operand in self.operands]
-        if self.function == "where" and values[0] is not None:
-            return self.operands[1 if values[0] else 2]
+        if self.function == "where":
+            condition = constant_value(self.operands[0])
+            return self if condition is None else self.operands[1 if condition else 2]
         if self.operands[-1].dtype.is_floating_point:
             return self
+        values = [constant_value(operand) for operand in self.operands]
         if self.function in ("floor", "ceil", "round"):
             return self.operands[0]
         if self.function in _INTEGER_FOLDS and None not in values:

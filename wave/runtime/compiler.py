@@ -31,7 +31,10 @@ def compile_module(mlir: str, target: Target, *flags: str) -> bytes:
 def assembly(mlir: str, target: Target) -> str:
     with tempfile.TemporaryDirectory() as folder:
         compile_module(mlir, target, f"--iree-hal-dump-executable-intermediates-to={folder}")
-        return next(Path(folder).glob("*.s")).read_text(errors="replace")
+        text = next(Path(folder).glob("*.s")).read_text(errors="replace")
+    # The first function is the kernel's work. Start-up code and IREE's support library follow it.
+    lines = text.partition(".Lfunc_end0:")[0].splitlines(keepends=True)
+    return "".join(line for line in lines if not line.lstrip().startswith((".loc", ".cfi", ".Ltmp", ".file")))
 
 
 @cache

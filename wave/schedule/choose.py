@@ -58,7 +58,7 @@ def _check_requests(workload: Workload, requests: Requests) -> None:
         looped = loop.body.dim
         if looped in steps and loop.step not in (None, steps[looped]):
             raise WaveError(
-                f"the loop over {looped} fixes step={loop.step}, but a TilingConstraint asks for {steps[looped]}",
+                f"the loop over {looped} fixes step={loop.step}, but its constraint asks for {steps[looped]}",
                 "Remove the constraint: step= is part of the algorithm.",
                 loop.location,
             )

@@ -167,7 +167,7 @@ def _check_nesting(requests: Requests) -> None:
     for dim in requests.workgroups.keys() & requests.steps.keys():
         raise WaveError(
             f"{dim} is both spread over workgroups and given a loop step",
-            f"Keep the TilingConstraint if the kernel loops or reduces over {dim}, else the WorkgroupConstraint.",
+            f"Keep the TilingConstraint if the kernel loops or reduces over {dim}; else drop it.",
             requests.steps[dim].location,
         )
     workgroups, waves, steps = map(tiles_of, (requests.workgroups, requests.waves, requests.steps))

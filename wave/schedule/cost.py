@@ -3,45 +3,72 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from ..ir.core import Buffer, without
+from ..ir.core import Buffer, Program, without
 from ..ir.launch import ceil_div
 from ..ir.layout import Dim
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
 from .plan import Plan
-from .workload import Site, Workload
+from .register_tiles import contraction_tile
+from .workload import Site, Workload, sites
 
 _INSTRUCTION = 0.5
 _HORIZONTAL_STEP = 8.0
 _TRANSPOSED_ELEMENT = 0.5
 _GATHERED_ELEMENT = 1.0
-_DOT_PRODUCT_PENALTY = 1.2  # it loads more for each multiply than an outer product does
+_LOAD_BESIDE_FMA = 0.2  # of an instruction: loads have units of their own, but share the front end
 
 
 def cycles(plan: Plan, workload: Workload) -> float:
-    return sum(_site_cycles(plan, site) for site in workload.sites if site.instructions)
+    factors = {operand for op in workload.mmas for operand in op.operands}
+    return sum(_site_cycles(plan, site, site.op in factors) for site in workload.sites if site.instructions)
 
 
-def _site_cycles(plan: Plan, site: Site) -> float:
+def work_terms(program: Program, plan: Plan) -> list[tuple[float, tuple[Dim, ...]]]:
+    """Cycles per point of each iteration space, from which a launch estimates its own length."""
+    terms: defaultdict[tuple[Dim, ...], float] = defaultdict(float)
+    for site in sites(program.body):
+        repeats = {dim: step for dim, step in site.steps.items() if dim not in site.space}
+        terms[(*site.space, *repeats)] += site.instructions / plan.width / math.prod(repeats.values())
+    return [(cost, space) for space, cost in terms.items() if cost]
+
+
+def _site_cycles(plan: Plan, site: Site, is_factor: bool) -> float:
     op, sizes, space = site.op, plan.shapes.sizes, site.space
-    tiles = plan.waves | {dim: plan.steps[dim] for dim in site.looped}
+    steps = {dim: plan.steps[dim] for dim in site.looped}
+    tiles, extents = plan.waves | steps, plan.extents(steps)
     # An op that lacks a tiled dimension is repeated for each of its tiles.
     repeats = math.prod(ceil_div(sizes[dim], tiles[dim]) for dim in without(list(tiles), space))
     points = repeats * math.prod(sizes[dim] for dim in space)
-    vector_dim = plan.vector_dim(space)
+    vector_dim, buffer = plan.vector_dim(space), op.reads or op.writes
+    instructions: float = site.instructions
+    if isinstance(op, Mma):
+        instructions = _per_multiply_add(plan, op, extents)
+    elif is_factor and buffer is not None:
+        instructions = 0  # the product's own loads are counted
     if vector_dim is None:
-        return float(points * site.instructions * _INSTRUCTION)
-    extent = max(1, min(sizes[vector_dim], tiles.get(vector_dim, sizes[vector_dim])))
-    total = points * site.instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
+        return float(points * instructions * _INSTRUCTION)
+    extent = max(1, extents[vector_dim])
+    per_point = instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
     if isinstance(op, Contraction) and vector_dim in op.contracted:
-        total = (
-            total * (_DOT_PRODUCT_PENALTY if isinstance(op, Mma) else 1) + points / extent * _HORIZONTAL_STEP
-        )
-    buffer = op.reads or op.writes
+        per_point += _HORIZONTAL_STEP / extent
     if buffer is not None:
-        total += points * _strided_element(plan, buffer, vector_dim)
-    return float(total)
+        per_point += _strided_element(plan, buffer, vector_dim)
+    return float(points * per_point)
+
+
+def _per_multiply_add(plan: Plan, op: Mma, extents: Mapping[Dim, int]) -> float:
+    """A register tile that uses each loaded value only a few times is bound by its loads."""
+    tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
+
+    def pieces(dims: Sequence[Dim]) -> int:
+        return math.prod(tile[dim] // (plan.width if dim == vector_dim else 1) for dim in dims)
+
+    loads = sum(pieces(operand.dims) for operand in op.operands) / pieces(op.space)
+    return max(1, loads) + _LOAD_BESIDE_FMA * loads
 
 
 def _strided_element(plan: Plan, buffer: Buffer, vector_dim: Dim) -> float:

@@ -69,9 +69,8 @@ class Plan:
             tile = workgroup or f"a multiple of {granule}, chosen at launch"
             lines.append(f"  {dim}: wave tile {wave}, workgroup tile {tile}")
         lines += [f"  {dim}: step {step}" for dim, step in self.steps.items()]
-        lines.append(
-            f"  {self.target.threads_per_wave} lane(s) of {self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"
-        )
+        along = " > ".join(self.vector_dims) or "nothing"
+        lines.append(f"  {self.target.threads_per_wave} lane(s) of {self.width} elements along {along}")
         lines.append(f"  in registers: {', '.join(sorted(self.resident)) or 'scalars only'}")
         lines.append(f"  dynamic: {', '.join(self.shapes.dynamic) or 'nothing'}")
         return "\n".join(lines)

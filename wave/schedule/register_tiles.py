@@ -81,6 +81,9 @@ def contraction_tile(plan: Plan, op: Contraction, extents: Mapping[Dim, int]) ->
         (_dot_products if across else _outer_product)(tile, op)
     else:
         tile.set_vectors((_INDEPENDENT_CHAINS if across else MOST_VECTORS) // tile.rows)
+        unrolled = tile.longest(op.contracted)
+        if unrolled is not None and not across:
+            tile.sizes[unrolled] = max(1, _INDEPENDENT_CHAINS // (tile.rows * tile.vectors))
     return tile.sizes
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..ir.core import union
 from ..ir.launch import Spread, ceil_div, round_up
 from ..ir.layout import Dim
+from ..ir.tile_sizes import LARGEST_TILE
 from ..ops.mma import Mma
 from .constraints import Requests, tiles_of
 from .plan import Plan
@@ -28,8 +29,8 @@ def with_tiles(draft: Plan, workload: Workload, requests: Requests, spread: Sequ
     steps = {dim: wishes.step(dim) for dim in union(workload.looped, workload.contracted)}
     steps |= tiles_of(requests.steps)
     workgroups, asked = tiles_of(requests.workgroups), tiles_of(requests.waves)
-    waves = {dim: min(wishes.wave(dim), workgroups.get(dim, math.inf)) for dim in spread}
-    waves = {dim: asked.get(dim, int(wave)) for dim, wave in waves.items()}
+    waves = {dim: min(wishes.wave(dim), workgroups.get(dim, LARGEST_TILE)) for dim in spread}
+    waves = {dim: asked.get(dim, wave) for dim, wave in waves.items()}
     _shrink_to_cache(draft, workload, waves, steps, [dim for dim in spread if dim not in asked])
     grid = tuple(
         Spread(dim, waves[dim], wishes.granule(dim, waves[dim]), workgroups.get(dim)) for dim in spread
@@ -67,7 +68,7 @@ class _Wishes:
             return self.target.l1_bytes // 4 // self.element_bytes if along_vectors and leads else _STREAMS
         if results:
             # The product's tile is an input of what follows, so it should still be in L1 then.
-            return self.depth if along_vectors else 16 * self.rows
+            return self.depth if along_vectors else 24 * self.rows
         if along_vectors:
             return self.target.l1_bytes // self.element_bytes
         return self._evened(dim, self.depth, self.draft.width)

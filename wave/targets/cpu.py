@@ -42,7 +42,11 @@ _ASSEMBLY = {
     "aarch64": Assembly("mrs $0, fpcr", "msr fpcr, $0", 1 << 24, "br x4"),
 }
 
-_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-loop-unrolling",
+)
 
 
 @cache

@@ -94,7 +94,7 @@ class Register(Traced):
 
     def __bool__(self) -> NoReturn:
         raise WaveError(
-            "a register has no single truth value, so Python's `if`, `and`, `or`, `min` and `max` cannot use it",
+            "a register has no single truth value, so Python's if, and, or, min and max cannot use it",
             "Choose per element with wave.where(condition, a, b), or pass the value as a wave.constexpr.",
         )
 

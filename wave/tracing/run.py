@@ -50,7 +50,7 @@ def run(
         for name, scalar in signature.scalars.items():
             parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
             arguments[name] = Register(Operand(parameter, scalar.weak))
-        bound = inspect.BoundArguments(signature.python, arguments | dict(constexprs))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature.python, arguments | dict(constexprs))
         try:
             returned = signature.function(*bound.args, **bound.kwargs)
         except (TypeError, ValueError, AttributeError) as error:
@@ -93,7 +93,7 @@ def _explained(error: Exception) -> WaveError | None:
     if isinstance(error, AttributeError) and isinstance(error.obj, Register | Memory | SeveralResults):
         return WaveError(
             f"a kernel's values have no attribute `{error.name}`",
-            "They have .dims and .dtype, and registers .to(); the rest are functions, as in wave.sum(x, dim=N).",
+            "There are .dims, .dtype and .to(); the rest are functions, as in wave.sum(x, dim=N).",
             location,
         )
     if isinstance(error, TypeError):

@@ -46,7 +46,7 @@ class _LowerBounds(Rewriter):
         if isinstance(op, Reduction) and not op.covers_dim:
             return self._loop(op, operands)
         if isinstance(op, Reduce):
-            operands = (self._masked(*operands, op, op.space, identity(op.function, op.dtype)),)
+            operands = (self._masked(operands[0], op, op.space, identity(op.function, op.dtype)),)
         elif isinstance(op, Mma):
             operands = self._masked_factors(op, *operands)
         elif isinstance(op, Write):
