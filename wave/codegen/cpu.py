@@ -138,14 +138,14 @@ def _entry(tensors: list[str], interface: Interface) -> list[str]:
     sources = [source for source, _ in interface.parameters]
     body = [
         "%zero = arith.constant 0 : index",
-        f"%unbounded = arith.constant {_UNBOUNDED} : index",
+        f"%length = arith.constant {_UNBOUNDED} : index",
         f"%count = arith.constant {len(tensors)} : i64",
         "%addresses = llvm.alloca %count x i64 : (i64) -> !llvm.ptr",
-        f"%words = stream.binding.subspan {tensors[0]}[%zero] : !stream.binding -> memref<?xi64>{{%unbounded}}",
+        f"%words = stream.binding.subspan {tensors[0]}[%zero] : !stream.binding -> memref<?xi64>{{%length}}",
     ]
     for i, name in enumerate(tensors):
         body += [
-            f"{name}_bytes = stream.binding.subspan {name}[%zero] : !stream.binding -> {_BYTES}{{%unbounded}}",
+            f"{name}_bytes = stream.binding.subspan {name}[%zero] : !stream.binding -> {_BYTES}{{%length}}",
             f"{name}_index = memref.extract_aligned_pointer_as_index {name}_bytes : {_BYTES} -> index",
             f"{name}_address = arith.index_cast {name}_index : index to i64",
             f"{name}_slot = llvm.getelementptr %addresses[{i}] : (!llvm.ptr) -> !llvm.ptr, i64",
