@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from ..targets.target import Target
 from .compiler import compile_module
@@ -47,7 +46,7 @@ class Module:
         arguments = api.VmVariantList(len(buffers))
         for buffer in buffers:
             arguments.push_ref(
-                device.device.from_dlpack_capsule(to_dlpack(buffer), memory_access=device.access)
+                device.device.from_dlpack_capsule(torch._C._to_dlpack(buffer), memory_access=device.access)
             )
         try:
             context = self._idle_contexts.pop()
