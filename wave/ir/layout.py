@@ -37,6 +37,8 @@ class Owner(IntEnum):
 class Digit(NamedTuple):
     owner: Owner
     radix: int
+    stride: int = 1
+    """A wave's or a lane's digit is `thread // stride % radix`, where threads count through the workgroup."""
 
 
 class Layout(NamedTuple):
@@ -72,7 +74,7 @@ class Layout(NamedTuple):
     def position(self, dim: Dim, indices: Mapping[Owner, int]) -> int:
         """The position that the given owners hold. An owner left out is the first of its kind."""
         left, position, weight = dict(indices), 0, 1
-        for owner, radix in reversed(dict(self.digits)[dim]):
+        for owner, radix, _ in reversed(dict(self.digits)[dim]):
             left[owner], digit = divmod(left.get(owner, 0), radix)
             position += digit * weight
             weight *= radix
@@ -87,7 +89,7 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         def spell(digits: tuple[Digit, ...]) -> str:
-            return "*".join(f"{radix}{owner.name.lower()}" for owner, radix in digits) or "1"
+            return "*".join(f"{radix}{owner.name.lower()}" for owner, radix, _ in digits) or "1"
 
         return ", ".join(f"{dim}:{spell(digits)}" for dim, digits in self.digits)
 

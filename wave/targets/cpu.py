@@ -3,13 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import WaveError
-from .target import Assembly, Target
+from .target import Target
+
+
+class Assembly(NamedTuple):
+    """The few instructions that MLIR cannot spell. `$0` is the operand."""
+
+    read_float_mode: str
+    write_float_mode: str
+    flush_bits: int
+    """Those bits of the float mode that flush subnormals to zero."""
+    jump_to_fifth_argument: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTarget(Target):
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+    assembly: Assembly
+    missing: tuple[str, ...]
+    """What this machine lacks to run the code. It can still compile it."""
 
 
 class _InstructionSet(NamedTuple):
@@ -50,7 +71,7 @@ _FLAGS = (
 
 
 @cache
-def cpu_target(model: str | None) -> Target:
+def cpu_target(model: str | None) -> CpuTarget:
     """`model` is what follows `cpu:`, or None for the host."""
     host: Mapping[str, Any] = torch.cpu.get_capabilities()
     if model is None:
@@ -69,7 +90,7 @@ def cpu_target(model: str | None) -> Target:
     else:
         known = ", ".join(f"cpu:{name}" for name in _INSTRUCTION_SETS)
         raise WaveError(f"unknown CPU `{model}`", f'Use "cpu" for this machine, or one of {known}.')
-    return Target(
+    return CpuTarget(
         name="cpu" if model is None else f"cpu:{model}",
         compiler_flags=(*_FLAGS, *flags),
         vector_bytes=isa.vector_bytes,

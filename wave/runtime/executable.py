@@ -1,0 +1,25 @@
+"""What a GPU's runtime offers, whichever way it reaches the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Binding(NamedTuple):
+    name: str
+    """The user's name for it, for messages."""
+
+    data: torch.Tensor
+    """Flat, int8 and never empty. In a GPU's memory, its address is a multiple of 16."""
+
+    is_written: bool
+
+
+class Executable(Protocol):
+    """A module whose `@main` takes the bindings, the number of workgroups, then 32-bit words."""
+
+    def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
+        """Afterwards, and in PyTorch's stream order, the written bindings hold the results."""

@@ -1,0 +1,35 @@
+"""What the compiler may know about a GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..ir.dtypes import DType
+from .matrix import MatrixInstruction
+from .target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(Target):
+    family: Literal["vulkan", "rocm", "cuda"]
+
+    architecture: str
+    """What IREE compiles for."""
+
+    shared_bytes: int
+    most_threads: int
+    """In one workgroup."""
+
+    most_workgroups: int
+    """In one launch. Where a kernel has more, each takes several in turn."""
+
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    """They all lay their result out alike."""
+
+    lacks: frozenset[DType] = frozenset()
+
+    module_attributes: str = ""
+    """For a device that IREE's flags cannot describe."""
+
+    simulated: bool = False

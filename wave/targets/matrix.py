@@ -1,0 +1,72 @@
+"""The GPUs' matrix instructions, and which lane holds which element of their operands.
+
+Each computes `C[m, n] += A[m, k] * B[n, k]`. A fragment's registers come in the order of its
+layout's pieces. The layouts are those of AMD's CDNA and RDNA instruction set guides and of the
+section "Matrix Fragments for mma" in NVIDIA's PTX ISA.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ..ir.dtypes import DType, bf16, f16, i8
+from ..ir.layout import Digit, Layout, Owner
+
+
+class MatrixInstruction(NamedTuple):
+    kind: Literal["mfma", "wmma", "mma.sync"]
+    dtype: DType
+    a: Layout
+    b: Layout
+    c: Layout
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.c.extent("m"), self.c.extent("n"), self.a.extent("k")
+
+    def __str__(self) -> str:
+        return f"{self.kind} {'x'.join(map(str, self.shape))}"
+
+
+def _lanes(radix: int, stride: int = 1) -> Digit:
+    return Digit(Owner.LANE, radix, stride)
+
+
+def _elements(radix: int) -> Digit:
+    return Digit(Owner.ELEMENT, radix)
+
+
+_TWICE = Digit(Owner.COPY, 2)
+
+
+def _amd(kind: Literal["mfma", "wmma"], dtype: DType, k: list[Digit], m: list[Digit]) -> MatrixInstruction:
+    """Sixteen consecutive lanes run along A's rows, and along the columns of B and C."""
+    row = [_lanes(16)]
+    a, b = Layout.of({"m": row, "k": k}), Layout.of({"n": row, "k": k})
+    return MatrixInstruction(kind, dtype, a, b, Layout.of({"n": row, "m": m}))
+
+
+def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
+    return _amd("mfma", dtype, k=[_lanes(4, 16), _elements(depth // 4)], m=[_lanes(4, 16), _elements(4)])
+
+
+def _mma_sync(dtype: DType) -> MatrixInstruction:
+    """Lanes go in groups of four: a group to a row, and a 32-bit register to each of its lanes."""
+    m, k = [_TWICE, _lanes(8, 4)], [_TWICE, _lanes(4), _elements(4 // dtype.itemsize)]
+    a, b = Layout.of({"k": k, "m": m}), Layout.of({"k": k, "n": [_lanes(8, 4)]})
+    return MatrixInstruction("mma.sync", dtype, a, b, Layout.of({"m": m, "n": [_lanes(4), _elements(2)]}))
+
+
+CDNA2 = (_mfma(f16, 16), _mfma(bf16, 16), _mfma(i8, 16))
+CDNA3 = (_mfma(f16, 16), _mfma(bf16, 16), _mfma(i8, 32))
+CDNA4 = (_mfma(f16, 32), _mfma(bf16, 32), _mfma(i8, 64))
+
+# Both halves of a wave hold all of A and B, and take turns at the rows of C.
+RDNA3 = tuple(_amd("wmma", t, k=[_elements(16)], m=[_elements(8), _lanes(2, 16)]) for t in (f16, bf16, i8))
+
+# The hardware interleaves 16-bit operands along k in fours. A sum does not mind, as A and B agree.
+RDNA4 = tuple(
+    _amd("wmma", t, k=[_lanes(2, 16), _elements(8)], m=[_lanes(2, 16), _elements(8)]) for t in (f16, bf16, i8)
+)
+
+AMPERE = tuple(_mma_sync(dtype) for dtype in (f16, bf16, i8))

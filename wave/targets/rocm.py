@@ -1,0 +1,37 @@
+"""AMD's GPUs."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ..errors import WaveError
+from . import matrix
+from .gpu import GpuTarget
+
+# Lanes in a wave, KiB of shared memory, matrix instructions.
+ARCHITECTURES = {
+    "gfx90a": (64, 64, matrix.CDNA2),
+    "gfx942": (64, 64, matrix.CDNA3),
+    "gfx950": (64, 160, matrix.CDNA4),
+    "gfx1100": (32, 64, matrix.RDNA3),
+    "gfx1201": (32, 64, matrix.RDNA4),
+}
+
+
+@cache
+def rocm_target(architecture: str) -> GpuTarget:
+    if architecture not in ARCHITECTURES:
+        raise WaveError(f"unknown AMD architecture `{architecture}`", f"Choose one of {', '.join(ARCHITECTURES)}.")
+    lanes, shared_kib, instructions = ARCHITECTURES[architecture]
+    return GpuTarget(
+        name=f"rocm:{architecture}",
+        family="rocm",
+        architecture=architecture,
+        compiler_flags=("--iree-hal-target-device=hip", f"--iree-rocm-target={architecture}"),
+        vector_bytes=16,
+        threads_per_wave=lanes,
+        shared_bytes=shared_kib << 10,
+        most_threads=1024,
+        most_workgroups=(1 << 22) - 1,  # HIP counts a launch's threads in 32 bits
+        matrix_instructions=instructions,
+    )
