@@ -1,0 +1,259 @@
+"""The Vulkan device: how it is chosen and described, and modules run on it."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from wave_dsl.errors import WaveError
+from wave_dsl.runtime import vulkan as runtime
+from wave_dsl.runtime.compiler import compile_module
+from wave_dsl.runtime.executable import Binding
+from wave_dsl.runtime.vulkan import VulkanExecutable
+from wave_dsl.targets.vulkan import VulkanDevice, choose, describe, vulkan_device, vulkan_target
+
+THREADS = 128
+TYPES = {
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+DISCRETE, INTEGRATED, SOFTWARE = 2, 1, 4
+MODEST = VulkanDevice(
+    name="Modest",
+    uuid="",
+    kind=INTEGRATED,
+    version=(1, 3),
+    is_lavapipe=False,
+    driver_version="1",
+    subgroup_size=32,
+    has_shuffles=True,
+    arithmetic=("fp32", "int32"),
+    storage=("b64", "b32"),
+    shared_bytes=16384,
+    most_threads=128,
+    most_workgroups=65535,
+    most_bindings=4,
+    most_binding_bytes=1 << 27,
+)
+
+
+def modest(**changes):
+    return dataclasses.replace(MODEST, **changes)
+
+
+def module(target, element):
+    """For `i < count`: `y[i] += x[j]`, where `j` is `i`'s mirror image in its workgroup, with bit 0 flipped.
+
+    The mirror goes through shared memory and a barrier, the flip through a shuffle.
+    """
+    shared = f"memref<{THREADS}x{element}, #gpu.address_space<workgroup>>"
+    add = "addi" if element.startswith("i") else "addf"
+    return f"""
+module attributes {{{target.module_attributes}}} {{
+  stream.executable private @executable {{
+    stream.executable.export public @kernel workgroups(%n: index) -> (index, index, index) {{
+      %one = arith.constant 1 : index
+      stream.return %n, %one, %one : index, index, index
+    }}
+    builtin.module {{
+      func.func @kernel(%b0: !stream.binding, %b1: !stream.binding, %b2: !stream.binding) attributes {{
+        translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline
+          workgroup_size = [{THREADS}, 1, 1] subgroup_size = {target.threads_per_wave}>
+      }} {{
+        %zero = arith.constant 0 : index
+        %threads = arith.constant {THREADS} : index
+        %last = arith.constant {THREADS - 1} : index
+        %size = arith.constant 65536 : index
+        %bit = arith.constant 1 : i32
+        %width = arith.constant {target.threads_per_wave} : i32
+        %x = stream.binding.subspan %b0[%zero] : !stream.binding -> memref<?x{element}>{{%size}}
+        %y = stream.binding.subspan %b1[%zero] : !stream.binding -> memref<?x{element}>{{%size}}
+        %parameters = stream.binding.subspan %b2[%zero] : !stream.binding -> memref<?xi32>{{%size}}
+        %shared = memref.alloc() : {shared}
+        %thread = gpu.thread_id x
+        %group = gpu.block_id x
+        %first = arith.muli %group, %threads : index
+        %i = arith.addi %first, %thread : index
+        %own = memref.load %x[%i] : memref<?x{element}>
+        memref.store %own, %shared[%thread] : {shared}
+        gpu.barrier
+        %mirror = arith.subi %last, %thread : index
+        %mirror_word = arith.index_cast %mirror : index to i32
+        %j_word, %valid = gpu.shuffle xor %mirror_word, %bit, %width : i32
+        %j = arith.index_cast %j_word : i32 to index
+        %other = memref.load %shared[%j] : {shared}
+        %count_word = memref.load %parameters[%zero] : memref<?xi32>
+        %count = arith.index_cast %count_word : i32 to index
+        %inside = arith.cmpi ult, %i, %count : index
+        scf.if %inside {{
+          %old = memref.load %y[%i] : memref<?x{element}>
+          %new = arith.{add} %old, %other : {element}
+          memref.store %new, %y[%i] : memref<?x{element}>
+        }}
+        return
+      }}
+    }}
+  }}
+  func.func @main(%x: tensor<?xi8>, %y: tensor<?xi8>, %p: tensor<?xi8>, %n: index) -> tensor<?xi8> {{
+    %zero = arith.constant 0 : index
+    %xs = tensor.dim %x, %zero : tensor<?xi8>
+    %ys = tensor.dim %y, %zero : tensor<?xi8>
+    %ps = tensor.dim %p, %zero : tensor<?xi8>
+    %r = flow.dispatch @executable::@kernel[%n](%x, %y, %p)
+      : (tensor<?xi8>{{%xs}}, tensor<?xi8>{{%ys}}, tensor<?xi8>{{%ps}}) -> %y{{%ys}}
+    return %r : tensor<?xi8>
+  }}
+}}"""
+
+
+def check(executable, dtype, count=3 * THREADS - 1):
+    """An odd count leaves the narrow dtypes short of a whole word."""
+    groups = -(-count // THREADS)
+    x = torch.randint(-50, 50, (groups, THREADS)).to(dtype)
+    storage = torch.randint(-50, 50, (count + 2,)).to(dtype)
+    expected = storage.clone()
+    expected[1:-1] += x.flip(1)[:, torch.arange(THREADS) ^ 1].flatten()[:count]
+    bindings = [
+        Binding("x", x.flatten().view(torch.int8), False),
+        Binding("y", storage[1:-1].view(torch.int8), True),
+        Binding("parameters", torch.tensor([count], dtype=torch.int32).view(torch.int8), False),
+    ]
+    executable.run(bindings, groups, ())
+    assert torch.equal(storage, expected)
+
+
+@pytest.fixture(scope="module")
+def target():
+    try:
+        return vulkan_target()
+    except WaveError as error:
+        pytest.skip(f"no Vulkan device: {error.args[0]}")
+
+
+@pytest.fixture(scope="module")
+def executable(target):
+    return VulkanExecutable(module(target, "f32"), target)
+
+
+def in_new_process(script, **environment):
+    """Runs with this file's names in scope, and must print nothing to stderr."""
+    prelude = f"import runpy; globals().update(runpy.run_path({__file__!r}))\n"
+    result = subprocess.run(
+        [sys.executable, "-P", "-W", "ignore", "-c", prelude + script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=TYPES.get)
+def test_loads_stores_arithmetic_shuffles_and_barriers(target, dtype):
+    if dtype in target.lacks:
+        pytest.skip(f"{vulkan_device().name} lacks {dtype}")
+    check(VulkanExecutable(module(target, TYPES[dtype]), target), dtype)
+
+
+@pytest.mark.parametrize("element", ["i8", "i16", "i64", "f16", "f64"])
+def test_the_spirv_is_valid(target, element, tmp_path):
+    if not shutil.which("spirv-val"):
+        pytest.skip("spirv-val is not installed")
+    capable = describe(
+        modest(
+            arithmetic=("fp64", "fp32", "fp16", "int64", "int32", "int16", "int8"),
+            storage=("b64", "b32", "b16", "b8"),
+        )
+    )
+    compile_module(module(capable, element), capable, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    (binary,) = tmp_path.glob("*.spv")
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.3", binary], check=True)
+
+
+def test_threads_share_an_executable(executable):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda count: check(executable, torch.float32, count), range(1, 2000, 10)))
+
+
+def test_a_binding_beyond_the_devices_range_is_refused(executable, monkeypatch):
+    monkeypatch.setattr(runtime, "vulkan_device", lambda: modest(most_binding_bytes=1023))
+    with pytest.raises(WaveError, match="`x` spans 1,536 bytes, and Modest binds at most 1,020"):
+        check(executable, torch.float32)
+
+
+def test_too_many_bindings_are_refused(executable, monkeypatch):
+    monkeypatch.setattr(runtime, "vulkan_device", lambda: modest(most_bindings=2))
+    with pytest.raises(WaveError, match="needs 3 buffers, and Modest binds at most 2"):
+        check(executable, torch.float32)
+
+
+def test_a_forked_child_is_refused_and_both_exit_cleanly(target):
+    output = in_new_process("""
+executable = VulkanExecutable(module(vulkan_target(), "f32"), vulkan_target())
+check(executable, torch.float32)
+if os.fork() == 0:
+    try:
+        check(executable, torch.float32)
+    except WaveError as error:
+        print(error)
+    sys.exit()
+assert os.wait()[1] == 0
+check(executable, torch.float32)
+""")
+    assert "spawn" in output
+
+
+def test_a_missing_driver_says_what_to_install(tmp_path):
+    missing = str(tmp_path / "missing.json")
+    script = "try: vulkan_target()\nexcept WaveError as error: print(error)"
+    assert "mesa-vulkan-drivers" in in_new_process(script, VK_DRIVER_FILES=missing, VK_ICD_FILENAMES=missing)
+
+
+def test_a_missing_loader_says_what_to_install(monkeypatch):
+    def missing(name):
+        raise OSError(name)
+
+    monkeypatch.setattr("ctypes.CDLL", missing)
+    with pytest.raises(WaveError, match="libvulkan1"):
+        vulkan_device.__wrapped__()
+
+
+def test_a_discrete_gpu_is_preferred_then_an_integrated_one():
+    software, integrated, discrete = (modest(kind=kind) for kind in (SOFTWARE, INTEGRATED, DISCRETE))
+    assert choose([software, integrated, discrete]) == discrete
+    assert choose([software, integrated]) == integrated
+    assert choose([modest(kind=DISCRETE, has_shuffles=False), software]) == software
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": (1, 2)}, "offers Vulkan 1.2"),
+        ({"has_shuffles": False}, "no subgroup shuffles"),
+        ({"is_lavapipe": True, "subgroup_size": 32}, "LP_NATIVE_VECTOR_WIDTH"),
+    ],
+)
+def test_an_unfit_device_is_refused(changes, message):
+    with pytest.raises(WaveError, match=message):
+        choose([modest(**changes)])
+
+
+def test_old_lavapipe_draws_a_warning():
+    with pytest.warns(RuntimeWarning, match="65,535"):
+        choose([modest(is_lavapipe=True, subgroup_size=8, driver_version="Mesa 22.3.6 (LLVM 15.0.6)")])
+
+
+def test_a_dtype_needs_both_its_arithmetic_and_its_storage():
+    device = modest(arithmetic=("fp32", "int32", "int64", "int16", "int8"), storage=("b64", "b32", "b16"))
+    assert describe(device).lacks == {torch.bool, torch.int8, torch.uint8, torch.float16, torch.float64}

@@ -1,0 +1,239 @@
+"""The machine's Vulkan device, as it describes itself.
+
+IREE reports neither a device's limits nor all of its features, so they are read from Vulkan's loader.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import struct
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+from ..errors import WaveError
+from ..ir import dtypes
+from .gpu import GpuTarget
+
+_INSTALL_DRIVER = (
+    "Install your GPU's Vulkan driver, or lavapipe, which needs no GPU: "
+    "`mesa-vulkan-drivers` on Debian and Ubuntu, `mesa-lavapipe` on conda-forge."
+)
+
+# What each dtype needs, in the words of IREE's `#iree_gpu.target`: its arithmetic and its storage.
+_NEEDS = {
+    dtypes.i1: ("int8", "b8"),
+    dtypes.i8: ("int8", "b8"),
+    dtypes.u8: ("int8", "b8"),
+    dtypes.i16: ("int16", "b16"),
+    dtypes.i64: ("int64", "b64"),
+    dtypes.f16: ("fp16", "b16"),
+    dtypes.bf16: ("int16", "b16"),  # SPIR-V gets its bits as an integer
+    dtypes.f64: ("fp64", "b64"),
+}
+
+_LEAST_VERSION = (1, 3)  # IREE's runtime asks for this
+_KINDS_BY_PREFERENCE = (2, 1, 3, 0, 4)  # VkPhysicalDeviceType: discrete, integrated, virtual, other, CPU
+_LAVAPIPE = 13  # VkDriverId
+_SHUFFLE = 0x10  # VkSubgroupFeatureFlagBits
+
+
+@dataclass(frozen=True, kw_only=True)
+class VulkanDevice:
+    name: str
+    uuid: str
+    kind: int
+    version: tuple[int, int]
+    is_lavapipe: bool
+    driver_version: str
+
+    subgroup_size: int
+    has_shuffles: bool
+    arithmetic: tuple[str, ...]
+    storage: tuple[str, ...]
+
+    shared_bytes: int
+    most_threads: int
+    most_workgroups: int
+    most_bindings: int
+    most_binding_bytes: int
+
+
+@cache
+def vulkan_target() -> GpuTarget:
+    return describe(vulkan_device())
+
+
+@cache
+def vulkan_device() -> VulkanDevice:
+    return choose(_devices())
+
+
+def describe(device: VulkanDevice) -> GpuTarget:
+    return GpuTarget(
+        name="vulkan",
+        family="vulkan",
+        architecture="generic",
+        compiler_flags=(),
+        module_attributes=_module_attributes(device),
+        vector_bytes=0,
+        threads_per_wave=device.subgroup_size,
+        shared_bytes=device.shared_bytes,
+        most_threads=device.most_threads,
+        most_workgroups=device.most_workgroups,
+        lacks=frozenset(
+            dtype
+            for dtype, (arithmetic, storage) in _NEEDS.items()
+            if arithmetic not in device.arithmetic or storage not in device.storage
+        ),
+    )
+
+
+def _module_attributes(device: VulkanDevice) -> str:
+    # SPIR-V 1.3 is the first with subgroups, and unlike 1.6 it does not let the driver vary their size.
+    description = (
+        '#iree_gpu.target<arch = "generic", features = "spirv:v1.3,cap:Shader", wgp = <'
+        f"compute = {'|'.join(device.arithmetic)}, storage = {'|'.join(device.storage)}, "
+        f"subgroup = shuffle, subgroup_size_choices = [{device.subgroup_size}], "
+        f"max_workgroup_sizes = [{device.most_threads}, 1, 1], "
+        f"max_thread_count_per_workgroup = {device.most_threads}, "
+        f"max_workgroup_memory_bytes = {device.shared_bytes}, "
+        f"max_workgroup_counts = [{device.most_workgroups}, 1, 1]>>"
+    )
+    return (
+        'hal.device.targets = [#hal.device.target<"vulkan", [#hal.executable.target<'
+        f'"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {description}}}>]> : !hal.device]'
+    )
+
+
+def choose(devices: list[VulkanDevice]) -> VulkanDevice:
+    """The likeliest to be fast, among those that give right answers."""
+    if not devices:
+        raise WaveError("no Vulkan driver on this machine offers a device", _INSTALL_DRIVER)
+    refusals = []
+    for device in sorted(devices, key=lambda device: _KINDS_BY_PREFERENCE.index(device.kind)):
+        if refusal := _refusal(device):
+            refusals.append(refusal)
+        else:
+            _warn_of_short_loops(device)
+            return device
+    raise refusals[0]
+
+
+def _refusal(device: VulkanDevice) -> WaveError | None:
+    if device.version < _LEAST_VERSION:
+        return WaveError(
+            f"{device.name} offers Vulkan {device.version[0]}.{device.version[1]}, and Wave needs 1.3",
+            'Update its driver, or use target="cpu".',
+        )
+    if not device.has_shuffles:
+        return WaveError(
+            f"{device.name} has no subgroup shuffles, which Wave needs",
+            'Update its driver, or use target="cpu".',
+        )
+    if device.is_lavapipe and device.subgroup_size > 16:
+        return WaveError(
+            f"lavapipe gives wrong numbers with subgroups of {device.subgroup_size}",
+            "Unset LP_NATIVE_VECTOR_WIDTH, or set it to 128, 256 or 512.",
+        )
+    return None
+
+
+def _warn_of_short_loops(device: VulkanDevice) -> None:
+    release = re.match(r"Mesa (\d+)", device.driver_version)
+    if device.is_lavapipe and release and int(release[1]) < 26:
+        warnings.warn(
+            f"lavapipe from {device.driver_version} may silently end a thread's loops after 65,535 "
+            "iterations in all, which gives wrong numbers for long rows. Mesa 26 does not.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _devices() -> list[VulkanDevice]:
+    try:
+        loader = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        raise WaveError(
+            "Vulkan's loader, libvulkan.so.1, is not on the library search path",
+            f"Install `libvulkan1` (Debian, Ubuntu) or `libvulkan-loader` (conda-forge). {_INSTALL_DRIVER}",
+        ) from None
+    major, minor = _LEAST_VERSION
+    application = _Structure(kind=0, size=48)  # VkApplicationInfo
+    application.write("I", 44, major << 22 | minor << 12)
+    request = _Structure(kind=1, size=64)  # VkInstanceCreateInfo
+    request.write("P", 24, ctypes.addressof(application.memory))
+    instance = ctypes.c_void_p()
+    if loader.vkCreateInstance(request.memory, None, ctypes.byref(instance)) < 0:
+        return []
+    try:
+        count = ctypes.c_uint32(64)
+        handles = (ctypes.c_void_p * count.value)()
+        if loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles) < 0:
+            return []
+        return [_query(loader, ctypes.c_void_p(handle)) for handle in handles[: count.value]]
+    finally:
+        loader.vkDestroyInstance(instance, None)
+
+
+def _query(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
+    """The numbers are those of vulkan_core.h on a 64-bit machine. A later version's structures stay zero."""
+    properties_1_2 = _Structure(kind=52, size=736)
+    properties_1_1 = _Structure(kind=50, size=112, following=properties_1_2)
+    properties = _Structure(kind=1000059001, size=840, following=properties_1_1)
+    loader.vkGetPhysicalDeviceProperties2(handle, properties.memory)
+    features_1_2 = _Structure(kind=51, size=208)
+    features_1_1 = _Structure(kind=49, size=64, following=features_1_2)
+    features = _Structure(kind=1000059000, size=240, following=features_1_1)
+    loader.vkGetPhysicalDeviceFeatures2(handle, features.memory)
+
+    arithmetic = {
+        "fp64": features.word(172),  # shaderFloat64
+        "int64": features.word(176),  # shaderInt64
+        "int16": features.word(180),  # shaderInt16
+        "fp16": features_1_2.word(44),  # shaderFloat16
+        "int8": features_1_2.word(48),  # shaderInt8
+    }
+    storage = {
+        "b16": features_1_1.word(16),  # storageBuffer16BitAccess
+        "b8": features_1_2.word(24),  # storageBuffer8BitAccess
+    }
+    version = properties.word(16)  # apiVersion
+    return VulkanDevice(
+        name=properties.text(36),  # deviceName
+        uuid=properties_1_1.memory.raw[16:32].hex(),  # deviceUUID
+        kind=properties.word(32),  # deviceType
+        version=(version >> 22 & 0x7F, version >> 12 & 0x3FF),
+        is_lavapipe=properties_1_2.word(16) == _LAVAPIPE,  # driverID
+        driver_version=properties_1_2.text(276),  # driverInfo
+        subgroup_size=properties_1_1.word(64),  # subgroupSize
+        has_shuffles=bool(properties_1_1.word(72) & _SHUFFLE),  # subgroupSupportedOperations
+        arithmetic=("fp32", "int32", *(name for name, present in arithmetic.items() if present)),
+        storage=("b64", "b32", *(name for name, present in storage.items() if present)),
+        shared_bytes=properties.word(528),  # maxComputeSharedMemorySize
+        # maxComputeWorkGroupInvocations, maxComputeWorkGroupSize
+        most_threads=min(properties.word(544), properties.word(548)),
+        most_workgroups=min(properties.word(532), (1 << 31) - 1),  # maxComputeWorkGroupCount, as IREE's i32
+        most_bindings=properties.word(388),  # maxPerStageDescriptorStorageBuffers
+        most_binding_bytes=properties.word(340),  # maxStorageBufferRange
+    )
+
+
+class _Structure:
+    """Vulkan's structures begin with their kind and the address of the following one."""
+
+    def __init__(self, kind: int, size: int, following: _Structure | None = None) -> None:
+        self.memory = ctypes.create_string_buffer(size)
+        self.write("I", 0, kind)
+        if following is not None:
+            self.write("P", 8, ctypes.addressof(following.memory))
+
+    def write(self, code: str, offset: int, value: int) -> None:
+        struct.pack_into(code, self.memory, offset, value)
+
+    def word(self, offset: int) -> int:
+        return ctypes.c_uint32.from_buffer(self.memory, offset).value
+
+    def text(self, offset: int) -> str:
+        return self.memory.raw[offset:].partition(b"\0")[0].decode(errors="replace")
