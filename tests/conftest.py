@@ -1,0 +1,67 @@
+"""What holds for every test: a fixed seed, the default target, and IR that verifies after each pass."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from wave_dsl.ir.core import Program
+from wave_dsl.ir.verifier import verify
+from wave_dsl.jit import kernel
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.delenv("WAVE_TARGET", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def lowerings(monkeypatch):
+    """The name of each kernel lowered so far in this test. Every stage of each is verified."""
+    names, lower = [], kernel.lower
+
+    def verified(trace, *rest):
+        lowered = lower(trace, *rest)
+        for name, stage in lowered.stages.items():
+            if isinstance(stage, Program):
+                try:
+                    verify(stage)
+                except AssertionError as error:
+                    error.add_note(f"in stage `{name}` of kernel `{trace.name}`")
+                    raise
+        names.append(trace.name)
+        return lowered
+
+    monkeypatch.setattr(kernel, "lower", verified)
+    return names
+
+
+@pytest.fixture
+def stages():
+    """A function from a kernel and its arguments to its program after each pass. IREE is not run."""
+    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._lowered.stages
+
+
+@pytest.fixture
+def find():
+    """A function from a program or a block, and a kind of op, to all such ops in program order."""
+    return lambda where, kind: [op for op in getattr(where, "body", where).walk() if isinstance(op, kind)]
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """A function from a name to that module of examples/, imported afresh."""
+    folder = Path(__file__).parents[1] / "examples"
+    monkeypatch.syspath_prepend(folder)
+    return lambda name: SimpleNamespace(**runpy.run_path(str(folder / f"{name}.py")))

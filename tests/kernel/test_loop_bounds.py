@@ -1,0 +1,117 @@
+"""Loops with a start and a stop, for all rows or for each."""
+
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory, Register, f32, i32
+
+G, M, N, K = wave.symbols("G M N K")
+
+
+def between(start, stop, n):
+    return (start[:, None] <= torch.arange(n)) & (torch.arange(n) < stop[:, None])
+
+
+def test_scalar_bounds_at_run_time(assert_same):
+    @wave.kernel
+    def window(x: Memory[M, N], out: Memory[M, N], start: int, stop: int):
+        @wave.reduction(N, [Register[M, f32](0), Register[i32](0)], start=start, stop=stop, step=16)
+        def results(total, trips):
+            wave.write(wave.read(x), out)
+            return wave.sum(wave.read(x), total, dim=N), trips + 1
+
+        return results
+
+    trips = {(0, 70): 5, (15, 17): 2, (16, 32): 1, (20, 23): 1, (-9, 500): 5, (5, 5): 0, (40, 35): 0}
+    trips |= {(70, 90): 0, (-9, -2): 0, (-(2**40), 2**40): 5}
+    for (start, stop), count in trips.items():
+        live = between(torch.tensor([start]), torch.tensor([stop]), 70)
+        x, out = torch.randint(1, 9, (3, 70)).where(live, math.nan), torch.zeros(3, 70)
+        assert_same(window(x, out, start, stop), (x.nansum(1), torch.tensor(count, dtype=i32)))
+        assert_same(out, x.nan_to_num())
+
+
+@pytest.mark.parametrize("dynamic", [[], [N]], ids=["static", "dynamic"])
+def test_bounds_that_are_integers_and_size_expressions(dynamic, assert_same):
+    @wave.kernel(dynamic=dynamic)
+    def parts(x: Memory[M, N]):
+        def part(**bounds):
+            loop = wave.reduction(N, [Register[M, f32](0)], **bounds)
+            return loop(lambda total: wave.sum(wave.read(x), total, dim=N))
+
+        return part(start=3), part(stop=N // 2), part(start=N - 5, stop=N + 5), part(start=9, stop=2)
+
+    x = torch.randint(9, (6, 203)).float()
+    assert_same(parts(x), [part.sum(1) for part in (x[:, 3:], x[:, :101], x[:, -5:], x[:, 9:2])])
+
+
+@pytest.mark.parametrize("m,n", [(1, 5), (37, 150)])
+def test_each_row_has_bounds_of_its_own(m, n, assert_same):
+    @wave.kernel
+    def ragged(x: Memory[M, N], shared: Memory[N], start: Memory[M], stop: Memory[M], out: Memory[M, N]):
+        inits = [Register[M, f32](-1), Register[M, f32](0), Register[M, i32](0)]
+
+        @wave.reduction(N, inits, start=wave.read(start), stop=wave.read(stop), step=16)
+        def results(peak, total, trips):
+            wave.write(wave.read(x), out)
+            return wave.max(wave.read(x), peak, dim=N), wave.sum(wave.read(shared), total, dim=N), trips + 1
+
+        return results
+
+    start = torch.randint(-5, n, (m,), dtype=i32)
+    stop = start + torch.randint(-8, n, (m,))
+    start[0], stop[0] = 1, 4
+    live = between(start, stop, n)
+    x, shared = torch.randint(1, 99, (m, n)).where(live, math.nan), torch.randint(9, (n,)).float()
+    out, trips = torch.zeros(m, n), sum(tile.any(1).int() for tile in live.split(16, 1))
+    assert_same(
+        ragged(x, shared, start, stop, out), (x.nan_to_num(-1).amax(1), (shared * live).sum(1), trips)
+    )
+    assert_same(out, x.nan_to_num())
+
+
+def test_a_product_gains_the_dimensions_of_the_bounds(assert_near):
+    @wave.kernel
+    def prefixes(a: Memory[M, K], b: Memory[K, N], stop: Memory[G]):
+        @wave.reduction(K, [Register[G, M, N, f32](0)], stop=wave.read(stop))
+        def product(acc):
+            return wave.mma(wave.read(a), wave.read(b), acc)
+
+        return product
+
+    a, b, stops = torch.randn(9, 70), torch.randn(70, 20), [0, 1, 33, 70]
+    want = torch.stack([a[:, :stop].double() @ b[:stop].double() for stop in stops])
+    assert_near(prefixes(a, b, torch.tensor(stops)), want, 2e-5)
+
+
+@pytest.mark.parametrize("edges", [[0, 1, 1, 4, 6], [2, 30, 30, 31, 140]], ids=["tiny", "ragged"])
+def test_a_grouped_product_writes_each_row_from_its_own_group(edges, assert_near):
+    @wave.kernel
+    def grouped(x: Memory[M, K], w: Memory[G, K, N], start: Memory[G], stop: Memory[G], out: Memory[M, N]):
+        @wave.reduction(M, start=wave.read(start), stop=wave.read(stop))
+        def _():
+            wave.write(wave.mma(wave.read(x), wave.read(w), dim=K), out)
+
+    m = edges[-1] + 3
+    x, w, out = torch.randn(m, 24), torch.randn(4, 24, 35), torch.full((m, 35), 9.0)
+    want = out.double()
+    for group, (start, stop) in enumerate(pairwise(edges)):
+        want[start:stop] = x[start:stop].double() @ w[group].double()
+    grouped(x, w, torch.tensor(edges[:-1]), torch.tensor(edges[1:]), out)
+    assert_near(out, want)
+
+
+def test_a_row_with_no_live_position_writes_nothing(assert_same):
+    @wave.kernel
+    def mark(x: Memory[M, N], length: Memory[M], visited: Memory[M]):
+        @wave.reduction(N, stop=wave.read(length), step=8)
+        def _():
+            wave.write(wave.read(visited) + 1, visited)
+
+    visited = torch.zeros(5)
+    mark(torch.empty(5, 30), torch.tensor([0, 1, 8, 9, 99]), visited)
+    assert_same(visited, torch.tensor([0.0, 1, 1, 2, 4]))
