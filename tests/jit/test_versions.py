@@ -1,0 +1,110 @@
+"""Which calls share a compiled version."""
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory
+
+M, N, BLOCK = wave.symbols("M N BLOCK")
+
+
+@pytest.fixture
+def scale():
+    @wave.kernel
+    def scale(x: Memory[M, N], factor: wave.constexpr = 2):
+        return wave.read(x) * (factor[0] if isinstance(factor, tuple) else factor)
+
+    return scale
+
+
+def dynamic_dims(version):
+    return set(version._shapes.dynamic)
+
+
+def test_the_second_size_of_a_class_compiles_a_version_for_any(scale, lowerings):
+    first, second, third = (scale.compile(torch.empty(shape)) for shape in [(20, 30), (21, 30), (500, 17)])
+    assert (dynamic_dims(first), dynamic_dims(second)) == (set(), {"M", "N"})
+    assert third is second is scale.compile(torch.empty(40, 99)[:, :50])
+    assert scale.compile(torch.empty(20, 30)) is first
+    assert len(lowerings) == 2
+
+
+def test_dynamic_asks_for_any_size_at_once(scale):
+    kernel = scale.with_options(dynamic=[M])
+    version = kernel.compile(torch.empty(20, 30))
+    assert dynamic_dims(version) == {"M"}
+    assert kernel.compile(torch.empty(900, 30)) is version
+
+
+def test_each_class_of_size_stride_and_dtype_has_a_version_of_its_own(scale, lowerings):
+    large = torch.empty(40, 40)
+    for x in [large, large[:1], large[:5], large[:0], large.T, large[:, ::2], large.half()] * 2:
+        assert not dynamic_dims(scale.compile(x))
+    assert len(lowerings) == 7
+
+
+def test_the_code_for_a_size_does_not_depend_on_the_sizes_before_it(scale):
+    def after(*lengths):
+        kernel = scale.with_options()
+        return [kernel.compile(torch.empty(n, n)) for n in (*lengths, 300)][-1].mlir
+
+    assert after(1, 3, 17, 18) == after(2000, 1000)
+
+
+def test_a_head_width_stays_specialised(example):
+    attention = example("attention").attention
+    _, version = (attention.compile(*torch.empty(3, 1, 1, length, 32)) for length in (100, 200))
+    assert dynamic_dims(version) == {"M", "N"}
+
+
+def test_a_tile_computed_from_a_size_keeps_that_size_fixed(scale):
+    kernel = scale.with_options(constraints=[wave.WorkgroupConstraint(M, M / 2)])
+    for m in (20, 40, 60):
+        assert kernel.compile(torch.empty(m, 30))._lowered.stages["schedule"].grid[0].workgroup == m // 2
+
+
+def test_constexprs_that_are_equal_but_trace_differently_are_kept_apart(scale, lowerings):
+    x = torch.empty(3, 3, dtype=torch.bool)
+    for factor in [1, 1.0, True, 0.0, -0.0, (1,), (1.0,)] * 2:
+        scale.compile(x, factor)
+    assert len(lowerings) == 7
+    assert scale.compile(x, float("nan")) is scale.compile(x, factor=float("nan"))
+
+
+def test_the_target_comes_from_the_option_then_the_environment(scale, monkeypatch):
+    def target_of(kernel):
+        return kernel.compile(torch.empty(3, 3)).stages["schedule"].splitlines()[0]
+
+    assert target_of(scale) == "plan for cpu"
+    monkeypatch.setenv("WAVE_TARGET", "cpu:x86-64-v2")
+    assert target_of(scale) == "plan for cpu:x86-64-v2"
+    assert target_of(scale.with_options(target="cpu:neoverse-n1")) == "plan for cpu:neoverse-n1"
+
+
+def test_with_options_leaves_the_original_alone(scale):
+    def plan(kernel):
+        return kernel.compile(torch.empty(100, 100)).stages["schedule"]
+
+    tiled = scale.with_options(constraints=[wave.WorkgroupConstraint(M, BLOCK)], subs={BLOCK: 7})
+    other = tiled.with_options(subs={BLOCK: 9}, dynamic=[N])
+    assert "workgroup tile 9" in plan(other) and "dynamic: N" in plan(other)
+    assert "workgroup tile 7" in plan(tiled) and "dynamic: nothing" in plan(tiled)
+    assert "workgroup tile 7" not in plan(scale)
+
+
+def test_a_compiled_kernel_runs_on_its_own_shapes_and_refuses_others(scale):
+    x = torch.randn(20, 30)
+    version = scale.with_options(dynamic=[M]).compile(x)
+    assert torch.equal(version(x[:18]), 2 * x[:18])
+    for arguments in [(x[:, :29],), (x[:1],), (x.double(),), (x.T.contiguous().T,), (x, 3)]:
+        with pytest.raises(wave.WaveError, match="compiled for other sizes"):
+            version(*arguments)
+
+
+def test_stages_are_the_text_after_each_pass_in_order(example):
+    stages = example("gemm").gemm.compile(*torch.empty(2, 64, 64)).stages
+    landmarks = ["trace", "canonicalize", "schedule", "tile", "expand"]
+    assert [name for name in stages if name in landmarks] == landmarks
+    assert stages["trace"].startswith("kernel gemm {") and "res_idx=0) : f32[M, N]" in stages["trace"]
+    assert "Mma(" in stages["tile"] and "Mma(" not in stages["expand"]

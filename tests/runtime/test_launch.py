@@ -1,0 +1,101 @@
+"""Compiled kernels among threads, processes, autograd and the rest of a program."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory
+from wave_dsl.runtime import compiler
+from wave_dsl.targets.cpu import cpu_target
+
+M, N = wave.symbols("M N")
+X = torch.arange(600 * 700.0).view(600, 700) % 1000
+
+
+@wave.kernel
+def shift(x: Memory[M, N], by: float, out: Memory[M, N]):
+    wave.write(wave.read(x) + wave.max(wave.read(x) * 0 + by, dim=N), out)
+
+
+def shifts_correctly(kernel, by):
+    """Compares in NumPy, since PyTorch's own threads hang in a forked child."""
+    out = torch.empty_like(X)
+    kernel(X, by, out)
+    return bool((out.numpy() == X.numpy() + by).all())
+
+
+def test_calls_from_several_threads_compile_once_and_do_not_mix(lowerings):
+    kernel, together = shift.with_options(), threading.Barrier(4)
+
+    def calls(thread):
+        together.wait()
+        return all(shifts_correctly(kernel, 100 * thread + call) for call in range(20))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(calls, range(4)))
+    assert len(lowerings) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_runs_old_kernels_and_compiles_new_ones(set_threads):
+    def child():
+        assert shifts_correctly(shift, 2) and shifts_correctly(shift.with_options(dynamic=[M]), 3)
+
+    set_threads(2)
+    assert shifts_correctly(shift, 1)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    process.kill()
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_compiling_and_calling_print_nothing(capfd):
+    assert shifts_correctly(shift.with_options(dynamic=[N]), 1)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_call_leaves_subnormals_working_in_its_threads(set_threads):
+    set_threads(2)
+    assert shifts_correctly(shift, 1)
+    assert (torch.full((1 << 18,), 1e-38) / 4).view(torch.int32).all()
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+def test_autograd_notices_that_a_saved_tensor_was_written(target):
+    weight, saved = torch.ones(1, requires_grad=True), torch.ones_like(X)
+    loss = (weight * saved).sum()
+    shift.with_options(target=target)(X, 1, saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_tensors_are_written_with_autograd_off(mode, target):
+    with mode():
+        out = torch.zeros_like(X, requires_grad=mode is torch.no_grad)
+        shift.with_options(target=target)(X, 1, out)
+    assert torch.equal(out, X + 1)
+
+
+def test_code_for_a_cpu_that_this_is_not_compiles_but_does_not_run():
+    foreign = next(f"cpu:{name}" for name in ("neoverse-n1", "x86-64-v3") if cpu_target(name).missing)
+    out = torch.zeros_like(X)
+    version = shift.with_options(target=foreign).compile(X, 1, out)
+    with pytest.raises(wave.WaveError, match=f"cannot run code for {foreign}: it lacks"):
+        version(X, 1, out)
+    assert not out.any()
+
+
+def test_a_failure_of_iree_is_not_blamed_on_the_user(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(RuntimeError, match="The fault is ours") as caught:
+        compiler.compile_module("this is no MLIR", cpu_target(None))
+    (report,) = tmp_path.iterdir()
+    assert str(report) in str(caught.value) and report.read_text().endswith("this is no MLIR")

@@ -1,0 +1,67 @@
+"""The plan: what is asked for is heeded, and the rest is chosen soundly."""
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import GLOBAL, SHARED, Memory
+from wave_dsl.ir.launch import Spread
+from wave_dsl.ops.memory import Stage
+
+M, N, K, BLOCK = wave.symbols("M N K BLOCK")
+A, B = torch.empty(2, 512, 512)
+
+
+@wave.kernel(target="cpu:x86-64-v3")
+def double(x: Memory[M, N], out: Memory[M, N]):
+    wave.write(2 * wave.read(x), out)
+
+
+def test_constraints_and_subs_set_the_tiles(example, stages):
+    tiles = [wave.WorkgroupConstraint(M, BLOCK), wave.WaveConstraint(M, BLOCK / 2)]
+    gemm = example("gemm").gemm.with_options(constraints=[*tiles, wave.TilingConstraint(K, K / 4)])
+    plan = stages(gemm.with_options(subs={BLOCK: 48}), A, B)["schedule"]
+    assert Spread("M", 24, 0, 48) in [spread._replace(granule=0) for spread in plan.grid]
+    assert plan.steps["K"] == 128
+
+
+def test_only_dimensions_that_are_not_reduced_are_spread(example, stages):
+    gemm = example("gemm").gemm
+    assert stages(gemm, A, B)["schedule"].waves.keys() == {"M", "N"}
+    whole_rows = gemm.with_options(constraints=[wave.WorkgroupConstraint(N, N)])
+    assert stages(whole_rows, A, B)["schedule"].waves.keys() == {"M"}
+
+
+def test_vectors_lie_along_what_is_contiguous(stages):
+    assert stages(double, A, B)["schedule"].vector_dims[0] == "N"
+    assert stages(double, A.T, B.T)["schedule"].vector_dims[0] == "M"
+
+
+def test_vector_shapes_override_the_direction_and_the_width(stages):
+    kernel = double.with_options(constraints=[wave.HardwareConstraint(vector_shapes={M: 4, N: 1})])
+    plan = stages(kernel, A, B)["schedule"]
+    assert (plan.vector_dims, plan.width) == (("M",), 4)
+
+
+@pytest.mark.parametrize(
+    "cpu,dtype,width",
+    [
+        ("x86-64-v3", wave.f32, 8),
+        ("x86-64-v4", wave.f64, 8),
+        ("x86-64-v4", wave.f16, 16),
+        ("neoverse-n1", wave.f32, 4),
+    ],
+    ids=str,
+)
+def test_a_vector_fills_a_register_in_the_type_that_is_computed(cpu, dtype, width, stages):
+    kernel = double.with_options(target=f"cpu:{cpu}")
+    assert stages(kernel, A.to(dtype), B.to(dtype))["schedule"].width == width
+
+
+@pytest.mark.parametrize("left,right,staged", [(SHARED, GLOBAL, "a"), (GLOBAL, SHARED, "b")], ids=str)
+def test_the_address_space_decides_which_operand_is_staged(left, right, staged, stages, find):
+    @wave.kernel
+    def product(a: Memory[M, K, left], b: Memory[K, N, right]):
+        return wave.mma(wave.read(a), wave.read(b), dim=K)
+
+    assert [op.operands[0].buffer.name for op in find(stages(product, A, B)["pack"], Stage)] == [staged]
