@@ -50,6 +50,12 @@ def wrong_dtype_returned(x, out):
         return a.to(f16)  # here
 
 
+def memory_returned(x, out):
+    @wave.reduction(N, rows(1))
+    def loop(a):
+        return out  # here
+
+
 def too_few_parameters(x, out):
     @wave.reduction(N, rows(2))  # here
     def loop(a):
@@ -88,6 +94,7 @@ MISTAKES = {
     "carries 1 value but its body returns 0": nothing_returned,
     "carries value 1 as f32[M] but its body returns f32[M, N]": wrong_dimensions_returned,
     "Cast it with .to(f32)": wrong_dtype_returned,
+    "got a Memory": memory_returned,
     "its function takes (a)": too_few_parameters,
     "made outside the loop over N": whole_register_used_inside,
     "outside the loop or kernel that made it": register_leaked,

@@ -21,6 +21,8 @@ MISTAKES = {
     "if on a register": ("wave.where", lambda x, out: 1 if read(x) > 0 else 2),
     "builtin max": ("no single truth value", lambda x, out: max(read(x), 0)),
     "if on a size": ("wave.constexpr", lambda x, out: 1 if N > 4 else 2),
+    "if on a bare size": ("a size is symbolic", lambda x, out: 1 if N else 2),
+    "if on the equality of a size": ("a size is symbolic", lambda x, out: 1 if N == 5 else 2),
     "range of a size": ("a size is symbolic", lambda x, out: range(N)),
     "int of a size": ("a size is symbolic", lambda x, out: int(N)),
     "math on a size": ("a size is symbolic", lambda x, out: math.sqrt(N)),

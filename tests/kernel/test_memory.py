@@ -124,3 +124,12 @@ def test_a_write_that_lacks_a_spread_dimension_still_happens(m, assert_same):
 
     x, bias = torch.randn(m, 20), torch.randn(20)
     assert_same(both(x, bias), (x + bias, bias * 2))
+
+
+def test_more_tensors_than_one_dispatch_can_bind(assert_same):
+    @wave.kernel
+    def many(x: Memory[N]):
+        return [wave.read(x) + i for i in range(40)]
+
+    x = torch.randn(5)
+    assert_same(many(x), [x + i for i in range(40)])
