@@ -1,6 +1,8 @@
-"""Gives every loop its step, and replaces a loop that would run exactly once by its body."""
+"""Gives every loop its step, and does away with loops that would run once or never."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from ..ir.core import Op, Program
 from ..ir.dtypes import i64
@@ -18,7 +20,7 @@ class _FixSteps(Rewriter):
     def __init__(self, program: Program, plan: Plan) -> None:
         super().__init__(program)
         self.plan = plan
-        self.inlined: dict[Op, list[Op]] = {}
+        self.inlined: dict[Op, Sequence[Op]] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, GetResult) and op.operands[0] in self.inlined:
@@ -28,8 +30,12 @@ class _FixSteps(Rewriter):
         dim, shapes = op.body.dim, self.plan.shapes
         assert dim is not None
         step = op.step or self.plan.steps[dim]
-        if op.covers_dim and 0 < shapes.largest(dim) <= step:
-            position = self.builder.add(constant(0, i64))
+        position = self.builder.add(constant(0, i64))
+        if shapes.largest(dim) == 0:
+            # Its body must go: a load hoisted out of it would read a tensor that has no elements.
+            self.inlined[op] = operands[2:]
+        elif op.covers_dim and shapes.largest(dim) <= step:
             self.inlined[op] = self.copy_block(op.body, position, *operands[2:])
-            return position
-        return super().rewrite(op.replace(step=step), operands)
+        else:
+            return super().rewrite(op.replace(step=step), operands)
+        return position
