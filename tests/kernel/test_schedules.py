@@ -25,3 +25,23 @@ def test_a_loop_over_an_empty_dimension_gives_its_init_args(assert_same):
 @pytest.mark.compiled
 def test_a_loop_over_an_empty_dimension_loads_nothing():
     assert "LoadPiece" not in column_sums.compile(torch.empty(0, 40)).stages["expand"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_costly_yield_that_another_slot_uses_sees_the_old_values(transposed, assert_same):
+    @wave.kernel([wave.WaveConstraint(M, 64)])
+    def recurrence(x: Memory[M, N], times: Memory[K]):
+        @wave.reduction(K, init_args=[wave.read(x), Register[M, f32](0)], step=1)
+        def state(table, _):
+            residue = wave.sum(table, dim=N) % 7
+            return table + residue, residue
+
+        return tuple(state)
+
+    table = torch.randint(0, 4, (70, 50)).float()
+    table = table.T if transposed else table
+    got = recurrence(table, torch.empty(3))
+    for _ in range(3):
+        residue = table.sum(1) % 7
+        table = table + residue[:, None]
+    assert_same(got, (table, residue))

@@ -55,7 +55,8 @@ class Stage(Op):
     def simplify(self) -> Op:
         (source,) = self.operands
         plain = self.along is None and self.panel is None
-        return source if plain and isinstance(source, Stage) else self
+        # A deferred source is not in scratch yet, and counts on this op's nest to put it there.
+        return source if plain and isinstance(source, Stage) and not source.deferred else self
 
 
 def read(buffer: Buffer) -> Read:
