@@ -38,6 +38,11 @@ class WaveError(Exception):
         self.location = location or user_location()
         super().__init__(cause, way_out, self.location)
 
+    def at(self, location: Location | None, context: str = "") -> WaveError:
+        """The same mistake, blamed on another line."""
+        cause, way_out, _ = self.args
+        return WaveError(context + cause, way_out, location)
+
     def __str__(self) -> str:
         cause, way_out, _ = self.args
         source = linecache.getline(*self.location).strip()

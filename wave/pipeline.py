@@ -78,13 +78,12 @@ def _interface(
     program: Program, plan: Plan, scratch: list[Scratch], work: list[tuple[float, tuple[str, ...]]]
 ) -> Interface:
     parameters = {op.source: op.dtype for op in program.body.walk() if isinstance(op, Parameter)}
+    bindings = [buffer for buffer in program.buffers() if not buffer.is_scratch]
+    fixed = [*map(Source, ("workgroups", "workers", "team")), *(Source("address", b.name) for b in bindings)]
     return Interface(
-        bindings=[buffer for buffer in program.buffers() if not buffer.is_scratch],
+        bindings=bindings,
         written=frozenset(buffer for buffer in program.written() if not buffer.is_scratch),
-        parameters=[
-            *((Source(kind), i64) for kind in ("workgroups", "workers", "team")),
-            *parameters.items(),
-        ],
+        parameters=[*((source, i64) for source in fixed), *parameters.items()],
         grid=plan.grid,
         scratch=scratch,
         work=work,

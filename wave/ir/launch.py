@@ -24,6 +24,7 @@ class Source(NamedTuple):
     | kind       | value                                                      |
     |------------|------------------------------------------------------------|
     | scalar     | the argument called `name`                                 |
+    | address    | the address of the first element of buffer `name`          |
     | size       | the size of dimension `name`                               |
     | stride     | the stride of buffer `name` along its `axis`               |
     | tile       | the workgroup tile along dimension `name`                  |

@@ -64,10 +64,14 @@ class WriteCheck:
 
 
 def _address(name: str, tensor: torch.Tensor) -> int:
+    """Compiled code trusts it, so a tensor that only pretends to have elements must stop here."""
     try:
-        return tensor.data_ptr()
+        has_memory = tensor.is_meta or tensor.untyped_storage().data_ptr() or not tensor.numel()
     except RuntimeError:
-        raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.") from None
+        has_memory = False
+    if not has_memory:
+        raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.")
+    return tensor.data_ptr()
 
 
 def _length(tensor: torch.Tensor) -> int:

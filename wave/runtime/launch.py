@@ -19,7 +19,6 @@ from .module import Module
 from .threads import team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
-_NOTHING = torch.empty(1, dtype=torch.int8, device="cpu")  # IREE refuses a buffer of no bytes
 
 
 class _Workspace(NamedTuple):
@@ -58,9 +57,7 @@ class Launch:
         self._scalars = [
             (s.name, dtype, offsets[s]) for s, dtype in interface.parameters if s.kind == "scalar"
         ]
-        self._spans = [
-            (b.name, _span([sizes[dim] for dim in b.dims], strides[b])) for b in interface.bindings
-        ]
+        self._addresses = [(b.name, offsets[Source("address", b.name)]) for b in interface.bindings]
 
     def run(self, module: Module, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None:
         # Taken out while in use: a signal handler or a finalizer may launch a kernel too.
@@ -72,7 +69,9 @@ class Launch:
         struct.pack_into("Q", data, self._team, team_address())
         for name, dtype, offset in self._scalars:
             _pack(data, offset, scalars[name], dtype)
-        module.run([workspace.tensor, *(_bytes_of(tensors[name], span) for name, span in self._spans)])
+        for name, offset in self._addresses:
+            struct.pack_into("Q", data, offset, tensors[name].data_ptr())
+        module.run(workspace.tensor)
         if len(data) <= _LARGEST_KEPT_WORKSPACE:
             _idle.workspace = workspace
 
@@ -86,16 +85,6 @@ def _allocate(size: int) -> _Workspace:
             "Use smaller tiles, or a loop over the longest dimension.",
         ) from None
     return _Workspace(tensor, memoryview(tensor.numpy()).cast("B"))  # type: ignore[arg-type]
-
-
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last."""
-    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
-
-
-def _bytes_of(tensor: torch.Tensor, span: int) -> torch.Tensor:
-    """DLPack import refuses strides, so a tensor goes in as the flat run of memory that it covers."""
-    return tensor.detach().as_strided((span,), (1,)).view(torch.int8) if span else _NOTHING
 
 
 def _pack(data: memoryview, offset: int, value: Any, dtype: DType) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -40,19 +39,16 @@ class Module:
         self._idle_contexts: list[Any] = []
         """A context runs one call at a time, so there are as many as there have been calls at once."""
 
-    def run(self, buffers: Sequence[torch.Tensor]) -> None:
-        """`buffers` are flat byte tensors, which are passed without a copy."""
+    def run(self, workspace: torch.Tensor) -> None:
         device, api = self._device, self._device.api
-        arguments = api.VmVariantList(len(buffers))
-        for buffer in buffers:
-            arguments.push_ref(
-                device.device.from_dlpack_capsule(torch._C._to_dlpack(buffer), memory_access=device.access)
-            )
+        arguments = api.VmVariantList(1)
+        capsule = torch._C._to_dlpack(workspace)
+        arguments.push_ref(device.device.from_dlpack_capsule(capsule, memory_access=device.access))
         try:
             context = self._idle_contexts.pop()
         except IndexError:
             context = api.VmContext(device.instance, [device.hal, self._module])
-        context.invoke(self._main, arguments, api.VmVariantList(len(buffers)))
+        context.invoke(self._main, arguments, api.VmVariantList(1))
         self._idle_contexts.append(context)
 
 

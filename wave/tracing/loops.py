@@ -118,7 +118,10 @@ class _Body:
         return [self._fitted(value, slot) for slot, value in enumerate(returned)]
 
     def _fitted(self, value: object, slot: int) -> Op:
-        init, (op, weak) = self.inits[slot], as_operand(value)
+        try:
+            init, (op, weak) = self.inits[slot], as_operand(value)
+        except WaveError as error:
+            raise error.at(self._return_location()) from None
         op = converted(op, init.dtype) if weak else op
         if set(op.dims) != set(init.dims) or op.dtype != init.dtype:
             same_dims = set(op.dims) == set(init.dims)

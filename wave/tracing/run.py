@@ -18,6 +18,7 @@ from .promotion import Operand
 from .register import Register, wrap
 from .session import Session
 from .signature import Signature
+from .size_guard import guarded_sizes
 from .values import as_value
 
 # What Python and sympy say when a symbolic size is used as if it were a number.
@@ -45,7 +46,7 @@ class Returned:
 def run(
     session: Session, signature: Signature, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
 ) -> Returned:
-    with session.active():
+    with session.active(), guarded_sizes():
         arguments: dict[str, Any] = {name: Memory(buffer) for name, buffer in buffers.items()}
         for name, scalar in signature.scalars.items():
             parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
@@ -63,10 +64,7 @@ def run(
         try:
             return Returned(tuple(_write_result(i, value) for i, value in enumerate(values)), as_tuple)
         except WaveError as error:
-            cause, way_out, _ = error.args
-            raise WaveError(
-                f"kernel `{signature.name}` cannot return this: {cause}", way_out, signature.location
-            ) from None
+            raise error.at(signature.location, f"kernel `{signature.name}` cannot return this: ") from None
 
 
 def _write_result(position: int, value: object) -> Buffer:
