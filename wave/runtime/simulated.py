@@ -1,0 +1,69 @@
+"""Compiles for a GPU, and hands the optimized LLVM IR to the simulator instead of a device."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..simulator.program import Buffer, Program
+from ..targets.gpu import GpuTarget
+from .compiler import compile_module
+from .executable import Binding
+
+_DEBUG_SCOPE = """\
+#debug_file = #llvm.di_file<"kernel" in "">
+#debug_unit = #llvm.di_compile_unit<id = distinct[0]<>, sourceLanguage = DW_LANG_C, file = #debug_file,
+    isOptimized = true, emissionKind = LineTablesOnly>
+#debug_scope = #llvm.di_subprogram<id = distinct[1]<>, compileUnit = #debug_unit, scope = #debug_unit,
+    name = "kernel", file = #debug_file, subprogramFlags = "Definition|Optimized",
+    type = #llvm.di_subroutine_type<>>
+"""
+_LOCATION = re.compile(r'\bloc\((("[^"]*"):\d+:\d+)\)')
+_SCOPED_LOCATION = (
+    r"loc(fused<#llvm.di_lexical_block_file<scope = #debug_scope, "
+    r'file = #llvm.di_file<\2 in "">, discriminator = 0>>[\1])'
+)
+
+
+class SimulatedExecutable:
+    """Takes CPU tensors. `threads` is the size of a workgroup."""
+
+    def __init__(self, mlir: str, target: GpuTarget, threads: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = [
+                "--iree-scheduling-optimize-bindings=false",
+                f"--iree-hal-dump-executable-intermediates-to={folder}",
+            ]
+            if target.family == "rocm":
+                # A location reaches LLVM only if it has a scope. For CUDA, IREE strips them all.
+                mlir = _DEBUG_SCOPE + _LOCATION.sub(_SCOPED_LOCATION, mlir)
+                flags.append("--iree-rocm-emit-debug-info")
+            else:
+                # CUDA's shared memory is sized by the launch, so its size is not in the LLVM IR.
+                flags += [
+                    "--mlir-print-ir-after=iree-convert-to-nvvm",
+                    "--mlir-print-ir-module-scope",
+                    f"--mlir-print-ir-tree-dir={folder}",
+                ]
+            compile_module(mlir, target, *flags)
+            llvm_ir, lowered = _dumped(folder, "*.optimized.ll"), _dumped(folder, "*-to-nvvm.mlir")
+        shared = re.search(r"workgroup_local_memory = (\d+)", lowered)
+        # IREE deletes a kernel that has no results.
+        self._program = (
+            Program(llvm_ir, threads, target.threads_per_wave, int(shared[1]) if shared else 0)
+            if llvm_ir
+            else None
+        )
+
+    def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
+        if self._program is not None:
+            buffers = [Buffer(name, data.numpy().view(np.uint8), written) for name, data, written in bindings]
+            self._program.run(buffers, workgroups, words)
+
+
+def _dumped(folder: str, pattern: str) -> str:
+    return "".join(path.read_text(errors="replace") for path in Path(folder).rglob(pattern))

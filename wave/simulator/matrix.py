@@ -1,0 +1,151 @@
+"""The matrix instructions, D = A @ B + C, as the vendors lay them out over a wave's lanes.
+
+Nothing here comes from the compiler's table of layouts, so that a mistake there gives wrong numbers.
+A layout maps a matrix's row and column to the lane and the element of its registers that hold it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from .batch import Batch, by_thread
+from .fault import Fault, unknown
+from .ir import Instruction, Type
+from .values import Array, Operation, Value, joined, real, reinterpreted
+
+Layout = Callable[[Array, Array], tuple[Array, Array]]
+
+
+class Unit(NamedTuple):
+    """Where each entry of A, B and C lies, as the lanes and the elements."""
+
+    a: tuple[Array, Array]
+    b: tuple[Array, Array]
+    c: tuple[Array, Array]
+
+
+def _unit(m: int, n: int, k: int, a: Layout, b: Layout, c: Layout) -> Unit:
+    return Unit(a(*np.indices((m, k))), b(*np.indices((k, n))), c(*np.indices((m, n))))
+
+
+@cache
+def _cdna(size: int, depth: int) -> Unit:
+    """AMD's CDNA instruction set guides, on the general input and output layouts of MFMA."""
+    runs = 64 // size
+    held = depth // runs
+    return _unit(
+        size, size, depth,
+        a=lambda i, k: (i + size * (k // held), k % held),
+        b=lambda k, j: (j + size * (k // held), k % held),
+        c=lambda i, j: (j + size * (i // 4 % runs), i % 4 + 4 * (i // (4 * runs))),
+    )  # fmt: skip
+
+
+# AMD's RDNA 3 guide, in wave32. Lanes 16 to 31 must repeat the A and B of lanes 0 to 15.
+_RDNA3 = _unit(
+    16, 16, 16,
+    a=lambda i, k: (i, k),
+    b=lambda k, j: (j, k),
+    c=lambda i, j: (j + 16 * (i % 2), i // 2),
+)  # fmt: skip
+
+# RDNA 4, in wave32. For 16-bit inputs the hardware numbers k in another order, but in the same one
+# for A and B, which gives the same sums.
+_RDNA4 = _unit(
+    16, 16, 16,
+    a=lambda i, k: (i + 16 * (k // 8), k % 8),
+    b=lambda k, j: (j + 16 * (k // 8), k % 8),
+    c=lambda i, j: (j + 16 * (i // 8), i % 8),
+)  # fmt: skip
+
+
+@cache
+def _ptx(depth: int, packed: int) -> Unit:
+    """The PTX manual's matrix fragments for mma.m16n8k*, with `packed` inputs in each register."""
+    span = 4 * packed
+    return _unit(
+        16, 8, depth,
+        a=lambda i, k: (4 * (i % 8) + k % span // packed, k % packed + packed * (i // 8 + 2 * (k // span))),
+        b=lambda k, j: (4 * j + k % span // packed, k % packed + packed * (k // span)),
+        c=lambda i, j: (4 * (i % 8) + j // 2, j % 2 + 2 * (i // 8)),
+    )  # fmt: skip
+
+
+def operation(call: Instruction) -> Operation | None:
+    """Takes the batch before the operands."""
+    name = call.opcode.removeprefix("@llvm.")
+    if m := re.fullmatch(r"amdgcn\.mfma\.[fi]32\.(16|32)x\1x(\d+)\.?(f16|bf16|i8)(\.1k)?", name):
+        size, depth = int(m[1]), int(m[2])
+        # The shallower forms multiply several small matrices at once.
+        return partial(_mfma, _cdna(size, depth), m[3]) if size * depth >= 256 else None
+    if m := re.match(r"amdgcn\.wmma\.f32\.16x16x16\.(f16|bf16)\.v8f32", name):
+        return lambda batch, a, b, c: _wmma(batch, _numbers(a, m[1]), _numbers(b, m[1]), c)
+    if name.startswith("amdgcn.wmma.i32.16x16x16.iu8.v8i32"):
+        return _integer_wmma
+    if m := re.fullmatch(r"nvvm\.mma\.m16n8k(8|16)\.row\.col\.(f32\.f32|bf16)", name):
+        return partial(_mma_sync, _ptx(int(m[1]), 2), "bf16" if m[2] == "bf16" else "f16", False)
+    if m := re.fullmatch(r"nvvm\.mma\.m16n8k(16|32)\.row\.col(\.satfinite)?\.(s8|u8)", name):
+        return partial(_mma_sync, _ptx(int(m[1]), 4), m[3].replace("s", "i"), bool(m[2]))
+    return None
+
+
+def _numbers(registers: Array, format: str) -> Array:
+    if format == "bf16":
+        return real(reinterpreted(registers, np.uint16), Type("bfloat", 16))
+    return reinterpreted(registers, {"f16": np.float16, "i8": np.int8, "u8": np.uint8}[format])
+
+
+def _mfma(unit: Unit, format: str, batch: Batch, a: Array, b: Array, c: Array, *modifiers: Array) -> Array:
+    if any(modifier.item() for modifier in modifiers):
+        raise unknown("MFMA's modifiers cbsz, abid and blgp")
+    return _multiply(batch, unit, _numbers(a, format), _numbers(b, format), c)
+
+
+def _wmma(batch: Batch, a: Array, b: Array, c: Array, saturates: bool = False) -> Array:
+    if len(a) == 8:
+        return _multiply(batch, _RDNA4, a, b, c, saturates)
+    result = _multiply(batch, _RDNA3, a, b, c, saturates)
+    for name, operand in ("A", a), ("B", b):
+        bits = batch.by_wave(operand.view(f"u{operand.itemsize}"))
+        if ((bits[..., :16] != bits[..., 16:]) & batch.by_wave(batch.active)[..., :16]).any():
+            raise Fault(
+                f"the two halves of a wave hold different values of WMMA's operand {name}",
+                "RDNA 3 needs them equal. Wave chooses the layouts, so please report this kernel.",
+            )
+    return result
+
+
+def _integer_wmma(
+    batch: Batch, a_is_signed: Array, a: Array, b_is_signed: Array, b: Array, c: Array, clamps: Array
+) -> Array:
+    a, b = _numbers(a, "i8" if a_is_signed else "u8"), _numbers(b, "i8" if b_is_signed else "u8")
+    return _wmma(batch, a, b, c, bool(clamps))
+
+
+def _mma_sync(unit: Unit, format: str, saturates: bool, batch: Batch, *registers: Array) -> Value:
+    """A takes twice as many registers as B, and C the last four."""
+    inputs = _numbers(joined(registers[:-4]), format)
+    a, b = np.split(inputs, [len(inputs) * 2 // 3])
+    return tuple(_multiply(batch, unit, a, b, joined(registers[-4:]), saturates)[:, None])
+
+
+def _multiply(batch: Batch, unit: Unit, a: Array, b: Array, c: Array, saturates: bool = False) -> Array:
+    """Sums in f64: exact for integers, and for floats at least as precise as any hardware."""
+    batch.require_whole_waves("a matrix instruction")
+
+    def matrices(x: Array, places: tuple[Array, Array]) -> Array:
+        return batch.by_wave(x).transpose(1, 2, 3, 0)[:, :, *places].astype(np.float64, order="C")
+
+    product = matrices(a, unit.a) @ matrices(b, unit.b)
+    spread = np.empty((*product.shape[:2], batch.wave_size, len(c)))
+    spread[:, :, *unit.c] = product
+    addend = by_thread(spread.transpose(3, 0, 1, 2))
+    if c.dtype.kind == "f":
+        return np.asarray(c + addend).astype(c.dtype)
+    total = c.view(np.int32) + addend.astype(np.int64)
+    return np.asarray(total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(c.dtype)

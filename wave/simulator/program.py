@@ -1,0 +1,115 @@
+"""Loads a kernel from LLVM's text, and launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from . import constants
+from .batch import EVERY_LANE, Batch
+from .fault import unknown
+from .ir import SHARED_ADDRESS_SPACE, Instruction, Variable
+from .memory import Memory, Region, address_of
+from .parser import parse
+from .races import RaceDetector
+from .routine import Routine
+from .translate import Translator
+from .values import Array, uniform
+
+# Enough to hide the interpreter's overhead, and few enough for the values to stay in the cache.
+_LANES_IN_A_BATCH = 1 << 14
+
+
+class Buffer(NamedTuple):
+    name: str
+    data: Array
+    """Bytes. They are taken to start at an aligned address."""
+
+    is_written: bool
+
+
+class Program:
+    """A kernel whose parameters are pointers and then 32-bit words, on a one-dimensional grid."""
+
+    def __init__(self, llvm_ir: str, threads: int, wave_size: int, dynamic_shared_bytes: int = 0) -> None:
+        self._threads, self._wave_size = threads, wave_size
+        self._module = module = parse(llvm_ir)
+        self._addresses: dict[str | Instruction, Array] = {}
+        self._routines: dict[str, Routine] = {}
+        # Each makes a region for a batch of so many workgroups. The first is where null points.
+        self._allocators: list[Callable[[int], Region]] = [partial(self._private, 0)]
+        with np.errstate(all="ignore"):
+            for name, variable in module.variables.items():
+                self._allocate(name, self._allocator(name, variable, dynamic_shared_bytes))
+            for function in module.functions.values():
+                for alloca in (
+                    x for block in function.blocks.values() for x in block if x.opcode == "alloca"
+                ):
+                    self._allocate(alloca, partial(self._private, _reserved_bytes(alloca)))
+            self._kernel = self._translated(module.kernel)
+
+    def run(self, buffers: Sequence[Buffer], workgroups: int, words: Sequence[int]) -> None:
+        """Works on copies, so that the buffers change only if the whole launch succeeds."""
+        self._check_parameters(len(buffers), len(words))
+        copies = [Region.holding(f"`{name}`", data, is_written) for name, data, is_written in buffers]
+        pointers = [address_of(len(self._allocators) + position) for position in range(len(buffers))]
+        scalars = [uniform(word % (1 << 32), np.uint32) for word in words]
+        step = max(_LANES_IN_A_BATCH // self._threads, 1)
+        with np.errstate(all="ignore"):
+            for first in range(0, workgroups, step):
+                groups = range(first, min(first + step, workgroups))
+                memory = Memory([*(allocate(len(groups)) for allocate in self._allocators), *copies], first)
+                batch = Batch(memory, groups, workgroups, self._threads, self._wave_size, EVERY_LANE)
+                self._kernel(batch, *pointers, *scalars)
+        for buffer, copy in zip(buffers, copies):
+            if buffer.is_written:
+                buffer.data[:] = copy.data[: copy.size]
+
+    def _check_parameters(self, pointers: int, words: int) -> None:
+        parameters = self._module.functions[self._module.kernel].parameters
+        found = ["pointer" if x.type.kind == "pointer" else f"i{x.type.bits}" for x in parameters]
+        if found != ["pointer"] * pointers + ["i32"] * words:
+            raise RuntimeError(
+                f"a kernel that takes ({', '.join(found)}) got {pointers} buffers and {words} words"
+            )
+
+    def _translated(self, name: str) -> Routine:
+        if name not in self._routines:
+            self._routines[name] = Translator(
+                self._module.functions[name], self._addresses, self._callee
+            ).routine()
+        return self._routines[name]
+
+    def _callee(self, name: str) -> Routine | None:
+        return self._translated(name) if name in self._module.functions else None
+
+    def _allocate(self, key: str | Instruction, allocator: Callable[[int], Region]) -> None:
+        self._addresses[key] = address_of(len(self._allocators))
+        self._allocators.append(allocator)
+
+    def _allocator(self, name: str, variable: Variable, dynamic_shared_bytes: int) -> Callable[[int], Region]:
+        if variable.address_space == SHARED_ADDRESS_SPACE:
+            return partial(self._shared, variable.type.size or dynamic_shared_bytes)
+        if variable.initial is None:
+            raise unknown(f"what `{name}` holds").at(None)
+        contents = constants.image(constants.evaluate(variable.initial, self._addresses), variable.type)
+        table = Region.holding(f"the constant `{name}`", contents, is_writable=False)
+        return lambda _: table
+
+    def _shared(self, size: int, groups: int) -> Region:
+        name, waves = "shared memory", (np.arange(self._threads) // self._wave_size).astype(np.int8)
+        races = RaceDetector(name, size, waves) if self._threads > self._wave_size else None
+        return Region.unwritten(name, size, np.arange(groups).reshape(1, -1, 1), races)
+
+    def _private(self, size: int, groups: int) -> Region:
+        owners = np.arange(groups * self._threads).reshape(1, groups, -1)
+        return Region.unwritten("a thread's private memory", size, owners)
+
+
+def _reserved_bytes(alloca: Instruction) -> int:
+    if any(count.local for count in alloca.operands):
+        raise unknown("an `alloca` whose size varies").at(alloca.location)
+    return alloca.pointee.size * (int(str(alloca.operands[0].value)) if alloca.operands else 1)

@@ -1,0 +1,142 @@
+"""The instructions that move values between the lanes of a wave."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from .batch import Batch, by_thread
+from .fault import Fault, unknown
+from .intrinsics import stem
+from .ir import Instruction
+from .values import Array, Operation, Value
+
+
+def operation(call: Instruction) -> Operation | None:
+    """Takes the batch before the operands."""
+    name = stem(call.opcode)
+    if name.startswith("nvvm.shfl.sync."):
+        model: Operation | None = partial(_shfl, name.split(".")[3], bool(call.type.members))
+    else:
+        model = _MODELS.get(name)
+    if model is None:
+        return None
+
+    def shuffle(batch: Batch, *operands: Array) -> Value:
+        batch.require_whole_waves(f"the cross-lane operation `{name}`")
+        lane = np.arange(batch.threads).reshape(1, 1, -1) % batch.wave_size
+        return model(batch, lane, *operands)
+
+    return shuffle
+
+
+def _fetch(batch: Batch, value: Array, source: Array) -> Array:
+    """Each lane gets the value of the lane that it names."""
+    source = batch.by_wave(source.astype(np.intp) % batch.wave_size)
+    return by_thread(np.take_along_axis(batch.by_wave(value), source, axis=3))
+
+
+def _shfl(
+    mode: str,
+    tells_validity: bool,
+    batch: Batch,
+    lane: Array,
+    members: Array,
+    value: Array,
+    b: Array,
+    c: Array,
+) -> Value:
+    """PTX's `shfl.sync`, whose `c` packs a mask that cuts the warp into segments, and a clamp."""
+    if (batch.active & (members != 0xFFFFFFFF)).any():
+        raise Fault(
+            "not all lanes reach a cross-lane operation: a shuffle names only part of its wave",
+            "Please report this kernel.",
+        )
+    offset, clamp, segment = (x.astype(np.intp) & 31 for x in (b, c, c >> 8))
+    bound = lane & segment | clamp & ~segment
+    sources = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
+    source = sources.get(mode, lane & segment | offset & ~segment)
+    is_valid = source >= bound if mode == "up" else source <= bound
+    result = _fetch(batch, value, np.where(is_valid, source, lane))
+    return (result, is_valid) if tells_validity else result
+
+
+def _quad_permutation(lane: Array, pattern: int) -> Array:
+    return np.asarray(lane & ~3 | pattern >> 2 * (lane & 3) & 3)
+
+
+def _swizzle(batch: Batch, lane: Array, value: Array, offset: Array) -> Array:
+    pattern = offset.item()
+    if pattern >> 8 == 0x80:
+        return _fetch(batch, value, _quad_permutation(lane, pattern))
+    if pattern >= 0x8000:
+        raise unknown(f"the swizzle pattern {pattern:#x}")
+    kept, forced, flipped = (pattern >> shift & 31 for shift in (0, 5, 10))
+    return _fetch(batch, value, lane & 32 | (lane & kept | forced) ^ flipped)
+
+
+def _dpp_source(lane: Array, control: int) -> Array:
+    """Negative where a lane has none."""
+    row, column, amount = lane & ~15, lane & 15, control & 15
+    if control < 0x100:
+        return _quad_permutation(lane, control)
+    match divmod(control, 16):
+        case 0x10, _:  # row_shl
+            return np.where(column + amount < 16, lane + amount, -1)
+        case 0x11, _:  # row_shr
+            return np.where(column >= amount, lane - amount, -1)
+        case 0x12, _:  # row_ror
+            return np.asarray(row | (column - amount) & 15)
+        case 0x14, 0:  # row_mirror
+            return lane ^ 15
+        case 0x14, 1:  # row_half_mirror
+            return lane ^ 7
+        case 0x14, 2:  # row_bcast:15
+            return row - 1
+        case 0x14, 3:  # row_bcast:31
+            return np.where(lane >= 32, 31, -1)
+        case 0x15, _:  # row_share
+            return row | amount
+        case 0x16, _:  # row_xmask
+            return lane ^ amount
+    raise unknown(f"the DPP control {control:#x}")
+
+
+def _dpp(batch: Batch, lane: Array, old: Array, value: Array, *immediates: Array) -> Array:
+    control, rows, banks, zeroes_missing = (x.item() for x in immediates)
+    source = _dpp_source(lane, control)
+    moved = np.where(source >= 0, _fetch(batch, value, source), np.zeros_like(old) if zeroes_missing else old)
+    return np.where(rows >> lane // 16 & banks >> lane // 4 % 4 & 1, moved, old)
+
+
+def _permlane(
+    other_row: int, batch: Batch, lane: Array, _old: Array, value: Array, low: Array, high: Array, *_: Array
+) -> Array:
+    """The two selectors hold four bits for each lane of a row."""
+    column = np.where(lane & 8, high, low) >> 4 * (lane & 7) & 15
+    return _fetch(batch, value, (lane & ~15 ^ other_row) | column)
+
+
+def _swap(
+    width: int, batch: Batch, lane: Array, first: Array, second: Array, *_: Array
+) -> tuple[Array, Array]:
+    """The odd runs of `width` lanes in the first operand trade places with the even runs in the second."""
+    is_odd, partner = lane & width, lane ^ width
+    return (
+        np.where(is_odd, _fetch(batch, second, partner), first),
+        np.where(is_odd, second, _fetch(batch, first, partner)),
+    )
+
+
+_MODELS: dict[str, Operation] = {
+    "amdgcn.ds.bpermute": lambda batch, _, address, value: _fetch(batch, value, address >> 2),
+    "amdgcn.ds.swizzle": _swizzle,
+    "amdgcn.update.dpp": _dpp,
+    "amdgcn.permlane16": partial(_permlane, 0),
+    "amdgcn.permlanex16": partial(_permlane, 16),
+    "amdgcn.permlane16.swap": partial(_swap, 16),
+    "amdgcn.permlane32.swap": partial(_swap, 32),
+    "amdgcn.readlane": lambda batch, _, value, source: _fetch(batch, value, source),
+    "amdgcn.readfirstlane": lambda batch, lane, value: _fetch(batch, value, lane * 0),
+}
