@@ -15,7 +15,19 @@ from .arithmetic import binary, on_floats, on_signed, on_unsigned
 from .fault import unknown
 from .ir import Instruction, Type
 from .rounding import directed_add, flushed, fma
-from .values import Array, Operation, bitcast, joined, real, reinterpreted, rounded, signed, unsigned, wrapped
+from .values import (
+    Array,
+    Operation,
+    Value,
+    bitcast,
+    joined,
+    real,
+    reinterpreted,
+    rounded,
+    signed,
+    unsigned,
+    wrapped,
+)
 
 _TYPE_SUFFIXES = re.compile(r"(\.(v\d+)?([ifp]\d+|bf16))+$")
 _NVVM_MODIFIERS = re.compile(r"\.(approx|full|ftz|rn|f|d|f16x2)\b")
@@ -33,7 +45,7 @@ def _precisely(function: Operation) -> Operation:
 def _ordering_zeros(extreme: Operation, signs: Operation) -> Operation:
     """NumPy leaves it open which of -0 and +0 is the greater."""
 
-    def choose(a: Array, b: Array) -> Array:
+    def choose(a: Array, b: Array) -> Value:
         bits = f"u{a.itemsize}"
         return np.where(a == b, signs(a.view(bits), b.view(bits)).view(a.dtype), extreme(a, b))
 
@@ -106,7 +118,7 @@ def _frexp(source: Type, result: Type, x: Array) -> tuple[Array, Array]:
     return rounded(fraction, source), wrapped(exponent, result.members[1])
 
 
-def _float_class(x: Array, type: Type) -> Array:
+def _float_class(x: Array, type: Type) -> Value:
     """0 and 1 are the signalling and quiet NaNs; 2 to 9 run from -inf to +inf."""
     x = real(x, type)
     info, size = np.finfo(x.dtype), abs(x)

@@ -81,10 +81,10 @@ def operation(call: Instruction) -> Operation | None:
     name = call.opcode.removeprefix("@llvm.")
     if m := re.fullmatch(r"amdgcn\.mfma\.[fi]32\.(16|32)x\1x(\d+)\.?(f16|bf16|i8)(\.1k)?", name):
         size, depth = int(m[1]), int(m[2])
-        # The shallower forms multiply several small matrices at once.
-        return partial(_mfma, _cdna(size, depth), m[3]) if size * depth >= 256 else None
+        # The forms with a longer result multiply several small matrices at once.
+        return partial(_mfma, _cdna(size, depth), m[3]) if 64 * call.type.length == size * size else None
     if m := re.match(r"amdgcn\.wmma\.f32\.16x16x16\.(f16|bf16)\.v8f32", name):
-        return lambda batch, a, b, c: _wmma(batch, _numbers(a, m[1]), _numbers(b, m[1]), c)
+        return partial(_float_wmma, m[1])
     if name.startswith("amdgcn.wmma.i32.16x16x16.iu8.v8i32"):
         return _integer_wmma
     if m := re.fullmatch(r"nvvm\.mma\.m16n8k(8|16)\.row\.col\.(f32\.f32|bf16)", name):
@@ -118,6 +118,10 @@ def _wmma(batch: Batch, a: Array, b: Array, c: Array, saturates: bool = False) -
                 "RDNA 3 needs them equal. Wave chooses the layouts, so please report this kernel.",
             )
     return result
+
+
+def _float_wmma(format: str, batch: Batch, a: Array, b: Array, c: Array) -> Array:
+    return _wmma(batch, _numbers(a, format), _numbers(b, format), c)
 
 
 def _integer_wmma(

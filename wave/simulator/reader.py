@@ -45,7 +45,7 @@ class Reader:
 
     def __init__(self, line: str, named_types: Mapping[str, str]) -> None:
         self._line = line.strip()
-        self._tokens = [token for token in reversed(_TOKEN.findall(line)) if token]
+        self._tokens: list[str] = [token for token in reversed(_TOKEN.findall(line)) if token]
         self._named_types = named_types
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import Location
@@ -44,7 +45,8 @@ class Block(NamedTuple):
     default: Edge
 
 
-class Routine(NamedTuple):
+@dataclass(frozen=True)
+class Routine:
     entry: str
     blocks: dict[str, Block]
     order: list[str | Loop]

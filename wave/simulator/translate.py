@@ -20,7 +20,7 @@ class Translator:
         self,
         function: Function,
         addresses: Mapping[str | Instruction, Array],
-        callee: Callable[[str], Routine | None],
+        callee: Callable[[str], Operation | None],
     ) -> None:
         """`addresses` has the module's variables by name, and its allocas."""
         self._blocks, self._addresses, self._callee = function.blocks, addresses, callee
