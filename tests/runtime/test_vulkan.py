@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,6 +185,30 @@ def test_the_spirv_is_valid(target, element, tmp_path):
 def test_threads_share_an_executable(executable):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda count: check(executable, torch.float32, count), range(1, 2000, 10)))
+
+
+def wait_until_idle():
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.1)
+        if time.process_time() - before < 0.01:
+            return
+    pytest.fail("a thread keeps spinning")
+
+
+def test_an_idle_device_takes_no_processor_time_and_runs_again(executable):
+    for _ in range(2):
+        check(executable, torch.float32)
+        wait_until_idle()
+
+
+def test_a_failed_launch_leaves_no_buffer_to_outlive_the_device(executable):
+    too_few = [Binding("x", torch.zeros(4, dtype=torch.int8), False)]
+    with pytest.raises(ValueError) as failure:
+        executable.run(too_few, 1, ())
+    wait_until_idle()
+    del failure
+    check(executable, torch.float32)
 
 
 def test_a_binding_beyond_the_devices_range_is_refused(executable, monkeypatch):

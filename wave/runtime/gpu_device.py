@@ -33,15 +33,18 @@ def claim_drivers() -> None:
         )
 
 
+def keep_forever(owner: object) -> None:
+    """For what owns a device. At exit, Python might free it before a buffer of its, which is a crash;
+    in a forked child, freeing it would wait for threads that are not there."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    iree()._binding.disable_leak_checker()
+
+
 class Device:
     def __init__(self, hal: Any) -> None:
         self.hal = hal
         self.instance = iree().VmInstance()
         self.hal_module = iree().create_hal_module(self.instance, hal)
-        # Never freed. At exit, Python might free it before a buffer or a module of its, which is a crash;
-        # in a forked child, freeing it would wait for threads that are not there.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        iree()._binding.disable_leak_checker()
 
 
 class LoadedModule:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
@@ -15,52 +16,100 @@ from ..targets.gpu import GpuTarget
 from ..targets.vulkan import vulkan_device
 from .compiler import compile_module
 from .executable import Binding
-from .gpu_device import Device, LoadedModule, claim_drivers, iree
+from .gpu_device import Device, LoadedModule, claim_drivers, iree, keep_forever
 
 _WORD_BYTES = 4
 """Vulkan's buffers are copied and bound in whole words."""
 
-_opening = threading.Lock()
+_IDLE_SECONDS = 0.05
+"""Two of IREE's threads spin for as long as a lavapipe device is open, so an idle one is closed."""
 
 
 class VulkanExecutable:
     def __init__(self, mlir: str, target: GpuTarget) -> None:
-        claim_drivers()
-        binary = compile_module(mlir, target, "--iree-scheduling-optimize-bindings=false")
-        with _opening:
-            self._device = _open()
-        self._module = LoadedModule(binary, self._device)
+        self.binary = compile_module(mlir, target, "--iree-scheduling-optimize-bindings=false")
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         claim_drivers()
         _check_limits(bindings)
-        views = [self._upload(binding.data) for binding in bindings]
-        self._module.call(views, workgroups, words)
-        for binding, view in zip(bindings, views):
-            if binding.is_written:
-                self._download(view, binding.data)
+        _queue.run(self, bindings, workgroups, words)
 
-    def _upload(self, data: torch.Tensor) -> Any:
-        api, hal = iree(), self._device.hal
-        array = data.numpy()
-        if padding := -array.size % _WORD_BYTES:
-            array = numpy.pad(array, (0, padding))
-        return hal.allocator.allocate_buffer_copy(
-            api.MemoryType.DEVICE_LOCAL, api.BufferUsage.DEFAULT, hal, array, api.HalElementType.INT_8
-        )
 
-    def _download(self, view: Any, data: torch.Tensor) -> None:
-        api, hal = iree(), self._device.hal
-        # The host may not be able to map the device's own memory.
-        staging = hal.allocator.allocate_buffer(
-            api.MemoryType.HOST_LOCAL | api.MemoryType.DEVICE_VISIBLE,
-            api.BufferUsage.TRANSFER | api.BufferUsage.MAPPING_SCOPED,
-            view.byte_length,
-        )
-        copied = hal.create_semaphore(0)
-        hal.queue_copy(view.get_buffer(), staging, [], [(copied, 1)])
-        copied.wait(1)
-        data.numpy()[:] = staging.map().asarray([data.numel()], numpy.dtype(numpy.int8))
+class _Queue:
+    """Takes launches one at a time, and opens the device when one needs it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._device: Device | None = None
+        self._modules: WeakKeyDictionary[VulkanExecutable, LoadedModule] = WeakKeyDictionary()
+        self._closing: threading.Timer | None = None
+
+    def run(
+        self, executable: VulkanExecutable, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]
+    ) -> None:
+        with self._lock:
+            if self._device is None:
+                self._device = _open()
+                keep_forever(self)
+            try:
+                if executable not in self._modules:
+                    self._modules[executable] = LoadedModule(executable.binary, self._device)
+                _launch(self._device.hal, self._modules[executable], bindings, workgroups, words)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # Their buffers must not outlive the device.
+                raise
+            finally:
+                if vulkan_device().is_lavapipe:
+                    self._close_later()
+
+    def _close_later(self) -> None:
+        if self._closing is not None:
+            self._closing.cancel()
+        self._closing = threading.Timer(_IDLE_SECONDS, self._close)
+        self._closing.daemon = False  # so that Python does not exit in the middle of it
+        self._closing.start()
+
+    def _close(self) -> None:
+        with self._lock:
+            if threading.current_thread() is self._closing:  # Otherwise a launch came in the meantime.
+                self._modules.clear()
+                self._device = None
+
+
+_queue = _Queue()
+
+
+def _launch(
+    hal: Any, module: LoadedModule, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]
+) -> None:
+    views = [_upload(hal, binding.data) for binding in bindings]
+    module.call(views, workgroups, words)
+    for binding, view in zip(bindings, views):
+        if binding.is_written:
+            _download(hal, view, binding.data)
+
+
+def _upload(hal: Any, data: torch.Tensor) -> Any:
+    api, array = iree(), data.numpy()
+    if padding := -array.size % _WORD_BYTES:
+        array = numpy.pad(array, (0, padding))
+    return hal.allocator.allocate_buffer_copy(
+        api.MemoryType.DEVICE_LOCAL, api.BufferUsage.DEFAULT, hal, array, api.HalElementType.INT_8
+    )
+
+
+def _download(hal: Any, view: Any, data: torch.Tensor) -> None:
+    api = iree()
+    # The host may not be able to map the device's own memory.
+    staging = hal.allocator.allocate_buffer(
+        api.MemoryType.HOST_LOCAL | api.MemoryType.DEVICE_VISIBLE,
+        api.BufferUsage.TRANSFER | api.BufferUsage.MAPPING_SCOPED,
+        view.byte_length,
+    )
+    copied = hal.create_semaphore(0)
+    hal.queue_copy(view.get_buffer(), staging, [], [(copied, 1)])
+    copied.wait(1)
+    data.numpy()[:] = staging.map().asarray([data.numel()], numpy.dtype(numpy.int8))
 
 
 def _check_limits(bindings: Sequence[Binding]) -> None:
@@ -81,7 +130,6 @@ def _check_limits(bindings: Sequence[Binding]) -> None:
             )
 
 
-@cache
 def _open() -> Device:
     chosen = vulkan_device()
     try:
