@@ -1,44 +1,36 @@
 """Wraps a kernel's body as an IREE module for the CPU.
 
 IREE dispatches `@kernel` once, on the calling thread, with the workspace, which holds the tensors'
-addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws workgroups from a counter until none
-is left, so a slow core or a light tile leaves nobody idle.
+addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws
+workgroups from a counter until none is left, so a slow core or a light tile leaves nobody idle.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import DType, i64
-from ..ir.launch import HEADER_BYTES, Interface, Source
+from ..ir.launch import Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
-from ..targets.target import Target
-from . import cpu_memory
+from ..ops.registers import Prefetch
+from ..targets.cpu import CpuTarget
+from . import cpu_memory, elementwise
 from .emit import Access, Emitter
 from .mlir import Value, Writer, quoted
+from .module import module_text
 
 _WORDS = "memref<?xi64>"
 _TEAM_ARGUMENTS = "!llvm.ptr, !llvm.ptr, i32, i32, i64"
 _PRIVATE = 'no_inline, sym_visibility = "private"'
 _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
-# IREE writes in place only to a result that is tied to its operand and then returned.
-_MAIN = (
-    "func.func @main(%workspace: tensor<?xi8>) -> tensor<?xi8> {",
-    "  %zero = arith.constant 0 : index",
-    "  %size = tensor.dim %workspace, %zero : tensor<?xi8>",
-    "  %done = flow.dispatch @wave::@kernel(%workspace) : (tensor<?xi8>{%size}) -> %workspace{%size}",
-    "  return %done : tensor<?xi8>",
-    "}",
-)
-
 
 class _Environment:
     def __init__(self, out: Writer, interface: Interface) -> None:
         self.out = out
-        self.slots = {source: slot for slot, (source, _) in enumerate(interface.parameters)}
+        self.slots = interface.slots()
         self.ids: dict[type[Op], Value] = {}
         self.bases = {buffer: out.name() for buffer in interface.bindings}
         for buffer, base in self.bases.items():
@@ -51,14 +43,17 @@ class _Environment:
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         cpu_memory.store(self.out, self._base(buffer), access, value)
 
-    def prefetch(self, buffer: Buffer, offset: Value) -> None:
-        cpu_memory.prefetch(self.out, self._base(buffer), buffer.dtype, offset)
+    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
+        return elementwise.lower(self.out, function, operands)
 
-    def input(self, op: Op) -> Value:
+    def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, Prefetch):
+            cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
+            return None
         return self.parameter(op.source, op.dtype) if isinstance(op, Parameter) else self.ids[type(op)]
 
     def parameter(self, source: Source, dtype: DType) -> Value:
-        offset = self.out.constant((HEADER_BYTES + 8 * self.slots[source]) // dtype.itemsize, i64)
+        offset = self.out.constant(self.slots[source] // dtype.itemsize, i64)
         return cpu_memory.load(self.out, "%workspace", Access(dtype, 1, offset, 1, None))
 
     def draw(self, counter: int) -> Value:
@@ -72,27 +67,15 @@ class _Environment:
         return "%workspace" if buffer.is_scratch else self.bases[buffer]
 
 
-def emit_module(program: Program, interface: Interface, target: Target) -> str:
-    worker, aliases = _worker(program, interface, target)
-    lines = [
-        *aliases,
-        f"// {quoted(program.name)}",
-        "stream.executable private @wave {",
-        "  stream.executable.export public @kernel workgroups() -> (index, index, index) {",
-        "    %one = arith.constant 1 : index",
-        "    stream.return %one, %one, %one : index, index, index",
-        "  }",
-        "  builtin.module {",
-        *(f"    {line}" for line in (*worker, *_start_team(target), *_entry(interface))),
-        "  }",
-        "}",
-        *_MAIN,
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _worker(program: Program, interface: Interface, target: Target) -> tuple[list[str], list[str]]:
+def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
     out = Writer()
+    functions = [*_worker(out, program, interface, target), *_start_team(target), *_entry(interface)]
+    return module_text(
+        program.name, {"%binding": "the workspace"}, out, functions, ["%binding"], ["%binding"]
+    )
+
+
+def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
     environment = _Environment(out, interface)
     with _flushing_subnormals(out, target):
         count = environment.parameter(Source("workgroups"), i64)
@@ -107,12 +90,11 @@ def _worker(program: Program, interface: Interface, target: Target) -> tuple[lis
             out.line("scf.yield")
         out.line("}")
     head = f"llvm.func internal @worker(%workspace: !llvm.ptr) attributes {{{_PRIVATE}}} {{"
-    lines = [head, *(f"  {line}" for line in (*out.body(), "llvm.return")), "}"]
-    return lines, out.location_aliases()
+    return [head, *(f"  {line}" for line in (*out.body(), "llvm.return")), "}"]
 
 
 @contextmanager
-def _flushing_subnormals(out: Writer, target: Target) -> Iterator[None]:
+def _flushing_subnormals(out: Writer, target: CpuTarget) -> Iterator[None]:
     """IREE does this for the calling thread. The team's threads must compute the same numbers."""
     mode = target.assembly
 
@@ -126,7 +108,7 @@ def _flushing_subnormals(out: Writer, target: Target) -> Iterator[None]:
     out.line(assembly(mode.write_float_mode, "r,~{memory}", saved.name, "(i64) -> ()"))
 
 
-def _start_team(target: Target) -> list[str]:
+def _start_team(target: CpuTarget) -> list[str]:
     """Calls its last argument on the others. It is assembly because IREE rejects an indirect call."""
     arguments = ", ".join(f"%argument{i}: {type}" for i, type in enumerate(_TEAM_ARGUMENTS.split(", ")))
     naked, jump = f'{_PRIVATE}, passthrough = ["naked"]', quoted(target.assembly.jump_to_fifth_argument)
@@ -139,7 +121,6 @@ def _start_team(target: Target) -> list[str]:
 
 
 def _entry(interface: Interface) -> list[str]:
-    sources = [source for source, _ in interface.parameters]
     body = [
         "%zero = arith.constant 0 : index",
         f"%length = arith.constant {_UNBOUNDED} : index",
@@ -150,7 +131,7 @@ def _entry(interface: Interface) -> list[str]:
     ]
     for kind in ("team", "workers"):
         body += [
-            f"%{kind}_at = arith.constant {HEADER_BYTES // 8 + sources.index(Source(kind))} : index",
+            f"%{kind}_at = arith.constant {interface.slots()[Source(kind)] // 8} : index",
             f"%{kind} = memref.load %words[%{kind}_at] : {_WORDS}",
         ]
     body += [

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..ir.dtypes import DType, i1, i8, i64
+from ..ir.dtypes import DType, i1, i64
 from . import elementwise
 from .emit import Access
-from .mlir import ELEMENT_TYPES, Value, Writer, type_of
+from .mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
 
 
 def load(out: Writer, base: str, access: Access) -> Value:
-    dtype, width = _stored(access.dtype), access.width
+    dtype, width = stored_dtype(access.dtype), access.width
     vector, alignment = type_of(dtype, width), dtype.itemsize
     pointer, pointer_type, mask = _pointers(out, base, access)
     if mask is None:
@@ -23,7 +23,7 @@ def load(out: Writer, base: str, access: Access) -> Value:
 
 
 def store(out: Writer, base: str, access: Access, value: Value) -> None:
-    dtype = _stored(access.dtype)
+    dtype = stored_dtype(access.dtype)
     if dtype != access.dtype:
         value = elementwise.cast(out, value, dtype)
     alignment = dtype.itemsize
@@ -46,7 +46,7 @@ def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
 def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
     """A pointer to one element, or a vector of pointers."""
     name, types = out.name(), f"(!llvm.ptr, {offset.type}) -> {_pointer_type(offset.width)}"
-    out.line(f"{name} = llvm.getelementptr {base}[{offset}] : {types}, {ELEMENT_TYPES[_stored(dtype)]}")
+    out.line(f"{name} = llvm.getelementptr {base}[{offset}] : {types}, {ELEMENT_TYPES[stored_dtype(dtype)]}")
     return name
 
 
@@ -62,8 +62,3 @@ def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value |
 
 def _pointer_type(width: int) -> str:
     return "!llvm.ptr" if width == 1 else f"vector<{width}x!llvm.ptr>"
-
-
-def _stored(dtype: DType) -> DType:
-    """PyTorch keeps a bool in a byte."""
-    return i8 if dtype == i1 else dtype

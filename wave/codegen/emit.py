@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ..ir.core import Block, Buffer, Op
-from ..ir.dtypes import DType, i32, i64
+from ..ir.dtypes import DType, i64
 from ..ops.elementwise import Broadcast, Cast, Elementwise
 from ..ops.leaves import Constant, Index
 from ..ops.loop import GetResult, Reduction
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
-from ..ops.registers import Below, Prefetch
 from . import elementwise
 from .mlir import Value, Writer
 
@@ -32,10 +31,10 @@ class Environment(Protocol):
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
 
-    def prefetch(self, buffer: Buffer, offset: Value) -> None: ...
+    def elementwise(self, function: str, operands: Sequence[Value]) -> Value: ...
 
-    def input(self, op: Op) -> Value:
-        """The value of a parameter, or of an id within the grid."""
+    def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        """A parameter, an id within the grid, or an op that only this kind of target has."""
 
 
 class Emitter:
@@ -51,16 +50,16 @@ class Emitter:
                 self._loop(op)
             elif isinstance(op, GetResult):
                 self.values[op] = self.results[op.operands[0]][op.res_idx]
-            elif op.has_effect:
-                self._effect(op, [self.values[operand] for operand in op.operands])
-            else:
-                self.values[op] = self._value(op, [self.values[operand] for operand in op.operands])
+            elif isinstance(op, StorePiece):
+                self._store(op)
+            elif value := self._value(op, [self.values[operand] for operand in op.operands]):
+                self.values[op] = value
 
-    def _value(self, op: Op, operands: Sequence[Value]) -> Value:
+    def _value(self, op: Op, operands: Sequence[Value]) -> Value | None:
         out, width = self.out, op.type.layout.width
         match op:
             case Elementwise():
-                return elementwise.lower(out, op.function, operands)
+                return self.environment.elementwise(op.function, operands)
             case Constant():
                 return out.constant(op.value, op.dtype)
             case Broadcast(operands=(Constant(value=value),)):
@@ -80,27 +79,13 @@ class Emitter:
                 return elementwise.reduce_lanes(out, op.function, operands[0])
             case Index():
                 return out.positions(op.dtype, width)
-            case Below():
-                # A limit can be far outside 32 bits on either side, but the positions are not.
-                limit = elementwise.lower(out, "maximum", [operands[0], out.constant(0, i64)])
-                limit = elementwise.lower(out, "minimum", [limit, out.constant(width, i64)])
-                limits = out.splat(elementwise.cast(out, limit, i32), width)
-                return elementwise.lower(out, "lt", [out.positions(i32, width), limits])
-        return self.environment.input(op)
+        return self.environment.special(op, operands)
 
-    def _effect(self, op: Op, operands: Sequence[Value]) -> None:
-        if isinstance(op, Prefetch):
-            self.environment.prefetch(op.buffer, operands[0])
-            return
-        assert isinstance(op, StorePiece)
-        value, guard = operands[3:]
-        access = self._access(op, op.buffer, value.width)
-        if isinstance(op.operands[4], Constant):
-            self.environment.store(op.buffer, access, value)
-            return
-        with self.out.region(f"scf.if {guard} {{"):
-            self.environment.store(op.buffer, access, value)
-        self.out.line("}")
+    def _store(self, op: StorePiece) -> None:
+        value, guard = op.operands[3:]
+        access = self._access(op, op.buffer, value.type.layout.width)
+        with self.out.only_if(None if isinstance(guard, Constant) else self.values[guard]):
+            self.environment.store(op.buffer, access, self.values[value])
 
     def _access(self, op: Op, buffer: Buffer, width: int) -> Access:
         offset, stride, mask = op.operands[:3]

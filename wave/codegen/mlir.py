@@ -7,7 +7,7 @@ import on the way to `.mlir`, and no native state that a `fork` or a second thre
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +26,11 @@ ELEMENT_TYPES: dict[DType, str] = {
 def type_of(dtype: DType, width: int) -> str:
     element = ELEMENT_TYPES[dtype]
     return element if width == 1 else f"vector<{width}x{element}>"
+
+
+def stored_dtype(dtype: DType) -> DType:
+    """PyTorch keeps a bool in a byte."""
+    return i8 if dtype == i1 else dtype
 
 
 def quoted(text: str) -> str:
@@ -88,6 +93,16 @@ class Writer:
         yield
         self._indent = outer
 
+    @contextmanager
+    def only_if(self, condition: Value | None) -> Iterator[None]:
+        """None is always."""
+        if condition is None:
+            yield
+            return
+        with self.region(f"scf.if {condition} {{"):
+            yield
+        self.line("}")
+
     def constant(self, value: Number, dtype: DType, width: int = 1) -> Value:
         literal = _literal(value, dtype)
         key = literal, dtype, width
@@ -99,6 +114,28 @@ class Writer:
 
     def splat(self, x: Value, width: int) -> Value:
         return self.op(f"vector.broadcast {x} : {x.type} to {type_of(x.dtype, width)}", x.dtype, width)
+
+    def element(self, x: Value, position: int) -> Value:
+        if x.width == 1:
+            return x
+        return self.op(f"vector.extract {x}[{position}] : {type_of(x.dtype, 1)} from {x.type}", x.dtype, 1)
+
+    def vector_of(self, elements: Sequence[Value]) -> Value:
+        dtype, width = elements[0].dtype, len(elements)
+        if width == 1:
+            return elements[0]
+        return self.op(
+            f"vector.from_elements {', '.join(map(str, elements))} : {type_of(dtype, width)}", dtype, width
+        )
+
+    def each_element(self, function: Callable[[Value], Value], x: Value) -> Value:
+        return self.vector_of([function(self.element(x, i)) for i in range(x.width)])
+
+    def reinterpret(self, x: Value, dtype: DType) -> Value:
+        """The same bits as another dtype of their size."""
+        if ELEMENT_TYPES[x.dtype] == ELEMENT_TYPES[dtype]:
+            return Value(x.name, dtype, x.width)
+        return self.op(f"arith.bitcast {x} : {x.type} to {type_of(dtype, x.width)}", dtype, x.width)
 
     def positions(self, dtype: DType, width: int) -> Value:
         """The vector 0, 1, 2, ..."""

@@ -9,44 +9,36 @@ and GetResults all consult: N iter_args take N expansions, and results cannot be
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 
 from ..ir.builder import Builder
-from ..ir.core import NO_VALUE, Block, Op, Program, Type
-from ..ir.dtypes import DType, i1
-from ..ir.layout import Digit, Dim, Layout, Owner, Piece
+from ..ir.core import NO_VALUE, Block, Op, Program
+from ..ir.layout import Dim, Layout, Owner, Piece
 from ..ops.elementwise import Broadcast, Cast, Elementwise, elementwise
-from ..ops.integers import Int, as_int, as_op, least
-from ..ops.leaves import Index, constant, constant_value
+from ..ops.integers import Int, as_int
+from ..ops.leaves import Index, constant_value
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
 from ..ops.mma import Mma
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from ..ops.registers import Below, Load, Relayout, Store
+from ..ops.threads import Exchange
+from .addresses import ELEMENTS, Address, Addresses, Coordinates, piece_type
+from .matrix import matrix_pieces
 
-Coordinates = Mapping[Dim, int]
 Slots = dict[tuple[int, Piece], int]
 
-ELEMENTS = "element"
-"""The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
 
-
-def expand(program: Program) -> Program:
-    expansion = Expansion(program)
+def expand(program: Program, threads: int = 1) -> Program:
+    expansion = Expansion(program, threads)
     expansion.block(program.body)
     return Program(program.name, expansion.builder.finish())
 
 
-@cache
-def piece_type(dtype: DType, width: int) -> Type:
-    digits = {ELEMENTS: [Digit(Owner.ELEMENT, width)]} if width > 1 else {}
-    return Type.laid_out(Layout.of(digits), dtype)
-
-
 class Expansion:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, threads: int = 1) -> None:
         self.builder = Builder(program.written())
+        self.addresses = Addresses(self.builder, threads)
         self.pieces: dict[tuple[Op, Piece], Op] = {}
         self.loops: dict[Op, tuple[Op, Slots]] = {}
 
@@ -59,6 +51,9 @@ class Expansion:
                 self._store(op)
             elif isinstance(op, Relayout):
                 self._transpose(op)
+            elif isinstance(op, Mma) and op.use is not None:
+                for at, result in matrix_pieces(self.builder, op, op.use, self._at):
+                    self.pieces[op, tuple(at[dim] for dim in op.dims)] = result
             else:
                 for piece in op.type.layout.pieces():
                     self.pieces[op, piece] = self._piece(op, piece, dict(zip(op.dims, piece)))
@@ -113,12 +108,9 @@ class Expansion:
                 offset, stride, mask, _ = self._address(layout, op.operands, at, clamp=True)
                 return add(LoadPiece(type, (offset, stride, mask), op.buffer))
             case Below():
-                return self._below(self._int(*op.operands) - _start(layout, op.dims[0], at), width)
-            case Index():
-                first = add(constant(_start(layout, op.dims[0], at), op.dtype))
-                if width == 1:
-                    return first
-                return add(elementwise("add", add(Index(type, ())), add(Broadcast(type, (first,)))))
+                return self.addresses.below(layout, op.dims[0], at, self._int(*op.operands))
+            case Index(dims=(dim,)):
+                return self.addresses.positions(layout, dim, self.addresses.start(layout, dim, at), op.dtype)
         assert not op.dims, f"{op.__class__.__name__} cannot be expanded"
         return add(op.replace(operands=tuple(self.pieces[x, ()] for x in op.operands)))
 
@@ -131,23 +123,29 @@ class Expansion:
         return total
 
     def _reduce(self, op: Reduce, at: Coordinates) -> Op:
-        """Pairwise, which keeps the chain of dependent instructions short."""
-        (x,) = op.operands
+        """Over copies, pairwise to keep the chain short; then over elements; then over lanes."""
+        add, (x,) = self.builder.add, op.operands
         parts = [self._at(x, inner) for inner in _along(x, op.contracted, at)]
         while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2])
-            parts = [self.builder.add(elementwise(op.function, *pair)) for pair in pairs] + parts[
-                len(parts) // 2 * 2 :
-            ]
-        if x.type.layout.vector_dim not in op.contracted:
-            return parts[0]
-        return self.builder.add(Reduce(piece_type(op.dtype, 1), (parts[0],), (ELEMENTS,), op.function))
+            odd_one = parts[len(parts) // 2 * 2 :]
+            parts = [add(elementwise(op.function, *pair)) for pair in zip(parts[::2], parts[1::2])] + odd_one
+        (total,) = parts
+        if x.type.layout.vector_dim in op.contracted:
+            total = add(Reduce(piece_type(op.dtype, 1), (total,), (ELEMENTS,), op.function))
+        for owner, radix, stride in (digit for dim in op.contracted for digit in x.type.layout.along(dim)):
+            # A butterfly: every lane ends with the same bits.
+            for level in range(radix.bit_length() - 1 if owner == Owner.LANE else 0):
+                total = add(
+                    elementwise(op.function, total, add(Exchange(total.type, (total,), stride << level)))
+                )
+        return total
 
     def _store(self, op: Store) -> None:
         (value, condition, *address), width = op.operands, op.layout.width
         for piece in op.layout.pieces():
             at = dict(zip(op.layout.dims, piece))
             offset, stride, mask, guard = self._address(op.layout, address, at, clamp=False)
+            guard = self.builder.add(elementwise("and", guard, self.addresses.is_first_replica(op.layout)))
             allowed = self._at(condition, at)
             if not allowed.dims:
                 guard = self.builder.add(elementwise("and", guard, allowed))
@@ -157,36 +155,8 @@ class Expansion:
                 operands = offset, stride, mask, self._widened(value, at, width), guard
                 self.builder.add(StorePiece(NO_VALUE, operands, op.buffer))
 
-    def _address(
-        self, layout: Layout, address: Sequence[Op], at: Coordinates, clamp: bool
-    ) -> tuple[Op, Op, Op, Op]:
-        """Offset, element stride, element mask, and whether the piece's row is inside its limits.
-
-        With `clamp`, a row past its limit is the last row again, so that loading it needs no branch.
-        """
-        builder, rank = self.builder, len(layout.dims)
-        base, *rest = map(self._int, address)
-        mask = guard = builder.add(constant(True, i1))
-        displacement: Int = 0
-        element_stride: Int = 1
-        for dim, stride, limit in zip(layout.dims, rest[:rank], rest[rank:]):
-            start: Int = _start(layout, dim, at)
-            if dim == layout.vector_dim:
-                element_stride = stride
-                if not (isinstance(limit, int) and limit >= start + layout.width):  # type: ignore[operator]
-                    mask = self._below(limit - start, layout.width)
-            elif clamp and start != 0:
-                start = least(start, limit - 1)
-            elif start != 0:
-                guard = builder.add(elementwise("and", guard, self._below(limit - start, 1)))
-            displacement = displacement + start * stride
-        return as_op(builder, base + displacement), as_op(builder, element_stride), mask, guard
-
-    def _below(self, limit: Int, width: int) -> Op:
-        bound = as_op(self.builder, limit)
-        if width == 1:
-            return self.builder.add(elementwise("lt", as_op(self.builder, 0), bound))
-        return self.builder.add(Below(piece_type(i1, width), (bound,)))
+    def _address(self, layout: Layout, operands: Sequence[Op], at: Coordinates, clamp: bool) -> Address:
+        return self.addresses.of(layout, [self._int(operand) for operand in operands], at, clamp)
 
     def _transpose(self, op: Relayout) -> None:
         """Square by square: swap the off-diagonal halves, then the quarters within them, and so on."""
@@ -215,10 +185,6 @@ class Expansion:
 
     def _int(self, value: Op) -> Int:
         return as_int(self.builder, self.pieces[value, ()])
-
-
-def _start(layout: Layout, dim: Dim, at: Coordinates) -> int:
-    return layout.position(dim, {Owner.COPY: at[dim]})
 
 
 def _along(value: Op, dims: Sequence[Dim], at: Coordinates) -> Iterator[Coordinates]:

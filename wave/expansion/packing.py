@@ -16,22 +16,22 @@ from ..ops.elementwise import cast
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
-from ..schedule.plan import Plan
-from ..schedule.register_tiles import contraction_tile
+from ..schedule.cpu.plan import CpuPlan
+from ..schedule.cpu.register_tiles import contraction_tile
 from ..schedule.workload import sites
-from .trees import fits_cache, inlined, instructions, is_kept, is_strided
+from .trees import inlined, instructions, is_kept, is_strided
 
 _USES_THAT_REPAY_A_COPY = 3
 _USES_THAT_REPAY_A_TRANSPOSE = 8
 _CHEAP = 4
 
 
-def pack_operands(program: Program, plan: Plan) -> Program:
+def pack_operands(program: Program, plan: CpuPlan) -> Program:
     return _Pack(program, plan).run()
 
 
 class _Pack(Rewriter):
-    def __init__(self, program: Program, plan: Plan) -> None:
+    def __init__(self, program: Program, plan: CpuPlan) -> None:
         super().__init__(program)
         self.plan = plan
         self.sites = {site.op: site for site in sites(program.body)}
@@ -46,7 +46,7 @@ class _Pack(Rewriter):
     def _staged(self, op: Mma, old: Op, operand: Op) -> Op:
         plan, site = self.plan, self.sites[op]
         extents = plan.extents(site.steps)
-        if is_kept(plan, operand) or not fits_cache(plan, operand, extents):
+        if is_kept(plan, operand) or not plan.fits_cache(operand, extents):
             return operand
         tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
         values = inlined(plan, operand)

@@ -13,44 +13,20 @@ from ..ir.core import Argument, Block, Op, Program
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import POINTWISE, pointwise_cost
-from ..ops.loop import GetResult, Reduction, add_loop
+from ..ops.loop import GetResult, Reduction
 from ..ops.memory import Read, Stage, Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
-from ..schedule.plan import Plan
-from ..schedule.register_tiles import contraction_tile
-from .trees import fits_cache, is_kept, is_strided, scratch_slots, tree
+from ..schedule.cpu.plan import CpuPlan
+from ..schedule.cpu.register_tiles import contraction_tile
+from .slots import scratch_slots
+from .trees import is_strided
 
 _CHEAPER_THAN_A_ROUND_TRIP = 4
 
 
-def stage_values(program: Program, plan: Plan) -> Program:
-    program = _ProtectSlots(program, plan).run()
+def stage_values(program: Program, plan: CpuPlan) -> Program:
     return _InsertStages(program, _Placement(program, plan).staged).run()
-
-
-class _ProtectSlots(Rewriter):
-    """Slots are updated in place, in turn. A yield that needs an overwritten one is computed first."""
-
-    def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program)
-        self.plan = plan
-
-    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if not isinstance(op, Reduction):
-            return super().rewrite(op, operands)
-
-        def body(position: Op, *iter_args: Op) -> list[Op]:
-            yields = self.copy_block(op.body, position, *iter_args)
-            overwritten: set[Op] = set()
-            for slot in scratch_slots(self.plan, op):
-                value = yields[slot]
-                if overwritten.intersection(tree([value], lambda v: is_kept(self.plan, v))):
-                    yields[slot] = self.builder.add(Stage(value.type, (value,)))
-                overwritten.add(iter_args[slot])
-            return yields
-
-        return add_loop(self.builder, operands[:2], op.step, operands[2:], body, op.body.dim)
 
 
 @dataclass(eq=False)
@@ -75,7 +51,7 @@ class _Use(NamedTuple):
 class _Placement:
     """Walks backwards, so that all of a value's uses are known when its turn comes."""
 
-    def __init__(self, program: Program, plan: Plan) -> None:
+    def __init__(self, program: Program, plan: CpuPlan) -> None:
         self.plan, self.written = plan, program.written()
         self.staged: dict[Op, bool] = {}
         """For each value to stage, whether it is deferred."""
@@ -148,7 +124,7 @@ class _Placement:
     def _is_worth_keeping(self, op: Op, uses: set[_Use], block: Block, extents: dict[Dim, int]) -> bool:
         if isinstance(op, Read) and op.buffer in self.written:
             return True  # the value is what the memory held here, not where it is used
-        if not fits_cache(self.plan, op, extents):
+        if not self.plan.fits_cache(op, extents):
             return False
         repeated = len(uses) > 1 or any(
             use.space != self._looped(op.dims) or use.nest.block is not block for use in uses

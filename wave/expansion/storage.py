@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type, without
-from ..ir.dtypes import i64
-from ..ir.launch import CACHE_LINE, Scratch, round_up, scratch_bytes, scratch_extents
-from ..ir.layout import Dim, Layout
+from ..ir.dtypes import DType, i1, i64
+from ..ir.launch import ALIGNMENT, CACHE_LINE, Scratch, round_up, scratch_bytes, scratch_extents
+from ..ir.layout import Digit, Dim, Layout, Owner
 from ..ops.elementwise import Broadcast
 from ..ops.integers import Int, as_int, as_op
-from ..ops.leaves import WorkerId, parameter, size
+from ..ops.leaves import WorkerId, constant, parameter, size
+from ..ops.memory import Stage
 from ..ops.registers import Load, Prefetch, Relayout, Store
 from ..schedule.plan import Plan
-from ..schedule.register_tiles import MOST_VECTORS, power_of_two_above, resident_size
-from .sweep import Spans, Tile
+from .sweep import Span, Spans, Tile, View
+
+_VECTORS_OF_PADDING = 8  # in a row whose length comes with the call: the most that a register tile has
 
 
 @dataclass(frozen=True)
 class Storage:
     buffer: Buffer
     base: Int
-    """The offset of the first element of the wave's tile."""
+    """The offset of the first element of the current tile."""
     strides: Mapping[Dim, Int]
     unit_dim: Dim | None
+    room: Mapping[Dim, int] = field(default_factory=dict)
+    """Along each of these, scratch has room for a multiple of this many positions."""
     panel_strides: Mapping[Dim, Int] = field(default_factory=dict)
     """For a dimension packed in strips: the stride by which a strip's first position counts."""
 
@@ -35,65 +39,112 @@ class Storage:
         # Outer loops come first in `spans`, so their part of the sum is hoisted.
         return sum((span.offset * strides[dim] for dim, span in spans.items() if dim in strides), self.base)
 
+    def limit(self, dim: Dim, span: Span) -> Int:
+        """Where there is room for the whole register tile, its padding may come and go unmasked."""
+        room = self.room.get(dim)
+        fits = room and (
+            room % span.size == 0 or (isinstance(span.offset, int) and span.offset + span.size <= room)
+        )
+        return span.size if fits else span.limit
+
+
+def scratch_shape(
+    plan: Plan, type: Type, steps: Mapping[Dim, int], along: Dim | None, panel: int | None = None
+) -> tuple[dict[Dim, int | Dim], int]:
+    """The length of each dimension, outermost first, and the padding between rows."""
+    capacities = {dim: plan.capacity(dim, steps) for dim in type.dims}
+    outer = sorted(without(type.dims, (along or "",)), key=lambda dim: capacities[dim] or math.inf)
+    lengths: dict[Dim, int | Dim] = {}
+    for dim in filter(None, (*outer, along)):
+        capacity = capacities[dim]
+        if capacity is None:
+            lengths[dim] = dim
+        else:
+            lengths[dim] = (
+                round_up(capacity, panel)
+                if panel and dim == along
+                else plan.scratch_length(dim, capacity, dim == along)
+            )
+    row = lengths.get(along or "")
+    return lengths, plan.row_padding(row, type) if isinstance(row, int) and outer and not panel else 0
+
+
+def staged_bytes(plan: Plan, stage: Stage, steps: Mapping[Dim, int]) -> int | None:
+    """None if it depends on the call."""
+    scratch = _scratch(
+        plan, stage.dtype, *scratch_shape(plan, stage.type, steps, stage.along or plan.vector_dim(stage.dims))
+    )
+    return scratch.fixed_bytes()
+
+
+def _scratch(plan: Plan, dtype: DType, lengths: Mapping[Dim, int | Dim], padding: int) -> Scratch:
+    extents = list(lengths.values())
+    if padding and isinstance(extents[-1], int):
+        extents[-1] += padding
+    return Scratch(dtype, tuple(extents), _VECTORS_OF_PADDING * plan.width)
+
 
 class Memories:
     """Makes the Storage of tensors and of scratch, and the loads and stores on them."""
 
     def __init__(self, builder: Builder, plan: Plan) -> None:
         self.builder, self.plan = builder, plan
-        self.scratch: list[Scratch] = []
+        self.workspace: list[Scratch] = []
+        self.shared: dict[Buffer, int] = {}
+        """The bytes of each buffer that is on chip."""
+        self._reusable: dict[Op, Storage] = {}
 
     def size(self, dim: Dim) -> Int:
         static = self.plan.shapes.static_size(dim)
         return self._value(size(dim)) if static is None else static
 
     def tensor(self, buffer: Buffer, tiles: Mapping[Dim, Tile]) -> Storage:
+        shapes = self.plan.shapes
+        # Rounding a stride down to what it is a multiple of changes nothing, but LLVM then knows.
+        multiple = ALIGNMENT // buffer.dtype.itemsize if buffer in shapes.alignment.rows else 1
         strides = {
-            dim: self._value(parameter("stride", buffer.name, axis)) if stride is None else stride
-            for axis, (dim, stride) in enumerate(zip(buffer.dims, self.plan.shapes.strides[buffer]))
+            dim: self._value(parameter("stride", buffer.name, axis)) // multiple * multiple
+            if stride is None
+            else stride
+            for axis, (dim, stride) in enumerate(zip(buffer.dims, shapes.strides[buffer]))
         }
-        base = sum((tiles[dim].origin * stride for dim, stride in strides.items()), 0)
-        return Storage(buffer, base, strides, self.plan.shapes.unit_dim(buffer))
+        first = self._value(parameter("offset", buffer.name)) if buffer in shapes.alignment.shifted else 0
+        base = sum((tiles[dim].origin * stride for dim, stride in strides.items()), first)
+        return Storage(buffer, base, strides, shapes.unit_dim(buffer))
 
     def allocate(
-        self, type: Type, tiles: Mapping[Dim, Tile], along: Dim | None, panel: int | None = None
+        self, type: Type, steps: Mapping[Dim, int], along: Dim | None, panel: int | None = None
     ) -> Storage:
-        """Rows along the vectors are padded to whole register tiles, so they need no masks."""
-        capacities = {dim: self._capacity(dim, tiles[dim]) for dim in type.dims}
-        outer = sorted(without(type.dims, (along or "",)), key=lambda dim: tiles[dim].capacity or math.inf)
-        extents = [capacities[dim] for dim in outer]
-        if along is not None:
-            row = capacities[along]
-            extents.append(self._padded_row(row, type, panel) if isinstance(row, int) else row)
-        scratch = Scratch(type.dtype, tuple(extents), MOST_VECTORS * self.plan.width)
-        start = self._value(parameter("scratch")) + self._value(WorkerId(Type((), i64), ())) * self._value(
-            parameter("share")
-        )
-        start = start + sum(scratch_bytes(earlier, self.size) for earlier in self.scratch)
-        buffer = Buffer(f"scratch {len(self.scratch)}", type.dims, type.dtype, is_scratch=True)
-        self.scratch.append(scratch)
+        """Scratch for a whole tile, contiguous along `along`."""
+        lengths, padding = scratch_shape(self.plan, type, steps, along, panel)
+        storage = self._place(type, lengths, padding, along)
+        if panel is None or along is None:
+            return storage
+        *rows, _ = scratch_extents(_scratch(self.plan, type.dtype, lengths, 0), self.size)
+        strides = {dim: math.prod([*rows, panel][i + 1 :]) for i, dim in enumerate(lengths)}
+        return replace(storage, strides=strides, panel_strides={along: math.prod(rows)})
 
-        lengths = scratch_extents(scratch, self.size)
-        if panel is not None:
-            lengths[-1] = panel
-        dims = outer if along is None else [*outer, along]
-        strides = {dim: math.prod(lengths[i + 1 :]) for i, dim in enumerate(dims)}
-        panel_strides = {along: math.prod(lengths[:-1])} if along and panel else {}
-        return Storage(buffer, start // type.dtype.itemsize, strides, along, panel_strides)
+    def allocate_exactly(
+        self, sizes: Mapping[Dim, int], dtype: DType, reuse_for: Op | None = None
+    ) -> Storage:
+        """Scratch for one register tile."""
+        if reuse_for in self._reusable:
+            return self._reusable[reuse_for]
+        storage = self._place(Type(tuple(sizes), dtype), sizes, 0, next(reversed(list(sizes)), None))
+        if reuse_for is not None:
+            self._reusable[reuse_for] = storage
+        return storage
 
-    def load(self, storage: Storage, spans: Spans, vector_dim: Dim | None) -> Op:
-        dtype, dims = storage.buffer.dtype, storage.buffer.dims
-        wanted = self.plan.layout({dim: spans[dim].size for dim in dims}, vector_dim)
-        layout = self._memory_layout(storage, wanted)
-        address = self._address(storage, spans, layout, vector_dim)
-        value = self.builder.add(Load(Type.laid_out(layout, dtype), address, storage.buffer))
-        return (
-            value if layout == wanted else self.builder.add(Relayout(Type.laid_out(wanted, dtype), (value,)))
-        )
+    def load(self, storage: Storage, view: View) -> Op:
+        wanted = view.type(storage.buffer.dims, storage.buffer.dtype)
+        layout = self._memory_layout(storage, wanted.layout)
+        address = self._address(storage, view.spans, layout)
+        value = self.builder.add(Load(Type.laid_out(layout, wanted.dtype), address, storage.buffer))
+        return value if layout == wanted.layout else self.builder.add(Relayout(wanted, (value,)))
 
-    def store(self, storage: Storage, value: Op, mask: Op, spans: Spans, vector_dim: Dim | None) -> None:
-        dims = [dim for dim in spans if dim in (*storage.buffer.dims, *value.dims, *mask.dims)]
-        given = self.plan.layout({dim: spans[dim].size for dim in dims}, vector_dim)
+    def store(self, storage: Storage, value: Op, view: View, mask: Op | None = None) -> None:
+        present = (*storage.buffer.dims, *value.dims, *(mask.dims if mask else ()))
+        given = view.type([dim for dim in view.spans if dim in present], value.dtype).layout
         layout = self._memory_layout(storage, given)
 
         def regrouped(x: Op) -> Op:
@@ -102,41 +153,59 @@ class Memories:
             whole = self.builder.add(Broadcast(Type.laid_out(given, x.dtype), (x,)))
             return self.builder.add(Relayout(Type.laid_out(layout, x.dtype), (whole,)))
 
-        operands = (regrouped(value), regrouped(mask), *self._address(storage, spans, layout, vector_dim))
+        self.store_tile(storage, regrouped(value), layout, view.spans, mask and regrouped(mask))
+
+    def store_tile(
+        self, storage: Storage, value: Op, layout: Layout, spans: Spans, mask: Op | None = None
+    ) -> None:
+        operands = (
+            value,
+            mask or self.builder.add(constant(True, i1)),
+            *self._address(storage, spans, layout),
+        )
         self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout))
 
     def prefetch(self, storage: Storage, offset: Int, elements: int) -> None:
         for first in range(0, elements, CACHE_LINE // storage.buffer.dtype.itemsize):
             self.builder.add(Prefetch(NO_VALUE, (as_op(self.builder, offset + first),), storage.buffer))
 
+    def _place(
+        self, type: Type, lengths: Mapping[Dim, int | Dim], padding: int, along: Dim | None
+    ) -> Storage:
+        """On chip while there is room there, and otherwise in this worker's share of the workspace."""
+        scratch = _scratch(self.plan, type.dtype, lengths, padding)
+        name, fixed_bytes = f"scratch {len(self.workspace) + len(self.shared)}", scratch.fixed_bytes()
+        base: Int = 0
+        if fixed_bytes and sum(self.shared.values()) + fixed_bytes <= self.plan.on_chip_bytes:
+            buffer = Buffer(name, type.dims, type.dtype, "shared")
+            self.shared[buffer] = fixed_bytes
+        else:
+            buffer = Buffer(name, type.dims, type.dtype, "workspace")
+            worker = self._value(WorkerId(Type((), i64), ()))
+            start = self._value(parameter("scratch")) + worker * self._value(parameter("share"))
+            base = (
+                start + sum(scratch_bytes(earlier, self.size) for earlier in self.workspace)
+            ) // type.dtype.itemsize
+            self.workspace.append(scratch)
+        extents = scratch_extents(scratch, self.size)
+        strides = {dim: math.prod(extents[i + 1 :]) for i, dim in enumerate(lengths)}
+        room = {
+            dim: length if isinstance(length, int) else scratch.padding for dim, length in lengths.items()
+        }
+        return Storage(buffer, base, strides, along, room)
+
     def _memory_layout(self, storage: Storage, wanted: Layout) -> Layout:
-        """Whole vectors along the memory's own unit stride and a transpose beat a gather."""
+        """Within one thread, whole vectors along the memory's own unit stride and a transpose beat a gather."""
         unit_dim, width = storage.unit_dim, wanted.width
-        if unit_dim is None or width == 1 or wanted.extent(unit_dim) % width:
+        if unit_dim is None or width == 1 or self.plan.threads > 1 or wanted.extent(unit_dim) % width:
             return wanted
-        return self.plan.layout({dim: wanted.extent(dim) for dim in wanted.dims}, unit_dim)
+        unit = Layout.of({unit_dim: [Digit(Owner.ELEMENT, width)]})
+        return unit.tiled({dim: wanted.extent(dim) for dim in wanted.dims})
 
-    def _address(
-        self, storage: Storage, spans: Spans, layout: Layout, vector_dim: Dim | None
-    ) -> tuple[Op, ...]:
-        padded = vector_dim if storage.buffer.is_scratch and storage.unit_dim == vector_dim else None
+    def _address(self, storage: Storage, spans: Spans, layout: Layout) -> tuple[Op, ...]:
         strides = [storage.strides.get(dim, 0) for dim in layout.dims]
-        limits = [spans[dim].size if dim == padded else spans[dim].limit for dim in layout.dims]
+        limits = [storage.limit(dim, spans[dim]) for dim in layout.dims]
         return tuple(as_op(self.builder, value) for value in (storage.offset(spans), *strides, *limits))
-
-    def _capacity(self, dim: Dim, tile: Tile) -> int | Dim:
-        if dim in self.plan.resident:
-            return resident_size(self.plan, dim)
-        return dim if tile.capacity is None else tile.capacity
-
-    def _padded_row(self, capacity: int, type: Type, panel: int | None) -> int:
-        width = self.plan.width
-        row: int = round_up(
-            capacity, panel or max(width, min(MOST_VECTORS * width, power_of_two_above(capacity)))
-        )
-        # Rows a power of two apart would all fall into a few cache sets.
-        conflicts = panel is None and len(type.dims) > 1 and row * type.dtype.itemsize % (8 * CACHE_LINE) == 0
-        return row + conflicts * CACHE_LINE // type.dtype.itemsize
 
     def _value(self, op: Op) -> Int:
         return as_int(self.builder, self.builder.add(op))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..ir.builder import Builder
-from ..ir.core import Op
+from ..ir.core import Op, Type
+from ..ir.dtypes import DType
 from ..ir.launch import round_up
-from ..ir.layout import Dim
+from ..ir.layout import Dim, Layout
 from ..ops.integers import Int, as_int, as_op, least
 from ..ops.loop import add_loop, add_results
 
@@ -18,8 +19,6 @@ class Tile(NamedTuple):
 
     origin: Int
     extent: Int
-    capacity: int | None
-    """The most that the extent can be; None if that is the dimension's size, known at the call."""
     multiple: int
     """The extent is always a multiple of this."""
 
@@ -45,6 +44,18 @@ class Axis(NamedTuple):
 
 
 Spans = Mapping[Dim, Span]
+
+
+class View(NamedTuple):
+    """A register tile's place in the current tile, and how threads and vectors divide it."""
+
+    spans: Spans
+    unit: Layout
+
+    def type(self, dims: Sequence[Dim], dtype: DType) -> Type:
+        return Type.laid_out(self.unit.tiled({dim: self.spans[dim].size for dim in dims}), dtype)
+
+
 Body = Callable[[Spans, Sequence[Op]], Sequence[Op]]
 
 

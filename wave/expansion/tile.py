@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 
 from ..ir.builder import Builder
-from ..ir.core import Block, Buffer, Op, Program, Type, without
+from ..ir.core import Block, Op, Program, Type, without
 from ..ir.dtypes import i64
-from ..ir.launch import Scratch, Spread, ceil_div
+from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim
 from ..ops.elementwise import elementwise
 from ..ops.integers import Int, as_int, as_op, greatest, least
@@ -19,17 +19,16 @@ from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write
 from ..schedule.plan import Plan
-from .nest import Nest, Wave
+from .nest import Nest
+from .slots import scratch_slots
 from .storage import Memories, Storage
 from .sweep import Tile, counted_loop
-from .trees import scratch_slots
-
-_LARGEST_FIXED_CAPACITY = 1024
+from .wave import Wave
 
 
-def tile(program: Program, plan: Plan) -> tuple[Program, list[Scratch]]:
+def tile(program: Program, plan: Plan) -> tuple[Program, Memories]:
     tiler = _Tiler(program, plan)
-    return Program(program.name, tiler.run()), tiler.wave.memories.scratch
+    return Program(program.name, tiler.run()), tiler.wave.memories
 
 
 class _Tiler:
@@ -37,8 +36,9 @@ class _Tiler:
         self.program, self.plan = program, plan
         self.builder = Builder(program.written())
         memories = Memories(self.builder, plan)
-        tiles = {dim: self._whole(dim, memories.size(dim)) for dim in plan.shapes.sizes}
-        self.wave = Wave(self.builder, plan, memories, tiles, unfetched=self._worth_prefetching())
+        sizes = {dim: memories.size(dim) for dim in plan.shapes.sizes}
+        tiles = {dim: Tile(0, size, size if isinstance(size, int) else 1) for dim, size in sizes.items()}
+        self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(program.buffers()))
         self.results: dict[Op, dict[int, Op | Storage]] = {}
 
     def run(self) -> Block:
@@ -53,28 +53,8 @@ class _Tiler:
         self._waves(self.plan.grid, ranges)
         return self.builder.finish()
 
-    def _whole(self, dim: Dim, size: Int) -> Tile:
-        if isinstance(size, int):
-            return Tile(0, size, size, size)
-        largest = self.plan.shapes.largest(dim)
-        return Tile(0, size, largest if largest <= _LARGEST_FIXED_CAPACITY else None, 1)
-
-    def _worth_prefetching(self) -> list[Buffer]:
-        """Tensors that successive waves take row by row, where the next rows fit beside these in L2."""
-        plan, extents = self.plan, self.plan.extents({})
-        if not plan.grid or plan.grid[-1].dim not in plan.resident or plan.grid[-1].dim in plan.vector_dims:
-            return []
-        return [
-            buffer
-            for buffer in self.program.buffers()
-            if plan.grid[-1].dim in buffer.dims
-            and plan.shapes.unit_dim(buffer) == plan.vector_dim(buffer.dims)
-            and math.prod(extents[dim] for dim in buffer.dims) * buffer.dtype.itemsize
-            <= plan.target.l2_bytes // 8
-        ]
-
     def _waves(self, grid: Sequence[Spread], ranges: dict[Dim, tuple[Int, Int]]) -> None:
-        """On a CPU a workgroup's waves run one after another."""
+        """On a CPU a workgroup's waves run one after another. On a GPU they share one tile."""
         if not grid:
             self._block(self.program.body)
             return
@@ -84,13 +64,16 @@ class _Tiler:
 
         def body(origin: Int, _: Sequence[Op]) -> Sequence[Op]:
             extent = wave if multiple == wave else least(end - origin, wave)
-            self.wave.tiles[dim] = Tile(origin, extent, min(wave, self.plan.shapes.largest(dim)), multiple)
+            self.wave.tiles[dim] = Tile(origin, extent, multiple)
             self._waves(grid[1:], ranges)
             return ()
 
         if isinstance(whole.extent, int) and whole.extent <= min(wave, workgroup or granule):
             begin, end = 0, whole.extent
-        counted_loop(self.builder, begin, end, wave, (), body)
+        if workgroup == wave:
+            body(begin, ())
+        else:
+            counted_loop(self.builder, begin, end, wave, (), body)
 
     def _block(self, block: Block) -> None:
         wave = self.wave
@@ -107,16 +90,19 @@ class _Tiler:
             elif isinstance(op, Constant | Parameter):
                 wave.registers[op] = self.builder.add(op)
             elif self.plan.is_resident(op):
-                wave.registers[op] = Nest(wave, [op], op.dims).compute()
+                wave.registers[op] = self._in_registers(op)
             elif isinstance(op, Stage):
                 storage = wave.memories.allocate(
-                    op.type, wave.tiles, op.along or self.plan.vector_dim(op.dims), op.panel
+                    op.type, wave.steps, op.along or self.plan.vector_dim(op.dims), op.panel
                 )
                 if op.deferred:
                     wave.deferred[op] = storage
                 else:
                     self._store(op.operands[0], storage, op.panel)
                     wave.stored[op] = storage
+
+    def _in_registers(self, value: Op) -> Op:
+        return self.wave.registers.get(value) or Nest(self.wave, [value], value.dims).compute()
 
     def _keep(self, value: Op, home: Op | Storage) -> None:
         if isinstance(home, Storage):
@@ -140,7 +126,7 @@ class _Tiler:
         homes: dict[int, Storage] = {}
         for slot in scratch_slots(self.plan, loop):
             init = loop.init_args[slot]
-            homes[slot] = wave.memories.allocate(init.type, wave.tiles, self.plan.vector_dim(init.dims))
+            homes[slot] = wave.memories.allocate(init.type, wave.steps, self.plan.vector_dim(init.dims))
             self._store(init, homes[slot])
         carried = [slot for slot in range(len(loop.init_args)) if slot not in homes]
         start, stop = (as_int(self.builder, wave.registers[bound]) for bound in loop.bounds)
@@ -152,21 +138,22 @@ class _Tiler:
             at = as_int(self.builder, position)
             origin = at if isinstance(start, int) and start % step == 0 else greatest(at, start)
             extent = step if multiple == step else least(at + step, stop) - origin
-            if dim in self.plan.resident:
+            if self.plan.shapes.largest(dim) == 1:
                 origin, extent = 0, 1
-            wave.tiles[dim] = Tile(origin, extent, min(step, self.plan.shapes.largest(dim)), multiple)
+            wave.tiles[dim] = Tile(origin, extent, multiple)
             wave.steps[dim] = step
             wave.registers[loop.body.arguments[0]] = position
             for slot, home in (homes | dict(zip(carried, iter_args))).items():
                 self._keep(loop.iter_args[slot], home)
             self._block(loop.body)
+            carried_on = [self._in_registers(loop.body.yields[slot]) for slot in carried]
             for slot, home in homes.items():
                 self._store(loop.body.yields[slot], home)
             wave.tiles[dim] = whole
             del wave.steps[dim]
-            return [wave.registers[loop.body.yields[slot]] for slot in carried]
+            return carried_on
 
         bounds = as_op(self.builder, start // step * step), as_op(self.builder, stop)
-        inits = [wave.registers[loop.init_args[slot]] for slot in carried]
+        inits = [self._in_registers(loop.init_args[slot]) for slot in carried]
         results = add_results(self.builder, add_loop(self.builder, bounds, step, inits, body))
         self.results[loop] = homes | dict(zip(carried, results))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from ..ir.core import Argument, Op
 from ..ir.layout import Dim
 from ..ops.elementwise import pointwise_cost
-from ..ops.loop import GetResult, Reduction
+from ..ops.loop import GetResult
 from ..ops.memory import Read, Stage
 from ..schedule.plan import Plan
 
@@ -49,16 +48,3 @@ def is_strided(plan: Plan, value: Op, vector_dim: Dim | None) -> bool:
         and vector_dim in value.dims
         and plan.shapes.unit_dim(value.buffer) != vector_dim
     )
-
-
-def fits_cache(plan: Plan, value: Op, extents: Mapping[Dim, int]) -> bool:
-    return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize <= 8 * plan.target.l2_bytes
-
-
-def scratch_slots(plan: Plan, loop: Reduction) -> list[int]:
-    """The loop's slots that live in scratch, in the order in which they are updated.
-
-    Large ones go first: they tend to depend on the old values of small ones, not the reverse.
-    """
-    slots = [i for i, init in enumerate(loop.init_args) if not plan.is_resident(init)]
-    return sorted(slots, key=lambda i: -len(loop.init_args[i].dims))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from ..errors import Location
 from .dtypes import NAMES, DType, i1
@@ -40,7 +40,11 @@ class Buffer(NamedTuple):
     name: str
     dims: tuple[Dim, ...]
     dtype: DType
-    is_scratch: bool = False
+    space: Literal["tensor", "workspace", "shared"] = "tensor"
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.space != "tensor"
 
     def __str__(self) -> str:
         return f"@{self.name}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from .dtypes import DType
 from .layout import Dim
 
 CACHE_LINE = 64
+
+ALIGNMENT = 16
+"""The bytes to which IREE's GPU kernels take their bindings to be aligned."""
 
 HEADER_BYTES = 2 * CACHE_LINE
 """A launch's workspace holds, alone in this header, the two counters from which workers draw
@@ -25,6 +28,7 @@ class Source(NamedTuple):
     |------------|------------------------------------------------------------|
     | scalar     | the argument called `name`                                 |
     | address    | the address of the first element of buffer `name`          |
+    | offset     | the elements from a GPU's binding of `name` to its first   |
     | size       | the size of dimension `name`                               |
     | stride     | the stride of buffer `name` along its `axis`               |
     | tile       | the workgroup tile along dimension `name`                  |
@@ -62,6 +66,11 @@ class Scratch(NamedTuple):
     padding: int
     """A dimension's size is rounded up to this, so that whole vectors fit at the end of a row."""
 
+    def fixed_bytes(self) -> int | None:
+        """None if that depends on the call."""
+        fixed = all(isinstance(extent, int) for extent in self.extents)
+        return int(scratch_bytes(self, len)) if fixed else None
+
 
 def scratch_bytes(buffer: Scratch, size_of: Callable[[Dim], Any]) -> Any:
     """Works on integers at a launch and on symbolic ones in the compiler, so the two agree."""
@@ -80,12 +89,38 @@ def round_up(a: Any, multiple: Any) -> Any:
     return ceil_div(a, multiple) * multiple
 
 
+Work = Sequence[tuple[float, tuple[Dim, ...]]]
+"""Rough cycles per point of each iteration space: enough to tell when a CPU's threads pay."""
+
+
 @dataclass(frozen=True)
 class Interface:
     bindings: Sequence[Buffer]
     written: frozenset[Buffer]
-    parameters: Sequence[tuple[Source, DType]]
+    parameters: Mapping[Source, DType]
     grid: Sequence[Spread]
-    scratch: Sequence[Scratch]
-    work: Sequence[tuple[float, tuple[Dim, ...]]]
-    """Rough cycles per point of each iteration space: enough to tell when threads pay."""
+    threads: int
+    """In a workgroup."""
+    workspace: Sequence[Scratch]
+    shared: Mapping[Buffer, int]
+    """The bytes of each buffer in a GPU's shared memory."""
+    work: Work
+
+    @property
+    def workspace_dtypes(self) -> list[DType]:
+        return list(dict.fromkeys(scratch.dtype for scratch in self.workspace))
+
+    def slots(self) -> dict[Source, int]:
+        """The byte offset in a CPU's workspace of each parameter, the launch's own included."""
+        own = [
+            *map(Source, ("workgroups", "workers", "team")),
+            *(Source("address", b.name) for b in self.bindings),
+        ]
+        return {source: HEADER_BYTES + 8 * i for i, source in enumerate([*own, *self.parameters])}
+
+    def words(self) -> dict[Source, range]:
+        """The 32-bit words in which each parameter reaches a GPU."""
+        words, count = {}, 0
+        for source, dtype in self.parameters.items():
+            words[source] = range(count, count := count + ceil_div(dtype.itemsize, 4))
+        return words

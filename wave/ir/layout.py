@@ -18,7 +18,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Dim = str
 Piece = tuple[int, ...]
@@ -39,6 +39,10 @@ class Digit(NamedTuple):
     radix: int
     stride: int = 1
     """A wave's or a lane's digit is `thread // stride % radix`, where threads count through the workgroup."""
+
+    @property
+    def is_thread(self) -> bool:
+        return self.owner in (Owner.WAVE, Owner.LANE)
 
 
 class Layout(NamedTuple):
@@ -64,28 +68,62 @@ class Layout(NamedTuple):
     def width(self) -> int:
         return _vector(self)[1]
 
+    @property
+    def element_step(self) -> int:
+        """How far apart a vector's elements are along their dimension."""
+        return self.position(self.vector_dim or "", {Owner.ELEMENT: 1})
+
+    @property
+    def threads(self) -> int:
+        """How many hold different parts of the tile."""
+        return math.prod(digit.radix for _, digits in self.digits for digit in digits if digit.is_thread)
+
+    def along(self, dim: Dim) -> tuple[Digit, ...]:
+        return next((digits for name, digits in self.digits if name == dim), ())
+
     def extent(self, dim: Dim) -> int:
-        return math.prod(digit.radix for digit in dict(self.digits)[dim])
+        return math.prod(digit.radix for digit in self.along(dim))
 
     def among(self, dim: Dim, owner: Owner) -> int:
         """Among how many of `owner` the dimension is divided."""
-        return math.prod(digit.radix for digit in dict(self.digits)[dim] if digit.owner == owner)
+        return math.prod(digit.radix for digit in self.along(dim) if digit.owner == owner)
 
     def position(self, dim: Dim, indices: Mapping[Owner, int]) -> int:
         """The position that the given owners hold. An owner left out is the first of its kind."""
         left, position, weight = dict(indices), 0, 1
-        for owner, radix, _ in reversed(dict(self.digits)[dim]):
+        for owner, radix, _ in reversed(self.along(dim)):
             left[owner], digit = divmod(left.get(owner, 0), radix)
             position += digit * weight
             weight *= radix
         return position
 
+    def last_position(self, dim: Dim, copy: int) -> int:
+        """The greatest that any thread holds in that copy."""
+        return self.position(dim, {Owner.WAVE: -1, Owner.COPY: copy, Owner.LANE: -1, Owner.ELEMENT: -1})
+
+    def thread_position(self, dim: Dim, thread: Any) -> Any:
+        """The position of a thread's first element. `thread` may be an integer or a symbolic one."""
+        position, weight = 0, 1
+        for digit in reversed(self.along(dim)):
+            if digit.is_thread:
+                position = position + thread // digit.stride % digit.radix * weight
+            weight *= digit.radix
+        return position
+
+    def tiled(self, sizes: Mapping[Dim, int]) -> Layout:
+        """A larger tile made of copies of this one. Each wave's copies are side by side."""
+
+        def digits(dim: Dim) -> list[Digit]:
+            waves = [digit for digit in self.along(dim) if digit.owner == Owner.WAVE]
+            return [*waves, Digit(Owner.COPY, sizes[dim] // self.extent(dim)), *self.along(dim)[len(waves) :]]
+
+        return Layout.of({dim: digits(dim) for dim in sizes})
+
     def pieces(self) -> Iterator[Piece]:
         return itertools.product(*(range(self.among(dim, Owner.COPY)) for dim in self.dims))
 
     def select(self, dims: Iterable[Dim]) -> Layout:
-        digits = dict(self.digits)
-        return Layout(tuple((dim, digits[dim]) for dim in dims))
+        return Layout(tuple((dim, self.along(dim)) for dim in dims))
 
     def __str__(self) -> str:
         def spell(digits: tuple[Digit, ...]) -> str:

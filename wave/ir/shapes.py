@@ -4,9 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .core import Buffer
 from .layout import Dim
+
+
+class Alignment(NamedTuple):
+    """Where tensors stand towards 16-byte boundaries. It matters only to a GPU's vector accesses."""
+
+    shifted: frozenset[Buffer] = frozenset()
+    """These begin off a boundary."""
+
+    rows: frozenset[Buffer] = frozenset()
+    """Every stride of these but 1 is a whole number of 16 bytes."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,8 @@ class Shapes:
 
     strides: Mapping[Buffer, tuple[int | None, ...]]
     """In elements; None where the stride arrives with the call."""
+
+    alignment: Alignment
 
     def static_size(self, dim: Dim) -> int | None:
         return None if dim in self.dynamic else self.sizes[dim]

@@ -11,6 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
+from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..tracing.memory import MemoryType
 from ..tracing.signature import Signature
@@ -35,7 +36,9 @@ def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str,
     scalars = {name: _scalar(name, values[name], type.dtype) for name, type in signature.scalars.items()}
     constexprs = {name: values[name] for name in signature.constexprs}
     keys = tuple([_constexpr_key(name, value) for name, value in constexprs.items()])
-    layouts = tuple([(t.dtype, t.shape, t.stride(), t.device) for t in tensors.values()])
+    layouts = tuple(
+        [(t.dtype, t.shape, t.stride(), t.storage_offset() % ALIGNMENT, t.device) for t in tensors.values()]
+    )
     return Call(tensors, scalars, constexprs, keys, (layouts, aliases(signature, tensors), keys))
 
 
@@ -46,6 +49,7 @@ class Layouts:
         self.sizes: dict[Dim, int] = {}
         self.buffers: dict[str, Buffer] = {}
         self.strides: dict[Buffer, tuple[int, ...]] = {}
+        self.misalignments: dict[Buffer, int] = {}
         self.device = _common_device(call.tensors)
         owners: dict[Dim, str] = {}
         same_as = dict(aliases(signature, call.tensors))
@@ -63,6 +67,8 @@ class Layouts:
             buffer = self.buffers[name] = Buffer(same_as.get(name, name), type.dims, tensor.dtype)
             # A dimension of size 1 has any stride that PyTorch happened to leave there.
             self.strides[buffer] = tuple(n * (size > 1) for size, n in zip(tensor.shape, tensor.stride()))
+            if lead := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
+                self.misalignments[buffer] = lead
 
 
 def _tensor(name: str, value: object) -> torch.Tensor:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Buffer, Program
+from ..ir.core import Program
 from ..ir.printer import show
 from ..ir.shapes import Shapes
 from ..pipeline import Lowered
-from ..runtime import compiler, module
-from ..runtime.launch import Launch
+from ..runtime import compiler
+from ..runtime.geometry import Geometry
+from ..runtime.launcher import Launcher
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
@@ -30,14 +31,16 @@ def version_key(call: Call, layouts: Layouts) -> Hashable:
     return tuple(layouts.buffers.values()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
 
 
-def all_strides(layouts: Layouts, returned: Returned) -> dict[Buffer, tuple[int, ...]]:
-    """Those of the arguments, and of the fresh, contiguous results."""
+def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
+    """That of the arguments, and of the fresh, contiguous results."""
     strides = dict(layouts.strides)
     for buffer in returned.buffers:
         shape = [layouts.sizes[dim] for dim in buffer.dims]
         contiguous = torch.empty(shape, device="meta").stride()
         strides[buffer] = tuple(stride * (size > 1) for size, stride in zip(shape, contiguous))
-    return strides
+    return Geometry(
+        layouts.sizes, strides, layouts.misalignments if target.aligns_vectors else {}, layouts.device
+    )
 
 
 class CompiledKernel:
@@ -54,6 +57,7 @@ class CompiledKernel:
     ) -> None:
         self._signature, self._key, self._shapes = signature, key, shapes
         self._returned, self._lowered, self._target = returned, lowered, target
+        self._launcher = Launcher(lowered.mlir, lowered.interface, target)
         self._runners: dict[Hashable, Runner] = {}
 
     @property
@@ -63,7 +67,7 @@ class CompiledKernel:
 
     @cached_property
     def asm(self) -> str:
-        """The machine code, as assembly text."""
+        """The machine code, as text: assembly, PTX or SPIR-V."""
         return compiler.assembly(self.mlir, self._target)
 
     @cached_property
@@ -88,46 +92,29 @@ class CompiledKernel:
             runner = remember(self._runners, key, Runner(self, call, layouts))
         return runner(call)
 
-    @cached_property
-    def _module(self) -> module.Module:
-        if self._target.missing:
-            raise WaveError(
-                f"this machine cannot run code for {self._target.name}: "
-                f"it lacks {', '.join(self._target.missing)}",
-                'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
-            )
-        return module.load(self.mlir, self._target)
-
     def _fits(self, layouts: Layouts) -> bool:
-        return fits(self._shapes, layouts.sizes, all_strides(layouts, self._returned))
+        return fits(self._shapes, geometry_of(layouts, self._returned, self._target), self._target)
 
 
 class Runner:
     """Runs a version on calls of one geometry, at one thread count."""
 
     def __init__(self, version: CompiledKernel, call: Call, layouts: Layouts) -> None:
-        if layouts.device.type != "cpu":
-            raise WaveError(
-                f"the tensors are on device {layouts.device}, but the target is {version._target.name}",
-                "Move them with .cpu().",
-            )
         interface, self._returned = version._lowered.interface, version._returned
         names = [{buffer.name for buffer in group} for group in (interface.written, interface.bindings)]
         self._check = WriteCheck(call.tensors, *names)
         self._results = [
             (b.name, [layouts.sizes[dim] for dim in b.dims], b.dtype) for b in self._returned.buffers
         ]
-        self._launch = Launch(
-            interface, layouts.sizes, all_strides(layouts, self._returned), torch.get_num_threads()
-        )
-        self._module = version._module
+        self._device = layouts.device
+        self._launch = version._launcher.prepare(geometry_of(layouts, self._returned, version._target))
 
     def __call__(self, call: Call) -> Any:
         self._check(call.tensors)
         results = {
-            name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape, dtype in self._results
+            name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape, dtype in self._results
         }
-        self._launch.run(self._module, call.tensors | results, call.scalars)
+        self._launch.run(call.tensors | results, call.scalars)
         if self._check.written:
             torch.autograd.graph.increment_version([call.tensors[name] for name in self._check.written])
         return self._returned.pack(list(results.values()))

@@ -18,17 +18,18 @@ from ..ir.layout import Dim
 from ..pipeline import lower
 from ..schedule.constraints import Constraint, Requests, resolve
 from ..schedule.workload import Workload
-from ..targets.names import INTERPRET, find_target
+from ..targets.names import INTERPRET
+from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.run import run
 from ..tracing.session import is_tracing
 from ..tracing.signature import Signature
 from ..tracing.tracer import Tracer
 from .arguments import Call, Layouts, check_call
-from .compiled import CompiledKernel, Runner, all_strides, remember, version_key
+from .compiled import CompiledKernel, Runner, geometry_of, remember, version_key
 from .dependencies import Dependencies
 from .interpret import interpret
-from .options import Options
+from .options import Options, target_for
 from .shape_classes import shapes_for
 
 _WIDEST_SPECIALISED = 256
@@ -94,23 +95,19 @@ class Kernel:
         self._constexprs: dict[int, object] = {}
         self._dependencies = Dependencies()
 
-    def _version(self, call: Call, layouts: Layouts, target_name: str) -> CompiledKernel:
+    def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> CompiledKernel:
         if self._dependencies.changed():
             self._forget()
-        versions = self._versions.setdefault((version_key(call, layouts), target_name), [])
+        target = target_for(target_name, layouts.device)
+        versions = self._versions.setdefault((version_key(call, layouts), target), [])
         version = next((version for version in versions if version._fits(layouts)), None)
         if version is None:
-            version = self._compile(call, layouts, target_name, any_size=bool(versions))
+            version = self._compile(call, layouts, target, any_size=bool(versions))
             versions.append(version)
         return version
 
-    def _compile(self, call: Call, layouts: Layouts, target_name: str, any_size: bool) -> CompiledKernel:
+    def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> CompiledKernel:
         signature, options, sizes = self._signature, self._options, layouts.sizes
-        target = find_target(target_name)
-        if target is None:
-            raise WaveError(
-                "the interpreter compiles nothing", 'Use .with_options(target="cpu") to see compiled code.'
-            )
         for dim in (dim for dim in options.dynamic if dim not in sizes):
             raise WaveError(
                 f"dynamic names {dim}, which is no dimension of the arguments",
@@ -124,7 +121,7 @@ class Kernel:
 
         trace = tracer.program(signature.name)
         dynamic = self._dynamic_dims(trace, sizes, requests, any_size)
-        shapes = shapes_for(sizes, all_strides(layouts, returned), dynamic, any_stride=any_size)
+        shapes = shapes_for(geometry_of(layouts, returned, target), target, dynamic, any_stride=any_size)
         spaces = {name: type.address_space for name, type in signature.memories.items() if type.address_space}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items()}
         lowered = lower(trace, shapes, requests, staging, target)

@@ -7,16 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ..errors import WaveError
 from ..ir.layout import Dim
+from ..runtime.torch_gpu import architecture_of
 from ..schedule.constraints import Constraint, checked_constraints, checked_subs
-from ..targets.names import find_target
+from ..targets.names import DETECTED, INTERPRET, check_name, find_target
+from ..targets.target import Target
 from ..tracing.symbols import as_dims
 
 
 def _checked_target(name: object) -> object:
     if name is not None:
-        find_target(name)
+        check_name(name)
     return name
 
 
@@ -43,5 +47,24 @@ class Options:
         checked["subs"] = {**self.subs, **checked.get("subs", {})}
         return replace(self, **checked)
 
-    def target_name(self) -> str:
-        return self.target or os.environ.get("WAVE_TARGET") or "cpu"
+    def target_name(self) -> str | None:
+        return self.target or os.environ.get("WAVE_TARGET") or None
+
+
+def target_for(name: str | None, device: torch.device) -> Target:
+    """With no name, or no architecture in it, the tensors' device decides."""
+    if name == INTERPRET:
+        raise WaveError(
+            "the interpreter compiles nothing", 'Use .with_options(target="cpu") to see compiled code.'
+        )
+    if device.type == "cuda" and name in (None, *DETECTED):
+        family, architecture = architecture_of(device)
+        if name in (None, family):
+            return find_target(f"{family}:{architecture}")
+    if name in DETECTED:
+        example = "rocm:gfx942" if name == "rocm" else "cuda:sm_80"
+        raise WaveError(
+            f'target "{name}" takes its architecture from the tensors\' GPU, but they are on device {device}, which is no such GPU',
+            f'Move them to one; that needs a {name} build of PyTorch. To compile without one, name it: "{example}".',
+        )
+    return find_target(name or "cpu")

@@ -6,8 +6,11 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 from ..ir.core import Buffer
+from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..ir.shapes import Shapes
+from ..ir.shapes import Alignment, Shapes
+from ..runtime.geometry import Geometry
+from ..targets.target import Target
 
 
 class _SizeClass(NamedTuple):
@@ -37,9 +40,19 @@ def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
     return tuple(map(_class_of, sizes.values())), units
 
 
-def shapes_for(
-    sizes: Mapping[Dim, int], strides: Strides, dynamic: Collection[Dim], any_stride: bool
-) -> Shapes:
+def alignment_of(geometry: Geometry, target: Target) -> Alignment:
+    if not target.aligns_vectors:
+        return Alignment()
+    rows = (
+        buffer
+        for buffer, strides in geometry.strides.items()
+        if all(stride == 1 or stride * buffer.dtype.itemsize % ALIGNMENT == 0 for stride in strides)
+    )
+    return Alignment(frozenset(geometry.misalignments), frozenset(rows))
+
+
+def shapes_for(geometry: Geometry, target: Target, dynamic: Collection[Dim], any_stride: bool) -> Shapes:
+    sizes, strides = geometry.sizes, geometry.strides
     classes = {dim: _class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
 
     def known(buffer: Buffer) -> tuple[int | None, ...]:
@@ -52,13 +65,17 @@ def shapes_for(
         sizes={dim: classes[dim].typical if dim in classes else size for dim, size in sizes.items()},
         dynamic={dim: size_class.largest for dim, size_class in classes.items()},
         strides={buffer: known(buffer) for buffer in strides},
+        alignment=alignment_of(geometry, target),
     )
 
 
-def fits(shapes: Shapes, sizes: Mapping[Dim, int], strides: Strides) -> bool:
-    """Whether a version of this shape class was compiled for these sizes and strides."""
-    return all(shapes.static_size(dim) in (None, size) for dim, size in sizes.items()) and all(
-        known in (None, stride)
-        for buffer in strides
-        for known, stride in zip(shapes.strides[buffer], strides[buffer])
+def fits(shapes: Shapes, geometry: Geometry, target: Target) -> bool:
+    """Whether a version of this shape class was compiled for these sizes, strides and alignments."""
+    strides = (
+        pair for buffer, group in geometry.strides.items() for pair in zip(shapes.strides[buffer], group)
+    )
+    return (
+        all(shapes.static_size(dim) in (None, size) for dim, size in geometry.sizes.items())
+        and all(known in (None, stride) for known, stride in strides)
+        and shapes.alignment == alignment_of(geometry, target)
     )

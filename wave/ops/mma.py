@@ -4,29 +4,66 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..errors import WaveError
 from ..ir.core import Op, Type, union, without
 from ..ir.dtypes import DType, bf16, f16, f32, i8, i16, i32, u8
-from ..ir.layout import Dim
+from ..ir.layout import Dim, Layout, Owner
+from ..targets.matrix import MatrixInstruction
 from .reduce import Contraction
 
 _ACCUMULATORS = {f16: f32, bf16: f32, i8: i32, u8: i32, i16: i32}
+
+
+class MatrixUse(NamedTuple):
+    """A matrix instruction, and the dimensions that its m, n and k run along."""
+
+    instruction: MatrixInstruction
+    m: Dim
+    n: Dim
+    k: Dim
+
+    @property
+    def fragments(self) -> list[Layout]:
+        """Those of A, B and C, by the kernel's own names."""
+        layouts = self.instruction.a, self.instruction.b, self.instruction.c
+        return [Layout(tuple((getattr(self, axis), digits) for axis, digits in x.digits)) for x in layouts]
+
+    def operand_unit(self, fragment: Layout, result: Layout) -> Layout:
+        """The waves divide an operand as they divide the result; the lanes, as the instruction wants."""
+        waves = {
+            dim: [digit for digit in digits if digit.owner == Owner.WAVE] for dim, digits in result.digits
+        }
+        return Layout.of(
+            {dim: [*waves.get(dim, ()), *fragment.along(dim)] for dim in union(result.dims, fragment.dims)}
+        )
+
+    def __str__(self) -> str:
+        return f"{self.instruction} on {self.m} x {self.n} x {self.k}"
 
 
 @dataclass(frozen=True, eq=False)
 class Mma(Contraction):
     """The sum of `a * b`, computed in the op's dtype whatever the operands' are.
 
-    On register tiles a third operand is the accumulator. Before that, adding one is an op apart.
+    A third operand is the accumulator. In a trace, adding one is an op apart.
     """
+
+    use: MatrixUse | None = None
 
     def verify(self) -> None:
         a, b = self.operands[:2]
         assert set(self.contracted) <= set(a.dims) & set(b.dims)
         assert set(union(a.dims, b.dims)) <= set(self.space)
+
+
+def own_dims(op: Mma, operand: Op) -> list[Dim]:
+    """The result's dimensions that this operand has and the other lacks."""
+    other = op.operands[operand is op.operands[0]]
+    return [dim for dim in op.dims if dim in operand.dims and dim not in other.dims]
 
 
 def accumulator_dtype(dtype: DType) -> DType:

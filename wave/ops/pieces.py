@@ -37,3 +37,7 @@ class Shuffle(Op):
     """Picks elements from two vectors laid end to end."""
 
     picks: tuple[int, ...]
+
+    def simplify(self) -> Op:
+        first = self.operands[0]
+        return first if first.type == self.type and self.picks == tuple(range(len(self.picks))) else self

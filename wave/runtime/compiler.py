@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import subprocess
 import tempfile
 from functools import cache
@@ -11,7 +12,13 @@ from pathlib import Path
 from ..errors import WaveError
 from ..targets.target import Target
 
-_FLAGS = ("--iree-input-type=none", "--iree-input-demote-f64-to-f32=false", "--mlir-disable-threading")
+_FLAGS = (
+    "--iree-input-type=none",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-scheduling-optimize-bindings=false",  # it would add offsets, which flat memrefs cannot take
+    "--mlir-disable-threading",
+)
+_DEBUG_LINE = re.compile(r"\s*(\.loc\s|\.file\s|\.cfi|\.Ltmp)")
 
 
 def compile_module(mlir: str, target: Target, *flags: str) -> bytes:
@@ -29,12 +36,21 @@ def compile_module(mlir: str, target: Target, *flags: str) -> bytes:
 
 
 def assembly(mlir: str, target: Target) -> str:
+    """The CPU's or AMD's assembly, NVIDIA's PTX, or SPIR-V as MLIR."""
     with tempfile.TemporaryDirectory() as folder:
-        compile_module(mlir, target, f"--iree-hal-dump-executable-intermediates-to={folder}")
-        text = next(Path(folder).glob("*.s")).read_text(errors="replace")
-    # The first function is the kernel's work. Start-up code and IREE's support library follow it.
-    lines = text.partition(".Lfunc_end0:")[0].splitlines(keepends=True)
-    return "".join(line for line in lines if not line.lstrip().startswith((".loc", ".cfi", ".Ltmp", ".file")))
+        dumps = (f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
+        compile_module(mlir, target, *dumps)
+        files = (
+            path
+            for suffix in ("s", "rocmasm", "ptx", "spirv.mlir")
+            for path in Path(folder).glob(f"*.{suffix}")
+        )
+        path = next(files)
+        text = path.read_text(errors="replace")
+    if path.suffix == ".s":
+        # The first function is the kernel's work. Start-up code and IREE's support library follow it.
+        text = text.partition(".Lfunc_end0:")[0]
+    return "".join(line for line in text.splitlines(keepends=True) if not _DEBUG_LINE.match(line))
 
 
 @cache

@@ -1,15 +1,15 @@
-"""A compiled module, loaded into IREE's runtime."""
+"""A module compiled for the CPU, loaded into IREE's runtime."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
-from ..targets.target import Target
+from ..errors import WaveError
+from ..targets.cpu import CpuTarget
 from .compiler import compile_module
 
 
@@ -52,15 +52,13 @@ class Module:
         self._idle_contexts.append(context)
 
 
-_modules: WeakValueDictionary[tuple[str, Target], Module] = WeakValueDictionary()
-
-
-def load(mlir: str, target: Target) -> Module:
-    """Kernels that come to the same MLIR share a module for as long as one of them lives."""
-    module = _modules.get((mlir, target))
-    if module is None:
-        with ThreadPoolExecutor(1) as background:
-            binary = background.submit(compile_module, mlir, target)
-            _device()  # the first time, this takes as long as the compile
-            module = _modules[mlir, target] = Module(binary.result())
-    return module
+def load_module(mlir: str, target: CpuTarget) -> Module:
+    if target.missing:
+        raise WaveError(
+            f"this machine cannot run code for {target.name}: it lacks {', '.join(target.missing)}",
+            'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
+        )
+    with ThreadPoolExecutor(1) as background:
+        binary = background.submit(compile_module, mlir, target)
+        _device()  # the first time, this takes as long as the compile
+        return Module(binary.result())

@@ -1,19 +1,61 @@
-"""The decisions about one version of a kernel."""
+"""The decisions about one version of a kernel, and the questions that later passes ask of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..ir.core import Buffer, Op
+from ..ir.core import Buffer, Op, Type
 from ..ir.launch import Spread
-from ..ir.layout import Digit, Dim, Layout, Owner
+from ..ir.layout import Dim, Layout
 from ..ir.shapes import Shapes
+from ..ops.mma import MatrixUse
+from ..ops.reduce import Contraction
 from ..targets.target import Target
 
+_LARGEST_FIXED_CAPACITY = 1024
 
-@dataclass(frozen=True)
-class Plan:
+
+class TileShape(NamedTuple):
+    """The register tile of a loop nest."""
+
+    unit: Layout
+    """What one instruction covers, over all threads. A register tile is copies of it."""
+
+    sizes: dict[Dim, int]
+
+    held: frozenset[Dim]
+    """Dimensions that it covers whole, so that the nest has no loop over them."""
+
+    rigid: frozenset[Dim] = frozenset()
+    """Dimensions along which an edge may not use a smaller one."""
+
+
+class Touched(NamedTuple):
+    buffer: Buffer
+    unit_dim: Dim | None
+
+
+class Pointwise(NamedTuple):
+    """What a plan needs to know of a loop nest that has no contraction."""
+
+    space: Sequence[Dim]
+
+    memories: Sequence[Touched]
+    """What it stores to, if anything, then the tensors that it reads."""
+
+    is_stage: bool
+
+    anchored: bool
+    """Whether it uses a tile that is already in registers."""
+
+    panel: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(ABC):
     target: Target
     shapes: Shapes
 
@@ -21,7 +63,7 @@ class Plan:
     """Elements in a vector."""
 
     vector_dims: tuple[Dim, ...]
-    """A loop nest lays the first of these that it has along its vectors."""
+    """A loop nest lays the first of these that it has along its vectors and lanes."""
 
     grid: tuple[Spread, ...]
     """From the dimension that varies slowest among workgroups to the fastest."""
@@ -30,47 +72,84 @@ class Plan:
     """For loops that do not fix their own, implicit ones included."""
 
     resident: frozenset[Dim]
-    """A wave's tile of these fits in one register tile. Values with no others stay in registers."""
+    """The tile of each of these fits in one register tile. Only values with no others stay in registers."""
 
     staging: Mapping[Buffer, bool]
     """The user's choice of whether an `mma` operand read from this buffer goes through scratch."""
 
     @property
+    def threads(self) -> int:
+        """In one workgroup."""
+        return 1
+
+    @property
+    def on_chip_bytes(self) -> int:
+        """The scratch that need not be in the workspace."""
+        return 0
+
+    @property
     def waves(self) -> dict[Dim, int]:
+        """The tile of each spread dimension that the kernel's body runs on at once."""
         return {spread.dim: spread.wave for spread in self.grid}
 
     def vector_dim(self, dims: Iterable[Dim]) -> Dim | None:
         present = set(dims)
         return next((dim for dim in self.vector_dims if dim in present), None)
 
-    def is_resident(self, op: Op) -> bool:
-        return self.resident.issuperset(op.dims)
-
     def extents(self, loops: Mapping[Dim, int]) -> dict[Dim, int]:
-        """How much of each dimension a wave sees at once, inside loops with the given steps."""
+        """How much of each dimension the body sees at once, inside loops with the given steps."""
         tiles = self.waves | dict(loops)
         return {dim: min(size, tiles.get(dim, size)) for dim, size in self.shapes.sizes.items()}
 
-    def layout(self, tile: Mapping[Dim, int], vector_dim: Dim | None) -> Layout:
-        """That of a register tile."""
-        lanes = self.target.threads_per_wave
+    def capacity(self, dim: Dim, loops: Mapping[Dim, int]) -> int | None:
+        """The most that it can see; None if that is only known at the call."""
+        largest, tile = self.shapes.largest(dim), (self.waves | dict(loops)).get(dim)
+        if tile is not None:
+            return min(tile, largest)
+        return None if dim in self.shapes.dynamic and largest > _LARGEST_FIXED_CAPACITY else largest
 
-        def digits(dim: Dim, extent: int) -> list[Digit]:
-            if dim != vector_dim:
-                return [Digit(Owner.COPY, extent)]
-            copies = extent // (lanes * self.width)
-            return [Digit(Owner.COPY, copies), Digit(Owner.LANE, lanes), Digit(Owner.ELEMENT, self.width)]
+    def matrix_use(self, op: Op) -> MatrixUse | None:
+        return None
 
-        return Layout.of({dim: digits(dim, extent) for dim, extent in tile.items()})
+    def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """The tensors whose next rows are worth fetching ahead."""
+        return []
+
+    @abstractmethod
+    def is_resident(self, op: Op) -> bool:
+        """Whether the value is computed where it stands, and kept in registers."""
+
+    @abstractmethod
+    def blocks(self, op: Contraction) -> bool:
+        """Whether it gains from an implicit loop over a long dimension."""
+
+    @abstractmethod
+    def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape: ...
+
+    @abstractmethod
+    def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape: ...
+
+    @abstractmethod
+    def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
+        """Where it is a whole number of register tiles, scratch needs no masks along the dimension."""
+
+    @abstractmethod
+    def row_padding(self, length: int, type: Type) -> int:
+        """Unused elements between rows of scratch."""
+
+    @abstractmethod
+    def describe(self) -> list[str]: ...
 
     def __str__(self) -> str:
-        lines = [f"plan for {self.target.name}"]
-        for dim, wave, granule, workgroup in self.grid:
-            tile = workgroup or f"a multiple of {granule}, chosen at launch"
-            lines.append(f"  {dim}: wave tile {wave}, workgroup tile {tile}")
-        lines += [f"  {dim}: step {step}" for dim, step in self.steps.items()]
-        along = " > ".join(self.vector_dims) or "nothing"
-        lines.append(f"  {self.target.threads_per_wave} lane(s) of {self.width} elements along {along}")
-        lines.append(f"  in registers: {', '.join(sorted(self.resident)) or 'scalars only'}")
-        lines.append(f"  dynamic: {', '.join(self.shapes.dynamic) or 'nothing'}")
-        return "\n".join(lines)
+        tiles = [
+            f"{dim}: tile {wave}, workgroup tile {workgroup or f'a multiple of {granule}, chosen at launch'}"
+            for dim, wave, granule, workgroup in self.grid
+        ]
+        lines = [
+            *tiles,
+            *(f"{dim}: step {step}" for dim, step in self.steps.items()),
+            *self.describe(),
+            f"in registers: {', '.join(sorted(self.resident)) or 'scalars only'}",
+            f"dynamic: {', '.join(self.shapes.dynamic) or 'nothing'}",
+        ]
+        return "\n  ".join([f"plan for {self.target.name}", *lines])

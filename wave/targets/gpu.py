@@ -33,3 +33,12 @@ class GpuTarget(Target):
     """For a device that IREE's flags cannot describe."""
 
     simulated: bool = False
+
+    @property
+    def copies_tensors(self) -> bool:
+        """PyTorch has no tensors on a Vulkan device. As they travel, so do the parameters: in a buffer."""
+        return self.family == "vulkan"
+
+    @property
+    def aligns_vectors(self) -> bool:
+        return self.vector_bytes > 0

@@ -2,21 +2,44 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..errors import WaveError
 from .cpu import cpu_target
+from .cuda import cuda_target
+from .rocm import rocm_target
 from .target import Target
+from .vulkan import vulkan_target
 
 INTERPRET = "interpret"
 
+DETECTED = ("rocm", "cuda")
+"""These stand for the architecture of the GPU that the tensors are on."""
 
-def find_target(name: object) -> Target | None:
-    """None stands for the interpreter."""
-    if name == INTERPRET:
-        return None
-    family, separator, model = str(name).partition(":")
-    if family != "cpu":
-        raise WaveError(
-            f"unknown target {name!r}",
-            f'Set target= or WAVE_TARGET to "cpu", a named CPU such as "cpu:x86-64-v3", or "{INTERPRET}".',
-        )
-    return cpu_target(model if separator else None)
+
+def check_name(name: object) -> None:
+    """As far as that goes without asking a driver."""
+    if name not in (INTERPRET, "vulkan", *DETECTED):
+        find_target(name)
+
+
+def find_target(name: object) -> Target:
+    match str(name).split(":"):
+        case ["cpu"]:
+            return cpu_target(None)
+        case ["cpu", model]:
+            return cpu_target(model)
+        case ["vulkan"]:
+            return vulkan_target()
+        case ["rocm", architecture]:
+            return rocm_target(architecture)
+        case ["cuda", architecture]:
+            return cuda_target(architecture)
+        case ["sim", architecture]:
+            real = (cuda_target if architecture.startswith("sm") else rocm_target)(architecture)
+            return replace(real, name=f"sim:{architecture}", simulated=True)
+    raise WaveError(
+        f"unknown target {name!r}",
+        'Set target= or WAVE_TARGET to "cpu", "vulkan", "rocm", "cuda" or "interpret", '
+        'or name a chip, as in "cpu:x86-64-v3", "rocm:gfx942" or "sim:sm_80".',
+    )

@@ -14,3 +14,8 @@ class Target:
     """The most that one thread loads or computes on at once."""
 
     threads_per_wave: int = 1
+
+    @property
+    def aligns_vectors(self) -> bool:
+        """Whether its vector accesses need aligned addresses."""
+        return False

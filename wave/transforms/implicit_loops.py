@@ -38,8 +38,7 @@ class _ImplicitLoops(Rewriter):
 
     def _long_dim(self, op: Contraction) -> Dim | None:
         plan = self.plan
-        # With nothing to share between results, one sweep is already the best order.
-        if plan.is_resident(op) or (isinstance(op, Reduce) and plan.vector_dim(op.space) in op.contracted):
+        if not plan.blocks(op):
             return None
         whole = (dim for dim in op.contracted if dim in plan.steps and dim not in (*self.looped, *plan.waves))
         return next((dim for dim in whole if plan.shapes.largest(dim) > plan.steps[dim]), None)

@@ -10,6 +10,7 @@ from ..ir.core import Block, Op, Program
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import Broadcast
 from ..ops.pieces import LoadPiece
+from ..ops.registers import Prefetch
 
 
 def sink_loads(program: Program) -> Program:
@@ -32,7 +33,7 @@ class _Sink(Rewriter):
             if isinstance(op, LoadPiece | Broadcast):
                 waiting[op] = None
                 continue
-            if op.writes is not None or op.region is not None:
+            if (op.has_effect and not isinstance(op, Prefetch)) or op.region is not None:
                 ordered += waiting
                 waiting.clear()
             release(op)

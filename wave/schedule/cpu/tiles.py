@@ -6,15 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..ir.core import union
-from ..ir.launch import Spread, ceil_div, round_up
-from ..ir.layout import Dim
-from ..ir.tile_sizes import LARGEST_TILE
-from ..ops.mma import Mma
-from .constraints import Requests, tiles_of
-from .plan import Plan
+from ...ir.core import union
+from ...ir.launch import Spread, ceil_div, round_up
+from ...ir.layout import Dim
+from ...ir.tile_sizes import LARGEST_TILE
+from ...ops.mma import Mma
+from ..constraints import Requests, tiles_of
+from ..workload import Workload
+from .plan import CpuPlan
 from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
-from .workload import Workload
 
 _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
 _MOST_RESIDENT_ROWS = 4
@@ -23,7 +23,7 @@ _TRANSPOSED_TILE = 64
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
-def with_tiles(draft: Plan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> Plan:
+def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> CpuPlan:
     """Completes a plan of which only the vector dimensions are decided."""
     wishes = _Wishes(draft, workload, spread)
     steps = {dim: wishes.step(dim) for dim in union(workload.looped, workload.contracted)}
@@ -41,7 +41,7 @@ def with_tiles(draft: Plan, workload: Workload, requests: Requests, spread: Sequ
 class _Wishes:
     """The tile that each dimension would like, judged by its part in the largest product that has it."""
 
-    def __init__(self, draft: Plan, workload: Workload, spread: Sequence[Dim]) -> None:
+    def __init__(self, draft: CpuPlan, workload: Workload, spread: Sequence[Dim]) -> None:
         self.draft, self.workload, self.spread = draft, workload, spread
         self.target = draft.target
         self.element_bytes = self.target.vector_bytes // draft.width
@@ -115,7 +115,7 @@ class _Wishes:
 
 
 def _shrink_to_cache(
-    draft: Plan, workload: Workload, waves: dict[Dim, int], steps: Mapping[Dim, int], free: Sequence[Dim]
+    draft: CpuPlan, workload: Workload, waves: dict[Dim, int], steps: Mapping[Dim, int], free: Sequence[Dim]
 ) -> None:
     """Halves wave tiles until what must be kept between loop nests is no more than a few L2s."""
     kept = [op.dims for op in workload.contractions] + [
@@ -136,7 +136,7 @@ def _shrink_to_cache(
             waves[dim] = waves[dim] // 2 // smallest[dim] * smallest[dim]
 
 
-def _with_residents(plan: Plan, workload: Workload) -> Plan:
+def _with_residents(plan: CpuPlan, workload: Workload) -> CpuPlan:
     """A resident dimension lies along the vectors everywhere or nowhere, so registers never regroup."""
     waves = plan.waves
     resident = {dim for dim in plan.shapes.sizes if plan.shapes.largest(dim) == 1 or waves.get(dim) == 1}

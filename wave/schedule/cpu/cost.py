@@ -6,14 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ..ir.core import Buffer, Program, without
-from ..ir.launch import ceil_div
-from ..ir.layout import Dim
-from ..ops.mma import Mma
-from ..ops.reduce import Contraction
-from .plan import Plan
+from ...ir.core import Buffer, Program, without
+from ...ir.launch import ceil_div
+from ...ir.layout import Dim
+from ...ops.mma import Mma
+from ...ops.reduce import Contraction
+from ..workload import Site, Workload, sites
+from .plan import CpuPlan
 from .register_tiles import contraction_tile
-from .workload import Site, Workload, sites
 
 _INSTRUCTION = 0.5
 _HORIZONTAL_STEP = 8.0
@@ -22,12 +22,12 @@ _GATHERED_ELEMENT = 1.0
 _LOAD_BESIDE_FMA = 0.2  # of an instruction: loads have units of their own, but share the front end
 
 
-def cycles(plan: Plan, workload: Workload) -> float:
+def cycles(plan: CpuPlan, workload: Workload) -> float:
     factors = {operand for op in workload.mmas for operand in op.operands}
     return sum(_site_cycles(plan, site, site.op in factors) for site in workload.sites if site.instructions)
 
 
-def work_terms(program: Program, plan: Plan) -> list[tuple[float, tuple[Dim, ...]]]:
+def work_terms(program: Program, plan: CpuPlan) -> list[tuple[float, tuple[Dim, ...]]]:
     """Cycles per point of each iteration space, from which a launch estimates its own length."""
     terms: defaultdict[tuple[Dim, ...], float] = defaultdict(float)
     for site in sites(program.body):
@@ -36,7 +36,7 @@ def work_terms(program: Program, plan: Plan) -> list[tuple[float, tuple[Dim, ...
     return [(cost, space) for space, cost in terms.items() if cost]
 
 
-def _site_cycles(plan: Plan, site: Site, is_factor: bool) -> float:
+def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     op, sizes, space = site.op, plan.shapes.sizes, site.space
     steps = {dim: plan.steps[dim] for dim in site.looped}
     tiles, extents = plan.waves | steps, plan.extents(steps)
@@ -60,7 +60,7 @@ def _site_cycles(plan: Plan, site: Site, is_factor: bool) -> float:
     return float(points * per_point)
 
 
-def _per_multiply_add(plan: Plan, op: Mma, extents: Mapping[Dim, int]) -> float:
+def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> float:
     """A register tile that uses each loaded value only a few times is bound by its loads."""
     tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
 
@@ -71,7 +71,7 @@ def _per_multiply_add(plan: Plan, op: Mma, extents: Mapping[Dim, int]) -> float:
     return max(1, loads) + _LOAD_BESIDE_FMA * loads
 
 
-def _strided_element(plan: Plan, buffer: Buffer, vector_dim: Dim) -> float:
+def _strided_element(plan: CpuPlan, buffer: Buffer, vector_dim: Dim) -> float:
     unit_dim = plan.shapes.unit_dim(buffer)
     if unit_dim == vector_dim:
         return 0

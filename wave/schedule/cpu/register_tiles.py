@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from ..ir.core import Op
-from ..ir.launch import ceil_div, round_up
-from ..ir.layout import Dim
-from ..ops.mma import Mma
-from ..ops.reduce import Contraction
-from ..targets.target import Target
-from .plan import Plan
+from ...ir.launch import ceil_div, round_up
+from ...ir.layout import Dim
+from ...ops.mma import Mma, own_dims
+from ...ops.reduce import Contraction
+from ...targets.cpu import CpuTarget
+
+if TYPE_CHECKING:
+    from .plan import CpuPlan
 
 MOST_VECTORS = 8
 """Along one dimension. Counts are powers of two, so each divides this."""
@@ -20,12 +22,12 @@ _INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
 _MOST_ROWS = 8  # each needs an address register
 
 
-def panel_vectors(target: Target) -> int:
+def panel_vectors(target: CpuTarget) -> int:
     """How many vectors wide a matrix product's register tile is."""
     return target.vector_registers // 8
 
 
-def panel_rows(target: Target, vectors: int) -> int:
+def panel_rows(target: CpuTarget, vectors: int) -> int:
     """The rows that fit beside one row of the vector operand and two broadcast values."""
     return min(_MOST_ROWS, (target.vector_registers - vectors - 2) // vectors)
 
@@ -38,7 +40,7 @@ class _Tile:
     """A register tile in the making: it starts as small as it can be."""
 
     def __init__(
-        self, plan: Plan, space: Sequence[Dim], vector_dim: Dim | None, extents: Mapping[Dim, int]
+        self, plan: CpuPlan, space: Sequence[Dim], vector_dim: Dim | None, extents: Mapping[Dim, int]
     ) -> None:
         self.plan, self.vector_dim, self.extents = plan, vector_dim, extents
         self.sizes = {dim: resident_size(plan, dim) if dim in plan.resident else 1 for dim in space}
@@ -69,12 +71,12 @@ class _Tile:
         return max(free, key=self.extents.__getitem__, default=None)
 
 
-def resident_size(plan: Plan, dim: Dim) -> int:
+def resident_size(plan: CpuPlan, dim: Dim) -> int:
     extent = plan.waves.get(dim, 1)
     return int(round_up(extent, plan.width)) if dim in plan.vector_dims else extent
 
 
-def contraction_tile(plan: Plan, op: Contraction, extents: Mapping[Dim, int]) -> dict[Dim, int]:
+def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int]) -> dict[Dim, int]:
     tile = _Tile(plan, op.space, plan.vector_dim(op.space), extents)
     across = tile.vector_dim in op.contracted
     if isinstance(op, Mma):
@@ -88,7 +90,7 @@ def contraction_tile(plan: Plan, op: Contraction, extents: Mapping[Dim, int]) ->
 
 
 def pointwise_tile(
-    plan: Plan,
+    plan: CpuPlan,
     space: Sequence[Dim],
     vector_dim: Dim | None,
     extents: Mapping[Dim, int],
@@ -101,12 +103,6 @@ def pointwise_tile(
     else:
         tile.sizes[transposed] = plan.width
     return tile.sizes
-
-
-def own_dims(op: Mma, operand: Op) -> list[Dim]:
-    """The result's dimensions that this operand has and the other lacks."""
-    other = op.operands[operand is op.operands[0]]
-    return [dim for dim in op.dims if dim in operand.dims and dim not in other.dims]
 
 
 def row_dims(op: Mma, vector_dim: Dim | None) -> list[Dim]:

@@ -1,0 +1,153 @@
+"""Wraps a kernel's body as an IREE module for a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir.core import Buffer, Op, Program
+from ..ir.dtypes import DType, f32, i1, i8, i16, i32, i64, u32
+from ..ir.launch import Interface, Source
+from ..ops.leaves import Parameter, WorkerId, WorkgroupId
+from ..ops.threads import Barrier, Exchange, MatrixMultiply, ThreadId
+from ..targets.gpu import GpuTarget
+from . import elementwise, gpu_memory
+from .cuda import Cuda
+from .emit import Access, Emitter
+from .mlir import Value, Writer
+from .module import module_text
+from .rocm import Rocm
+from .vendor import Vendor
+from .vulkan import Vulkan
+
+_BITS = {1: i8, 2: i16, 4: u32, 8: i64}
+_VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulkan}
+
+
+class _Environment:
+    """The tensors are bound first, then the workspace once for each dtype, then perhaps the parameters."""
+
+    def __init__(self, out: Writer, interface: Interface, target: GpuTarget) -> None:
+        self.out, self.interface, self.target = out, interface, target
+        self.vendor = _VENDORS[target.family](out, target)
+        self.numbers = interface.words()
+        self.memrefs: dict[Buffer, gpu_memory.Memref] = {}
+        self.bindings: list[gpu_memory.Memref] = []
+        for buffer in interface.bindings:
+            self.memrefs[buffer] = self._bind(buffer.dtype)
+        self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
+        self.words = self._bind(i32) if target.copies_tensors and self.numbers else None
+        for buffer, size in interface.shared.items():
+            self.memrefs[buffer] = gpu_memory.allocate_shared(
+                out, buffer.dtype, size // buffer.dtype.itemsize
+            )
+
+    def load(self, buffer: Buffer, access: Access) -> Value:
+        return gpu_memory.load(self.out, self._memref(buffer), access)
+
+    def store(self, buffer: Buffer, access: Access, value: Value) -> None:
+        gpu_memory.store(self.out, self._memref(buffer), access, value)
+
+    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
+        return self.vendor.elementwise(function, operands)
+
+    def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        match op:
+            case Parameter():
+                return self._parameter(op.source, op.dtype)
+            case WorkerId() | WorkgroupId():
+                return self.vendor.id("gpu.block_id x")
+            case ThreadId():
+                return self.vendor.thread_id()
+            case Exchange():
+                return self.out.each_element(lambda x: self._exchange(x, op.distance), *operands)
+            case MatrixMultiply():
+                return self.vendor.matrix_multiply(op.instruction, *operands)
+            case Barrier():
+                self.vendor.barrier(op.orders_global)
+                return None
+        raise AssertionError(f"a GPU has no {type(op).__name__}")
+
+    def _bind(self, dtype: DType) -> gpu_memory.Memref:
+        self.bindings.append(gpu_memory.bind(self.out, f"%binding{len(self.bindings)}", dtype))
+        return self.bindings[-1]
+
+    def _memref(self, buffer: Buffer) -> gpu_memory.Memref:
+        return self.workspaces[buffer.dtype] if buffer.space == "workspace" else self.memrefs[buffer]
+
+    def _parameter(self, source: Source, dtype: DType) -> Value:
+        def word(number: int) -> Value:
+            if self.words is None:
+                return Value(f"%word{number}", u32, 1)
+            return gpu_memory.load(
+                self.out, self.words, Access(u32, 1, self.out.constant(number, i64), 1, None)
+            )
+
+        return self._from_words(list(map(word, self.numbers[source])), dtype)
+
+    def _exchange(self, x: Value, distance: int) -> Value:
+        """Lanes exchange 32 bits at a time."""
+        out = self.out
+        operands = f"{out.constant(distance, i32)}, {out.constant(self.target.threads_per_wave, i32)}"
+
+        def shuffled(word: Value) -> Value:
+            name = out.name()
+            out.line(f"{name}:2 = gpu.shuffle xor {word}, {operands} : {word.type}")
+            return Value(f"{name}#0", word.dtype, 1)
+
+        return (
+            shuffled(x)
+            if x.dtype == f32
+            else self._from_words(list(map(shuffled, self._to_words(x))), x.dtype)
+        )
+
+    def _to_words(self, x: Value) -> list[Value]:
+        out, bits = self.out, x if x.dtype == i1 else self.out.reinterpret(x, _BITS[x.dtype.itemsize])
+        if x.dtype.itemsize < 8:
+            return [elementwise.cast(out, bits, u32)]
+        high = elementwise.lower(out, "shr", [bits, out.constant(32, i64)])
+        return [elementwise.cast(out, half, u32) for half in (bits, high)]
+
+    def _from_words(self, words: Sequence[Value], dtype: DType) -> Value:
+        out, bits = self.out, words[0]
+        if len(words) == 2:
+            low, high = (elementwise.cast(out, word, i64) for word in words)
+            bits = out.op(f"arith.shli {high}, {out.constant(32, i64)} : i64", i64, 1)
+            bits = elementwise.lower(out, "or", [bits, low])
+        if dtype == i1:
+            return elementwise.cast(out, bits, i1)
+        return out.reinterpret(elementwise.cast(out, bits, _BITS[dtype.itemsize]), dtype)
+
+
+def emit_module(program: Program, interface: Interface, target: GpuTarget) -> str:
+    out = Writer()
+    environment = _Environment(out, interface, target)
+    Emitter(out, environment).block(program.body)
+    bindings = [f"%binding{i}" for i in range(len(environment.bindings))]
+    count = 0 if target.copies_tensors else sum(map(len, interface.words().values()))
+    words = [f"%word{i}" for i in range(count)]
+    arguments = ", ".join(
+        [*(f"{name}: !stream.binding" for name in bindings), *(f"{name}: i32" for name in words)]
+    )
+    threads = f"workgroup_size = [{interface.threads}, 1, 1] subgroup_size = {target.threads_per_wave}"
+    kernel = [
+        f"func.func @kernel({arguments}) attributes {{",
+        f"    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
+        *(f"  {line}" for line in (*out.body(), "return")),
+        "}",
+    ]
+    is_written = [buffer in interface.written for buffer in interface.bindings] + [True] * len(
+        interface.workspace_dtypes
+    )
+    written = [name for name, tied in zip(bindings, is_written) if tied]
+    names = dict(zip(bindings, (buffer.name for buffer in interface.bindings)))
+    return module_text(
+        program.name,
+        names,
+        out,
+        kernel,
+        bindings,
+        written,
+        words,
+        has_grid=True,
+        attributes=target.module_attributes,
+    )

@@ -1,0 +1,111 @@
+"""Where this thread's elements of a piece are: in their register tile, and in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from ..ir.builder import Builder
+from ..ir.core import Op, Type
+from ..ir.dtypes import DType, i1, i32, i64
+from ..ir.layout import Digit, Dim, Layout, Owner
+from ..ops.elementwise import Broadcast, cast, elementwise
+from ..ops.integers import Int, as_int, as_op, greatest, least
+from ..ops.leaves import Index, constant
+from ..ops.threads import ThreadId
+
+Coordinates = Mapping[Dim, int]
+
+ELEMENTS = "element"
+"""The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
+
+
+@cache
+def piece_type(dtype: DType, width: int) -> Type:
+    digits = {ELEMENTS: [Digit(Owner.ELEMENT, width)]} if width > 1 else {}
+    return Type.laid_out(Layout.of(digits), dtype)
+
+
+class Address(NamedTuple):
+    offset: Op
+    stride: Op
+    """From one element to the next."""
+    mask: Op
+    """Which elements are inside their limit: a vector, or true."""
+    guard: Op
+    """Whether the piece's row is inside its limits."""
+
+
+class Addresses:
+    def __init__(self, builder: Builder, threads: int) -> None:
+        self.builder, self.threads = builder, threads
+        self.thread = as_int(builder, builder.add(ThreadId(Type((), i64), ()))) if threads > 1 else 0
+        self.true = builder.add(constant(True, i1))
+
+    def start(self, layout: Layout, dim: Dim, at: Coordinates) -> Int:
+        """The position of the piece's first element."""
+        position: Int = layout.thread_position(dim, self.thread) + layout.position(dim, {Owner.COPY: at[dim]})
+        return position
+
+    def positions(self, layout: Layout, dim: Dim, first: Int, dtype: DType) -> Op:
+        """Those of a piece's elements along `dim`, counted from `first`."""
+        add, start = self.builder.add, self.builder.add(cast(as_op(self.builder, first), dtype))
+        if dim != layout.vector_dim:
+            return start
+        type = piece_type(dtype, layout.width)
+        steps = add(Index(type, ()))
+        if layout.element_step != 1:
+            steps = add(
+                elementwise("mul", steps, add(Broadcast(type, (add(constant(layout.element_step, dtype)),))))
+            )
+        return steps if first == 0 else add(elementwise("add", steps, add(Broadcast(type, (start,)))))
+
+    def below(self, layout: Layout, dim: Dim, at: Coordinates, limit: Int) -> Op:
+        """Which of a piece's elements come before `limit` along `dim`."""
+        add, start = self.builder.add, self.start(layout, dim, at)
+        if dim != layout.vector_dim:
+            return add(elementwise("lt", as_op(self.builder, start), as_op(self.builder, limit)))
+        # A limit is within its register tile, so the comparison fits 32 bits.
+        left = add(cast(as_op(self.builder, greatest(limit - start, 0)), i32))
+        return add(
+            elementwise(
+                "lt",
+                self.positions(layout, dim, 0, i32),
+                add(Broadcast(piece_type(i32, layout.width), (left,))),
+            )
+        )
+
+    def of(self, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool) -> Address:
+        """`operands` are a Load's. With `clamp`, a row past its limit is the last again, which needs no branch."""
+        builder, rank = self.builder, len(layout.dims)
+        offset, strides, limits = operands[0], operands[1 : 1 + rank], operands[1 + rank :]
+        mask = guard = self.true
+        # The constant part of the offset is added last, so that it can be an instruction's immediate.
+        moving: Int = 0
+        fixed: Int = 0
+        element_stride: Int = 1
+        for dim, stride, limit in zip(layout.dims, strides, limits):
+            last = layout.last_position(dim, at[dim])
+            inside = last == 0 or (isinstance(limit, int) and last < limit)
+            if dim == layout.vector_dim:
+                element_stride = stride * layout.element_step
+                mask = mask if inside else self.below(layout, dim, at, limit)
+            elif not inside and clamp:
+                moving = moving + least(self.start(layout, dim, at), limit - 1) * stride
+                continue
+            elif not inside:
+                guard = builder.add(elementwise("and", guard, self.below(layout, dim, at, limit)))
+            moving = moving + layout.thread_position(dim, self.thread) * stride
+            fixed = fixed + layout.position(dim, {Owner.COPY: at[dim]}) * stride
+        return Address(as_op(builder, offset + moving + fixed), as_op(builder, element_stride), mask, guard)
+
+    def is_first_replica(self, layout: Layout) -> Op:
+        """Threads that differ only in digits that the layout leaves unclaimed hold the same elements."""
+        if layout.threads == self.threads:
+            return self.true
+        digits = [digit for _, digits in layout.digits for digit in digits if digit.is_thread]
+        claimed = sum((self.thread // digit.stride % digit.radix * digit.stride for digit in digits), 0)
+        return self.builder.add(
+            elementwise("eq", as_op(self.builder, self.thread), as_op(self.builder, claimed))
+        )

@@ -1,0 +1,140 @@
+"""The inner loops of a contraction, whose iter_args are its accumulators.
+
+The innermost loop of a matrix product is just that; expansion then makes a slot of each piece.
+Every element, lane and wave along a contracted dimension accumulates by itself, and they are
+combined once, at the end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..ir.core import Op, Type, without
+from ..ir.dtypes import i1
+from ..ir.layout import Dim, Layout, Owner
+from ..ops.elementwise import Broadcast, Elementwise
+from ..ops.integers import Int, as_op, least
+from ..ops.leaves import constant
+from ..ops.mma import Mma
+from ..ops.reduce import Contraction, Reduce, identity
+from ..ops.registers import Below
+from ..schedule.plan import TileShape
+from .sweep import Axis, Span, Spans, View, counted_loop, sweep
+from .wave import Wave
+
+_LONGEST_CHAIN = 1024  # additions into one float accumulator, before rounding errors pile up
+_WAVES = "waves"
+
+Evaluate = Callable[[Sequence[Op], View], list[Op]]
+
+
+class InnerLoops:
+    def __init__(
+        self, wave: Wave, op: Contraction, shape: TileShape, outer: Spans, evaluate: Evaluate
+    ) -> None:
+        self.wave, self.builder, self.op, self.shape, self.evaluate = wave, wave.builder, op, shape, evaluate
+        self.outer = {**outer, **wave.held_spans(shape, op.contracted)}
+        self.function = op.function if isinstance(op, Reduce) else "add"
+        self.use = wave.plan.matrix_use(op)
+        self.across = tuple(dim for dim in op.contracted if shape.unit.extent(dim) > 1)
+        # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.
+        dims = sorted(op.dims, key=lambda dim: dim == shape.unit.vector_dim)
+        sizes = {dim: outer[dim].size for dim in dims} | {dim: shape.sizes[dim] for dim in self.across}
+        self.carried = Type.laid_out(shape.unit.tiled(sizes), op.dtype)
+        self.neutral = self.builder.add(constant(identity(self.function, op.dtype), op.dtype))
+        self.nothing = self._spread(self.neutral, self.carried)
+
+    def run(self) -> Op:
+        op, view = self.op, View(self.outer, self.shape.unit)
+        given = self.evaluate(op.operands[2:], view)
+        start = self._spread(given.pop(), self.carried) if given and not self.across else self.nothing
+        axes = self.wave.axes(self.shape, op.contracted, shrinks=False)
+        if self.function == "add" and op.dtype.is_floating_point:
+            total = self._sum_in_parts(axes, self.outer, start)
+        else:
+            (total,) = sweep(self.builder, axes, self.outer, [start], self._step)
+        if self.across:
+            total = self._across_waves(self._reduced(total, self.across), view)
+        return self._combined(total, *given) if given else total
+
+    def _step(self, spans: Spans, state: Sequence[Op]) -> Sequence[Op]:
+        op, (total,), unit = self.op, state, self.shape.unit
+        factors = op.operands[:2]
+        folded = without(op.contracted, self.across)
+        if self.use is None:
+            views = [View(spans, unit)] * len(factors)
+            values = self.evaluate(factors, views[0])
+        else:
+            factors = factors if self.use.m in factors[0].dims else factors[::-1]
+            views = [
+                View(spans, self.use.operand_unit(fragment, unit)) for fragment in self.use.fragments[:2]
+            ]
+            values = [self.evaluate([factor], view)[0] for factor, view in zip(factors, views)]
+        self.builder.location = op.location
+        values = [self._without_padding(value, view) for value, view in zip(values, views)]
+        if isinstance(op, Mma):
+            return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use))]
+        x = self._reduced(values[0], folded) if folded else values[0]
+        return [self._spread(x, self.carried) if total is self.nothing else self._combined(total, x)]
+
+    def _sum_in_parts(self, axes: Sequence[Axis], outer: Spans, start: Op) -> Op:
+        """A long float sum is a sum of shorter ones, or small terms would vanish beside the total."""
+        capacities = [self.wave.plan.capacity(axis.dim, self.wave.steps) or math.inf for axis in axes]
+        trips = [capacity / axis.size for capacity, axis in zip(capacities, axes)]
+        if math.prod(trips) <= _LONGEST_CHAIN or 0 in (axis.end for axis in axes):
+            return sweep(self.builder, axes, outer, [start], self._step)[0]
+        first, inner = axes[0], axes[1:]
+        length = first.size * int(_LONGEST_CHAIN // max(math.prod(trips[1:]), 1))
+
+        def part(begin: Int, state: Sequence[Op]) -> Sequence[Op]:
+            axis = first._replace(begin=begin, end=least(begin + length, first.end))
+            return [
+                self._combined(
+                    *state, *sweep(self.builder, [axis, *inner], outer, [self.nothing], self._step)
+                )
+            ]
+
+        def row(spans: Spans, state: Sequence[Op]) -> Sequence[Op]:
+            return [self._combined(*state, self._sum_in_parts(inner, spans, self.nothing))]
+
+        if length > first.size:
+            return counted_loop(self.builder, 0, first.end, length, [start], part)[0]
+        return sweep(self.builder, [first], outer, [start], row)[0]
+
+    def _across_waves(self, partial: Op, view: View) -> Op:
+        """Each wave leaves its part in scratch, and every thread then combines them all."""
+        digits = [d for dim in self.across for d in view.unit.along(dim) if d.owner == Owner.WAVE]
+        if not digits:
+            return partial
+        count = math.prod(digit.radix for digit in digits)
+        unit = view.unit.select(partial.dims)
+        sizes = {_WAVES: count} | {dim: view.spans[dim].size for dim in partial.dims}
+        spans = {dim: Span(0, size, size) for dim, size in sizes.items()}
+        memories = self.wave.memories
+        storage = memories.allocate_exactly(sizes, partial.dtype)
+        memories.store(storage, partial, View(spans, Layout((*unit.digits, (_WAVES, tuple(digits))))))
+        return self._reduced(memories.load(storage, View(spans, unit)), (_WAVES,))
+
+    def _without_padding(self, x: Op, view: View) -> Op:
+        add = self.builder.add
+        for dim in self.op.contracted:
+            _, size, limit = view.spans[dim]
+            if limit != size:
+                live = add(Below(view.type((dim,), i1), (as_op(self.builder, limit),)))
+                x = add(
+                    Elementwise(
+                        x.type, (live, x, add(constant(identity(self.function, x.dtype), x.dtype))), "where"
+                    )
+                )
+        return x
+
+    def _reduced(self, x: Op, dims: tuple[Dim, ...]) -> Op:
+        layout = x.type.layout.select(without(x.dims, dims))
+        return self.builder.add(Reduce(Type.laid_out(layout, x.dtype), (x,), dims, self.function))
+
+    def _combined(self, total: Op, *more: Op) -> Op:
+        return self.builder.add(Elementwise(total.type, (total, *more), self.function))
+
+    def _spread(self, x: Op, type: Type) -> Op:
+        return self.builder.add(Broadcast(type, (x,)))

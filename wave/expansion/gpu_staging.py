@@ -1,0 +1,116 @@
+"""Decides what goes through a GPU's shared memory, and lets products accumulate in place."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from ..errors import WaveError
+from ..ir.core import Op, Program, without
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import Elementwise, cast
+from ..ops.memory import Read, Stage
+from ..ops.mma import Mma
+from ..ops.reduce import Contraction
+from ..schedule.gpu.plan import GpuPlan
+from ..schedule.workload import sites
+from .storage import staged_bytes
+from .trees import inlined
+
+_SHARE_FOR_CHOICES = 0.75  # the rest is left for what has to be staged
+
+
+def stage_for_threads(program: Program, plan: GpuPlan) -> Program:
+    return _Stage(program, plan).run()
+
+
+def accumulate_in_place(program: Program, plan: GpuPlan) -> Program:
+    return _Accumulate(program, plan).run()
+
+
+class _Stage(Rewriter):
+    def __init__(self, program: Program, plan: GpuPlan) -> None:
+        super().__init__(program)
+        self.plan = plan
+        self.sites = {site.op: site for site in sites(program.body)}
+        self.factors = {operand for op in self.sites if isinstance(op, Mma) for operand in op.operands[:2]}
+        self.staged: dict[Op, int] = {}
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        plan = self.plan
+        if isinstance(op, Mma):
+            operands = (*(self._factor(op, operand) for operand in operands[:2]), *operands[2:])
+        new = super().rewrite(op, operands)
+        changes = isinstance(op, Read) and op.buffer in plan.written
+        if (changes or isinstance(op, Contraction)) and not plan.is_resident(new):
+            return self.builder.add(Stage(new.type, (new,)))
+        if isinstance(op, Read) and not changes and op not in self.factors and self._is_transposed(op):
+            stage = Stage(new.type, (new,), along=plan.shapes.unit_dim(op.buffer))
+            return self._if_it_fits(stage, op, plan.staging.get(op.buffer))
+        return new
+
+    def _is_transposed(self, read: Read) -> bool:
+        """Whether lanes would stride through it, though the tile is deep along its own contiguous dimension."""
+        plan, unit_dim = self.plan, self.plan.shapes.unit_dim(read.buffer)
+        lead = plan.vector_dims[:1]
+        crosses = unit_dim is not None and unit_dim not in lead and set(lead) <= set(read.dims)
+        return crosses and not plan.roles and plan.waves.get(unit_dim or "", 1) >= 8
+
+    def _factor(self, op: Mma, operand: Op) -> Op:
+        """Many threads use each element of a product's operand, so they fetch it once, together."""
+        plan, use = self.plan, self.plan.matrix_use(op)
+        reads = [value.buffer for value in inlined(plan, operand) if isinstance(value, Read)]
+        asked = next((plan.staging[buffer] for buffer in reads if buffer in plan.staging), None)
+        if not plan.is_uniform(operand) and (asked or plan.result_axes(op) is not None):
+            rows = without(operand.dims, op.contracted)
+            along = use.k if use else next((dim for dim in rows if dim in plan.roles), None)
+            operand = self._if_it_fits(Stage(operand.type, (operand,), along=along), op, asked)
+        return operand if use else self.builder.add(cast(operand, op.dtype))
+
+    def _if_it_fits(self, stage: Stage, user: Op, asked: bool | None) -> Op:
+        plan, (value,) = self.plan, stage.operands
+        size = staged_bytes(plan, stage, self.sites[user].steps)
+        if asked is False or size is None:
+            return value
+        total, limit = sum(self.staged.values()) + size * (value not in self.staged), plan.target.shared_bytes
+        bounded = plan.resident | plan.waves.keys() | self.sites[user].steps.keys()
+        required = bounded.issuperset(value.dims) and (asked or not plan.sized_by_user.isdisjoint(value.dims))
+        if required and total > limit:
+            extents = plan.extents(self.sites[user].steps)
+            tile = " x ".join(f"{dim}={extents[dim]}" for dim in value.dims)
+            raise WaveError(
+                f"this schedule needs {total} bytes of shared memory, {size} of them for a tile of {tile}, "
+                f"but a workgroup on {plan.target.name} has {limit}",
+                "Use smaller tiles, or mark an operand wave.GLOBAL to read it in place.",
+                user.location,
+            )
+        if not required and total > math.floor(limit * _SHARE_FOR_CHOICES):
+            return value
+        self.staged[value] = size
+        return self.builder.add(stage)
+
+
+class _Accumulate(Rewriter):
+    """`acc + mma(a, b)` becomes `mma(a, b, acc)`, which halves the registers that the result takes."""
+
+    def __init__(self, program: Program, plan: GpuPlan) -> None:
+        super().__init__(program)
+        self.plan = plan
+        self.sites = {site.op: site for site in sites(program.body)}
+        yields = (value for op in self.sites if op.region for value in op.region.yields)
+        self.users = Counter([*yields, *(operand for op in self.sites for operand in op.operands)])
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if isinstance(op, Elementwise) and op.function == "add":
+            product = op.operands[1]
+            alone = isinstance(product, Mma) and len(product.operands) == 2 and self.users[product] == 1
+            if (
+                alone
+                and set(product.dims) == set(op.dims)
+                and self.sites[product].loops == self.sites[op].loops
+            ):
+                if self.plan.is_resident(product):
+                    return self.builder.add(
+                        operands[1].replace(type=op.type, operands=(*operands[1].operands, operands[0]))
+                    )
+        return super().rewrite(op, operands)

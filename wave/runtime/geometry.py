@@ -1,0 +1,65 @@
+"""The sizes and strides of a call, and the small things that every kind of launch does with them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import WaveError
+from ..ir.core import Buffer
+from ..ir.dtypes import DType, bf16, f16, f32, f64, i16
+from ..ir.launch import Interface, Source, scratch_bytes
+from ..ir.layout import Dim
+
+
+class Geometry(NamedTuple):
+    sizes: Mapping[Dim, int]
+    strides: Mapping[Buffer, tuple[int, ...]]
+
+    misalignments: Mapping[Buffer, int]
+    """The elements from the aligned address before a tensor to its first, where that is not 0."""
+
+    device: torch.device
+
+    def values(self) -> dict[Source, int]:
+        strides = {
+            Source("stride", b.name, axis): n
+            for b, group in self.strides.items()
+            for axis, n in enumerate(group)
+        }
+        return {Source("size", dim): size for dim, size in self.sizes.items()} | strides
+
+    def span(self, buffer: Buffer) -> int:
+        """The elements from a tensor's first to its last."""
+        sizes = [self.sizes[dim] for dim in buffer.dims]
+        return 0 if 0 in sizes else 1 + sum((size - 1) * n for size, n in zip(sizes, self.strides[buffer]))
+
+    def scratch_bytes(self, interface: Interface) -> int:
+        """For one worker."""
+        return sum(scratch_bytes(buffer, self.sizes.__getitem__) for buffer in interface.workspace)
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.int8, device=device)
+    except RuntimeError:
+        raise WaveError(
+            f"this call needs {size / 2**30:.1f} GiB of scratch memory, which could not be allocated",
+            "Use smaller tiles, or a loop over the longest dimension.",
+        ) from None
+
+
+def pack_scalar(data: memoryview, offset: int, value: Any, dtype: DType) -> None:
+    """Little-endian, so a narrow value is at the start of its slot."""
+    if dtype == f64 or (dtype == f32 and abs(value) < 3e38):
+        struct.pack_into("d" if dtype == f64 else "f", data, offset, value)
+    elif dtype in (f16, bf16, f32):
+        rounded = torch.tensor([value], dtype=f64, device="cpu").to(dtype)
+        data[offset : offset + dtype.itemsize] = rounded.view(i16).numpy().tobytes()
+    else:
+        data[offset : offset + dtype.itemsize] = int(value).to_bytes(8, "little", signed=True)[
+            : dtype.itemsize
+        ]

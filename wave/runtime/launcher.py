@@ -1,0 +1,84 @@
+"""From MLIR and a target to something that can be launched, whatever the kind of target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+
+from ..errors import WaveError
+from ..ir.dtypes import Number
+from ..ir.launch import Interface
+from ..targets.cpu import CpuTarget
+from ..targets.gpu import GpuTarget
+from ..targets.target import Target
+from .cpu_launch import CpuLaunch
+from .geometry import Geometry
+from .gpu_launch import GpuLaunch
+from .module import load_module
+from .simulated import SimulatedExecutable
+from .stream import StreamExecutable
+from .torch_gpu import architecture_of
+from .vulkan import VulkanExecutable
+
+
+class Launch(Protocol):
+    def run(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None: ...
+
+
+_loaded: WeakValueDictionary[tuple[str, Target, torch.device], Any] = WeakValueDictionary()
+
+
+class Launcher:
+    """Compiles when it is first asked for a launch, and once for each device."""
+
+    def __init__(self, mlir: str, interface: Interface, target: Target) -> None:
+        self._mlir, self._interface, self._target = mlir, interface, target
+        self._kept: dict[torch.device, Any] = {}
+
+    def prepare(self, geometry: Geometry) -> Launch:
+        mlir, interface, target, device = self._mlir, self._interface, self._target, geometry.device
+        if isinstance(target, CpuTarget):
+            _check_on_host(target, device)
+            return CpuLaunch(
+                self._load(device, lambda: load_module(mlir, target)),
+                interface,
+                geometry,
+                torch.get_num_threads(),
+            )
+        assert isinstance(target, GpuTarget)
+        if target.simulated:
+            _check_on_host(target, device)
+            executable = self._load(device, lambda: SimulatedExecutable(mlir, target, interface.threads))
+        elif target.copies_tensors:
+            _check_on_host(target, device)
+            executable = self._load(device, lambda: VulkanExecutable(mlir, target))
+        else:
+            _check_on_gpu(target, device)
+            executable = self._load(device, lambda: StreamExecutable(mlir, target, device))
+        return GpuLaunch(executable, interface, geometry, target)
+
+    def _load(self, device: torch.device, load: Callable[[], Any]) -> Any:
+        """Kernels that come to the same MLIR share what is loaded, for as long as one of them lives."""
+        key = self._mlir, self._target, device
+        self._kept[device] = _loaded[key] = _loaded.get(key) or load()
+        return self._kept[device]
+
+
+def _check_on_host(target: Target, device: torch.device) -> None:
+    if device.type != "cpu":
+        raise WaveError(
+            f"the tensors are on device {device}, but the target is {target.name}", "Move them with .cpu()."
+        )
+
+
+def _check_on_gpu(target: GpuTarget, device: torch.device) -> None:
+    found = ":".join(architecture_of(device)) if device.type == "cuda" else None
+    if found != target.name:
+        raise WaveError(
+            f"the target is {target.name}, but the tensors are on device {device}"
+            + (f", which is {found}" if found else ""),
+            f'Move them to such a GPU, or use target="sim:{target.name.partition(":")[2]}" to simulate one.',
+        )

@@ -1,0 +1,1 @@
+"""Schedules for CPUs: one lane, wide vectors, and tiles sized to the caches."""

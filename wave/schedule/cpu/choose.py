@@ -1,0 +1,62 @@
+"""Makes a CPU's plan: what lies along the vectors, and with which tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...ir.core import Buffer, Program, without
+from ...ir.dtypes import computed_in
+from ...ir.layout import Dim
+from ...ir.shapes import Shapes
+from ...targets.cpu import CpuTarget
+from ..constraints import Requests, tiles_of
+from ..dimensions import by_contiguity, spread_dims
+from ..workload import Workload
+from .cost import cycles
+from .plan import CpuPlan
+from .tiles import with_tiles
+
+_WIDEST = 16
+
+
+def make_cpu_plan(
+    program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool], target: CpuTarget
+) -> CpuPlan:
+    workload = Workload(program, shapes.sizes)
+    spread = spread_dims(workload, shapes, requests)
+    vector_shapes = tiles_of(requests.vector_shapes)
+    asked = [dim for dim, shape in vector_shapes.items() if shape > 1]
+    width = _native_width(workload, target)
+    width = min([width, *(1 << vector_shapes[dim].bit_length() - 1 for dim in asked)])
+    draft = CpuPlan(
+        target=target,
+        shapes=shapes,
+        width=width,
+        vector_dims=(),
+        grid=(),
+        steps={},
+        resident=frozenset(),
+        staging=staging,
+    )
+
+    def plan_with(order: Sequence[Dim]) -> CpuPlan:
+        return with_tiles(replace(draft, vector_dims=tuple(order)), workload, requests, spread)
+
+    order = [d for d in by_contiguity(workload, shapes) if shapes.sizes[d] > 1 and vector_shapes.get(d) != 1]
+    # Few kernels have nests that lack both of the first two dimensions, so the search stops there.
+    for place in range(min(2, len(order))):
+        candidates = [dim for dim in order[place:] if dim in asked] or order[place:]
+        orders = [[*order[:place], dim, *without(order[place:], (dim,))] for dim in candidates]
+        order = min(orders, key=lambda order: cycles(plan_with(order), workload))
+    return plan_with(order)
+
+
+def _native_width(workload: Workload, target: CpuTarget) -> int:
+    """As many elements as a vector holds of the widest type that is moved or accumulated."""
+    buffers = filter(None, (site.op.reads or site.op.writes for site in workload.sites))
+    dtypes = [buffer.dtype for buffer in buffers if len(buffer.dims) > 0]
+    floats = [site.op.dtype for site in workload.sites if site.op.dims and site.op.dtype.is_floating_point]
+    # Beside floats, 64-bit integers are mostly labels and lengths, which are few.
+    widest = max((computed_in(dtype).itemsize for dtype in floats or dtypes), default=4)
+    return min(target.vector_bytes // widest, _WIDEST)

@@ -1,0 +1,80 @@
+"""A CPU's plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...ir.core import Buffer, Op, Type
+from ...ir.launch import CACHE_LINE, round_up
+from ...ir.layout import Digit, Dim, Layout, Owner
+from ...ops.reduce import Contraction, Reduce
+from ...targets.cpu import CpuTarget
+from ..plan import Plan, Pointwise, TileShape
+from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuPlan(Plan):
+    target: CpuTarget
+
+    def is_resident(self, op: Op) -> bool:
+        return self.resident.issuperset(op.dims)
+
+    def blocks(self, op: Contraction) -> bool:
+        """With nothing to share between results, one sweep is already the best order."""
+        along_vectors = isinstance(op, Reduce) and self.vector_dim(op.space) in op.contracted
+        return not self.is_resident(op) and not along_vectors
+
+    def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
+        return self._shape(op.space, self.vector_dim(op.space), contraction_tile(self, op, extents))
+
+    def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
+        vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)
+        crossing = (unit_dim for buffer, unit_dim in nest.memories if vector_dim in buffer.dims)
+        transposed = next((dim for dim in crossing if dim not in (None, vector_dim)), None)
+        sizes = pointwise_tile(self, nest.space, vector_dim, extents, transposed)
+        if nest.panel is not None and vector_dim is not None:
+            sizes[vector_dim] = nest.panel
+        return self._shape(nest.space, vector_dim, sizes)._replace(
+            rigid=frozenset(filter(None, [transposed]))
+        )
+
+    def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
+        if dim in self.resident:
+            return resident_size(self, dim)
+        widest = max(self.width, min(MOST_VECTORS * self.width, power_of_two_above(capacity)))
+        return int(round_up(capacity, widest)) if is_row else capacity
+
+    def row_padding(self, length: int, type: Type) -> int:
+        """Rows a power of two apart would all fall into a few cache sets."""
+        return (
+            CACHE_LINE // type.dtype.itemsize if length * type.dtype.itemsize % (8 * CACHE_LINE) == 0 else 0
+        )
+
+    def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """Those that successive waves take row by row, where the next rows fit beside these in L2."""
+        if not self.grid or self.grid[-1].dim not in self.resident or self.grid[-1].dim in self.vector_dims:
+            return []
+        extents = self.extents({})
+        return [
+            buffer
+            for buffer in buffers
+            if self.grid[-1].dim in buffer.dims
+            and self.shapes.unit_dim(buffer) == self.vector_dim(buffer.dims)
+            and math.prod(extents[dim] for dim in buffer.dims) * buffer.dtype.itemsize
+            <= self.target.l2_bytes // 8
+        ]
+
+    def fits_cache(self, value: Op, extents: Mapping[Dim, int]) -> bool:
+        return (
+            math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize <= 8 * self.target.l2_bytes
+        )
+
+    def describe(self) -> list[str]:
+        return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"]
+
+    def _shape(self, space: Sequence[Dim], vector_dim: Dim | None, sizes: dict[Dim, int]) -> TileShape:
+        unit = Layout.of({vector_dim: [Digit(Owner.ELEMENT, self.width)]} if vector_dim else {})
+        return TileShape(unit, sizes, self.resident.intersection(space))

@@ -1,0 +1,59 @@
+"""The decisions about dimensions that every target makes alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..errors import WaveError
+from ..ir.core import union, without
+from ..ir.layout import Dim
+from ..ir.shapes import Shapes
+from .constraints import Requests, tiles_of
+from .workload import Workload
+
+_TYPICAL_TILE = 256
+
+
+def spread_dims(workload: Workload, shapes: Shapes, requests: Requests) -> list[Dim]:
+    """Outermost in memory first, so that consecutive workgroups touch neighbouring addresses."""
+    _check_requests(workload, requests)
+
+    def pays(dim: Dim) -> bool:
+        # Whatever lacks the dimension is computed again for each of its tiles.
+        repeated = workload.work(lacking=dim) * (shapes.sizes[dim] // _TYPICAL_TILE)
+        return repeated <= workload.work() or dim in requests.workgroups or dim in requests.waves
+
+    parallel = without(workload.dims, (*workload.serial, *requests.unspread))
+    written = sorted(filter(None, (site.op.writes for site in workload.sites)), key=lambda b: -len(b.dims))
+    order = union(*(buffer.dims for buffer in written), parallel)
+    innermost = shapes.unit_dim(written[0]) if written else None
+    chosen = [dim for dim in order if dim in parallel and shapes.sizes[dim] > 1 and pays(dim)]
+    return sorted(chosen, key=lambda dim: dim == innermost)
+
+
+def by_contiguity(workload: Workload, shapes: Shapes) -> list[Dim]:
+    """Dimensions by how many of the touched elements are adjacent along them. Writes break ties."""
+    weights: Counter[Dim | None] = Counter()
+    for site in workload.sites:
+        buffer = site.op.reads or site.op.writes
+        if buffer is not None:
+            weights[shapes.unit_dim(buffer)] += workload.points(buffer.dims) + site.op.has_effect
+    return sorted(workload.dims, key=lambda dim: -weights[dim])
+
+
+def _check_requests(workload: Workload, requests: Requests) -> None:
+    for dim in requests.workgroups.keys() & workload.serial.keys():
+        raise WaveError(
+            f"{dim} cannot be spread over workgroups: {workload.serial[dim]}",
+            f"Remove this constraint. To set how much of {dim} is handled at once, use a TilingConstraint.",
+            requests.workgroups[dim].location,
+        )
+    steps = tiles_of(requests.steps)
+    for loop in workload.loops:
+        looped = loop.body.dim
+        if looped in steps and loop.step not in (None, steps[looped]):
+            raise WaveError(
+                f"the loop over {looped} fixes step={loop.step}, but its constraint asks for {steps[looped]}",
+                "Remove the constraint: step= is part of the algorithm.",
+                loop.location,
+            )

@@ -1,0 +1,1 @@
+"""Schedules for GPUs, where a workgroup's threads share each register tile."""
