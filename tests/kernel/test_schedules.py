@@ -45,3 +45,22 @@ def test_a_costly_yield_that_another_slot_uses_sees_the_old_values(transposed, a
         residue = table.sum(1) % 7
         table = table + residue[:, None]
     assert_same(got, (table, residue))
+
+
+@wave.kernel([wave.HardwareConstraint(vector_shapes={M: 1})])
+def centre(x: Memory[M, N], rounds: wave.constexpr):
+    columns = wave.read(x)
+    for _ in range(rounds):
+        columns = columns - wave.max(columns, dim=M) + 1
+    return columns
+
+
+def test_a_long_chain_of_reductions(assert_same):
+    x = torch.randint(0, 100, (50, 70)).float()
+    assert_same(centre(x, 12), x - x.amax(0) + 1)
+
+
+@pytest.mark.compiled
+def test_code_grows_linearly_with_a_chain_of_reductions():
+    short, long = (len(centre.compile(torch.empty(50, 70), rounds).mlir) for rounds in (15, 30))
+    assert long < 2.2 * short

@@ -13,6 +13,9 @@ from ..ops.memory import Read
 from ..ops.reduce import Contraction, Reduce, identity
 from ..schedule.plan import Plan
 
+# Without a limit, each contraction in a long chain would repeat all that came before it.
+_MOST_REPEATED_OPS = 12
+
 
 def add_implicit_loops(program: Program, plan: Plan) -> Program:
     return _ImplicitLoops(program, plan).run()
@@ -23,6 +26,8 @@ class _ImplicitLoops(Rewriter):
         super().__init__(program)
         self.plan = plan
         self.looped: list[Dim | None] = []
+        self.redone: set[Op] = set()
+        """The values that some loop made here already computes."""
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, Reduction):
@@ -32,7 +37,8 @@ class _ImplicitLoops(Rewriter):
             return loop
         if isinstance(op, Contraction) and (dim := self._long_dim(op)):
             inputs = self._inputs(operands, dim)
-            if inputs is not None:
+            if inputs is not None and len(self.redone.intersection(inputs)) <= _MOST_REPEATED_OPS:
+                self.redone.update(inputs)
                 return self._wrap(op.replace(operands=operands), dim, inputs)
         return super().rewrite(op, operands)
 
