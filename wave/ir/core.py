@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -84,7 +84,7 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("type", "operands", "location")}
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         """Equal for two ops that compute the same value from the same memory."""
         return type(self), tuple([value for name, value in vars(self).items() if name != "location"])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ..ir.core import Op, Type
@@ -17,7 +16,7 @@ class Constant(Op):
 
     value: Number
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
         return Constant, self.dtype, repr(self.value)
 
