@@ -33,6 +33,8 @@ MISTAKES = {
     "tensor method": ("no attribute `sum`", lambda x, out: read(x).sum()),
     "missing argument": ("dim", lambda x, out: wave.sum(read(x))),
     "arithmetic on a memory": ("`x` is a Memory", lambda x, out: x + 1),
+    "compared memory": ("`x` is a Memory", lambda x, out: x == 0),
+    "if on the parity of a size": ("a size is symbolic", lambda x, out: 1 if N % 2 != 0 else 2),
     "indexed memory": ("`x` is a Memory", lambda x, out: x[0]),
     "function of a memory": ("Read it first", lambda x, out: wave.exp(x)),
     "captured tensor": ("as a Memory argument", lambda x, out: read(x) + torch.ones(5)),

@@ -19,6 +19,8 @@ class _Device:
     def __init__(self) -> None:
         import iree.runtime as api  # most of a second, so not before it is needed
 
+        # A kernel that a global keeps alive to the end is no leak, and must not be reported as one.
+        api._binding.disable_leak_checker()
         self.api = api
         self.instance = api.VmInstance()
         self.device = api.get_device("local-sync")
