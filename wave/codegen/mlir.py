@@ -7,9 +7,10 @@ import on the way to `.mlir`, and no native state that a `fork` or a second thre
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,6 +22,9 @@ ELEMENT_TYPES: dict[DType, str] = {
     i1: "i1", i8: "i8", u8: "i8", i16: "i16", i32: "i32", u32: "i32", i64: "i64",
     f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
 }  # fmt: skip
+
+# For a step of a lowering that is marked `overridable`, what a target emits in its place.
+Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
 
 
 def type_of(dtype: DType, width: int) -> str:
@@ -61,6 +65,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.location: Location | None = None
+        self.overrides: Overrides = {}
         self._constants: dict[tuple[str, DType, int], Value] = {}
         self._head: list[str] = []
         self._lines: list[str] = []

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from ..ir.dtypes import bf16, f32, i64
 from ..targets.gpu import GpuTarget
 from ..targets.matrix import MatrixInstruction
 from . import elementwise
-from .mlir import Value, Writer
+from .mlir import Overrides, Value, Writer
 
 
 class Vendor:
+    overrides: ClassVar[Overrides] = {}
+
     def __init__(self, out: Writer, target: GpuTarget) -> None:
         self.out, self.target = out, target
+        out.overrides = self.overrides
 
     def id(self, op: str) -> Value:
         return self.out.op(f"arith.index_cast {self.out.op(op, i64, 1)} : index to i64", i64, 1)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from ..ir.dtypes import i64
 from . import elementwise
-from .mlir import Value
+from .math.casts import freeze
+from .math.expr import float_fma
+from .mlir import Overrides, Value
 from .vendor import Vendor
 
 
 class Vulkan(Vendor):
+    overrides: ClassVar[Overrides] = {
+        float_fma: lambda a, b, c: a.apply("math.fma", b, c),
+        freeze: lambda x: x,
+    }
+
     def thread_id(self) -> Value:
         """Vulkan does not promise that consecutive invocations share a subgroup, so this asks."""
         wave, lanes = self.id("gpu.subgroup_id : index"), self.out.constant(self.target.threads_per_wave, i64)

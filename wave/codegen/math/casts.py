@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.dtypes import HALVES, DType, bf16, f32, i1, i32, u32
-from .expr import Expr, where
+from .expr import Expr, overridable, where
 from .floats import bits
 
 _BF16_NAN = 0x7FC0
@@ -43,8 +43,13 @@ def _round_to_bf16(x: Expr) -> Expr:
 def _float_to_integer(x: Expr, dtype: DType) -> Expr:
     if dtype.itemsize < i32.itemsize:
         return _resize_integer(_float_to_integer(x, i32), dtype)
-    # Out of range the conversion gives poison; freezing makes that some integer, at no cost.
-    return x.convert("arith.fptoui" if dtype == u32 else "arith.fptosi", dtype).apply("llvm.freeze")
+    return freeze(x.convert("arith.fptoui" if dtype == u32 else "arith.fptosi", dtype))
+
+
+@overridable
+def freeze(x: Expr) -> Expr:
+    """Out of range a conversion gives poison; this makes that some integer, at no cost."""
+    return x.apply("llvm.freeze")
 
 
 def _resize_integer(x: Expr, dtype: DType) -> Expr:

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from ...ir.dtypes import DType, Number, i1
 from ..mlir import Value, Writer, type_of
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def overridable(default: Step) -> Step:
+    """Marks a step, taking an `Expr` first, that a target may replace through its writer's `overrides`."""
+
+    @wraps(default)
+    def step(x: Expr, *others: Any) -> Any:
+        return x.out.overrides.get(step, default)(x, *others)
+
+    return cast(Step, step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,5 +165,10 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     """`a * b + c`, fused only where the CPU can, so no formula may count on the single rounding."""
     if not a.dtype.is_floating_point:
         return a * b + c
+    return float_fma(a, a.like(b), a.like(c))
+
+
+@overridable
+def float_fma(a: Expr, b: Expr, c: Expr) -> Expr:
     types = ", ".join([a.type] * 3)
-    return a.emit(f"llvm.intr.fmuladd({a}, {a.like(b)}, {a.like(c)}) : ({types}) -> {a.type}")
+    return a.emit(f"llvm.intr.fmuladd({a}, {b}, {c}) : ({types}) -> {a.type}")
