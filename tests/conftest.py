@@ -1,5 +1,6 @@
 """What holds for every test: a fixed seed, the default target, and IR that verifies after each pass."""
 
+import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,23 @@ import torch
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
 from wave_dsl.jit import kernel
+
+
+def pytest_addoption(parser):
+    parser.addoption("--targets", help="what tests/kernel runs on, separated by commas")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where the drivers are meant to be installed, a skipped Vulkan or simulator test is a failure."""
+    report = yield
+    needs_a_target = any(word in item.nodeid.lower() for word in ("vulkan", "sim:", "simulator"))
+    if report.skipped and needs_a_target and os.environ.get("WAVE_REQUIRE_TARGETS"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, though WAVE_REQUIRE_TARGETS is set: {report.longrepr[-1]}",
+        )
+    return report
 
 
 @pytest.fixture(autouse=True)

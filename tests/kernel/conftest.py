@@ -2,20 +2,63 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-TARGETS = ["cpu", "interpret"]
+import wave_dsl as wave
+from wave_dsl.targets.names import find_target
+
+EVERYWHERE = ["cpu", "interpret", "vulkan", "sim:gfx942", "sim:sm_80"]
+ON_A_GPU = ["rocm" if torch.version.hip else "cuda"] if torch.cuda.is_available() else []
 
 
 def pytest_generate_tests(metafunc):
-    compiled_only = metafunc.definition.get_closest_marker("compiled") is not None
-    targets = [name for name in TARGETS if not (compiled_only and name == "interpret")]
+    given = metafunc.config.getoption("targets")
+    targets = given.split(",") if given else EVERYWHERE + ON_A_GPU
+    if metafunc.definition.get_closest_marker("compiled"):
+        targets = [name for name in targets if name != "interpret"]
+    if metafunc.definition.get_closest_marker("cpu"):
+        targets = [name for name in targets if name.startswith(("cpu", "interpret"))]
     metafunc.parametrize("target", targets, indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def target(request, monkeypatch, _same_start):
-    monkeypatch.setenv("WAVE_TARGET", request.param)
-    return request.param
+    name = request.param
+    if name == "vulkan":
+        try:
+            find_target(name)
+        except wave.WaveError as error:
+            pytest.skip(f"{error.args[0]}. {error.args[1]}")
+    if name in ("rocm", "cuda"):
+        for method in ("__call__", "compile"):
+            monkeypatch.setattr(wave.Kernel, method, on_the_gpu(getattr(wave.Kernel, method)))
+        monkeypatch.setattr(wave.CompiledKernel, "__call__", on_the_gpu(wave.CompiledKernel.__call__))
+    monkeypatch.setenv("WAVE_TARGET", name)
+    return name
+
+
+def on_the_gpu(call):
+    """Tests make CPU tensors. This copies whole storages there and back, so views and overlaps stay."""
+
+    def moved_call(kernel, *args, **kwargs):
+        storages = {}
+
+        def there(value):
+            if not isinstance(value, torch.Tensor) or value.is_meta:
+                return value
+            host = value.untyped_storage()
+            _, copy = storages.setdefault(host.data_ptr(), (host, host.cuda()))
+            view = torch.empty(0, dtype=value.dtype, device="cuda")
+            return view.set_(copy, value.storage_offset(), value.shape, value.stride())
+
+        if isinstance(kernel, wave.Kernel) and kernel._options.target is not None:
+            return call(kernel, *args, **kwargs)
+        result = call(kernel, *map(there, args), **{name: there(value) for name, value in kwargs.items()})
+        for host, copy in storages.values():
+            host.copy_(copy)
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+    return moved_call
 
 
 @pytest.fixture

@@ -35,7 +35,6 @@ class SimulatedExecutable:
     def __init__(self, mlir: str, target: GpuTarget, threads: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             flags = [
-                "--iree-scheduling-optimize-bindings=false",
                 f"--iree-hal-dump-executable-intermediates-to={folder}",
             ]
             if target.family == "rocm":

@@ -40,7 +40,7 @@ _opening = threading.Lock()
 class StreamExecutable:
     def __init__(self, mlir: str, target: GpuTarget, device: torch.device) -> None:
         """`device` is a tensor's, so it has an index."""
-        self._binary = compile_module(mlir, target, "--iree-scheduling-optimize-bindings=false")
+        self._binary = compile_module(mlir, target)
         self._family = target.family
         self._gpu = device
         self._modules: dict[Device, LoadedModule] = {}

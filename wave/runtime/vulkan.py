@@ -27,7 +27,7 @@ _IDLE_SECONDS = 0.05
 
 class VulkanExecutable:
     def __init__(self, mlir: str, target: GpuTarget) -> None:
-        self.binary = compile_module(mlir, target, "--iree-scheduling-optimize-bindings=false")
+        self.binary = compile_module(mlir, target)
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         claim_drivers()
