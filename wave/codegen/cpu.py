@@ -1,8 +1,8 @@
 """Wraps a kernel's body as an IREE module for the CPU.
 
 IREE dispatches `@kernel` once, on the calling thread, with the workspace, which holds the tensors'
-addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws workgroups from a counter until none
-is left, so a slow core or a light tile leaves nobody idle.
+addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws
+workgroups from a counter until none is left, so a slow core or a light tile leaves nobody idle.
 """
 
 from __future__ import annotations
