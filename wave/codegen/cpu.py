@@ -85,7 +85,7 @@ def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarg
             out.line(f"%more = arith.cmpi slt, {drawn}, {count} : i64")
             out.line(f"scf.condition(%more) {drawn} : i64")
         with out.region("} do { ^next(%workgroup: i64):"):
-            Emitter(out, environment).block(program.body)
+            Emitter(out, environment, program).block(program.body)
             out.location = None
             out.line("scf.yield")
         out.line("}")

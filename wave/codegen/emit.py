@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ..ir.core import Block, Buffer, Op
+from ..ir.core import Block, Buffer, Op, Program
 from ..ir.dtypes import DType, i64
 from ..ops.elementwise import Broadcast, Cast, Elementwise
 from ..ops.leaves import Constant, Index
@@ -14,6 +14,7 @@ from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from . import elementwise
 from .mlir import Value, Writer
+from .multiples import known_multiples
 
 
 class Access(NamedTuple):
@@ -22,6 +23,8 @@ class Access(NamedTuple):
     offset: Value
     stride: int | Value
     mask: Value | None
+    multiple: int = 1
+    """Of elements: the offset is sure to be one."""
 
 
 class Environment(Protocol):
@@ -38,8 +41,9 @@ class Environment(Protocol):
 
 
 class Emitter:
-    def __init__(self, out: Writer, environment: Environment) -> None:
+    def __init__(self, out: Writer, environment: Environment, program: Program) -> None:
         self.out, self.environment = out, environment
+        self.multiples = known_multiples(program)
         self.values: dict[Op, Value] = {}
         self.results: dict[Op, list[Value]] = {}
 
@@ -90,9 +94,8 @@ class Emitter:
     def _access(self, op: Op, buffer: Buffer, width: int) -> Access:
         offset, stride, mask = op.operands[:3]
         known = int(stride.value) if isinstance(stride, Constant) else self.values[stride]
-        return Access(
-            buffer.dtype, width, self.values[offset], known, self.values[mask] if mask.dims else None
-        )
+        live = self.values[mask] if mask.dims else None
+        return Access(buffer.dtype, width, self.values[offset], known, live, self.multiples.get(offset, 1))
 
     def _loop(self, loop: Reduction) -> None:
         out = self.out

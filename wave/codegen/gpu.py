@@ -121,7 +121,7 @@ class _Environment:
 def emit_module(program: Program, interface: Interface, target: GpuTarget) -> str:
     out = Writer()
     environment = _Environment(out, interface, target)
-    Emitter(out, environment).block(program.body)
+    Emitter(out, environment, program).block(program.body)
     bindings = [f"%binding{i}" for i in range(len(environment.bindings))]
     count = 0 if target.copies_tensors else sum(map(len, interface.words().values()))
     words = [f"%word{i}" for i in range(count)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..ir.dtypes import DType, i64
+from ..ir.launch import ALIGNMENT
 from . import elementwise
 from .emit import Access
 from .mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
@@ -29,7 +30,7 @@ def bind(out: Writer, binding: str, dtype: DType) -> Memref:
 def allocate_shared(out: Writer, dtype: DType, elements: int) -> Memref:
     element = ELEMENT_TYPES[stored_dtype(dtype)]
     memref = Memref(out.name(), f"memref<{elements}x{element}, #gpu.address_space<workgroup>>")
-    out.line(f"{memref.name} = memref.alloc() alignment = 16 : {memref.type}")
+    out.line(f"{memref.name} = memref.alloc() alignment = {ALIGNMENT} : {memref.type}")
     return memref
 
 
@@ -37,7 +38,9 @@ def load(out: Writer, memref: Memref, access: Access) -> Value:
     dtype, width = stored_dtype(access.dtype), access.width
     if _is_whole_vector(access):
         at = _element(out, memref, access.offset)
-        value = out.op(f"vector.load {at} : {memref.type}, {type_of(dtype, width)}", dtype, width)
+        value = out.op(
+            f"vector.load {at} {_alignment(access)} : {memref.type}, {type_of(dtype, width)}", dtype, width
+        )
     else:
         elements = []
         for offset, live in _elements(out, access):
@@ -56,9 +59,8 @@ def store(out: Writer, memref: Memref, access: Access, value: Value) -> None:
     if stored_dtype(access.dtype) != access.dtype:
         value = elementwise.cast(out, value, stored_dtype(access.dtype))
     if _is_whole_vector(access):
-        out.line(
-            f"vector.store {value}, {_element(out, memref, access.offset)} : {memref.type}, {value.type}"
-        )
+        at = _element(out, memref, access.offset)
+        out.line(f"vector.store {value}, {at} {_alignment(access)} : {memref.type}, {value.type}")
         return
     for i, (offset, live) in enumerate(_elements(out, access)):
         with out.only_if(live):
@@ -69,9 +71,13 @@ def _is_whole_vector(access: Access) -> bool:
     return access.width > 1 and access.stride == 1 and access.mask is None
 
 
+def _alignment(access: Access) -> str:
+    return f"alignment = {min(access.multiple * access.dtype.itemsize, ALIGNMENT)}"
+
+
 def _elements(out: Writer, access: Access) -> list[tuple[Value, Value | None]]:
     """Each element's offset, and whether it is live."""
-    _, width, offset, stride, mask = access
+    _, width, offset, stride, mask, _ = access
     offsets = [offset]
     for _ in range(1, width):
         step = out.constant(stride, i64) if isinstance(stride, int) else stride

@@ -100,7 +100,7 @@ class Memories:
 
     def tensor(self, buffer: Buffer, tiles: Mapping[Dim, Tile]) -> Storage:
         shapes = self.plan.shapes
-        # Rounding a stride down to what it is a multiple of changes nothing, but LLVM then knows.
+        # Rounding a stride down to what it is a multiple of changes nothing, but makes that known.
         multiple = ALIGNMENT // buffer.dtype.itemsize if buffer in shapes.alignment.rows else 1
         strides = {
             dim: self._value(parameter("stride", buffer.name, axis)) // multiple * multiple

@@ -14,7 +14,7 @@ from ..ir.dtypes import Number, i64
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import broadcast, elementwise
-from ..ops.leaves import constant, index, size
+from ..ops.leaves import constant, constant_value, index, size
 from ..ops.loop import Reduction, add_loop
 from ..ops.memory import Write
 from ..ops.mma import Mma
@@ -32,6 +32,7 @@ class _Bounds(NamedTuple):
     dim: Dim
     start: Op
     stop: Op
+    starts_at_zero: bool
     row_is_live: Op | None
     """Whether the row has a position in the current tile; None if the wave's rows all agree."""
 
@@ -69,7 +70,9 @@ class _LowerBounds(Rewriter):
             live = self._apply(
                 "lt", self._apply("maximum", start, position), self._apply("minimum", stop, end)
             )
-            self.open.append(_Bounds(dim, start, stop, live if rows_differ else None))
+            self.open.append(
+                _Bounds(dim, start, stop, constant_value(operands[0]) == 0, live if rows_differ else None)
+            )
             yields = self.copy_block(loop.body, position, *iter_args)
             self.open.pop()
             if not rows_differ:
@@ -77,7 +80,9 @@ class _LowerBounds(Rewriter):
             kept = (self._apply("where", live, new, old) for new, old in zip(yields, iter_args))
             return [self.builder.add(broadcast(value, old.dims)) for value, old in zip(kept, iter_args)]
 
-        return add_loop(self.builder, self._widest(start, stop, ()), step, operands[2:], body, dim)
+        first, last = self._widest(start, stop, ())
+        first = zero if constant_value(operands[0]) == 0 else first
+        return add_loop(self.builder, (first, last), step, operands[2:], body, dim)
 
     def _widest(self, start: Op, stop: Op, kept: Sequence[Dim]) -> tuple[Op, Op]:
         """The bounds that cover every row along the dimensions that are not kept."""
@@ -93,7 +98,12 @@ class _LowerBounds(Rewriter):
         if bounds.row_is_live is None or not start.dims:
             return None
         position = self.builder.add(index(bounds.dim))
-        return self._apply("and", self._apply("le", start, position), self._apply("lt", position, stop))
+        before_stop = self._apply("lt", position, stop)
+        return (
+            before_stop
+            if bounds.starts_at_zero
+            else self._apply("and", self._apply("le", start, position), before_stop)
+        )
 
     def _masked(self, x: Op, op: Contraction, kept: Sequence[Dim], neutral: Number) -> Op:
         for bounds in self.open:
