@@ -40,6 +40,13 @@ MISTAKES = {
     "captured tensor": ("as a Memory argument", lambda x, out: read(x) + torch.ones(5)),
     "string operand": ("got a str", lambda x, out: read(x) + "1"),
     "huge integer": ("does not fit in 64 bits", lambda x, out: read(x) + 2**63),
+    "choice that would wrap": (
+        "does not fit in i32",
+        lambda x, out: wave.where(True, read(x).to(i32), 2**40),
+    ),
+    "init that would wrap": ("does not fit in i32", lambda x, out: wave.min(read(x).to(i32), 2**40, dim=N)),
+    "infinite integer": ("does not fit in i32", lambda x, out: Register[M, i32](-math.inf)),
+    "register without a type": ("needs dimensions", lambda x, out: Register(0)),
     "bits of floats": ("`and` is not defined on f32", lambda x, out: read(x) & 1),
     "shifted floats": ("`shl` is not defined on f32", lambda x, out: read(x) << 1),
     "negated booleans": ("`neg` is not defined on i1", lambda x, out: -(read(x) > 0)),

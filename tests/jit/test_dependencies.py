@@ -1,5 +1,6 @@
 """A kernel is traced again when, and only when, something that it names has changed."""
 
+import dataclasses
 import functools
 from types import ModuleType, SimpleNamespace
 
@@ -29,6 +30,25 @@ def helper():
     return FACTOR
 
 
+class Layer(torch.nn.Module):
+    def forward(self):
+        return FACTOR
+
+    @property
+    def factor(self):
+        return FACTOR
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 2.0
+
+
+def factor_of(settings):
+    return settings.factor
+
+
+LAYERS, NORM, SLOTTED = [Layer()], torch.nn.LayerNorm(3, eps=2.0), Slotted()
 INSTANCE, PARTIAL = Settings(), functools.partial(helper)
 
 # How the kernel comes by its factor, and how that is changed.
@@ -37,6 +57,17 @@ CHANGES = {
     "global of a helper": (lambda: helper(), lambda patch: patch.setitem(globals(), "FACTOR", 3.0)),
     "global behind a partial": (lambda: PARTIAL(), lambda patch: patch.setitem(globals(), "FACTOR", 3.0)),
     "helper itself": (lambda: helper(), lambda patch: patch.setitem(globals(), "helper", lambda: 3.0)),
+    "global of a module's forward": (
+        lambda: LAYERS[0](),
+        lambda patch: patch.setitem(globals(), "FACTOR", 3.0),
+    ),
+    "global of a property": (lambda: LAYERS[0].factor, lambda patch: patch.setitem(globals(), "FACTOR", 3.0)),
+    "attribute read by a helper": (
+        lambda: factor_of(OBJECT),
+        lambda patch: patch.setattr(OBJECT, "factor", 3.0),
+    ),
+    "slot": (lambda: SLOTTED.factor, lambda patch: patch.setattr(SLOTTED, "factor", 3.0)),
+    "attribute of a PyTorch layer": (lambda: NORM.eps, lambda patch: patch.setattr(NORM, "eps", 3.0)),
     "item of a dict": (lambda: KEYED["factor"], lambda patch: patch.setitem(KEYED, "factor", 3.0)),
     "module attribute": (lambda: MODULE.factor, lambda patch: patch.setattr(MODULE, "factor", 3.0)),
     "object attribute": (lambda: OBJECT.factor, lambda patch: patch.setattr(OBJECT, "factor", 3.0)),

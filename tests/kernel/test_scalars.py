@@ -125,3 +125,12 @@ def test_python_runs_on_constexprs_while_tracing(assert_near):
     x = torch.randn(33)
     assert_near(polynomial(x, (2, -1, 0.5)), horner(x.double(), (2, -1, 0.5)))
     assert_near(polynomial(coefficients=(1, 3), x=x, then=wave.tanh), (x.double() + 3).tanh())
+
+
+def test_int_and_float_arguments_meet_in_double_precision():
+    @wave.kernel
+    def debias(x: Memory[N], decay: float, step: int):
+        return wave.read(x) / (1 - decay**step)
+
+    x = torch.ones(3)
+    torch.testing.assert_close(debias(x, 0.99999, 1), x / (1 - 0.99999))

@@ -1,15 +1,20 @@
 """Compiled kernels among threads, processes, autograd and the rest of a program."""
 
+import copy
 import multiprocessing
+import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import wave_dsl as wave
 from wave_dsl import Memory
-from wave_dsl.runtime import compiler
+from wave_dsl.runtime import compiler, threads
 from wave_dsl.targets.cpu import cpu_target
 
 M, N = wave.symbols("M N")
@@ -99,3 +104,67 @@ def test_a_failure_of_iree_is_not_blamed_on_the_user(monkeypatch, tmp_path):
         compiler.compile_module("this is no MLIR", cpu_target(None))
     (report,) = tmp_path.iterdir()
     assert str(report) in str(caught.value) and report.read_text().endswith("this is no MLIR")
+
+
+def test_plain_threads_finish_before_an_interrupt_is_passed_on():
+    interrupted, finished = threading.Event(), []
+
+    def work():
+        if threading.current_thread() is caller:
+            interrupted.set()
+            raise KeyboardInterrupt
+        finished.append(interrupted.wait())
+
+    caller = threading.current_thread()
+    with pytest.raises(KeyboardInterrupt):
+        threads.on_plain_threads(work, 3)
+    assert finished == [True, True]
+
+
+def test_a_first_call_works_while_python_exits(tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(
+        "import atexit, torch, wave_dsl as wave\n"
+        "(N,) = wave.symbols('N')\n"
+        "@wave.kernel\n"
+        "def double(x: wave.Memory[N]): return wave.read(x) * 2\n"
+        "atexit.register(lambda: print(double(torch.ones(2)).tolist()))\n"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == ("[2.0, 2.0]\n", "")
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+def test_only_the_argument_that_is_written_matters_to_autograd(target, monkeypatch):
+    monkeypatch.setenv("WAVE_TARGET", target)
+    weights = X.clone().requires_grad_()
+    shift(weights, 1.0, weights.detach())
+    assert torch.equal(weights, X + 1)
+    with pytest.raises(wave.WaveError, match="`out` requires grad"):
+        shift(weights.data, 1.0, weights)
+
+
+def shifted(x):
+    out = torch.empty_like(x)
+    shift(x + 1, 1.0, out)
+    return out + 1
+
+
+def test_torch_compile_runs_a_kernel_between_its_graphs():
+    assert torch.equal(torch.compile(shifted, backend="eager")(X), X + 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("record", [lambda: make_fx(shifted)(X), lambda: torch.jit.trace(shifted, X)])
+def test_a_recorder_that_would_miss_the_kernel_is_refused(record):
+    with pytest.raises(wave.WaveError, match="recording a graph"):
+        record()
+
+
+def test_a_used_kernel_can_be_copied_and_pickled():
+    tiled = shift.with_options(constraints=[wave.WorkgroupConstraint(M, 7)])
+    assert shifts_correctly(shift, 1.0)
+    assert copy.deepcopy([shift]) == [shift]
+    assert pickle.loads(pickle.dumps(shift)) is shift
+    again = pickle.loads(pickle.dumps(tiled))
+    assert "workgroup tile 7" in again.compile(X, 1.0, X.clone()).stages["schedule"]

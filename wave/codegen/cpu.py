@@ -154,8 +154,8 @@ def _entry(interface: Interface) -> list[str]:
             f"%{kind} = memref.load %words[%{kind}_at] : {_WORDS}",
         ]
     body += [
-        "%one = arith.constant 1 : i64",
-        "%alone = arith.cmpi eq, %workers, %one : i64",
+        "%none = arith.constant 0 : i64",
+        "%alone = arith.cmpi eq, %team, %none : i64",
         "scf.if %alone {",
         "  llvm.call @worker(%workspace) : (!llvm.ptr) -> ()",
         "} else {",

@@ -30,7 +30,7 @@ class Source(NamedTuple):
     | tile       | the workgroup tile along dimension `name`                  |
     | workgroups | how many workgroups there are                              |
     | workers    | how many threads take part                                 |
-    | team       | the address of a function like `GOMP_parallel`             |
+    | team       | the address of `GOMP_parallel`, or 0 to work alone         |
     | scratch    | the offset of the first worker's scratch, in bytes         |
     | share      | the bytes of scratch that each worker has                  |
     """

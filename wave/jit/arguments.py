@@ -30,6 +30,11 @@ class Call(NamedTuple):
 
 def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
     """The checks that every call pays for. Those of `Layouts` are made once per geometry."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise WaveError(
+            f"PyTorch is recording a graph, and would leave kernel `{signature.name}` out of it",
+            "Call the kernel outside torch.jit.trace, torch.export and make_fx. torch.compile works.",
+        )
     values = signature.bind(args, kwargs)
     tensors = {name: _tensor(name, values[name]) for name in signature.memories}
     scalars = {name: _scalar(name, values[name], type.dtype) for name, type in signature.scalars.items()}
@@ -68,7 +73,8 @@ class Layouts:
 def _tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise WaveError(
-            f"`{name}` must be a torch.Tensor, not {type(value).__name__}", "Convert it with torch.as_tensor."
+            f"`{name}` must be a torch.Tensor, not {type(value).__name__}",
+            "Pass a tensor; torch.as_tensor makes one of a list or an array.",
         )
     if value.layout != torch.strided or value.is_nested:
         raise WaveError(f"`{name}` is not a dense tensor", "Convert it with .to_dense().")

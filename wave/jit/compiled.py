@@ -74,7 +74,7 @@ class CompiledKernel:
             name: show(stage) if isinstance(stage, Program) else str(stage) for name, stage in stages.items()
         }
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = check_call(self._signature, args, kwargs)
         key = call.geometry, torch.get_num_threads()
         runner = self._runners.get(key)
@@ -112,8 +112,7 @@ class Runner:
                 "Move them with .cpu().",
             )
         interface, self._returned = version._lowered.interface, version._returned
-        names = [{buffer.name for buffer in group} for group in (interface.written, interface.bindings)]
-        self._check = WriteCheck(call.tensors, *names)
+        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, interface.bindings)
         self._results = [
             (b.name, [layouts.sizes[dim] for dim in b.dims], b.dtype) for b in self._returned.buffers
         ]

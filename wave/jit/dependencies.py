@@ -5,40 +5,59 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+
+import sympy
+import torch
 
 from ..errors import is_ours
 
 _MISSING = object()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_LIBRARIES = {__name__.partition(".")[0], "torch", "sympy", "numpy", "builtins"}
+_LIBRARIES = {__name__.partition(".")[0], "torch", "sympy", "numpy", "math", "builtins"}
+
+# Python and PyTorch look these up without the code naming them.
+_IMPLICIT_ATTRIBUTES = (
+    "__call__",
+    "__init__",
+    "__getitem__",
+    "__getattr__",
+    "__wrapped__",
+    "forward",
+    "_modules",
+)
 
 
 class Dependencies:
-    """The globals and closure cells that some functions and their helpers name, as they are now.
+    """What some functions can reach by the names in their code, as it is now.
 
-    It also sees the items of a list, set or dict there, and the attributes that the code names on
-    a module or another object. It sees nothing deeper.
+    From each function it follows globals, closure cells, defaults and imports; from each container,
+    the items; and from each other object, the attributes that any of the code found so far names.
     """
 
     def __init__(self, *roots: object) -> None:
-        self._entries: list[tuple[Mapping[str, Any], str, object]] = []
-        self._cells: list[tuple[CellType, object]] = []
+        self._watched: list[tuple[Callable[[], object], object]] = []
         self._containers: list[tuple[Any, list[object]]] = []
-        self._seen: set[object] = set()
-        for root in roots:
-            self._watch(root, frozenset())
+        self._seen: dict[int, object] = {}
+        self._attributes = set(_IMPLICIT_ATTRIBUTES)
+        self._owners: list[tuple[object, set[str]]] = []
+        """Each object with attributes, and those of them that have been looked up."""
+        self._pending = list(roots)
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.pop())
+            for owner, known in self._owners:
+                for name in self._attributes - known:
+                    self._watch_attribute(owner, name)
+                known |= self._attributes
 
     def changed(self) -> bool:
-        for namespace, name, value in self._entries:
-            now = namespace.get(name, _MISSING)
-            if now is not value and not _same(now, value):
-                return True
-        for cell, value in self._cells:
-            now = _contents(cell)
+        for fetch, value in self._watched:
+            now = fetch()
             if now is not value and not _same(now, value):
                 return True
         for container, items in self._containers:
@@ -47,91 +66,83 @@ class Dependencies:
                 return True
         return False
 
-    def _watch(self, value: object, attributes: frozenset[str]) -> None:
-        """`attributes` are those that the code which names `value` loads from anything."""
-        key = id(value) if isinstance(value, FunctionType) else (id(value), attributes)
-        if key in self._seen:
+    def _watch(self, fetch: Callable[..., object], *arguments: object) -> None:
+        value = fetch(*arguments)
+        self._watched.append((functools.partial(fetch, *arguments), value))
+        self._pending.append(value)
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen:
             return
-        self._seen.add(key)
+        self._seen[id(value)] = value
         if isinstance(value, FunctionType):
-            self._watch_function(value)
+            self._visit_function(value)
         elif isinstance(value, MethodType):
-            self._watch(value.__func__, attributes)
-            self._watch(value.__self__, _names(getattr(value.__func__, "__code__", None), "ATTR"))
+            self._pending += value.__func__, value.__self__
+        elif isinstance(value, staticmethod | classmethod):
+            self._pending.append(value.__func__)
+        elif isinstance(value, property):
+            self._pending.append(value.fget)
         elif isinstance(value, functools.partial):
-            self._watch((value.func, *value.args, *value.keywords.values()), attributes)
+            self._pending += value.func, *value.args, *value.keywords.values()
         elif isinstance(value, list | set | dict | tuple):
+            self._pending += _items(value)
             if not isinstance(value, tuple):
                 self._containers.append((value, _items(value)))
-            for item in filter(callable, _items(value)):
-                self._watch(item, attributes)
-        elif hasattr(value, "__dict__") and not _is_library(value):
-            self._watch_attributes(value, attributes)
+        elif not isinstance(value, torch.Tensor | sympy.Basic) and not _is_library(value):
+            self._owners.append((value, set()))
 
-    def _watch_function(self, function: FunctionType) -> None:
-        code = function.__code__
-        attributes = _names(code, "ATTR")
-        if is_ours(code.co_filename):
+    def _visit_function(self, function: FunctionType) -> None:
+        if is_ours(function.__code__.co_filename):
             return
         for cell in function.__closure__ or ():
-            self._cells.append((cell, _contents(cell)))
-            self._watch(_contents(cell), attributes)
+            self._watch(_contents, cell)
         if _is_library(function):
             return
-        for name in _names(code, "GLOBAL"):
-            self._watch_entry(function.__globals__, name, attributes)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._watch(default, attributes)
+        self._owners.append((function, set()))
+        self._pending += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        for opname, name in set(_names(function.__code__)):
+            if opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                self._watch(function.__globals__.get, name, _MISSING)
+            elif opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+                self._attributes.add(name)
+            elif opname == "IMPORT_NAME":
+                self._pending += sys.modules.get(name), sys.modules.get(name.partition(".")[0])
 
-    def _watch_attributes(self, owner: object, attributes: frozenset[str]) -> None:
-        classes = (
-            ()
-            if isinstance(owner, ModuleType)
-            else (owner if isinstance(owner, type) else type(owner)).__mro__
-        )
-        namespaces = [
-            vars(holder) for holder in (owner, *classes) if holder is owner or not _is_library(holder)
-        ]
-        for namespace in namespaces:
-            for name in (*attributes, "__call__", "__wrapped__"):
-                if any(name in other for other in namespaces):
-                    self._watch_entry(namespace, name, attributes)
-                    method = namespace.get(name)
-                    if classes and isinstance(method, FunctionType):
-                        self._watch(owner, _names(method.__code__, "ATTR"))
-
-    def _watch_entry(self, namespace: Mapping[str, Any], name: str, attributes: frozenset[str]) -> None:
-        value = namespace.get(name, _MISSING)
-        self._entries.append((namespace, name, value))
-        self._watch(
-            getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value,
-            attributes,
-        )
+    def _watch_attribute(self, owner: object, name: str) -> None:
+        """It looks in dictionaries and slots, and so runs none of the user's code."""
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        holders = [owner, *(holder for holder in classes if holder is not owner and not _is_library(holder))]
+        namespaces = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
+        if any(name in namespace for namespace in namespaces):
+            for namespace in namespaces:
+                self._watch(namespace.get, name, _MISSING)
+                if isinstance(namespace.get(name), MemberDescriptorType):
+                    self._watch(getattr, owner, name, _MISSING)
 
 
 def _is_library(value: object) -> bool:
-    """Wave's, PyTorch's or Python's own, which do not change under a kernel."""
-    if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in _LIBRARIES | {"math"}
+    """A module, function or class of Wave's, PyTorch's or Python's own. Those do not change."""
     if isinstance(value, FunctionType):
         file = value.__code__.co_filename
-        standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-        return standard or str(value.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
-    return (value if isinstance(value, type) else type(value)).__module__.partition(".")[0] in _LIBRARIES
+        if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
+            return True
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, type | ModuleType):
+        module = value.__module__ if isinstance(value, type) else value.__name__
+    else:
+        return False
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
-def _names(code: CodeType | None, kind: str) -> frozenset[str]:
-    """The globals or the attributes that the code, or code nested in it, loads."""
-    opnames = ("LOAD_GLOBAL", "LOAD_NAME") if kind == "GLOBAL" else ("LOAD_ATTR", "LOAD_METHOD")
-    return frozenset(step.argval for step in _instructions(code) if step.opname in opnames)
-
-
-def _instructions(code: CodeType | None) -> Iterator[dis.Instruction]:
-    if code is not None:
-        yield from dis.get_instructions(code)
-        for nested in code.co_consts:
-            if isinstance(nested, CodeType):
-                yield from _instructions(nested)
+def _names(code: CodeType) -> Iterator[tuple[str, str]]:
+    """Each instruction that names something, here or in nested code, with the name."""
+    yield from (
+        (step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname
+    )
+    for nested in code.co_consts:
+        if isinstance(nested, CodeType):
+            yield from _names(nested)
 
 
 def _contents(cell: CellType) -> object:

@@ -27,12 +27,12 @@ def interpret(signature: Signature, options: Options, call: Call) -> Any:
     with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):
         returned = run(session, signature, layouts.buffers, call.constexprs)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}
-    check = WriteCheck(call.tensors, copies, {buffer.name for buffer in (*session.read, *session.written)})
+    check = WriteCheck(call.tensors, layouts.buffers, returned.written, {*session.read, *session.written})
     check(call.tensors)
     with (
         torch.inference_mode(any(call.tensors[name].is_inference() for name in check.written)),
         torch.no_grad(),
     ):
         for name in check.written:
-            call.tensors[name].copy_(copies[name])
+            call.tensors[name].copy_(copies[layouts.buffers[name].name])
     return returned.pack([copies[buffer.name] for buffer in returned.buffers])

@@ -48,12 +48,19 @@ os.register_at_fork(after_in_child=_renew_lock)
 class Kernel:
     """A function over named dimensions. Calling it traces, compiles and caches what the call needs."""
 
-    def __init__(self, signature: Signature, options: Options) -> None:
+    def __init__(self, signature: Signature, options: Options, original: Kernel | None = None) -> None:
+        self._original = original
         functools.update_wrapper(self, signature.function, updated=())
         self._signature, self._options = signature, options
         self._forget()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # torch.compile cannot see into a kernel, so it breaks its graph here and runs the call as it is.
+            return torch.compiler.disable(self._call)(args, kwargs)  # type: ignore[no-untyped-call]
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         call, target = self._check(args, kwargs), self._options.target_name()
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
@@ -67,7 +74,7 @@ class Kernel:
                 )
         return runner(call)
 
-    def compile(self, *args: Any, **kwargs: Any) -> CompiledKernel:
+    def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
         call = self._check(args, kwargs)
         with _tracing:
@@ -75,7 +82,16 @@ class Kernel:
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with other `constraints`, `target` or `dynamic`, or more `subs`."""
-        return Kernel(self._signature, self._options.changed(options))
+        return Kernel(self._signature, self._options.changed(options), self._original or self)
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is pickled."""
+        if self._original is None:
+            return self._signature.function.__qualname__
+        return _with_options, (self._original, self._options)
 
     def __repr__(self) -> str:
         return f"<wave kernel {self._signature.name}>"
@@ -139,6 +155,10 @@ class Kernel:
         return wanted - requests.sizes_used - self._options.subs.keys()
 
 
+def _with_options(original: Kernel, options: Options) -> Kernel:
+    return Kernel(original._signature, options, original)
+
+
 @overload
 def kernel(constraints: Callable[..., Any], /) -> Kernel: ...
 
@@ -158,7 +178,7 @@ def kernel(constraints: Any = (), **options: Any) -> Any:
 
     `target` names where it runs, and `dynamic` the dimensions to compile for any size at once.
     """
-    bare = inspect.isfunction(constraints)
+    bare = callable(constraints)
     checked = Options().changed(options if bare else {"constraints": constraints, **options})
     # Postponed annotations may name the locals of the function that defines the kernel.
     namespace = dict(sys._getframe(1).f_locals)

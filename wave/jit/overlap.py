@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from ..errors import WaveError
+from ..ir.core import Buffer
 from ..tracing.signature import Signature
 
 _SOLVER_STEPS = 100_000
@@ -35,11 +36,22 @@ class WriteCheck:
     """For one geometry, checks that what a kernel writes can be written."""
 
     def __init__(
-        self, tensors: Mapping[str, torch.Tensor], written: Collection[str], touched: Collection[str]
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        buffers: Mapping[str, Buffer],
+        written: Collection[str],
+        touched: Collection[Buffer],
     ) -> None:
+        """`buffers` has each argument's, which is named after the first argument that is that tensor."""
         self.written = [name for name in tensors if name in written]
-        lengths = {name: _length(tensors[name]) for name in tensors if name in touched}
-        self._pairs = [(a, lengths[a], b, lengths[b]) for a in self.written for b in lengths if a != b]
+        lengths = {name: _length(tensors[name]) for name in tensors if buffers[name] in touched}
+        self._pairs = [
+            (a, lengths[a], b, lengths[b])
+            for a in self.written
+            if a in lengths
+            for b in lengths
+            if buffers[a] != buffers[b]
+        ]
         for name in self.written:
             if _overlaps_itself(tensors[name]):
                 raise WaveError(

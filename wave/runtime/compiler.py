@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import subprocess
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -14,18 +15,31 @@ from ..targets.target import Target
 _FLAGS = ("--iree-input-type=none", "--iree-input-demote-f64-to-f32=false", "--mlir-disable-threading")
 
 
-def compile_module(mlir: str, target: Target, *flags: str) -> bytes:
+def compile_module(
+    mlir: str, target: Target, *flags: str, meanwhile: Callable[[], object] = lambda: None
+) -> bytes:
+    """`meanwhile` is called while the compiler works."""
     command = [_executable(), "-", *_FLAGS, *target.compiler_flags, *flags]
-    result = subprocess.run(command, input=mlir.encode(), capture_output=True, check=False)
-    if result.returncode != 0:
+    with tempfile.TemporaryFile() as source:
+        source.write(mlir.encode())
+        source.seek(0)
+        with subprocess.Popen(
+            command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        ) as process:
+            try:
+                meanwhile()
+                binary, errors = process.communicate()
+            finally:
+                process.kill()  # in case of Ctrl-C
+    if process.returncode != 0:
         with tempfile.NamedTemporaryFile("w", prefix="wave-", suffix=".mlir", delete=False) as file:
-            report = [" ".join(command), *result.stderr.decode(errors="replace").splitlines()]
+            report = [" ".join(command), *errors.decode(errors="replace").splitlines()]
             file.write("".join(f"// {line}\n" for line in report) + mlir)
         raise RuntimeError(
             f"IREE could not compile what Wave emitted. The fault is ours, not your kernel's; "
             f"please report it with {file.name}"
         )
-    return result.stdout
+    return binary
 
 
 def assembly(mlir: str, target: Target) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..ir.launch import CACHE_LINE, HEADER_BYTES, Interface, Source, round_up, s
 from ..ir.layout import Dim
 from .grid import divide
 from .module import Module
-from .threads import team_address
+from .threads import on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
 
@@ -51,6 +52,7 @@ class Launch:
         }
         words = [values.get(source, 0) for source, _ in interface.parameters]
         self._header = bytes(HEADER_BYTES) + struct.pack(f"{len(words)}q", *words)
+        self._workers = grid.workers
         self._bytes = scratch + grid.workers * share
         offsets = {source: HEADER_BYTES + 8 * slot for slot, (source, _) in enumerate(interface.parameters)}
         self._team = offsets[Source("team")]
@@ -66,14 +68,23 @@ class Launch:
             workspace = _allocate(self._bytes)
         data = workspace.data
         data[: len(self._header)] = self._header
-        struct.pack_into("Q", data, self._team, team_address())
+        team = team_address() if self._workers > 1 else 0
+        struct.pack_into("Q", data, self._team, team)
         for name, dtype, offset in self._scalars:
             _pack(data, offset, scalars[name], dtype)
         for name, offset in self._addresses:
             struct.pack_into("Q", data, offset, tensors[name].data_ptr())
-        module.run(workspace.tensor)
+        if team or self._workers == 1:
+            module.run(workspace.tensor)
+        else:
+            on_plain_threads(partial(_work, module, workspace, tensors), self._workers)
         if len(data) <= _LARGEST_KEPT_WORKSPACE:
             _idle.workspace = workspace
+
+
+def _work(module: Module, workspace: _Workspace, _kept_alive: object) -> None:
+    """A helper thread holds on to the tensors, in case the caller is interrupted while it runs."""
+    module.run(workspace.tensor)
 
 
 def _allocate(size: int) -> _Workspace:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -61,8 +60,6 @@ def load(mlir: str, target: Target) -> Module:
     """Kernels that come to the same MLIR share a module for as long as one of them lives."""
     module = _modules.get((mlir, target))
     if module is None:
-        with ThreadPoolExecutor(1) as background:
-            binary = background.submit(compile_module, mlir, target)
-            _device()  # the first time, this takes as long as the compile
-            module = _modules[mlir, target] = Module(binary.result())
+        # The first time, opening the device takes as long as the compile.
+        module = _modules[mlir, target] = Module(compile_module(mlir, target, meanwhile=_device))
     return module

@@ -9,34 +9,33 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 
 import torch
-
-_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-
-
-@ctypes.CFUNCTYPE(None, _Work, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)  # type: ignore[untyped-decorator]
-def _plain_threads(work: _Work, data: int, count: int, _flags: int) -> None:  # type: ignore[valid-type]
-    """Stands in for `GOMP_parallel` where that is missing or, after a `fork`, would hang."""
-    helpers = [threading.Thread(target=work, args=(data,)) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
-    work(data)  # type: ignore[misc]
-    for helper in helpers:
-        helper.join()
-
 
 _first_process = os.getpid()
 
 
 def team_address() -> int:
-    """That of a C function `(work, data, count, flags)` that runs `work(data)` on `count` threads."""
-    return _address(os.getpid() == _first_process)
+    """That of `GOMP_parallel`; 0 where it is missing or, after a `fork`, would hang."""
+    return _openmp_address() if os.getpid() == _first_process else 0
 
 
 @cache
-def _address(openmp_is_usable: bool) -> int:
+def _openmp_address() -> int:
     # Looking through PyTorch's extension finds the OpenMP library that PyTorch itself is linked to.
-    openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None) if openmp_is_usable else None
-    return ctypes.cast(openmp or _plain_threads, ctypes.c_void_p).value or 0
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def on_plain_threads(work: Callable[[], None], count: int) -> None:
+    """Stands in for the team. Each thread calls `work`, which releases the GIL."""
+    helpers = [threading.Thread(target=work) for _ in range(count - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            helper.join()

@@ -13,7 +13,7 @@ from .promotion import Operand, result_dtype, settled
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
-from .values import apply, as_condition, as_operand, as_value, converted
+from .values import apply, as_condition, as_operand, as_value, converted, filler
 
 
 def _unary(name: str, meaning: str) -> Callable[[Any], Register]:
@@ -60,7 +60,7 @@ def where(condition: Any, a: Any, b: Any) -> Register:
     dtype, weak = result_dtype(choices), all(choice.weak for choice in choices)
     if weak and chooser.dims:
         dtype, weak = settled(dtype), False
-    op = elementwise("where", chooser, *(converted(choice.op, dtype) for choice in choices))
+    op = elementwise("where", chooser, *(filler(choice, dtype) for choice in choices))
     return Register(Operand(current().add(op), weak))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import Location, WaveError
 from ..ir.core import Op, union, without
@@ -43,13 +43,15 @@ class Results:
 
 
 class SeveralResults(Results):
-    def _refuse(self, *_: object) -> None:
+    def _refuse(self, *_: object) -> NoReturn:
         raise WaveError(
             f"loop `{self._name}` carries {_values(self._count)}, so it is not itself a value",
             f"Take one of its results, as in {self._name}[0], or unpack them.",
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
 
 
 class SingleResult(Results, Register):

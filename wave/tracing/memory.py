@@ -15,7 +15,7 @@ from ..ops.elementwise import broadcast, elementwise
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dims, as_dtype, symbol
-from .values import as_condition, as_operand, converted
+from .values import as_condition, as_operand, converted, filler
 
 
 class AddressSpace(Enum):
@@ -39,11 +39,17 @@ class MemoryType:
 class Memory:
     """A tensor argument: `Memory[M, N]`, `Memory[M, N, f16]` or `Memory[M, N, SHARED, f16]`."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer = buffer
+    def __init__(self, name: str, buffer: Buffer) -> None:
+        """Arguments that are the same tensor share one buffer."""
+        self._name, self._buffer = name, buffer
 
     def __class_getitem__(cls, spelling: Any) -> MemoryType:
         parts = list(spelling) if isinstance(spelling, tuple) else [spelling]
+        if any(part is Ellipsis for part in parts):
+            raise WaveError(
+                "Memory[...] with any leading dimensions is not supported",
+                "Name each dimension, or flatten the tensor.",
+            )
         dtype = as_dtype(parts.pop()) if parts and isinstance(parts[-1], DType) else None
         address_space = parts.pop() if parts and isinstance(parts[-1], AddressSpace) else None
         return MemoryType(as_dims(parts), dtype, address_space)
@@ -58,7 +64,7 @@ class Memory:
         return self._buffer.dtype
 
     def _refuse(self, *_: object) -> NoReturn:
-        name = self._buffer.name
+        name = self._name
         raise WaveError(
             f"`{name}` is a Memory, which can only be read and written",
             f"Use wave.read({name}) and wave.write(value, {name}).",
@@ -70,7 +76,7 @@ class Memory:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"Memory({self._buffer.name}[{', '.join(self._buffer.dims)}])"
+        return f"Memory({self._name}[{', '.join(self._buffer.dims)}])"
 
 
 def read(m: Memory, *, mask: Any = None, fill: Any = 0, elements_per_thread: Any = None) -> Register:
@@ -79,8 +85,8 @@ def read(m: Memory, *, mask: Any = None, fill: Any = 0, elements_per_thread: Any
     value = session.add(memory.read(buffer))
     if mask is None:
         return wrap(value)
-    filler = converted(as_operand(fill).op, buffer.dtype)
-    chosen = session.add(elementwise("where", as_condition(mask, "a mask"), value, filler))
+    otherwise = filler(as_operand(fill), buffer.dtype)
+    chosen = session.add(elementwise("where", as_condition(mask, "a mask"), value, otherwise))
     return wrap(session.add(broadcast(chosen, buffer.dims + without(chosen.dims, buffer.dims))))
 
 
@@ -92,6 +98,7 @@ def write(x: Any, m: Memory, *, mask: Any = None, elements_per_thread: Any = Non
     _check_fits(value, "value", buffer)
     _check_fits(condition, "mask", buffer)
     current().add(memory.write(value, condition, buffer))
+    current().written_arguments.add(m._name)
 
 
 def _check_fits(op: Op, role: str, buffer: Buffer) -> None:

@@ -15,7 +15,7 @@ from ..ir.dtypes import DType, f32, i1, i64, u8, u32
 class Operand(NamedTuple):
     op: Op
     weak: bool = False
-    """A Python number, a size or a `float` argument: it takes the precision of what it meets."""
+    """A Python number, a size, or an argument annotated as one: it takes the precision of what it meets."""
 
 
 def category(dtype: DType) -> int:

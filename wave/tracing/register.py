@@ -15,7 +15,7 @@ from ..ops.elementwise import broadcast
 from .promotion import Operand
 from .session import current
 from .symbols import as_dims, as_dtype, symbol
-from .values import Traced, apply, as_operand, converted
+from .values import Traced, apply, as_operand, converted, filler
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[..., Register]:
@@ -36,7 +36,7 @@ class Register(Traced):
         dims, dtype = as_dims(symbols), as_dtype(last)
 
         def filled(value: object) -> Register:
-            fill = converted(as_operand(value).op, dtype)
+            fill = filler(as_operand(value), dtype)
             if not set(fill.dims) <= set(dims):
                 raise WaveError(
                     f"a value over [{', '.join(fill.dims)}] cannot fill a register over [{', '.join(dims)}]",

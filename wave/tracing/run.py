@@ -36,6 +36,8 @@ class Returned:
 
     buffers: tuple[Buffer, ...]
     as_tuple: bool
+    written: frozenset[str]
+    """The arguments that the kernel wrote to, by the names that it used."""
 
     def pack(self, tensors: list[Any]) -> Any:
         if self.as_tuple:
@@ -47,7 +49,7 @@ def run(
     session: Session, signature: Signature, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
 ) -> Returned:
     with session.active(), guarded_sizes():
-        arguments: dict[str, Any] = {name: Memory(buffer) for name, buffer in buffers.items()}
+        arguments: dict[str, Any] = {name: Memory(name, buffer) for name, buffer in buffers.items()}
         for name, scalar in signature.scalars.items():
             parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
             arguments[name] = Register(Operand(parameter, scalar.weak))
@@ -59,10 +61,13 @@ def run(
             if explained is None:
                 raise
             raise explained from error
+        written = frozenset(session.written_arguments)
         as_tuple = isinstance(returned, tuple | list | SeveralResults)
         values = returned if as_tuple else [] if returned is None else [returned]
         try:
-            return Returned(tuple(_write_result(i, value) for i, value in enumerate(values)), as_tuple)
+            return Returned(
+                tuple(_write_result(i, value) for i, value in enumerate(values)), as_tuple, written
+            )
         except WaveError as error:
             raise error.at(signature.location, f"kernel `{signature.name}` cannot return this: ") from None
 
@@ -70,7 +75,7 @@ def run(
 def _write_result(position: int, value: object) -> Buffer:
     op = as_value(value)
     buffer = Buffer(f"result {position}", op.dims, op.dtype)
-    write(wrap(op), Memory(buffer))
+    write(wrap(op), Memory(buffer.name, buffer))
     return buffer
 
 

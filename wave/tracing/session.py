@@ -31,6 +31,7 @@ class Session(ABC):
         self.sizes = sizes
         self.subs = subs
         self.scopes = [Scope()]
+        self.written_arguments: set[str] = set()
 
     @abstractmethod
     def execute(self, op: Op) -> None: ...

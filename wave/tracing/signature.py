@@ -23,7 +23,9 @@ class ScalarType:
     weak: bool = False
 
 
-_PYTHON_SCALARS = {int: ScalarType(i64), float: ScalarType(f64, weak=True), bool: ScalarType(i1)}
+_PYTHON_SCALARS = {
+    type: ScalarType(dtype, weak=True) for type, dtype in ((int, i64), (float, f64), (bool, i1))
+}
 
 
 class Signature:
@@ -80,7 +82,7 @@ class Signature:
             return parameter.annotation
         try:
             return eval(parameter.annotation, inspect.unwrap(self.function).__globals__, namespace)
-        except NameError as error:
+        except (NameError, AttributeError, SyntaxError) as error:
             raise WaveError(
                 f"the annotation of `{parameter.name}` cannot be evaluated: {error}",
                 "Define its names at module level, or in the function that defines the kernel.",

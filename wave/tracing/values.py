@@ -31,6 +31,10 @@ class Traced:
     """A value that the current kernel computes."""
 
     def __init__(self, operand: Operand) -> None:
+        if not isinstance(operand, Operand):
+            raise WaveError(
+                "a Register needs dimensions and an element type", "Write Register[M, N, f32](0)."
+            )
         self._operand = operand
 
 
@@ -75,6 +79,17 @@ def as_condition(value: object, role: str) -> Op:
 
 def converted(op: Op, dtype: DType) -> Op:
     return op if op.dtype == dtype else current().add(cast(op, dtype))
+
+
+def filler(operand: Operand, dtype: DType) -> Op:
+    """Converts a value that stands in for elements. A literal must survive that, not wrap."""
+    literal = leaves.constant_value(operand.op)
+    least, greatest = limits(dtype)
+    if literal is not None and category(dtype) == 1 and not least <= literal <= greatest:
+        raise WaveError(
+            f"{literal} does not fit in {NAMES[dtype]}", f"Use a number from {least} to {greatest}."
+        )
+    return converted(operand.op, dtype)
 
 
 def apply(function: str, *operands: Operand) -> Operand:
