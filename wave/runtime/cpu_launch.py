@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from ..ir.launch import CACHE_LINE, HEADER_BYTES, Interface, Source, round_up
 from .geometry import Geometry, allocate, pack_scalar
 from .grid import divide
 from .module import Module
-from .threads import team_address
+from .threads import on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
 
@@ -42,6 +43,7 @@ class CpuLaunch:
         self._header = bytes(HEADER_BYTES) + struct.pack(
             f"{len(slots)}q", *(values.get(source, 0) for source in slots)
         )
+        self._workers = grid.workers
         self._team = slots[Source("team")]
         self._scalars = [
             (s.name, dtype, slots[s]) for s, dtype in interface.parameters.items() if s.kind == "scalar"
@@ -56,11 +58,19 @@ class CpuLaunch:
             workspace = _Workspace(tensor, memoryview(tensor.numpy()).cast("B"))  # type: ignore[arg-type]
         data = workspace.data
         data[: len(self._header)] = self._header
-        struct.pack_into("Q", data, self._team, team_address())
+        team = team_address() if self._workers > 1 else 0
+        struct.pack_into("Q", data, self._team, team)
         for name, dtype, offset in self._scalars:
             pack_scalar(data, offset, scalars[name], dtype)
         for name, offset in self._addresses:
             struct.pack_into("Q", data, offset, tensors[name].data_ptr())
-        self._module.run(workspace.tensor)
+        if team or self._workers == 1:
+            self._module.run(workspace.tensor)
+        else:
+            on_plain_threads(partial(self._work, workspace, tensors), self._workers)
         if len(data) <= _LARGEST_KEPT_WORKSPACE:
             _idle.workspace = workspace
+
+    def _work(self, workspace: _Workspace, _kept_alive: object) -> None:
+        """A helper thread holds on to the tensors, in case the caller is interrupted while it runs."""
+        self._module.run(workspace.tensor)

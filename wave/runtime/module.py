@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -60,7 +59,5 @@ def load_module(mlir: str, target: CpuTarget) -> Module:
             f"this machine cannot run code for {target.name}: it lacks {', '.join(target.missing)}",
             'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
         )
-    with ThreadPoolExecutor(1) as background:
-        binary = background.submit(compile_module, mlir, target)
-        _device()  # the first time, this takes as long as the compile
-        return Module(binary.result())
+    # The first time, opening the device takes as long as the compile.
+    return Module(compile_module(mlir, target, meanwhile=_device))
