@@ -16,8 +16,8 @@ def pytest_generate_tests(metafunc):
     targets = given.split(",") if given else EVERYWHERE + ON_A_GPU
     if metafunc.definition.get_closest_marker("compiled"):
         targets = [name for name in targets if name != "interpret"]
-    if metafunc.definition.get_closest_marker("cpu"):
-        targets = [name for name in targets if name.startswith(("cpu", "interpret"))]
+    for marker in metafunc.definition.iter_markers("not_on"):
+        targets = [name for name in targets if name.partition(":")[0] not in marker.args]
     metafunc.parametrize("target", targets, indirect=True)
 
 

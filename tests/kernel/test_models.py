@@ -138,17 +138,19 @@ def test_attention_under_constraints():
     check_attention(attention.with_options(constraints=tiles), 83, 83, 16, 16, causal=True)
 
 
-def test_one_dynamic_version_serves_every_size_of_its_class(lowerings):
+def test_one_dynamic_version_serves_every_size_of_its_class(lowerings, target):
     any_softmax = softmaxes.with_options(dynamic=[M, N])
     any_gemm, any_attention = gemm.with_options(dynamic=[M, N, K]), attention.with_options(dynamic=[M, N])
     for m, n, k in [(17, 17, 17), (64, 256, 128), (101, 33, 300), (19, 2500, 18)]:
         check_softmax(any_softmax, 4 * torch.randn(m, n))
         check_gemm(any_gemm, m, n, k)
         check_attention(any_attention, m, n, 16, 24, causal=True)
-    assert len(lowerings) <= 3
+    # Where vectors must be aligned, whether rows are is part of the class.
+    assert len(lowerings) == {"interpret": 0, "cpu": 3, "vulkan": 3}.get(target.partition(":")[0], 7)
 
 
 @pytest.mark.compiled
+@pytest.mark.not_on("vulkan", "sim", "rocm", "cuda")
 def test_the_thread_count_changes_no_bit(set_threads, assert_same):
     x, (q, k, v) = torch.randn(250, 530), torch.randn(3, 2, 128, 64)
     b = torch.randn(530, 270)

@@ -132,6 +132,7 @@ def test_overlap_is_checked_on_every_call():
 
 @pytest.mark.parametrize("dynamic", [[], [M, N]], ids=["static", "dynamic"])
 @pytest.mark.parametrize("strides", [(2**30 + 64, 1), (1, 2**26 + 2**22)], ids=["rows", "columns"])
+@pytest.mark.not_on("vulkan", "sim")  # they would copy the gigabytes in between
 def test_offsets_past_two_to_the_31(strides, dynamic, assert_same):
     # The system backs only the few pages that are touched.
     x, out = (torch.empty_strided((3, 33), strides, dtype=wave.i8) for _ in range(2))

@@ -52,8 +52,11 @@ def _main(
     ]
     types = [*(f"{_BYTES}{{{x}_size}}" for x in bindings), *["i32"] * len(words)]
     results, workload = ", ".join([_BYTES] * len(written)), "".join(f"[{x}]" for x in grid)
+    head = f"func.func @main({', '.join(arguments)}) -> ({results}) {{"
+    if not written:
+        return [head, "  return", "}"]
     return [
-        f"func.func @main({', '.join(arguments)}) -> ({results}) {{",
+        head,
         "  %zero = arith.constant 0 : index",
         *(f"  {x}_size = tensor.dim {x}, %zero : {_BYTES}" for x in bindings),
         f"  %done:{len(written)} = flow.dispatch @wave::@kernel{workload}({', '.join([*bindings, *words])})",

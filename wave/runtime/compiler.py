@@ -59,7 +59,9 @@ def assembly(mlir: str, target: Target) -> str:
             for suffix in ("s", "rocmasm", "ptx", "spirv.mlir")
             for path in Path(folder).glob(f"*.{suffix}")
         )
-        path = next(files)
+        path = next(files, None)
+        if path is None:
+            return ""  # a kernel that writes nothing has no code
         text = path.read_text(errors="replace")
     if path.suffix == ".s":
         # The first function is the kernel's work. Start-up code and IREE's support library follow it.

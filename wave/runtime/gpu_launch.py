@@ -66,14 +66,12 @@ class GpuLaunch:
         for buffer in interface.bindings:
             tensor, is_written = tensors[buffer.name], buffer in interface.written
             data = _bytes_of(tensor, self._spans[buffer], self._leads[buffer])
-            if (
-                is_written
-                and self._target.copies_tensors
-                and data.numel() > tensor.numel() * tensor.element_size() > 0
-            ):
-                # What lies between a view's elements is not ours to overwrite on the way back.
+            is_padded = data.numel() > tensor.numel() * tensor.element_size() > 0
+            if is_written and is_padded and (self._target.copies_tensors or self._target.simulated):
+                # The bytes come back as a block, and those around a view's elements are not ours.
                 data = data.clone()
-                copies.append((tensor, data.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())))
+                view = data.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), self._leads[buffer])
+                copies.append((tensor, view))
             bindings.append(Binding(buffer.name, data, is_written))
         for _ in interface.workspace_dtypes:
             bindings.append(
