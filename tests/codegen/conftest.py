@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import tempfile
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +14,21 @@ import iree.runtime as rt
 import pytest
 import torch
 
-from wave_dsl.codegen import elementwise
+from wave_dsl.codegen import elementwise, gpu_memory
+from wave_dsl.codegen.cuda import Cuda
+from wave_dsl.codegen.emit import Access
 from wave_dsl.codegen.mlir import Value, Writer, type_of
+from wave_dsl.codegen.module import module_text
+from wave_dsl.codegen.rocm import Rocm
+from wave_dsl.codegen.vulkan import Vulkan
+from wave_dsl.errors import WaveError
+from wave_dsl.runtime.compiler import assembly
+from wave_dsl.runtime.executable import Binding
+from wave_dsl.runtime.simulated import SimulatedExecutable
+from wave_dsl.runtime.vulkan import VulkanExecutable
+from wave_dsl.targets.gpu import GpuTarget
+from wave_dsl.targets.names import find_target
+from wave_dsl.targets.vulkan import VulkanDevice, describe, vulkan_device
 
 Key = TypeVar("Key", bound=Hashable)
 # The name of an elementwise function, or code that emits something else; then its operands.
@@ -46,6 +60,8 @@ FLAGS = [
     "--iree-input-demote-f64-to-f32=false",
 ]
 ALIGNMENT = 64
+THREADS = 64
+VENDORS = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulkan}
 
 
 class Batch:
@@ -125,6 +141,88 @@ class Batch:
         return name
 
 
+class GpuBatch:
+    """One kernel with a thread for each piece of each case, and a buffer for each dtype."""
+
+    def __init__(self, cases: Mapping[Key, Case], width: int, target: GpuTarget) -> None:
+        self.out, self.width, self.target = Writer(), width, target
+        self.contents: dict[torch.dtype, list[torch.Tensor]] = {}
+        self.memrefs: dict[torch.dtype, gpu_memory.Memref] = {}
+        self.workgroups = -(-max(len(operands[0]) for _, operands in cases.values()) // (width * THREADS))
+        vendor = VENDORS[target.family](self.out, target)
+        self.thread = self._integer("fma", vendor.id("gpu.block_id x"), THREADS, vendor.thread_id())
+        self.outputs = {key: self._add_case(*case) for key, case in cases.items()}
+
+    def mlir(self) -> str:
+        bindings = [_binding(dtype) for dtype in self.contents]
+        head = Writer()
+        for dtype, memref in self.memrefs.items():
+            head.line(f"{memref.name} = stream.binding.subspan {_binding(dtype)}[%zero]")
+            head.line(f"    : !stream.binding -> {memref.type}{{%length}}")
+        kernel = [
+            f"func.func @kernel({', '.join(f'{name}: !stream.binding' for name in bindings)}) attributes {{",
+            "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline",
+            f"workgroup_size = [{THREADS}, 1, 1] subgroup_size = {self.target.threads_per_wave}>}} {{",
+            "%zero = arith.constant 0 : index",
+            f"%length = arith.constant {1 << 24} : index",
+            *head.body(),
+            *self.out.body(),
+            "return }",
+        ]
+        attributes = self.target.module_attributes
+        return module_text("cases", {}, self.out, kernel, bindings, bindings, (), True, attributes)
+
+    def assembly(self) -> str:
+        return assembly(self.mlir(), self.target)
+
+    def run(self) -> dict[Key, torch.Tensor]:
+        buffers = {dtype: torch.cat(parts) for dtype, parts in self.contents.items()}
+        executable = (
+            SimulatedExecutable(self.mlir(), self.target, THREADS)
+            if self.target.simulated
+            else VulkanExecutable(self.mlir(), self.target)
+        )
+        bindings = [Binding(str(dtype), data.view(torch.int8), True) for dtype, data in buffers.items()]
+        executable.run(bindings, self.workgroups, [])
+        return {key: buffers[dtype][span] for key, (span, dtype) in self.outputs.items()}
+
+    def _add_case(
+        self, emit: str | Callable[..., Value], operands: Sequence[torch.Tensor]
+    ) -> tuple[slice, torch.dtype]:
+        # Repeating the operands gives every thread work. A branch for each case would take lavapipe long.
+        out, count, threads = self.out, len(operands[0]), self.workgroups * THREADS
+        repeated = torch.arange(threads * self.width) % count
+        values = [gpu_memory.load(out, *self._place(x[repeated], self.width)[1:]) for x in operands]
+        result = elementwise.lower(out, emit, values) if isinstance(emit, str) else emit(out, *values)
+        start, *place = self._place(torch.zeros(threads * result.width, dtype=result.dtype), result.width)
+        gpu_memory.store(out, *place, result)
+        return slice(start, start + count // self.width * result.width), result.dtype
+
+    def _place(self, tensor: torch.Tensor, width: int) -> tuple[int, gpu_memory.Memref, Access]:
+        """Appends `tensor` to its buffer. Gives its start, and the address of this thread's piece."""
+        dtype, parts = tensor.dtype, self.contents.setdefault(tensor.dtype, [])
+        start = sum(map(len, parts))
+        parts.append(tensor)
+        memref = gpu_memory.Memref(f"{_binding(dtype)}_view", f"memref<?x{type_of(_stored_as(dtype), 1)}>")
+        self.memrefs[dtype] = memref
+        return start, memref, Access(dtype, width, self._integer("fma", self.thread, width, start), 1, None)
+
+    def _integer(self, function: str, *operands: Value | int) -> Value:
+        values = [self.out.constant(x, torch.int64) if isinstance(x, int) else x for x in operands]
+        return elementwise.lower(self.out, function, values)
+
+
+def _binding(dtype: torch.dtype) -> str:
+    return f"%{dtype}"
+
+
+def _vulkan_device() -> VulkanDevice:
+    try:
+        return vulkan_device()
+    except WaveError as error:
+        pytest.skip(str(error))
+
+
 def _stored_as(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype == torch.bool else dtype
 
@@ -136,3 +234,31 @@ def _access(verb: str, text: str, value: Value) -> str:
 @pytest.fixture(scope="session")
 def batch() -> type[Batch]:
     return Batch
+
+
+@pytest.fixture(scope="session")
+def gpu_batch() -> Callable[..., GpuBatch]:
+    def make(cases: Mapping[Key, Case], width: int, target: str | GpuTarget) -> GpuBatch:
+        if target == "vulkan":
+            target = describe(_vulkan_device())
+        return GpuBatch(cases, width, find_target(target) if isinstance(target, str) else target)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def narrow_vulkan() -> GpuTarget:
+    """A device with neither f64 nor i64."""
+    return describe(replace(_vulkan_device(), arithmetic=("fp32", "int32", "fp16", "int16", "int8")))
+
+
+@pytest.fixture(scope="session")
+def run(gpu_batch: Callable[..., GpuBatch]) -> Callable[..., dict[Key, torch.Tensor]]:
+    """A function from cases, a CPU's name or a GPU target's, and a width, to the results."""
+
+    def results(cases: Mapping[Key, Case], machine: str, width: int) -> dict[Key, torch.Tensor]:
+        if machine.startswith(("vulkan", "sim:")):
+            return gpu_batch(cases, width, machine).run()
+        return Batch(cases, width).run(machine)
+
+    return results

@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from wave_dsl.codegen import elementwise
+from wave_dsl.codegen.math.division import quotient_estimate
+from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.ir.dtypes import (
     HALVES,
     NAMES,
@@ -115,6 +117,8 @@ REDUCED_DTYPES = [f32, f64, i8, u8, i32, i64, i1]
 
 # Scalars, whole vectors, odd-sized vectors, and a CPU that lacks FMA and half-precision conversions.
 SETUPS = [("host", 1), ("host", 16), ("host", 3), ("x86-64-v2", 4)]
+SETUPS += [("vulkan", 1), ("sim:gfx942", 2), ("sim:sm_80", 2)]
+ONE_OF_EACH_KIND = [("host", 8), ("vulkan", 1), ("sim:gfx1100", 4), ("sim:sm_80", 4)]
 
 
 def operands(name: str, dtype: DType) -> list[Tensor]:
@@ -166,9 +170,8 @@ def setup(request: pytest.FixtureRequest) -> tuple[str, int]:
 
 
 @pytest.fixture(scope="module")
-def results(setup: tuple[str, int], batch: Any) -> Results:
-    cpu, width = setup
-    return batch(function_cases(), width).run(cpu)
+def results(setup: tuple[str, int], run: Any) -> Results:
+    return run(function_cases(), *setup)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -205,30 +208,35 @@ def test_cast_matches_torch(results: Results, setup: tuple[str, int], source: DT
         assert_identical(actual[judged], expected[judged])
 
 
-def test_casting_there_and_back_still_rounds(batch: Any) -> None:
+@pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
+def test_casting_there_and_back_still_rounds(run: Any, machine: str, width: int) -> None:
     def through(dtype: DType, out: Any, x: Any) -> Any:
         return elementwise.cast(out, elementwise.cast(out, x, dtype), x.dtype)
 
     x = torch.linspace(-100, 100, 64, dtype=f64) / 3
     pairs = [(f32, f16), (f32, bf16), (f32, i32), (f64, f32), (f64, f16)]
-    results = batch({(a, b): (partial(through, b), [x.to(a)]) for a, b in pairs}, 8).run()
+    results = run({(a, b): (partial(through, b), [x.to(a)]) for a, b in pairs}, machine, width)
     for a, b in pairs:
-        assert_identical(results[a, b], x.to(a).to(b).to(a))
+        # Vulkan does not promise the sign of a zero.
+        assert_identical(results[a, b], x.to(a).to(b).to(a), signed_zeros=machine != "vulkan")
 
 
-def test_every_half_survives_a_round_trip(batch: Any) -> None:
+@pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
+def test_every_half_survives_a_round_trip(run: Any, machine: str, width: int) -> None:
     def round_trip(out: Any, x: Any) -> Any:
         # The negation keeps LLVM from cancelling the two casts.
         return elementwise.cast(out, elementwise.lower(out, "neg", [elementwise.cast(out, x, f32)]), x.dtype)
 
     patterns = torch.arange(1 << 16).to(i16)
-    results = batch({dtype: (round_trip, [patterns.view(dtype)]) for dtype in HALVES}, 8).run()
+    results = run({dtype: (round_trip, [patterns.view(dtype)]) for dtype in HALVES}, machine, width)
     for dtype in (f16, bf16):
         assert_identical(results[dtype], -patterns.view(dtype))
 
 
-@pytest.mark.parametrize("width", [1, 2, 16])
-def test_reduce_lanes(batch: Any, width: int) -> None:
+@pytest.mark.parametrize(
+    ("machine", "width"), [("host", 1), ("host", 2), ("host", 16), ("sim:gfx1100", 4), ("sim:sm_80", 4)]
+)
+def test_reduce_lanes(run: Any, machine: str, width: int) -> None:
     def operand(dtype: DType) -> Tensor:
         if dtype == i1:
             return torch.cat([samples(i1), torch.zeros(16, dtype=i1), torch.ones(16, dtype=i1)])
@@ -243,7 +251,7 @@ def test_reduce_lanes(batch: Any, width: int) -> None:
         for name in REDUCTIONS
         for dtype in REDUCED_DTYPES
     }
-    for (name, dtype), actual in batch(cases, width).run().items():
+    for (name, dtype), actual in run(cases, machine, width).items():
         assert_identical(actual, REDUCTIONS[name](operand(dtype).view(-1, width), dim=1).to(dtype))
 
 
@@ -251,6 +259,48 @@ def test_reduce_lanes(batch: Any, width: int) -> None:
 @pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4", "generic"])
 def test_compiles_for_other_cpus(batch: Any, cpu: str) -> None:
     assert batch(function_cases(), 8).compile(cpu)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("target", ["rocm:gfx90a", "rocm:gfx950", "rocm:gfx1201"])
+def test_compiles_for_other_gpus(gpu_batch: Any, target: str) -> None:
+    assert gpu_batch(function_cases(), 2, target).assembly()
+
+
+def test_vulkan_needs_64_bits_only_for_64_bit_dtypes(gpu_batch: Any, narrow_vulkan: Any) -> None:
+    cases = {key: case for key, case in function_cases().items() if not {f64, i64} & set(key)}
+    assert not re.search("Float64|Int64", gpu_batch(cases, 1, narrow_vulkan).assembly())
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+def test_vulkan_remainder_is_exact_though_division_falls_short(batch: Any, dtype: DType) -> None:
+    def mod(out: Any, *values: Any) -> Any:
+        estimate, short = Vulkan.overrides[quotient_estimate], 1 - 3 * torch.finfo(dtype).eps
+        out.overrides = {quotient_estimate: lambda a, b: estimate(a * short, b)}
+        return elementwise.lower(out, "mod", values)
+
+    a, b = torch.cartesian_prod(torch.arange(1.0, 65) * 3**7, torch.arange(1.0, 17)).to(dtype).T
+    assert_identical(batch({"mod": (mod, [a, b])}, 1).run()["mod"], remainder(a, b))
+
+
+# The simulator reads LLVM's IR, so only the assembly shows which instructions were chosen. On AMD's GPUs a
+# correctly rounded division ends in `v_div_fixup`, and a square root in a test of its operand's class.
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("target", "instructions"),
+    [
+        ("rocm:gfx942", ["v_div_fixup_f32", "v_cmp_class_f32", "v_exp_f32", "v_cmp_o_f32", "v_rndne_f32"]),
+        ("rocm:gfx1201", ["v_div_fixup_f32", "v_cmp_class_f32", "v_exp_f32", "v_maximum_f32", "v_rndne_f32"]),
+        ("cuda:sm_80", ["div.rn.f32", "sqrt.rn.f32", "ex2.approx.ftz.f32", "max.NaN.f32", "cvt.rni.f32"]),
+        ("vulkan", ["FDiv", "GL.Sqrt", "GL.Exp2", "IsNan", "GL.RoundEven"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_gpu_uses_the_intended_instructions(gpu_batch: Any, target: str, instructions: list[str]) -> None:
+    arities = {"div": 2, "sqrt": 1, "exp": 1, "maximum": 2, "round": 1}
+    cases = {name: (name, [torch.ones(1)] * arity) for name, arity in arities.items()}
+    assembly = gpu_batch(cases, 1, target).assembly()
+    assert [name for name in instructions if name not in assembly] == []
 
 
 @pytest.mark.compiled

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import wave_dsl as wave
 from wave_dsl import Memory, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
 
-(N,) = wave.symbols("N")
+M, N = wave.symbols("M N")
 FLOATS = [f16, bf16, f32, f64]
 INTEGERS = [i8, u8, i16, i32, i64]
 LENGTH = 67
@@ -163,6 +163,20 @@ def test_true_division_is_correctly_rounded(assert_same):
 def test_nan_wins_maximum_and_minimum_and_compares_unequal():
     a, b = torch.tensor([[math.nan, 1, math.nan, -math.inf], [1, math.nan, math.nan, math.inf]])
     check(operators(COMPARISONS) | functions(["maximum", "minimum"]), a, b)
+
+
+@pytest.mark.parametrize("dtype", [i1, u32, *INTEGERS, *FLOATS], ids=str)
+def test_every_dtype_crosses_lanes_whole(dtype, assert_same):
+    @wave.kernel
+    def extremes(x: Memory[M, N]):
+        return wave.max(wave.read(x), N), wave.min(wave.read(x), N)
+
+    x = torch.stack([sample(dtype) for _ in range(3)])
+    if dtype.is_floating_point:
+        x /= 3
+        x[1, 37] = math.nan
+    comparable = x.long() if dtype == u32 else x
+    assert_same(extremes(x), (comparable.amax(1).to(dtype), comparable.amin(1).to(dtype)))
 
 
 def test_a_number_out_of_range_does_not_wrap_before_a_comparison():

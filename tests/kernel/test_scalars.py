@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import wave_dsl as wave
-from wave_dsl import Memory, Register, bf16, f16, f32, f64, i8, i64
+from wave_dsl import Memory, Register, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u32
 
 M, N, BLOCK = wave.symbols("M N BLOCK")
 
@@ -39,6 +39,15 @@ def test_scalars_of_each_type_arrive_whole(assert_same):
         return n, flag, tiny, half, brain, single, double
 
     values = {i64: -(2**40) - 1, torch.bool: True, i8: -128, f16: 0.1, bf16: 0.1, f32: 0.1, f64: 0.1}
+    assert_same(echo(*values.values()), [torch.tensor(value, dtype=dtype) for dtype, value in values.items()])
+
+
+def test_scalars_keep_their_top_bit(assert_same):
+    @wave.kernel
+    def echo(byte: u8, short: i16, word: i32, unsigned: u32, long: i64, double: f64):
+        return byte, short, word, unsigned, long, double
+
+    values = {u8: 255, i16: -(2**15), i32: -(2**31), u32: 2**32 - 1, i64: 2**31, f64: -math.pi}
     assert_same(echo(*values.values()), [torch.tensor(value, dtype=dtype) for dtype, value in values.items()])
 
 

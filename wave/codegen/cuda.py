@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import ClassVar
 
 from ..ir.dtypes import f32
 from ..targets.matrix import MatrixInstruction
-from . import elementwise
-from .mlir import Value
-from .vendor import Vendor
+from .math import exponential, floats
+from .mlir import Overrides, Value
+from .vendor import Vendor, intrinsic
 
 
 class Cuda(Vendor):
-    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
-        if function in ("sqrt", "rsqrt") and operands[0].dtype == f32:
-            # IREE's own square root is the approximate one here.
-            root = self.out.each_element(lambda x: self._intrinsic("sqrt.rn.f", x), *operands)
-            return root if function == "sqrt" else elementwise.lower(self.out, "reciprocal", [root])
-        return super().elementwise(function, operands)
-
-    def hardware_exp2(self, x: Value) -> Value:
-        return self._intrinsic("ex2.approx.ftz.f32", x)
+    overrides: ClassVar[Overrides] = {
+        **Vendor.overrides,
+        (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),
+        (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
+    }
 
     def matrix_multiply(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         """`nvgpu` takes each fragment as a matrix with a row for each piece."""
@@ -34,6 +30,3 @@ class Cuda(Vendor):
         text = f"nvgpu.mma.sync ({', '.join(names)}) mmaShape = {shape} : ({', '.join(types)}) -> {types[2]}"
         result = out.op(text, c.dtype, c.width)
         return out.op(f"vector.shape_cast {result} : {types[2]} to {c.type}", c.dtype, c.width)
-
-    def _intrinsic(self, name: str, x: Value) -> Value:
-        return self.out.op(f'llvm.call_intrinsic "llvm.nvvm.{name}"({x}) : (f32) -> f32', f32, 1)

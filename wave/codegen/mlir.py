@@ -24,7 +24,8 @@ ELEMENT_TYPES: dict[DType, str] = {
 }  # fmt: skip
 
 # For a step of a lowering that is marked `overridable`, what a target emits in its place.
-Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
+# A key is the step, or the step and the one dtype to replace it for.
+Overrides = Mapping[Callable[..., Any] | tuple[Callable[..., Any], DType], Callable[..., Any]]
 
 
 def type_of(dtype: DType, width: int) -> str:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from ..ir.dtypes import f32
 from ..targets.matrix import MatrixInstruction
-from .mlir import Value
-from .vendor import Vendor
+from .math import exponential
+from .mlir import Overrides, Value
+from .vendor import Vendor, intrinsic
 
 
 class Rocm(Vendor):
-    def hardware_exp2(self, x: Value) -> Value:
-        return self.out.op(f'llvm.call_intrinsic "llvm.amdgcn.exp2.f32"({x}) : (f32) -> f32', f32, 1)
+    overrides: ClassVar[Overrides] = {
+        **Vendor.overrides,
+        (exponential.exp2, f32): intrinsic("amdgcn.exp2.f32"),
+    }
 
     def matrix_multiply(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         (left, factor), (right, _) = self._factor(a), self._factor(b)

@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from ..ir.dtypes import bf16, f32, i64
 from ..targets.gpu import GpuTarget
 from ..targets.matrix import MatrixInstruction
 from . import elementwise
+from .math import angles, arithmetic, control, division, exponential, floats
+from .math.expr import Expr
 from .mlir import Overrides, Value, Writer
 
 
+def intrinsic(name: str) -> Callable[[Expr], Expr]:
+    """One of LLVM's that takes only a scalar f32."""
+
+    def call(x: Expr) -> Expr:
+        text = f'llvm.call_intrinsic "llvm.{name}"({{}}) : (f32) -> f32'
+        return Expr(x.out, x.out.each_element(lambda one: x.out.op(text.format(one), f32, 1), x.value))
+
+    return call
+
+
 class Vendor:
-    overrides: ClassVar[Overrides] = {}
+    overrides: ClassVar[Overrides] = {
+        (exponential.exp, f32): lambda x: exponential.exp2(x * exponential.LOG2_E),
+        # On most GPUs f64 is slow, and on some it is missing.
+        floats.widened: lambda x: x,
+        division.vector_floordiv: division.integer_floordiv,
+        angles.multiply_by_window: angles.multiply_by_window_in_words,
+        # A vector is only so many registers, which a loop cannot index.
+        control.map_lanes: lambda x, function, _: function(x),
+        # One instruction on newer chips, three on the others. IREE's `arith.maximumf` drops NaN on ROCm.
+        arithmetic.float_maximum: lambda a, b: a.call("llvm.intr.maximum", b),
+        arithmetic.float_minimum: lambda a, b: a.call("llvm.intr.minimum", b),
+        floats.round_to_even: lambda x: x.call('llvm.call_intrinsic "llvm.roundeven"'),
+    }
 
     def __init__(self, out: Writer, target: GpuTarget) -> None:
         self.out, self.target = out, target
@@ -33,15 +56,7 @@ class Vendor:
         )
 
     def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
-        out, x = self.out, operands[0]
-        if x.dtype == f32 and function == "exp":
-            x = elementwise.lower(out, "mul", [x, out.constant(math.log2(math.e), f32, x.width)])
-        if x.dtype == f32 and function in ("exp", "exp2"):
-            return out.each_element(self.hardware_exp2, x)
-        return elementwise.lower(out, function, operands)
-
-    def hardware_exp2(self, x: Value) -> Value:
-        return self.out.op(f"math.exp2 {x} : f32", f32, 1)
+        return elementwise.lower(self.out, function, operands)
 
     def matrix_multiply(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         raise AssertionError(f"{self.target.name} has no matrix instructions")

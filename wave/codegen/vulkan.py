@@ -4,18 +4,39 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..ir.dtypes import i64
+import torch
+
+from ..ir.dtypes import f32, f64, i64
 from . import elementwise
-from .math.casts import freeze
-from .math.expr import float_fma
+from .math import arithmetic, casts, division, exponential, expr, floats
 from .mlir import Overrides, Value
 from .vendor import Vendor
+
+# Without this a driver would cancel a constant that is added to round, or a cast there and back.
+_AS_WRITTEN = " {no_contraction}"
+
+
+def _round_by_adding(x: expr.Expr) -> expr.Expr:
+    whole = 1 << floats.FRACTION_BITS[x.dtype]
+    return expr.where(abs(x) < whole, floats.copysign(abs(x) + whole - whole, x), x)
 
 
 class Vulkan(Vendor):
     overrides: ClassVar[Overrides] = {
-        float_fma: lambda a, b, c: a.apply("math.fma", b, c),
-        freeze: lambda x: x,
+        **Vendor.overrides,
+        expr.rounded_as_written: lambda a, stem, b: a.apply(f"spirv.F{stem.title()}", b, flags=_AS_WRITTEN),
+        expr.float_fma: lambda a, b, c: a.apply("spirv.GL.Fma", b, c, flags=_AS_WRITTEN),
+        casts.resize_float: lambda x, dtype: x.convert("spirv.FConvert", dtype, flags=_AS_WRITTEN),
+        # A driver may turn a plain choice of the greater into its own maximum, which drops NaN.
+        arithmetic.float_maximum: lambda a, b: expr.where(a.is_nan() | (a > b), a, b),
+        arithmetic.float_minimum: lambda a, b: expr.where(a.is_nan() | (a < b), a, b),
+        # Vulkan's division may be off by 2.5 units in the last place.
+        division.quotient_estimate: lambda a, b: a / b * (1 + 8 * torch.finfo(a.dtype).eps),
+        # IREE would expand these two into dozens of instructions.
+        (exponential.exp2, f32): lambda x: x.apply("spirv.GL.Exp2"),
+        floats.round_to_even: lambda x: x.apply("spirv.GL.RoundEven"),
+        (floats.round_to_even, f64): _round_by_adding,  # lavapipe's own is wrong
+        casts.freeze: lambda x: x,  # SPIR-V has no poison
     }
 
     def thread_id(self) -> Value:

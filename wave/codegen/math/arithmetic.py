@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.dtypes import i1
-from .expr import Expr, where
+from .expr import Expr, overridable, where
 from .floats import at_least, at_most, bits
 
 _FUSABLE = " fastmath<contract>"
@@ -25,14 +25,24 @@ def multiply(a: Expr, b: Expr) -> Expr:
 
 def maximum(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_floating_point:
-        return _with_nans_of(b, at_least(a, b))
+        return float_maximum(a, b)
     return a.apply("arith.maxsi" if a.dtype.is_signed else "arith.maxui", b)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_floating_point:
-        return _with_nans_of(b, at_most(a, b))
+        return float_minimum(a, b)
     return a.apply("arith.minsi" if a.dtype.is_signed else "arith.minui", b)
+
+
+@overridable
+def float_maximum(a: Expr, b: Expr) -> Expr:
+    return _with_nans_of(b, at_least(a, b))
+
+
+@overridable
+def float_minimum(a: Expr, b: Expr) -> Expr:
+    return _with_nans_of(b, at_most(a, b))
 
 
 def _with_nans_of(source: Expr, x: Expr) -> Expr:

@@ -16,22 +16,27 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return cast(_widen_half(x), dtype)
     if dtype in HALVES:
         single = cast(x, f32)
-        return _round_to_bf16(single) if dtype == bf16 else single.convert("arith.truncf", dtype)
+        return _round_to_bf16(single) if dtype == bf16 else resize_float(single, dtype)
     if dtype == i1:
         return x.ne(0)
     if x.dtype.is_floating_point:
         if dtype.is_floating_point:
-            return x.convert("arith.truncf" if dtype == f32 else "arith.extf", dtype)
+            return resize_float(x, dtype)
         return _float_to_integer(x, dtype)
     if dtype.is_floating_point:
         return x.convert("arith.sitofp" if x.dtype.is_signed else "arith.uitofp", dtype)
     return _resize_integer(x, dtype)
 
 
+@overridable
+def resize_float(x: Expr, dtype: DType) -> Expr:
+    return x.convert("arith.truncf" if dtype.itemsize < x.dtype.itemsize else "arith.extf", dtype)
+
+
 def _widen_half(x: Expr) -> Expr:
     if x.dtype == bf16:
         return (x.convert("arith.extui", i32) << 16).bitcast(f32)
-    return x.convert("arith.extf", f32)
+    return resize_float(x, f32)
 
 
 def _round_to_bf16(x: Expr) -> Expr:

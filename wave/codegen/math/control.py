@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ...ir.dtypes import i32
 from ..mlir import Value
-from .expr import Expr
+from .expr import Expr, overridable
 
 State = Sequence[Expr]
 
@@ -43,7 +43,8 @@ def repeat(step: Callable[..., tuple[Expr, State]], initial: State) -> State:
     return results
 
 
-def map_lanes(function: Callable[[Expr], State], x: Expr, initial: State) -> State:
+@overridable
+def map_lanes(x: Expr, function: Callable[[Expr], State], initial: State) -> State:
     """Replaces `initial` by `function` of each lane of `x`, in a loop so that it is emitted once."""
     if x.width == 1:
         return function(x)

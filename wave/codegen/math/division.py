@@ -7,15 +7,17 @@ import math
 from ...ir.dtypes import f32, f64, i64
 from .casts import cast
 from .control import State, repeat
-from .expr import Expr, fma, where
+from .expr import Expr, fma, overridable, where
 from .floats import FRACTION_BITS, at_most, bits, copysign, floor, leading, rounder
 
 
 def floordiv(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_floating_point:
         return _float_floordiv(a, b)
-    if a.width > 1 and a.dtype != i64:
-        return _floordiv_through_floats(a, b)
+    return vector_floordiv(a, b) if a.width > 1 and a.dtype != i64 else integer_floordiv(a, b)
+
+
+def integer_floordiv(a: Expr, b: Expr) -> Expr:
     if not a.dtype.is_signed:
         return a.apply("arith.divui", where(b.eq(0), 1, b))
     # Dividing by 0 traps, and so does the least integer by -1. Multiplying suits both, and 1 too.
@@ -37,8 +39,9 @@ def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 
-def _floordiv_through_floats(a: Expr, b: Expr) -> Expr:
-    """Vector units cannot divide integers. A float with bits to spare gives the same floor."""
+@overridable
+def vector_floordiv(a: Expr, b: Expr) -> Expr:
+    """A CPU's vector units cannot divide integers. A float with bits to spare gives the same floor."""
     wide = f32 if a.dtype.itemsize <= 2 else f64
     return cast(bits(floor(cast(a, wide) / cast(b, wide)) + rounder(wide)), a.dtype)
 
@@ -65,7 +68,7 @@ def _fmod(a: Expr, b: Expr) -> Expr:
         # The digit has at most `half` bits, so that its products with both parts are exact.
         shift = at_most(exponent_gap, (half - 1) << fraction_bits)
         rest = rest * (shift + bits(a.like(1))).bitcast(a.dtype)
-        negated_digit = -floor(rest / divisor)
+        negated_digit = -floor(quotient_estimate(rest, divisor))
         rest = fma(negated_digit, divisor_tail, fma(negated_digit, divisor_head, rest))
         return exponent_gap > shift, [where(rest < 0, rest + divisor, rest), exponent_gap - shift]
 
@@ -73,6 +76,12 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     divides = defined & (abs(a) >= abs(b))
     rest, _ = repeat(step, [dividend, where(divides, bits(dividend_scale) - bits(divisor_scale), 0)])
     return where(divides, copysign(rest * divisor_scale, a), where(defined, a, math.nan))
+
+
+@overridable
+def quotient_estimate(a: Expr, b: Expr) -> Expr:
+    """For positive numbers. Its floor may be one too high, but never too low."""
+    return a / b
 
 
 def _significand_and_scale(x: Expr) -> tuple[Expr, Expr]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ...ir.dtypes import f32, f64
-from .expr import Expr, fma
+from .expr import Expr, fma, overridable
 from .floats import (
     EXPONENT_BIAS,
     at_most,
@@ -50,11 +50,13 @@ _EXP2 = {
 _TANH_SATURATES = 20
 
 
+@overridable
 def exp(x: Expr) -> Expr:
     """Results below sqrt(2) times the least normal number are zero."""
     return _exp(x, _SHORT_EXP if x.dtype == f32 else (1, *EXPM1[x.dtype]))
 
 
+@overridable
 def exp2(x: Expr) -> Expr:
     bias = EXPONENT_BIAS[x.dtype]
     x = clamp(x, -bias, bias + 1)

@@ -18,7 +18,8 @@ def overridable(default: Step) -> Step:
 
     @wraps(default)
     def step(x: Expr, *others: Any) -> Any:
-        return x.out.overrides.get(step, default)(x, *others)
+        overrides = x.out.overrides
+        return overrides.get((step, x.dtype), overrides.get(step, default))(x, *others)
 
     return cast(Step, step)
 
@@ -65,8 +66,13 @@ class Expr:
         operands = ", ".join(str(self.like(x)) for x in (self, *others))
         return self.emit(f"{op} {operands}{flags} : {self.type}")
 
-    def convert(self, op: str, dtype: DType) -> Expr:
-        return self.emit(f"{op} {self} : {self.type} to {type_of(dtype, self.width)}", dtype)
+    def call(self, op: str, *others: Expr) -> Expr:
+        """As `apply`, for an op that is written like a function."""
+        operands, types = ", ".join(map(str, (self, *others))), ", ".join(x.type for x in (self, *others))
+        return self.emit(f"{op}({operands}) : ({types}) -> {self.type}")
+
+    def convert(self, op: str, dtype: DType, flags: str = "") -> Expr:
+        return self.emit(f"{op} {self}{flags} : {self.type} to {type_of(dtype, self.width)}", dtype)
 
     def bitcast(self, dtype: DType) -> Expr:
         if type_of(dtype, self.width) == self.type:
@@ -74,7 +80,9 @@ class Expr:
         return self.convert("arith.bitcast", dtype)
 
     def _arithmetic(self, stem: str, other: Operand) -> Expr:
-        return self.apply(f"arith.{stem}{'f' if self.dtype.is_floating_point else 'i'}", other)
+        if self.dtype.is_floating_point:
+            return rounded_as_written(self, stem, self.like(other))
+        return self.apply(f"arith.{stem}i", other)
 
     def __add__(self, other: Operand) -> Expr:
         return self._arithmetic("add", other)
@@ -154,6 +162,12 @@ class Expr:
 Operand = Expr | Number
 
 
+@overridable
+def rounded_as_written(a: Expr, stem: str, b: Expr) -> Expr:
+    """A float `add`, `sub` or `mul` that may be neither fused nor reordered."""
+    return a.apply(f"arith.{stem}f", b)
+
+
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     """At least one of the two alternatives must be an `Expr`, to give the type."""
     typed = next(x for x in (chosen, otherwise) if isinstance(x, Expr))
@@ -162,7 +176,7 @@ def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
 
 
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:
-    """`a * b + c`, fused only where the CPU can, so no formula may count on the single rounding."""
+    """`a * b + c`, fused only where the target can, so no formula may count on the single rounding."""
     if not a.dtype.is_floating_point:
         return a * b + c
     return float_fma(a, a.like(b), a.like(c))
@@ -170,5 +184,4 @@ def fma(a: Expr, b: Operand, c: Operand) -> Expr:
 
 @overridable
 def float_fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    types = ", ".join([a.type] * 3)
-    return a.emit(f"llvm.intr.fmuladd({a}, {b}, {c}) : ({types}) -> {a.type}")
+    return a.call("llvm.intr.fmuladd", b, c)

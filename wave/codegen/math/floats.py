@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.dtypes import DType, f32, f64, i32, i64
-from .expr import Expr, Operand, fma, where
+from .expr import Expr, Operand, fma, overridable, where
 
 FRACTION_BITS = {f32: 23, f64: 52}
 EXPONENT_BIAS = {f32: 127, f64: 1023}
@@ -18,6 +18,22 @@ def bits(x: Expr) -> Expr:
 
 def floor(x: Expr) -> Expr:
     return x.apply("math.floor")
+
+
+@overridable
+def round_to_even(x: Expr) -> Expr:
+    return x.apply("math.roundeven")
+
+
+@overridable
+def sqrt(x: Expr) -> Expr:
+    return x.apply("math.sqrt")
+
+
+@overridable
+def widened(x: Expr) -> Expr:
+    """For a formula that needs extra digits: f64 where that is cheap, otherwise `x` itself."""
+    return x if x.dtype == f64 else x.convert("arith.extf", f64)
 
 
 def copysign(magnitude: Expr, sign: Expr) -> Expr:
