@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpus lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -11,6 +11,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n auto
+
+# The kernel tests on what `make test` leaves out: the other simulated chips and subgroup sizes.
+test-gpus: $(READY)
+	$(BIN)/pytest -n auto tests/kernel --targets sim:gfx90a,sim:gfx950,sim:gfx1100,sim:gfx1201
+	LP_NATIVE_VECTOR_WIDTH=128 $(BIN)/pytest -n auto tests/kernel --targets vulkan
+	LP_NATIVE_VECTOR_WIDTH=512 $(BIN)/pytest -n auto tests/kernel --targets vulkan
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -27,5 +33,5 @@ bench: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -P -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[test,bench,lint]"
+	$(BIN)/pip install --quiet --editable ".[test,sim,bench,lint]"
 	touch $@

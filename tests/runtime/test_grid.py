@@ -11,7 +11,8 @@ FREE = [Spread("M", 96, 24), Spread("N", 128, 64)]
 
 
 def divided(grid, m, n, threads):
-    return divide(Interface([], frozenset(), [], grid, [], [(1.0, ("M", "N"))]), {"M": m, "N": n}, threads)
+    interface = Interface([], frozenset(), {}, grid, 1, [], {}, work=[(1.0, ("M", "N"))])
+    return divide(interface, {"M": m, "N": n}, threads)
 
 
 @pytest.mark.parametrize("threads", [2, 7, 64])
