@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import shutil
+import subprocess
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import mpmath
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 from wave_dsl.ir.dtypes import NAMES, DType, f32, f64
+from wave_dsl.runtime.compiler import compile_module
 
 Tensor = torch.Tensor
 Results = dict[tuple[str, DType, str], Tensor]
@@ -164,3 +168,10 @@ def test_f32_functions_use_no_f64_on_a_gpu(gpu_batch: Any, target: str) -> None:
 def test_f32_functions_need_no_64_bits_on_vulkan(gpu_batch: Any, narrow_vulkan: Any) -> None:
     assembly = gpu_batch(special_f32_cases(), 1, narrow_vulkan).assembly()
     assert "Float64" not in assembly and "Int64" not in assembly
+
+
+@pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-val, from SPIRV-Tools")
+def test_spirv_is_valid(gpu_batch: Any, tmp_path: Path) -> None:
+    kernel = gpu_batch(all_cases(), 1, "vulkan")
+    compile_module(kernel.mlir(), kernel.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.3", *tmp_path.glob("*.spv")], check=True)

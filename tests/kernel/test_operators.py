@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import wave_dsl as wave
 from wave_dsl import Memory, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
+from wave_dsl.targets.vulkan import vulkan_device
 
 M, N = wave.symbols("M N")
 FLOATS = [f16, bf16, f32, f64]
@@ -154,10 +155,13 @@ def test_integer_division_rounds_down_and_never_traps():
     assert got["mod"][:6].tolist() == [1, 3, -3, -1, 0, 0]
 
 
-def test_true_division_is_correctly_rounded(assert_same):
+def test_true_division_is_correctly_rounded_where_the_target_can(target):
+    # Vulkan allows a device 2.5 units in the last place. Lavapipe takes none of them.
+    ulps = 2.5 if target == "vulkan" and not vulkan_device().is_lavapipe else 0
     a, b = torch.randn(2, 1000)
     got = computed(operators(["truediv"]) | {"by 3": lambda _, a, b: a / 3}, a, b)
-    assert_same(got, {"truediv": (a.double() / b.double()).float(), "by 3": (a.double() / 3).float()})
+    want = {"truediv": (a.double() / b.double()).float(), "by 3": (a.double() / 3).float()}
+    assert_close(got, want, rtol=ulps * torch.finfo(f32).eps, atol=0)
 
 
 def test_nan_wins_maximum_and_minimum_and_compares_unequal():
@@ -169,7 +173,7 @@ def test_nan_wins_maximum_and_minimum_and_compares_unequal():
 def test_every_dtype_crosses_lanes_whole(dtype, assert_same):
     @wave.kernel
     def extremes(x: Memory[M, N]):
-        return wave.max(wave.read(x), N), wave.min(wave.read(x), N)
+        return wave.max(wave.read(x), dim=N), wave.min(wave.read(x), dim=N)
 
     x = torch.stack([sample(dtype) for _ in range(3)])
     if dtype.is_floating_point:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from ..ir.dtypes import f32, f64, i64
+from ..ir.dtypes import f32, f64, i64, u32
 from . import elementwise
 from .math import arithmetic, casts, division, exponential, expr, floats
 from .mlir import Overrides, Value
@@ -41,8 +41,14 @@ class Vulkan(Vendor):
 
     def thread_id(self) -> Value:
         """Vulkan does not promise that consecutive invocations share a subgroup, so this asks."""
-        wave, lanes = self.id("gpu.subgroup_id : index"), self.out.constant(self.target.threads_per_wave, i64)
-        return elementwise.lower(self.out, "fma", [wave, lanes, self.id("gpu.lane_id")])
+        out = self.out
+        wave, lanes = self.id("gpu.subgroup_id : index"), out.constant(self.target.threads_per_wave, i64)
+        lane = elementwise.cast(out, self.id("gpu.lane_id"), u32)
+        # Asking needs a capability that IREE declares only if there is a shuffle. This one moves nothing.
+        shuffle = f"spirv.GroupNonUniformShuffleXor <Subgroup> {lane}, {out.constant(0, u32)} : i32, i32"
+        return elementwise.lower(
+            out, "fma", [wave, lanes, elementwise.cast(out, out.op(shuffle, u32, 1), i64)]
+        )
 
     def barrier(self, orders_global: bool) -> None:
         memory = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_global
