@@ -12,6 +12,9 @@ from .vendor import Vendor, intrinsic
 
 
 class Cuda(Vendor):
+    # Otherwise ptxas spills a few registers where that lets one more workgroup fit.
+    kernel_attributes = ("nvvm.minctasm = 1 : i32",)
+
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),

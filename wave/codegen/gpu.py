@@ -131,6 +131,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
     threads = f"workgroup_size = [{interface.threads}, 1, 1] subgroup_size = {target.threads_per_wave}"
     kernel = [
         f"func.func @kernel({arguments}) attributes {{",
+        *(f"    {attribute}," for attribute in environment.vendor.kernel_attributes),
         f"    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
         *(f"  {line}" for line in (*out.body(), "return")),
         "}",

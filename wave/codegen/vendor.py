@@ -25,6 +25,8 @@ def intrinsic(name: str) -> Callable[[Expr], Expr]:
 
 
 class Vendor:
+    kernel_attributes: ClassVar[tuple[str, ...]] = ()
+
     overrides: ClassVar[Overrides] = {
         (exponential.exp, f32): lambda x: exponential.exp2(x * exponential.LOG2_E),
         # On most GPUs f64 is slow, and on some it is missing.
