@@ -38,6 +38,7 @@ MODEST = VulkanDevice(
     driver_version="1",
     subgroup_size=32,
     has_shuffles=True,
+    can_preserve_nan=False,
     arithmetic=("fp32", "int32"),
     storage=("b64", "b32"),
     shared_bytes=16384,

@@ -16,7 +16,7 @@ from ..ir.launch import Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
 from ..ops.registers import Prefetch
 from ..targets.cpu import CpuTarget
-from . import cpu_memory, elementwise
+from . import cpu_memory
 from .emit import Access, Emitter
 from .mlir import Value, Writer, quoted
 from .module import module_text
@@ -42,9 +42,6 @@ class _Environment:
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         cpu_memory.store(self.out, self._base(buffer), access, value)
-
-    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
-        return elementwise.lower(self.out, function, operands)
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, Prefetch):

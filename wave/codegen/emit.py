@@ -34,8 +34,6 @@ class Environment(Protocol):
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
 
-    def elementwise(self, function: str, operands: Sequence[Value]) -> Value: ...
-
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         """A parameter, an id within the grid, or an op that only this kind of target has."""
 
@@ -63,7 +61,7 @@ class Emitter:
         out, width = self.out, op.type.layout.width
         match op:
             case Elementwise():
-                return self.environment.elementwise(op.function, operands)
+                return elementwise.lower(out, op.function, operands)
             case Constant():
                 return out.constant(op.value, op.dtype)
             case Broadcast(operands=(Constant(value=value),)):

@@ -35,7 +35,7 @@ class _Environment:
         for buffer in interface.bindings:
             self.memrefs[buffer] = self._bind(buffer.dtype)
         self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
-        self.words = self._bind(i32) if target.copies_tensors and self.numbers else None
+        self.words = self._bind(i32) if interface.binds_words(target.copies_tensors) else None
         for buffer, size in interface.shared.items():
             self.memrefs[buffer] = gpu_memory.allocate_shared(
                 out, buffer.dtype, size // buffer.dtype.itemsize
@@ -46,9 +46,6 @@ class _Environment:
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         gpu_memory.store(self.out, self._memref(buffer), access, value)
-
-    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
-        return self.vendor.elementwise(function, operands)
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         match op:
@@ -123,7 +120,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
     environment = _Environment(out, interface, target)
     Emitter(out, environment, program).block(program.body)
     bindings = [f"%binding{i}" for i in range(len(environment.bindings))]
-    count = 0 if target.copies_tensors else sum(map(len, interface.words().values()))
+    count = 0 if environment.words else interface.word_count
     words = [f"%word{i}" for i in range(count)]
     arguments = ", ".join(
         [*(f"{name}: !stream.binding" for name in bindings), *(f"{name}: i32" for name in words)]
@@ -135,6 +132,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
         f"    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
         *(f"  {line}" for line in (*out.body(), "return")),
         "}",
+        *environment.vendor.declarations(),
     ]
     is_written = [buffer in interface.written for buffer in interface.bindings] + [True] * len(
         interface.workspace_dtypes

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar
 
 from ..ir.dtypes import bf16, f32, i64
 from ..targets.gpu import GpuTarget
 from ..targets.matrix import MatrixInstruction
-from . import elementwise
 from .math import angles, arithmetic, control, division, exponential, floats
 from .math.expr import Expr
 from .mlir import Overrides, Value, Writer
@@ -57,8 +56,9 @@ class Vendor:
             "gpu.barrier" if orders_global else "gpu.barrier memfence [#gpu.address_space<workgroup>]"
         )
 
-    def elementwise(self, function: str, operands: Sequence[Value]) -> Value:
-        return elementwise.lower(self.out, function, operands)
+    def declarations(self) -> list[str]:
+        """What follows the kernel's function in its module."""
+        return []
 
     def matrix_multiply(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         raise AssertionError(f"{self.target.name} has no matrix instructions")

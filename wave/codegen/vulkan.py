@@ -50,6 +50,10 @@ class Vulkan(Vendor):
             out, "fma", [wave, lanes, elementwise.cast(out, out.op(shuffle, u32, 1), i64)]
         )
 
+    def declarations(self) -> list[str]:
+        mode = 'spirv.ExecutionMode @kernel "SignedZeroInfNanPreserve", 32'
+        return [mode] if self.target.preserves_nan_on_request else []
+
     def barrier(self, orders_global: bool) -> None:
         memory = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_global
         self.out.line(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, <{memory}>")

@@ -29,6 +29,9 @@ class GpuTarget(Target):
 
     lacks: frozenset[DType] = frozenset()
 
+    preserves_nan_on_request: bool = False
+    """A Vulkan driver may assume that there are no NaNs or infinities unless a module asks."""
+
     module_attributes: str = ""
     """For a device that IREE's flags cannot describe."""
 

@@ -50,6 +50,7 @@ class VulkanDevice:
 
     subgroup_size: int
     has_shuffles: bool
+    can_preserve_nan: bool
     arithmetic: tuple[str, ...]
     storage: tuple[str, ...]
 
@@ -77,6 +78,7 @@ def describe(device: VulkanDevice) -> GpuTarget:
         architecture="generic",
         compiler_flags=(),
         module_attributes=_module_attributes(device),
+        preserves_nan_on_request=device.can_preserve_nan,
         vector_bytes=0,
         threads_per_wave=device.subgroup_size,
         shared_bytes=device.shared_bytes,
@@ -92,8 +94,11 @@ def describe(device: VulkanDevice) -> GpuTarget:
 
 def _module_attributes(device: VulkanDevice) -> str:
     # SPIR-V 1.3 is the first with subgroups, and unlike 1.6 it does not let the driver vary their size.
+    features = "spirv:v1.3,cap:Shader"
+    if device.can_preserve_nan:
+        features += ",cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
     description = (
-        '#iree_gpu.target<arch = "generic", features = "spirv:v1.3,cap:Shader", wgp = <'
+        f'#iree_gpu.target<arch = "generic", features = "{features}", wgp = <'
         f"compute = {'|'.join(device.arithmetic)}, storage = {'|'.join(device.storage)}, "
         f"subgroup = shuffle, subgroup_size_choices = [{device.subgroup_size}], "
         f"max_workgroup_sizes = [{device.most_threads}, 1, 1], "
@@ -209,6 +214,7 @@ def _query(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
         driver_version=properties_1_2.text(276),  # driverInfo
         subgroup_size=properties_1_1.word(64),  # subgroupSize
         has_shuffles=bool(properties_1_1.word(72) & _SHUFFLE),  # subgroupSupportedOperations
+        can_preserve_nan=bool(properties_1_2.word(548)),  # shaderSignedZeroInfNanPreserveFloat32
         arithmetic=("fp32", "int32", *(name for name, present in arithmetic.items() if present)),
         storage=("b64", "b32", *(name for name, present in storage.items() if present)),
         shared_bytes=properties.word(528),  # maxComputeSharedMemorySize
