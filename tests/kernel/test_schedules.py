@@ -64,3 +64,25 @@ def test_a_long_chain_of_reductions(assert_same):
 def test_code_grows_linearly_with_a_chain_of_reductions():
     short, long = (len(centre.compile(torch.empty(50, 70), rounds).mlir) for rounds in (15, 30))
     assert long < 2.2 * short
+
+
+def test_more_sizes_and_strides_than_a_launch_takes_by_value(assert_same):
+    dims = wave.symbols("A B C D E F G")
+    Seven = Memory[dims]
+
+    @wave.kernel(dynamic=dims)
+    def total(a: Seven, b: Seven, c: Seven, d: Seven, scale: f32):
+        return (wave.read(a) + wave.read(b) + wave.read(c) + wave.read(d)) * scale
+
+    terms = torch.randint(0, 9, (4, 2, 2, 2, 2, 2, 2, 3)).float()
+    assert_same(total(*terms, 3.0), terms.sum(0) * 3)
+
+
+@pytest.mark.not_on("cpu", "interpret")
+def test_more_tensors_than_a_launch_takes_are_refused():
+    @wave.kernel
+    def multiples(x: Memory[N]):
+        return tuple(wave.read(x) * i for i in range(40))
+
+    with pytest.raises(wave.WaveError, match="needs 41 buffers"):
+        multiples(torch.ones(3))

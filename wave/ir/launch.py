@@ -16,6 +16,9 @@ CACHE_LINE = 64
 ALIGNMENT = 16
 """The bytes to which IREE's GPU kernels take their bindings to be aligned."""
 
+MOST_CONSTANTS = 64
+"""IREE's limit on the 32-bit words that a dispatch takes by value."""
+
 HEADER_BYTES = 2 * CACHE_LINE
 """A launch's workspace holds, alone in this header, the two counters from which workers draw
 workgroups and their own numbers; then the parameters, eight bytes each; then each worker's scratch."""
@@ -124,3 +127,11 @@ class Interface:
         for source, dtype in self.parameters.items():
             words[source] = range(count, count := count + ceil_div(dtype.itemsize, 4))
         return words
+
+    @property
+    def word_count(self) -> int:
+        return sum(map(len, self.words().values()))
+
+    def binds_words(self, copies_tensors: bool) -> bool:
+        """Whether they come in a buffer: where the tensors travel anyway, or where there are too many."""
+        return self.word_count > (0 if copies_tensors else MOST_CONSTANTS)

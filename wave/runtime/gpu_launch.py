@@ -16,7 +16,7 @@ from .executable import Binding, Executable
 from .geometry import Geometry, allocate, pack_scalar
 
 _MOST_WORKSPACE_BYTES = 64 << 20  # unless one worker alone needs more
-_MOST_WORDS = 64  # IREE's limit on a dispatch's constants
+_MOST_BINDINGS = 32  # IREE's limit on a dispatch
 
 
 class GpuLaunch:
@@ -42,13 +42,15 @@ class GpuLaunch:
             **{Source("offset", buffer.name): lead for buffer, lead in self._leads.items()},
         }
         numbers = interface.words()
-        count = sum(map(len, numbers.values()))
-        if count > _MOST_WORDS and not target.copies_tensors:
+        self._words = bytearray(4 * interface.word_count)
+        self._binds_words = interface.binds_words(target.copies_tensors)
+        count = len(interface.bindings) + len(interface.workspace_dtypes) + self._binds_words
+        if count > _MOST_BINDINGS:
             raise WaveError(
-                f"this call has {count} words of run-time sizes, strides and scalars, but a launch takes {_MOST_WORDS}",
-                "Split the kernel, or make some of its scalars wave.constexpr.",
+                f"this call needs {count} buffers, results and scratch included, "
+                f"but a launch on {target.name} takes {_MOST_BINDINGS}",
+                "Split the kernel, or stack tensors of one shape along a new dimension.",
             )
-        self._words = bytearray(4 * count)
         self._scalars = []
         for source, dtype in interface.parameters.items():
             if source.kind == "scalar":
@@ -77,9 +79,10 @@ class GpuLaunch:
             bindings.append(
                 Binding("scratch", allocate(max(self._workers * self._share, ALIGNMENT), self._device), True)
             )
-        if self._target.copies_tensors and words:
-            bindings.append(Binding("parameters", torch.frombuffer(words, dtype=torch.int8), False))
-        constants = [] if self._target.copies_tensors else list(struct.unpack(f"{len(words) // 4}I", words))
+        if self._binds_words:
+            data = allocate(len(words), self._device).copy_(torch.frombuffer(words, dtype=torch.int8))
+            bindings.append(Binding("parameters", data, False))
+        constants = [] if self._binds_words else list(struct.unpack(f"{len(words) // 4}I", words))
         self._executable.run(bindings, self._workers, constants)
         for tensor, result in copies:
             tensor.data.copy_(result)
