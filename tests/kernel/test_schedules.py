@@ -86,3 +86,33 @@ def test_more_tensors_than_a_launch_takes_are_refused():
 
     with pytest.raises(wave.WaveError, match="needs 41 buffers"):
         multiples(torch.ones(3))
+
+
+def test_the_last_trip_to_write_an_element_wins_when_tiles_shift(assert_same):
+    @wave.kernel
+    def stairs(times: Memory[K], y: Memory[N]):
+        @wave.reduction(K, init_args=[Register[wave.i64](0)], step=1)
+        def _(first):
+            @wave.reduction(N, start=first)
+            def _():
+                wave.write(first, y)
+
+            return first + 1
+
+    y = torch.zeros(600)
+    stairs(torch.empty(20), y)
+    assert_same(y, torch.arange(600.0).clamp(max=19))
+
+
+def test_the_last_trip_to_write_an_element_wins_when_rows_take_turns(assert_same):
+    @wave.kernel
+    def rows_backwards(x: Memory[M, N], times: Memory[K], y: Memory[N]):
+        turn = M - 1 - wave.index(M)
+
+        @wave.reduction(K, start=turn, stop=turn + 1, step=1)
+        def _():
+            wave.write(wave.read(x), y)
+
+    x, y = torch.randn(16, 8), torch.zeros(8)
+    rows_backwards(x, torch.empty(16), y)
+    assert_same(y, x[0])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from ..ir.builder import Builder
-from ..ir.core import Block, Op, Program, Type, without
+from ..ir.core import NO_VALUE, Block, Op, Program, Type, without
 from ..ir.dtypes import i64
 from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim
@@ -18,6 +18,7 @@ from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write
+from ..ops.threads import Barrier
 from ..schedule.plan import Plan
 from .nest import Nest
 from .slots import scratch_slots
@@ -119,6 +120,9 @@ class _Tiler:
         origins = sum(self.wave.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
         first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
         Nest(self.wave, op.operands, op.space, storage).store(storage, first)
+        if self.plan.threads > 1 and without(list(self.wave.steps), op.buffer.dims):
+            # The next trip writes these elements again, from other threads if rows or bounds have moved.
+            self.builder.add(Barrier(NO_VALUE, (), orders_global=True))
 
     def _loop(self, loop: Reduction) -> None:
         wave, dim, step = self.wave, loop.body.dim, loop.step

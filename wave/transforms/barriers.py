@@ -15,7 +15,7 @@ class _Access(NamedTuple):
     buffer: Buffer
 
     def conflicts(self, other: _Access) -> bool:
-        # A store that runs again gives each address to the same thread as before.
+        # A store that runs again gives each address to the same thread, or comes with its own barrier.
         return (
             self.buffer == other.buffer
             and self.op is not other.op
