@@ -116,3 +116,18 @@ def test_the_last_trip_to_write_an_element_wins_when_rows_take_turns(assert_same
     x, y = torch.randn(16, 8), torch.zeros(8)
     rows_backwards(x, torch.empty(16), y)
     assert_same(y, x[0])
+
+
+def test_a_long_chain_of_elementwise_ops_in_a_loop(assert_same):
+    @wave.kernel
+    def flips(x: Memory[M, K]):
+        @wave.reduction(K, init_args=[Register[M, f32](0)], step=4)
+        def total(so_far):
+            so_far = wave.sum(wave.read(x), so_far, dim=K)
+            for _ in range(600):
+                so_far = 1 - so_far
+            return so_far
+
+        return wave.mma(total, total, dim=M)
+
+    assert_same(flips(torch.ones(8, 4)), torch.tensor(128.0))

@@ -63,9 +63,14 @@ class GpuPlan(Plan):
 
     def is_resident(self, op: Op) -> bool:
         """What follows from tensors alone is not kept: each nest reads it again, in the layout it needs."""
-        if op not in self._in_registers:
-            self._in_registers[op] = self._decide_residence(op)
-        return self._in_registers[op]
+        decided, stack = self._in_registers, [op]
+        while op not in decided:  # operands first, as a chain may be deeper than Python can recurse
+            if undecided := [x for x in stack[-1].operands if x not in decided]:
+                stack += undecided
+            else:
+                value = stack.pop()
+                decided[value] = self._decide_residence(value)
+        return decided[op]
 
     def is_uniform(self, op: Op) -> bool:
         """Whether a workgroup has just one element of it, which all its threads then hold."""
