@@ -131,3 +131,33 @@ def test_a_long_chain_of_elementwise_ops_in_a_loop(assert_same):
         return wave.mma(total, total, dim=M)
 
     assert_same(flips(torch.ones(8, 4)), torch.tensor(128.0))
+
+
+def test_a_transpose_that_the_compiler_chose_never_exceeds_shared_memory(assert_same):
+    @wave.kernel([wave.WorkgroupConstraint(M, 256), wave.WorkgroupConstraint(N, 256)])
+    def transpose(x: Memory[M, N]):
+        return wave.permute(wave.read(x), (N, M))
+
+    x = torch.randn(260, 270)
+    assert_same(transpose(x), x.T)
+
+
+@pytest.mark.not_on("vulkan")  # lavapipe is slow to compile it
+def test_shared_operands_are_read_in_place_where_the_compilers_tiles_do_not_fit(assert_same):
+    @wave.kernel
+    def products(a: Memory[M, K, wave.SHARED], b: Memory[N, K, wave.SHARED]):
+        return sum(wave.mma(wave.read(a) + i, wave.read(b) - i, dim=K) for i in range(5))
+
+    a, b = torch.randint(0, 4, (2, 70, 16)).double()
+    assert_same(products(a, b), sum((a + i) @ (b - i).T for i in range(5)))
+
+
+@wave.kernel
+def product(a: Memory[M, K], b: Memory[N, K]):
+    return wave.mma(wave.read(a), wave.read(b), dim=K)
+
+
+def test_tiles_that_fit_shared_memory_only_without_padding(assert_same):
+    tiles = [wave.WorkgroupConstraint(M, 2), wave.WorkgroupConstraint(N, 2), wave.TilingConstraint(K, 2048)]
+    a, b = torch.randint(0, 3, (2, 6, 4100)).half()
+    assert_same(product.with_options(constraints=tiles)(a, b), a.float() @ b.float().T)

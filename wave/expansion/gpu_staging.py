@@ -35,6 +35,7 @@ class _Stage(Rewriter):
         self.sites = {site.op: site for site in sites(program.body)}
         self.factors = {operand for op in self.sites if isinstance(op, Mma) for operand in op.operands[:2]}
         self.staged: dict[Op, int] = {}
+        self.users_tiles: dict[Op, int] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         plan = self.plan
@@ -50,7 +51,7 @@ class _Stage(Rewriter):
         return new
 
     def _is_transposed(self, read: Read) -> bool:
-        """Whether lanes would stride through it, though the tile is deep along its own contiguous dimension."""
+        """Whether lanes would stride through it, though the tile is deep along its contiguous dimension."""
         plan, unit_dim = self.plan, self.plan.shapes.unit_dim(read.buffer)
         lead = plan.vector_dims[:1]
         crosses = unit_dim is not None and unit_dim not in lead and set(lead) <= set(read.dims)
@@ -68,26 +69,37 @@ class _Stage(Rewriter):
         return operand if use else self.builder.add(cast(operand, op.dtype))
 
     def _if_it_fits(self, stage: Stage, user: Op, asked: bool | None) -> Op:
-        plan, (value,) = self.plan, stage.operands
-        size = staged_bytes(plan, stage, self.sites[user].steps)
+        plan, (value,), steps = self.plan, stage.operands, self.sites[user].steps
+        size = staged_bytes(plan, stage, steps)
         if asked is False or size is None:
             return value
-        total, limit = sum(self.staged.values()) + size * (value not in self.staged), plan.target.shared_bytes
-        bounded = plan.resident | plan.waves.keys() | self.sites[user].steps.keys()
-        required = bounded.issuperset(value.dims) and (asked or not plan.sized_by_user.isdisjoint(value.dims))
-        if required and total > limit:
-            extents = plan.extents(self.sites[user].steps)
-            tile = " x ".join(f"{dim}={extents[dim]}" for dim in value.dims)
-            raise WaveError(
-                f"this schedule needs {total} bytes of shared memory, {size} of them for a tile of {tile}, "
-                f"but a workgroup on {plan.target.name} has {limit}",
-                "Use smaller tiles, or mark an operand wave.GLOBAL to read it in place.",
-                user.location,
-            )
-        if not required and total > math.floor(limit * _SHARE_FOR_CHOICES):
+        bounded = plan.resident | plan.waves.keys() | steps.keys()
+        sized_by_user = bounded.issuperset(value.dims) and not plan.sized_by_user.isdisjoint(value.dims)
+        if sized_by_user and (asked or isinstance(user, Mma)):
+            self._check_users_tile(stage, user)
+        limit = plan.target.shared_bytes * (1 if asked or sized_by_user else _SHARE_FOR_CHOICES)
+        if sum((self.staged | {value: size}).values()) > limit:
             return value
         self.staged[value] = size
         return self.builder.add(stage)
+
+    def _check_users_tile(self, stage: Stage, user: Op) -> None:
+        """Rounding up to whole register tiles does not count: a small tile is no reason to refuse."""
+        plan, target, (value,) = self.plan, self.plan.target, stage.operands
+        extents, along = plan.extents(self.sites[user].steps), stage.along or plan.vector_dim(value.dims)
+        lengths = {dim: extents[dim] for dim in value.dims}
+        if along is not None:
+            lengths[along] += plan.row_padding(lengths[along], value.type)
+        size = self.users_tiles[value] = math.prod(lengths.values()) * value.dtype.itemsize
+        total = sum(self.users_tiles.values())
+        if total > target.shared_bytes:
+            tile = " x ".join(f"{dim}={extents[dim]}" for dim in value.dims)
+            raise WaveError(
+                f"this schedule needs {total} bytes of shared memory, {size} of them for a tile of {tile}, "
+                f"but a workgroup on {target.name} has {target.shared_bytes}",
+                "Use smaller tiles, or mark an operand wave.GLOBAL to read it in place.",
+                user.location,
+            )
 
 
 class _Accumulate(Rewriter):
@@ -103,14 +115,14 @@ class _Accumulate(Rewriter):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, Elementwise) and op.function == "add":
             product = op.operands[1]
-            alone = isinstance(product, Mma) and len(product.operands) == 2 and self.users[product] == 1
             if (
-                alone
+                isinstance(product, Mma)
+                and len(product.operands) == 2
+                and self.users[product] == 1
                 and set(product.dims) == set(op.dims)
                 and self.sites[product].loops == self.sites[op].loops
+                and self.plan.is_resident(product)
             ):
-                if self.plan.is_resident(product):
-                    return self.builder.add(
-                        operands[1].replace(type=op.type, operands=(*operands[1].operands, operands[0]))
-                    )
+                acc, new = operands
+                return self.builder.add(new.replace(type=op.type, operands=(*new.operands, acc)))
         return super().rewrite(op, operands)
