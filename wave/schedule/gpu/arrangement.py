@@ -38,7 +38,8 @@ class Givens:
 
     @property
     def usual_waves(self) -> int:
-        return max(4, 64 // self.target.threads_per_wave)
+        lanes = self.target.threads_per_wave
+        return min(max(4, 64 // lanes), self.target.most_threads // lanes)
 
     def extent(self, dim: Dim) -> int:
         return min(self.shapes.sizes[dim], self.tiles.get(dim, self.shapes.sizes[dim]))
