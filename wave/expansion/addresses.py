@@ -42,11 +42,11 @@ class Addresses:
         self.builder, self.threads = builder, threads
         self.thread = as_int(builder, builder.add(ThreadId(Type((), i64), ()))) if threads > 1 else 0
         self.true = builder.add(constant(True, i1))
+        self._thread_positions: dict[tuple[Digit, ...], Int] = {}
 
     def start(self, layout: Layout, dim: Dim, at: Coordinates) -> Int:
         """The position of the piece's first element."""
-        position: Int = layout.thread_position(dim, self.thread) + layout.position(dim, {Owner.COPY: at[dim]})
-        return position
+        return self._thread_position(layout, dim) + layout.position(dim, {Owner.COPY: at[dim]})
 
     def positions(self, layout: Layout, dim: Dim, first: Int, dtype: DType) -> Op:
         """Those of a piece's elements along `dim`, counted from `first`."""
@@ -77,7 +77,7 @@ class Addresses:
         )
 
     def of(self, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool) -> Address:
-        """`operands` are a Load's. With `clamp`, a row past its limit is the last again, which needs no branch."""
+        """`operands` are a Load's. With `clamp`, a row past its limit is the last again: no branch."""
         builder, rank = self.builder, len(layout.dims)
         offset, strides, limits = operands[0], operands[1 : 1 + rank], operands[1 + rank :]
         mask = guard = self.true
@@ -96,7 +96,7 @@ class Addresses:
                 continue
             elif not inside:
                 guard = builder.add(elementwise("and", guard, self.below(layout, dim, at, limit)))
-            moving = moving + layout.thread_position(dim, self.thread) * stride
+            moving = moving + self._thread_position(layout, dim) * stride
             fixed = fixed + layout.position(dim, {Owner.COPY: at[dim]}) * stride
         return Address(as_op(builder, offset + moving + fixed), as_op(builder, element_stride), mask, guard)
 
@@ -109,3 +109,10 @@ class Addresses:
         return self.builder.add(
             elementwise("eq", as_op(self.builder, self.thread), as_op(self.builder, claimed))
         )
+
+    def _thread_position(self, layout: Layout, dim: Dim) -> Int:
+        """Cached because every piece asks. It is computed outside all loops, so any block may use it."""
+        digits = layout.along(dim)
+        if digits not in self._thread_positions:
+            self._thread_positions[digits] = layout.thread_position(dim, self.thread)
+        return self._thread_positions[digits]

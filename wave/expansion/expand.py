@@ -142,10 +142,11 @@ class Expansion:
 
     def _store(self, op: Store) -> None:
         (value, condition, *address), width = op.operands, op.layout.width
+        is_first = self.addresses.is_first_replica(op.layout)
         for piece in op.layout.pieces():
             at = dict(zip(op.layout.dims, piece))
             offset, stride, mask, guard = self._address(op.layout, address, at, clamp=False)
-            guard = self.builder.add(elementwise("and", guard, self.addresses.is_first_replica(op.layout)))
+            guard = self.builder.add(elementwise("and", guard, is_first))
             allowed = self._at(condition, at)
             if not allowed.dims:
                 guard = self.builder.add(elementwise("and", guard, allowed))
