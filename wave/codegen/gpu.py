@@ -129,7 +129,8 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
     kernel = [
         f"func.func @kernel({arguments}) attributes {{",
         *(f"    {attribute}," for attribute in environment.vendor.kernel_attributes),
-        f"    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
+        "    translation_info = #iree_codegen.translation_info<",
+        f"      pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
         *(f"  {line}" for line in (*out.body(), "return")),
         "}",
         *environment.vendor.declarations(),

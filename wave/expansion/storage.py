@@ -195,7 +195,7 @@ class Memories:
         return Storage(buffer, base, strides, along, room)
 
     def _memory_layout(self, storage: Storage, wanted: Layout) -> Layout:
-        """Within one thread, whole vectors along the memory's own unit stride and a transpose beat a gather."""
+        """Within one thread, whole vectors along the memory's unit stride and a transpose beat a gather."""
         unit_dim, width = storage.unit_dim, wanted.width
         if unit_dim is None or width == 1 or self.plan.threads > 1 or wanted.extent(unit_dim) % width:
             return wanted

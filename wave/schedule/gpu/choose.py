@@ -10,7 +10,7 @@ from ...errors import WaveError
 from ...ir.core import Buffer, Program
 from ...ir.dtypes import NAMES
 from ...ir.launch import Spread, round_up
-from ...ir.layout import Dim, Owner
+from ...ir.layout import Dim
 from ...ir.shapes import Shapes
 from ...targets.gpu import GpuTarget
 from ..constraints import Requests, tiles_of
@@ -102,13 +102,10 @@ def _with_residents(plan: GpuPlan, workload: Workload) -> GpuPlan:
         for dim in site.space:
             largest = plan.shapes.largest(dim)
             capacities[dim] = max(capacities.get(dim, 0), min(largest, tiles.get(dim, largest)))
-    sizes = {dim: round_up(capacity, fixed.extent(dim)) for dim, capacity in capacities.items() if capacity}
+    sizes: dict[Dim, int] = {dim: round_up(n, fixed.extent(dim)) for dim, n in capacities.items() if n}
 
     def per_thread(dim: Dim) -> int:
-        return int(
-            sizes[dim]
-            // math.prod(digit.radix for digit in fixed.along(dim) if digit.owner in (Owner.LANE, Owner.WAVE))
-        )
+        return sizes[dim] // fixed.select([dim]).threads
 
     def is_candidate(dim: Dim) -> bool:
         if fixed.along(dim):
