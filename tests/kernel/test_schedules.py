@@ -161,3 +161,12 @@ def test_tiles_that_fit_shared_memory_only_without_padding(assert_same):
     tiles = [wave.WorkgroupConstraint(M, 2), wave.WorkgroupConstraint(N, 2), wave.TilingConstraint(K, 2048)]
     a, b = torch.randint(0, 3, (2, 6, 4100)).half()
     assert_same(product.with_options(constraints=tiles)(a, b), a.float() @ b.float().T)
+
+
+@pytest.mark.not_on("cpu", "interpret")
+def test_rows_in_registers_count_towards_a_sweeps_unrolling():
+    @wave.kernel([wave.WaveConstraint(M, 4)])
+    def row_sums(x: Memory[M, N]):
+        return wave.sum(wave.read(x), dim=N)
+
+    assert row_sums.compile(torch.empty(64, 1 << 16)).stages["expand"].count("LoadPiece") == 4

@@ -182,6 +182,8 @@ class GpuPlan(Plan):
             claims.cover(dim, extents[dim])
         held = frozenset(dim for dim in placed if dim in self.resident)
         sizes = {dim: self.held_sizes[dim] for dim in held}
+        # Copies along the held dimensions are in flight too.
+        pieces //= math.prod(sizes[dim] // claims.extent(dim) for dim in held)
         for dim in (*without(placed, tuple(held)), *rest):
             copies = max(1, min(pieces, ceil_div(extents[dim], claims.extent(dim))))
             copies = 1 << copies.bit_length() - 1
