@@ -98,3 +98,12 @@ def test_a_dtype_that_the_device_lacks_is_named(monkeypatch):
     monkeypatch.setattr(options, "find_target", lambda name: modest)
     with pytest.raises(wave.WaveError, match="has no f64"):
         row_sums.with_options().compile(torch.ones(3, 5, dtype=wave.f64))
+
+
+def test_more_tensors_than_a_launch_binds_are_refused_with_the_numbers():
+    @wave.kernel(target="sim:gfx942")
+    def many(x: Memory[N]):
+        return [wave.read(x) + i for i in range(40)]
+
+    with pytest.raises(wave.WaveError, match=r"needs 41 buffers.* takes 32"):
+        many(torch.ones(3))
