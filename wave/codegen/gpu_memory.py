@@ -21,9 +21,8 @@ class Memref(NamedTuple):
 def bind(out: Writer, binding: str, dtype: DType) -> Memref:
     memref = Memref(out.name(), f"memref<?x{ELEMENT_TYPES[stored_dtype(dtype)]}>")
     zero, length = (out.op(f"arith.constant {n} : index", i64, 1) for n in (0, _UNBOUNDED))
-    out.line(
-        f"{memref.name} = stream.binding.subspan {binding}[{zero}] : !stream.binding -> {memref.type}{{{length}}}"
-    )
+    types = f"!stream.binding -> {memref.type}{{{length}}}"
+    out.line(f"{memref.name} = stream.binding.subspan {binding}[{zero}] : {types}")
     return memref
 
 

@@ -64,7 +64,9 @@ def target_for(name: str | None, device: torch.device) -> Target:
     if name in DETECTED:
         example = "rocm:gfx942" if name == "rocm" else "cuda:sm_80"
         raise WaveError(
-            f'target "{name}" takes its architecture from the tensors\' GPU, but they are on device {device}, which is no such GPU',
-            f'Move them to one; that needs a {name} build of PyTorch. To compile without one, name it: "{example}".',
+            f'target "{name}" takes its architecture from the tensors\' GPU, '
+            f"but they are on device {device}, which is no such GPU",
+            f"Move them to one; that needs a {name} build of PyTorch. "
+            f'To compile without one, name it: "{example}".',
         )
     return find_target(name or "cpu")

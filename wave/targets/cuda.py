@@ -18,7 +18,9 @@ _LEAST_SHARED_KIB = min(ARCHITECTURES.values())
 def cuda_target(architecture: str) -> GpuTarget:
     match = re.fullmatch(r"sm_(\d{2,3})", architecture)
     if match is None or int(match[1]) < 80:
-        raise WaveError(f"unknown or unsupported NVIDIA architecture `{architecture}`", "Choose sm_80 or later.")
+        raise WaveError(
+            f"unknown or unsupported NVIDIA architecture `{architecture}`", "Choose sm_80 or later."
+        )
     # A driver compiles the PTX of an older architecture for its own.
     compiled = architecture if architecture in ARCHITECTURES else "sm_80"
     return GpuTarget(

@@ -21,7 +21,9 @@ ARCHITECTURES = {
 @cache
 def rocm_target(architecture: str) -> GpuTarget:
     if architecture not in ARCHITECTURES:
-        raise WaveError(f"unknown AMD architecture `{architecture}`", f"Choose one of {', '.join(ARCHITECTURES)}.")
+        raise WaveError(
+            f"unknown AMD architecture `{architecture}`", f"Choose one of {', '.join(ARCHITECTURES)}."
+        )
     lanes, shared_kib, instructions = ARCHITECTURES[architecture]
     return GpuTarget(
         name=f"rocm:{architecture}",
