@@ -19,9 +19,9 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """Where the drivers are meant to be installed, a skipped Vulkan or simulator test is a failure."""
+    """Where drivers are meant to be installed, a skipped Vulkan, simulator or driver test is a failure."""
     report = yield
-    needs_a_target = any(word in item.nodeid.lower() for word in ("vulkan", "sim:", "simulator"))
+    needs_a_target = any(word in item.nodeid.lower() for word in ("vulkan", "sim:", "simulator", "drivers/"))
     if report.skipped and needs_a_target and os.environ.get("WAVE_REQUIRE_TARGETS"):
         report.outcome, report.longrepr = (
             "failed",

@@ -1,5 +1,6 @@
 """Operators and functions against PyTorch's own, for values and for the dtype of the result."""
 
+import itertools
 import math
 import operator
 
@@ -55,13 +56,16 @@ def sample(dtype):
 
 
 def computed(cases, a, b):
-    """Each case takes the library, `wave` or `torch`, and two values. One kernel computes them all."""
+    """Each case takes the library, `wave` or `torch`, and two values. A kernel computes many at once."""
 
     @wave.kernel
-    def batch(a: Memory[N], b: Memory[N]):
-        return [case(wave, wave.read(a), wave.read(b)) for case in cases.values()]
+    def batch(a: Memory[N], b: Memory[N], some: wave.constexpr):
+        return [case(wave, wave.read(a), wave.read(b)) for case in some]
 
-    return dict(zip(cases, batch(a, b)))
+    # A GPU launch takes 16 tensors.
+    functions, most = tuple(cases.values()), 14
+    results = (batch(a, b, functions[first : first + most]) for first in range(0, len(functions), most))
+    return dict(zip(cases, itertools.chain(*results)))
 
 
 def check(cases, a, b):

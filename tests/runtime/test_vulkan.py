@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import wave_dsl as wave
 from wave_dsl.errors import WaveError
+from wave_dsl.jit import options
 from wave_dsl.runtime import vulkan as runtime
 from wave_dsl.runtime.compiler import compile_module
 from wave_dsl.runtime.executable import Binding
@@ -39,7 +41,7 @@ MODEST = VulkanDevice(
     subgroup_size=32,
     has_shuffles=True,
     can_preserve_nan=False,
-    arithmetic=("fp32", "int32"),
+    arithmetic=("fp32", "int32", "int64"),
     storage=("b64", "b32"),
     shared_bytes=16384,
     most_threads=128,
@@ -218,10 +220,23 @@ def test_a_binding_beyond_the_devices_range_is_refused(executable, monkeypatch):
         check(executable, torch.float32)
 
 
-def test_too_many_bindings_are_refused(executable, monkeypatch):
-    monkeypatch.setattr(runtime, "vulkan_device", lambda: modest(most_bindings=2))
-    with pytest.raises(WaveError, match="needs 3 buffers, and Modest binds at most 2"):
-        check(executable, torch.float32)
+def test_a_modest_device_runs_what_it_can_and_names_what_it_cannot(target, monkeypatch):
+    real = dataclasses.replace(
+        vulkan_device(), arithmetic=MODEST.arithmetic, storage=MODEST.storage, most_bindings=3
+    )
+    monkeypatch.setattr(options, "find_target", lambda name: describe(real))
+    (n,) = wave.symbols("N")
+
+    @wave.kernel(target="vulkan")
+    def clamps(x: wave.Memory[n], count: wave.constexpr):
+        return [wave.where(wave.read(x) > i, i, wave.read(x)) for i in range(count)]
+
+    x = torch.arange(50.0)
+    torch.testing.assert_close(clamps(x, 2), (x.clamp(max=0), x.clamp(max=1)))
+    with pytest.raises(WaveError, match=r"needs 4 buffers.* takes 3"):
+        clamps(x, 3)
+    with pytest.raises(WaveError, match="has no f16"):
+        clamps(x.half(), 1)
 
 
 def test_a_forked_child_is_refused_and_both_exit_cleanly(target):
@@ -266,6 +281,7 @@ def test_a_discrete_gpu_is_preferred_then_an_integrated_one():
     ("changes", "message"),
     [
         ({"version": (1, 2)}, "offers Vulkan 1.2"),
+        ({"arithmetic": ("fp32", "int32")}, "no 64-bit integers"),
         ({"has_shuffles": False}, "no subgroup shuffles"),
         ({"is_lavapipe": True, "subgroup_size": 32}, "LP_NATIVE_VECTOR_WIDTH"),
     ],

@@ -105,5 +105,10 @@ def test_more_tensors_than_a_launch_binds_are_refused_with_the_numbers():
     def many(x: Memory[N]):
         return [wave.read(x) + i for i in range(40)]
 
-    with pytest.raises(wave.WaveError, match=r"needs 41 buffers.* takes 32"):
+    with pytest.raises(wave.WaveError, match=r"needs 41 buffers.* takes 16"):
         many(torch.ones(3))
+
+
+def test_a_dynamic_version_takes_rows_of_any_alignment():
+    compiled = row_sums.with_options(target="sim:sm_80", dynamic=[M, N]).compile(torch.ones(32, 64))
+    assert compiled(torch.ones(20, 66)[:, 1:]).tolist() == [65] * 20

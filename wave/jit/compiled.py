@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Program
 from ..ir.printer import show
-from ..ir.shapes import Shapes
+from ..ir.shapes import Alignment, Shapes
 from ..pipeline import Lowered
 from ..runtime import compiler
 from ..runtime.geometry import Geometry
@@ -21,7 +22,7 @@ from ..tracing.run import Returned
 from ..tracing.signature import Signature
 from .arguments import Call, Layouts, check_call
 from .overlap import WriteCheck
-from .shape_classes import fits, shape_class
+from .shape_classes import alignment_of, fits, shape_class
 
 MOST_REMEMBERED_CALLS = 1024
 
@@ -52,12 +53,14 @@ class CompiledKernel:
         key: Hashable,
         shapes: Shapes,
         returned: Returned,
-        lowered: Lowered,
+        lower: Callable[[Shapes], Lowered],
         target: Target,
     ) -> None:
         self._signature, self._key, self._shapes = signature, key, shapes
-        self._returned, self._lowered, self._target = returned, lowered, target
-        self._launcher = Launcher(lowered.mlir, lowered.interface, target)
+        self._returned, self._lower, self._target = returned, lower, target
+        self._lowered = lower(shapes)
+        self._launcher = Launcher(self._lowered.mlir, self._lowered.interface, target)
+        self._siblings: dict[Alignment, CompiledKernel] = {}
         self._runners: dict[Hashable, Runner] = {}
 
     @property
@@ -89,11 +92,23 @@ class CompiledKernel:
                     f"`{self._signature.name}` was compiled for other sizes, strides, dtypes or constexprs",
                     "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
                 )
-            runner = remember(self._runners, key, Runner(self, call, layouts))
+            runner = remember(self._runners, key, Runner(self._aligned_as(layouts), call, layouts))
         return runner(call)
 
     def _fits(self, layouts: Layouts) -> bool:
-        return fits(self._shapes, geometry_of(layouts, self._returned, self._target), self._target)
+        return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
+
+    def _aligned_as(self, layouts: Layouts) -> CompiledKernel:
+        """A GPU's code depends on where tensors and their rows begin, so each case has a sibling."""
+        alignment = alignment_of(geometry_of(layouts, self._returned, self._target), self._target)
+        if alignment == self._shapes.alignment:
+            return self
+        if alignment not in self._siblings:
+            shapes = replace(self._shapes, alignment=alignment)
+            self._siblings[alignment] = CompiledKernel(
+                self._signature, self._key, shapes, self._returned, self._lower, self._target
+            )
+        return self._siblings[alignment]
 
 
 class Runner:

@@ -15,7 +15,8 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Program
 from ..ir.layout import Dim
-from ..pipeline import lower
+from ..ir.shapes import Shapes
+from ..pipeline import Lowered, lower
 from ..schedule.constraints import Constraint, Requests, resolve
 from ..schedule.workload import Workload
 from ..targets.names import INTERPRET
@@ -120,7 +121,7 @@ class Kernel:
         if version is None:
             version = self._compile(call, layouts, target, any_size=bool(versions))
             versions.append(version)
-        return version
+        return version._aligned_as(layouts)
 
     def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> CompiledKernel:
         signature, options, sizes = self._signature, self._options, layouts.sizes
@@ -140,8 +141,11 @@ class Kernel:
         shapes = shapes_for(geometry_of(layouts, returned, target), target, dynamic, any_stride=any_size)
         spaces = {name: type.address_space for name, type in signature.memories.items() if type.address_space}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items()}
-        lowered = lower(trace, shapes, requests, staging, target)
-        return CompiledKernel(signature, version_key(call, layouts), shapes, returned, lowered, target)
+
+        def lower_for(shapes: Shapes) -> Lowered:
+            return lower(trace, shapes, requests, staging, target)
+
+        return CompiledKernel(signature, version_key(call, layouts), shapes, returned, lower_for, target)
 
     def _dynamic_dims(
         self, trace: Program, sizes: Mapping[Dim, int], requests: Requests, any_size: bool

@@ -69,13 +69,11 @@ def shapes_for(geometry: Geometry, target: Target, dynamic: Collection[Dim], any
     )
 
 
-def fits(shapes: Shapes, geometry: Geometry, target: Target) -> bool:
-    """Whether a version of this shape class was compiled for these sizes, strides and alignments."""
+def fits(shapes: Shapes, geometry: Geometry) -> bool:
+    """Whether a version of this shape class was compiled for these sizes and strides."""
     strides = (
         pair for buffer, group in geometry.strides.items() for pair in zip(shapes.strides[buffer], group)
     )
-    return (
-        all(shapes.static_size(dim) in (None, size) for dim, size in geometry.sizes.items())
-        and all(known in (None, stride) for known, stride in strides)
-        and shapes.alignment == alignment_of(geometry, target)
+    return all(shapes.static_size(dim) in (None, size) for dim, size in geometry.sizes.items()) and all(
+        known in (None, stride) for known, stride in strides
     )

@@ -87,4 +87,5 @@ def reference(
 ) -> torch.Tensor:
     number = {dim: i for i, dim in enumerate(union(a_dims, b_dims))}
     axes = [[number[dim] for dim in group] for group in (a_dims, b_dims, dims)]
-    return torch.einsum(a, axes[0], b, axes[1], axes[2])
+    # On a GPU, PyTorch has no integer product, and its f32 one may be TF32.
+    return torch.einsum(a.cpu(), axes[0], b.cpu(), axes[1], axes[2]).to(a.device)

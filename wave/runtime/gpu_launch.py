@@ -16,7 +16,6 @@ from .executable import Binding, Executable
 from .geometry import Geometry, allocate, pack_scalar
 
 _MOST_WORKSPACE_BYTES = 64 << 20  # unless one worker alone needs more
-_MOST_BINDINGS = 32  # IREE's limit on a dispatch
 
 
 class GpuLaunch:
@@ -45,10 +44,10 @@ class GpuLaunch:
         self._words = bytearray(4 * interface.word_count)
         self._binds_words = interface.binds_words(target.copies_tensors)
         count = len(interface.bindings) + len(interface.workspace_dtypes) + self._binds_words
-        if count > _MOST_BINDINGS:
+        if count > target.most_bindings:
             raise WaveError(
                 f"this call needs {count} buffers, results and scratch included, "
-                f"but a launch on {target.name} takes {_MOST_BINDINGS}",
+                f"but a launch on {target.name} takes {target.most_bindings}",
                 "Split the kernel, or stack tensors of one shape along a new dimension.",
             )
         self._scalars = []
@@ -68,6 +67,11 @@ class GpuLaunch:
         for buffer in interface.bindings:
             tensor, is_written = tensors[buffer.name], buffer in interface.written
             data = _bytes_of(tensor, self._spans[buffer], self._leads[buffer])
+            if self._target.aligns_vectors and not self._target.simulated and data.data_ptr() % ALIGNMENT:
+                raise WaveError(
+                    f"the storage of `{buffer.name}` does not begin on a {ALIGNMENT}-byte boundary",
+                    f"Pass {buffer.name}.clone().",
+                )
             is_padded = data.numel() > tensor.numel() * tensor.element_size() > 0
             if is_written and is_padded and (self._target.copies_tensors or self._target.simulated):
                 # The bytes come back as a block, and those around a view's elements are not ours.

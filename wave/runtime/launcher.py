@@ -13,6 +13,7 @@ from ..ir.dtypes import Number
 from ..ir.launch import Interface
 from ..targets.cpu import CpuTarget
 from ..targets.gpu import GpuTarget
+from ..targets.names import find_target
 from ..targets.target import Target
 from .cpu_launch import CpuLaunch
 from .geometry import Geometry
@@ -76,7 +77,7 @@ def _check_on_host(target: Target, device: torch.device) -> None:
 
 def _check_on_gpu(target: GpuTarget, device: torch.device) -> None:
     found = ":".join(architecture_of(device)) if device.type == "cuda" else None
-    if found != target.name:
+    if found is None or target.architecture != getattr(find_target(found), "architecture", None):
         raise WaveError(
             f"the target is {target.name}, but the tensors are on device {device}"
             + (f", which is {found}" if found else ""),

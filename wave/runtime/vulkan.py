@@ -114,12 +114,6 @@ def _download(hal: Any, view: Any, data: torch.Tensor) -> None:
 
 def _check_limits(bindings: Sequence[Binding]) -> None:
     device = vulkan_device()
-    if len(bindings) > device.most_bindings:
-        raise WaveError(
-            f"this call needs {len(bindings)} buffers, "
-            f"and {device.name} binds at most {device.most_bindings}",
-            "Pass fewer tensors, or split the kernel.",
-        )
     most_bytes = device.most_binding_bytes // _WORD_BYTES * _WORD_BYTES
     for binding in bindings:
         if binding.data.numel() > most_bytes:

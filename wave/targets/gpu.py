@@ -24,6 +24,9 @@ class GpuTarget(Target):
     most_workgroups: int
     """In one launch. Where a kernel has more, each takes several in turn."""
 
+    most_bindings: int = 16
+    """What IREE's HIP and CUDA drivers take."""
+
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
     """They all lay their result out alike."""
 

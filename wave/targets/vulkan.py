@@ -27,12 +27,12 @@ _NEEDS = {
     dtypes.i8: ("int8", "b8"),
     dtypes.u8: ("int8", "b8"),
     dtypes.i16: ("int16", "b16"),
-    dtypes.i64: ("int64", "b64"),
     dtypes.f16: ("fp16", "b16"),
     dtypes.bf16: ("int16", "b16"),  # SPIR-V gets its bits as an integer
     dtypes.f64: ("fp64", "b64"),
 }
 
+_MOST_BINDINGS = 32  # IREE's limit on a dispatch
 _LEAST_VERSION = (1, 3)  # IREE's runtime asks for this
 _KINDS_BY_PREFERENCE = (2, 1, 3, 0, 4)  # VkPhysicalDeviceType: discrete, integrated, virtual, other, CPU
 _LAVAPIPE = 13  # VkDriverId
@@ -84,6 +84,7 @@ def describe(device: VulkanDevice) -> GpuTarget:
         shared_bytes=device.shared_bytes,
         most_threads=device.most_threads,
         most_workgroups=device.most_workgroups,
+        most_bindings=min(device.most_bindings, _MOST_BINDINGS),
         lacks=frozenset(
             dtype
             for dtype, (arithmetic, storage) in _NEEDS.items()
@@ -135,6 +136,11 @@ def _refusal(device: VulkanDevice) -> WaveError | None:
     if not device.has_shuffles:
         return WaveError(
             f"{device.name} has no subgroup shuffles, which Wave needs",
+            'Update its driver, or use target="cpu".',
+        )
+    if "int64" not in device.arithmetic:
+        return WaveError(
+            f"{device.name} has no 64-bit integers, in which Wave computes addresses",
             'Update its driver, or use target="cpu".',
         )
     if device.is_lavapipe and device.subgroup_size > 16:
@@ -222,7 +228,7 @@ def _query(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
         most_threads=min(properties.word(544), properties.word(548)),
         most_workgroups=min(properties.word(532), (1 << 31) - 1),  # maxComputeWorkGroupCount, as IREE's i32
         most_bindings=properties.word(388),  # maxPerStageDescriptorStorageBuffers
-        most_binding_bytes=properties.word(340),  # maxStorageBufferRange
+        most_binding_bytes=min(properties.word(340), 1 << 31),  # maxStorageBufferRange, and a signed index
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import pytest
 import torch
 
 import wave_dsl as wave
@@ -14,6 +15,7 @@ from wave_dsl.runtime.simulated import SimulatedExecutable
 from wave_dsl.runtime.stream import StreamExecutable
 
 M, N = wave.symbols("M N")
+TARGETS = {"rocm": "rocm:gfx942", "cuda": "cuda:sm_80"}
 
 
 @wave.kernel(dynamic=[M, N])
@@ -22,13 +24,22 @@ def centre(x: Memory[M, N], out: Memory[M, N], gain: float, shift: wave.i8):
     wave.write((row - wave.max(row, dim=N)) * gain + shift, out)
 
 
+def launch_compiled(compiled, *arguments):
+    """Host memory stands in for the GPU's."""
+    call, target = check_call(compiled._signature, arguments, {}), compiled._target
+    geometry = geometry_of(Layouts(compiled._signature, call), compiled._returned, target)
+    executable = StreamExecutable(compiled.mlir, target, torch.device("cuda", 0))
+    results = {buffer.name: torch.empty_like(arguments[0]) for buffer in compiled._returned.buffers}
+    GpuLaunch(executable, compiled._lowered.interface, geometry, target).run(
+        call.tensors | results, call.scalars
+    )
+
+
 def launch_on_views(machine):
     frames = torch.randint(9, (37, 70)).float(), torch.zeros(37, 70)
     x, out = frames[0][:, 1:], frames[1][:, 3:]
     x = x[:, : out.shape[1]]
-    compiled = centre.with_options(
-        target={"rocm": "rocm:gfx942", "cuda": "cuda:sm_80"}[machine.family]
-    ).compile(x, out, 0.5, -3)
+    compiled = centre.with_options(target=TARGETS[machine.family]).compile(x, out, 0.5, -3)
     target, interface = compiled._target, compiled._lowered.interface
     simulated = SimulatedExecutable(compiled.mlir, target, interface.threads)
 
@@ -41,10 +52,7 @@ def launch_on_views(machine):
 
     machine.kernel, machine.pointers = as_a_gpu_would, 2
     machine.words = sum(map(len, interface.words().values()))
-    call = check_call(centre._signature, (x, out, 0.5, -3), {})
-    geometry = geometry_of(Layouts(centre._signature, call), compiled._returned, target)
-    executable = StreamExecutable(compiled.mlir, target, torch.device("cuda", 0))
-    GpuLaunch(executable, interface, geometry, target).run(call.tensors, call.scalars)
+    launch_compiled(compiled, x, out, 0.5, -3)
     (launch,) = (event[1] for event in machine.log if event[0] == "launch")
     want = torch.nn.functional.pad((x - x.amax(1, keepdim=True)) * 0.5 - 3, (3, 0))
     return (
@@ -60,3 +68,23 @@ def test_what_the_driver_launches_computes_the_result_in_place(stand_in):
     launch, aligned_addresses, threads, got, want = stand_in.run(launch_on_views)
     assert (launch.pointers, launch.block) == (aligned_addresses, [threads, 1, 1])
     assert got == want
+
+
+def launch_at_the_limits(machine):
+    @wave.kernel(target=TARGETS[machine.family])
+    def many(x: Memory[N], count: wave.constexpr):
+        return [wave.read(x) + i for i in range(count)]
+
+    x, shifted = torch.ones(8), torch.from_numpy(torch.ones(9).numpy()[1:])
+    machine.pointers = 16
+    launch_compiled(many.compile(x, 15), x, 15)
+    with pytest.raises(wave.WaveError, match="needs 17 buffers"):
+        launch_compiled(many.compile(x, 16), x, 16)
+    with pytest.raises(wave.WaveError, match="16-byte boundary"):
+        launch_compiled(many.compile(shifted, 1), shifted, 1)
+    return [event[1].pointers for event in machine.log if event[0] == "launch"]
+
+
+def test_the_driver_takes_sixteen_buffers_and_gets_no_misaligned_one(stand_in):
+    (pointers,) = stand_in.run(launch_at_the_limits)
+    assert len(set(pointers)) == 16

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...errors import WaveError
 from ...ir.core import Buffer, Program
-from ...ir.dtypes import NAMES
+from ...ir.dtypes import NAMES, i1
 from ...ir.launch import Spread, round_up
 from ...ir.layout import Dim
 from ...ir.shapes import Shapes
@@ -72,7 +72,8 @@ def _check_dtypes(workload: Workload, target: GpuTarget) -> None:
     for site in workload.sites:
         buffer = site.op.reads or site.op.writes
         dtype = buffer.dtype if buffer else site.op.dtype
-        if dtype in target.lacks:
+        # Only in memory is a bool a byte.
+        if dtype in target.lacks and (buffer or dtype != i1):
             raise WaveError(
                 f"this {target.family} device has no {NAMES[dtype]}",
                 'Use another dtype (f32 for a `float` scalar), or target="cpu".',
