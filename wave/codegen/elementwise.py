@@ -37,8 +37,8 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "shl": arithmetic.shift_left,
     "shr": arithmetic.shift_right,
     # Addresses only: nothing is negative and the divisor is not zero.
-    "quotient": lambda a, b: a.apply("arith.divui", b),
-    "remainder": lambda a, b: a.apply("arith.remui", b),
+    "quotient": lambda a, b: division.of_addresses(a, "arith.divui", b),
+    "remainder": lambda a, b: division.of_addresses(a, "arith.remui", b),
     # Floats only.
     "div": operator.truediv,
     "reciprocal": lambda x: 1 / x,

@@ -32,6 +32,10 @@ class Vulkan(Vendor):
         arithmetic.float_minimum: lambda a, b: expr.where(a.is_nan() | (a < b), a, b),
         # Vulkan's division may be off by 2.5 units in the last place.
         division.quotient_estimate: lambda a, b: a / b * (1 + 8 * torch.finfo(a.dtype).eps),
+        # Indices have 32 bits here. In 64, a division by a power of two crashes 16-lane lavapipe.
+        division.of_addresses: lambda a, op, b: casts.cast(
+            casts.cast(a, u32).apply(op, casts.cast(b, u32)), i64
+        ),
         # IREE would expand these two into dozens of instructions.
         (exponential.exp2, f32): lambda x: x.apply("spirv.GL.Exp2"),
         floats.round_to_even: lambda x: x.apply("spirv.GL.RoundEven"),

@@ -25,6 +25,11 @@ class GpuLaunch:
         self._executable, self._interface, self._target = executable, interface, target
         sizes, self._device = geometry.sizes, geometry.device
         workgroups = math.prod(ceil_div(sizes[spread.dim], spread.wave) for spread in interface.grid)
+        if target.copies_tensors and max([workgroups, *sizes.values()]) >= 1 << 31:
+            raise WaveError(
+                f"on {target.name}, each size and the number of workgroups must be below 2**31",
+                "Call the kernel on smaller slices, or use another target.",
+            )
         self._share = geometry.scratch_bytes(interface)
         self._workers = min(
             workgroups,

@@ -89,3 +89,9 @@ def _significand_and_scale(x: Expr) -> tuple[Expr, Expr]:
     fraction = bits(x) & (1 << FRACTION_BITS[x.dtype]) - 1
     exponent = bits(x) & bits(x.like(math.inf))
     return (fraction | bits(x.like(1))).bitcast(x.dtype), exponent.bitcast(x.dtype)
+
+
+@overridable
+def of_addresses(a: Expr, op: str, b: Expr) -> Expr:
+    """An unsigned division or remainder in address arithmetic."""
+    return a.apply(op, b)
