@@ -175,7 +175,7 @@ def results(setup: tuple[str, int], run: Any) -> Results:
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_function_matches_torch(results: Results, name: str) -> None:
+def test_function_matches_torch(results: Results, name: str, setup: tuple[str, int]) -> None:
     reference, dtypes = FUNCTIONS[name]
     for dtype in dtypes:
         inputs, actual = operands(name, dtype), results[name, dtype]
@@ -188,6 +188,10 @@ def test_function_matches_torch(results: Results, name: str) -> None:
             judged = ~((expected != 0) & (expected.abs() < torch.finfo(dtype).tiny))
         elif name in ("floordiv", "mod"):
             judged = inputs[1].long() != 0
+        elif name in ("quotient", "remainder") and setup[0] == "vulkan":
+            # These divide addresses, and a Vulkan launch refuses sizes beyond 31 bits.
+            judged = (inputs[0] < 2**31) & (inputs[1] < 2**31)
+            assert judged.any()
         assert_identical(actual[judged], expected[judged], signed_zeros=name not in ("maximum", "minimum"))
 
 
