@@ -55,8 +55,11 @@ def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value |
     first = element(out, base, dtype, offset)
     if width == 1 or stride == 1:
         return first, _pointer_type(1), mask
-    strides = out.constant(stride, i64, width) if isinstance(stride, int) else out.splat(stride, width)
-    offsets = elementwise.lower(out, "mul", [out.positions(i64, width), strides])
+    if isinstance(stride, Value) and stride.width > 1:
+        offsets = stride
+    else:
+        strides = out.constant(stride, i64, width) if isinstance(stride, int) else out.splat(stride, width)
+        offsets = elementwise.lower(out, "mul", [out.positions(i64, width), strides])
     return element(out, first, dtype, offsets), _pointer_type(width), mask or out.constant(True, i1, width)
 
 

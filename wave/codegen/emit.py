@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ..ir.core import Block, Buffer, Op, Program
 from ..ir.dtypes import DType, i64
-from ..ops.elementwise import Broadcast, Cast, Elementwise
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise
 from ..ops.leaves import Constant, Index
 from ..ops.loop import GetResult, Reduction
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece
@@ -22,6 +22,7 @@ class Access(NamedTuple):
     width: int
     offset: Value
     stride: int | Value
+    """If a vector, how far each element is from `offset`."""
     mask: Value | None
     multiple: int = 1
     """Of elements: the offset is sure to be one."""
@@ -70,6 +71,8 @@ class Emitter:
                 return out.splat(operands[0], width)
             case Cast():
                 return elementwise.cast(out, operands[0], op.dtype)
+            case Bitcast():
+                return out.reinterpret(operands[0], op.dtype)
             case LoadPiece():
                 return self.environment.load(op.buffer, self._access(op, op.buffer, width))
             case Shuffle():

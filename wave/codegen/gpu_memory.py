@@ -77,10 +77,13 @@ def _alignment(access: Access) -> str:
 def _elements(out: Writer, access: Access) -> list[tuple[Value, Value | None]]:
     """Each element's offset, and whether it is live."""
     _, width, offset, stride, mask, _ = access
-    offsets = [offset]
-    for _ in range(1, width):
-        step = out.constant(stride, i64) if isinstance(stride, int) else stride
-        offsets.append(elementwise.lower(out, "add", [offsets[-1], step]))
+    if isinstance(stride, Value) and stride.width > 1:
+        offsets = [elementwise.lower(out, "add", [offset, out.element(stride, i)]) for i in range(width)]
+    else:
+        offsets = [offset]
+        for _ in range(1, width):
+            step = out.constant(stride, i64) if isinstance(stride, int) else stride
+            offsets.append(elementwise.lower(out, "add", [offsets[-1], step]))
     return [(offset, mask and out.element(mask, i)) for i, offset in enumerate(offsets)]
 
 

@@ -28,4 +28,6 @@ def known_multiples(program: Program) -> dict[Op, int]:
             multiples[op] = min(math.prod(operands), _MOST)
         elif isinstance(op, Elementwise) and op.function in ("add", "sub", "minimum", "maximum"):
             multiples[op] = math.gcd(*operands)
+        elif isinstance(op, Elementwise) and op.function == "where":
+            multiples[op] = math.gcd(*operands[1:])
     return multiples

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Block, Op, Program
 from ..ir.layout import Dim, Layout, Owner, Piece
-from ..ops.elementwise import Broadcast, Cast, Elementwise, elementwise
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, elementwise
 from ..ops.integers import Int, as_int
 from ..ops.leaves import Index, constant_value
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
@@ -96,7 +96,7 @@ class Expansion:
                 return add(get_result(loop, slots[op.res_idx, piece]))
             case Broadcast():
                 return self._widened(op.operands[0], at, width)
-            case Elementwise() | Cast():
+            case Elementwise() | Cast() | Bitcast():
                 return add(
                     op.replace(type=type, operands=tuple(self._widened(x, at, width) for x in op.operands))
                 )

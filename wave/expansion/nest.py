@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..ir.core import Buffer, Op
 from ..ir.layout import Dim
-from ..ops.elementwise import Broadcast, Cast, Elementwise, cast, elementwise
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
 from ..ops.integers import as_op
 from ..ops.leaves import Index
 from ..ops.memory import Read, Stage
@@ -144,7 +144,7 @@ class Nest:
                 inner = (value for value in tree(op.operands, self._is_kept) if value in self.cores)
                 shape = self.shape if any(inner) else self.plan.contraction_shape(op, self.extents)
                 return InnerLoops(wave, op, shape, view.spans, self._evaluate).run()
-            case Elementwise() | Cast() | Broadcast():
+            case Elementwise() | Cast() | Bitcast() | Broadcast():
                 return add(op.replace(type=view.type(op.dims, op.dtype), operands=tuple(operands)))
         raise AssertionError(f"{type(op).__name__} has no place in a loop nest")
 

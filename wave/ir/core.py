@@ -35,12 +35,14 @@ NO_VALUE = Type((), i1)
 
 
 class Buffer(NamedTuple):
-    """A tensor argument, a returned tensor, or scratch."""
+    """A tensor argument, a returned tensor, a constant, or scratch."""
 
     name: str
     dims: tuple[Dim, ...]
     dtype: DType
     space: Literal["tensor", "workspace", "shared"] = "tensor"
+    contents: bytes | None = None
+    """A constant's elements, in row-major order."""
 
     @property
     def is_scratch(self) -> bool:

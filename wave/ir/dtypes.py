@@ -13,6 +13,8 @@ i16 = torch.int16
 i32 = torch.int32
 u32 = torch.uint32
 i64 = torch.int64
+f8e4m3 = torch.float8_e4m3fn
+f8e5m2 = torch.float8_e5m2
 f16 = torch.float16
 bf16 = torch.bfloat16
 f32 = torch.float32
@@ -20,10 +22,13 @@ f64 = torch.float64
 
 NAMES: dict[DType, str] = {
     i1: "i1", i8: "i8", u8: "u8", i16: "i16", i32: "i32", u32: "u32", i64: "i64",
-    f16: "f16", bf16: "bf16", f32: "f32", f64: "f64",
+    f8e4m3: "f8e4m3", f8e5m2: "f8e5m2", f16: "f16", bf16: "bf16", f32: "f32", f64: "f64",
 }  # fmt: skip
 
 HALVES = (f16, bf16)
+
+STORAGE_ONLY = (f8e4m3, f8e5m2)
+"""These can be moved, chosen among and cast. Nothing computes in them."""
 
 Number = bool | int | float
 

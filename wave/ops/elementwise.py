@@ -139,6 +139,15 @@ class Cast(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Bitcast(Op):
+    """The same bits as another dtype of their size."""
+
+    def simplify(self) -> Op:
+        (source,) = self.operands
+        return source if source.dtype == self.dtype else self
+
+
+@dataclass(frozen=True, eq=False)
 class Broadcast(Op):
     """Gives a value more dimensions, or the same ones in another order."""
 
@@ -152,7 +161,7 @@ class Broadcast(Op):
         assert set(self.operands[0].dims) <= set(self.dims)
 
 
-POINTWISE = (Elementwise, Cast, Broadcast)
+POINTWISE = (Elementwise, Cast, Bitcast, Broadcast)
 
 
 def broadcast_dims(operands: Sequence[Op]) -> tuple[Dim, ...]:
@@ -171,6 +180,10 @@ def elementwise(function: str, *operands: Op) -> Elementwise:
 
 def cast(x: Op, dtype: DType) -> Cast:
     return Cast(x.type.as_dtype(dtype), (x,))
+
+
+def bitcast(x: Op, dtype: DType) -> Bitcast:
+    return Bitcast(x.type.as_dtype(dtype), (x,))
 
 
 def broadcast(x: Op, dims: Sequence[Dim]) -> Broadcast:

@@ -10,7 +10,10 @@ from ..ir.core import Buffer, Op
 
 @dataclass(frozen=True, eq=False)
 class LoadPiece(Op):
-    """Operands: offset, the stride between elements, and a mask that is a vector or true."""
+    """Operands: offset, the stride between elements, and a mask that is a vector or true.
+
+    In place of the stride may stand a vector: how far each element is from the offset.
+    """
 
     buffer: Buffer
 
@@ -24,6 +27,9 @@ class StorePiece(Op):
     """Operands: a LoadPiece's three, the value, and a scalar that says whether to store at all."""
 
     buffer: Buffer
+
+    atomic: str | None = None
+    """Joins the value to what is there, indivisibly, by add, maximum or minimum."""
 
     has_effect: ClassVar[bool] = True
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..ir.core import Buffer, Op
-from ..ir.layout import Layout
+from ..ir.layout import Dim, Layout
 
 
 @dataclass(frozen=True, eq=False)
 class Load(Op):
-    """Operands: the first element's offset, a stride per dimension, a limit per dimension.
+    """Operands: a mask, then an address: a tile of displacements, the first element's offset,
+    a stride per dimension and a limit per dimension.
 
-    Positions at or past a limit touch no memory of their own, and their values mean nothing.
+    Positions that are masked, or at or past a limit, touch no memory of their own, and their values
+    mean nothing.
     """
 
     buffer: Buffer
@@ -25,10 +27,11 @@ class Load(Op):
 
 @dataclass(frozen=True, eq=False)
 class Store(Op):
-    """Operands: the value, a mask, then an address as a Load's, over the dimensions of `layout`."""
+    """Operands: the value, then a Load's, over the dimensions of `layout`."""
 
     buffer: Buffer
     layout: Layout
+    atomic: str | None = None
 
     has_effect: ClassVar[bool] = True
 
@@ -59,3 +62,11 @@ class Relayout(Op):
         before, after = self.operands[0].type.layout, self.type.layout
         assert before.width == after.width
         assert all(before.extent(dim) == after.extent(dim) for dim in self.dims)
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Op):
+    """Each position along `dim` takes the value of the one that differs from it in the bit `distance`."""
+
+    dim: Dim
+    distance: int
