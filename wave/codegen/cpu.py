@@ -18,6 +18,7 @@ from ..ops.registers import Prefetch
 from ..targets.cpu import CpuTarget
 from . import cpu_memory
 from .emit import Access, Emitter
+from .llvm_atomics import LlvmAtomics, Spelling
 from .mlir import Value, Writer, quoted
 from .module import module_text
 
@@ -42,6 +43,9 @@ class _Environment:
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         cpu_memory.store(self.out, self._base(buffer), access, value)
+
+    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
+        LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling()).update(function, access, value)
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, Prefetch):

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from ..ir.dtypes import f32
 from ..targets.matrix import MatrixInstruction
+from .llvm_atomics import Spelling
 from .math import exponential, floats
 from .mlir import Overrides, Value
 from .vendor import Vendor, intrinsic
@@ -14,6 +15,8 @@ from .vendor import Vendor, intrinsic
 class Cuda(Vendor):
     # Otherwise ptxas spills a few registers where that lets one more workgroup fit.
     kernel_attributes = ("nvvm.minctasm = 1 : i32",)
+
+    atomic_spelling = Spelling("!llvm.ptr<1>", "device")
 
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,

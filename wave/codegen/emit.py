@@ -27,6 +27,18 @@ class Access(NamedTuple):
     multiple: int = 1
     """Of elements: the offset is sure to be one."""
 
+    def elements(self, out: Writer) -> list[tuple[Value, Value | None]]:
+        """Each element's offset, and whether it is live."""
+        _, width, offset, stride, mask, _ = self
+        if isinstance(stride, Value) and stride.width > 1:
+            offsets = [elementwise.lower(out, "add", [offset, out.element(stride, i)]) for i in range(width)]
+        else:
+            offsets = [offset]
+            for _ in range(1, width):
+                step = out.constant(stride, i64) if isinstance(stride, int) else stride
+                offsets.append(elementwise.lower(out, "add", [offsets[-1], step]))
+        return [(offset, mask and out.element(mask, i)) for i, offset in enumerate(offsets)]
+
 
 class Environment(Protocol):
     """What differs between targets."""
@@ -34,6 +46,9 @@ class Environment(Protocol):
     def load(self, buffer: Buffer, access: Access) -> Value: ...
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
+
+    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
+        """An atomic store, to a tensor."""
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         """A parameter, an id within the grid, or an op that only this kind of target has."""
@@ -90,7 +105,10 @@ class Emitter:
         value, guard = op.operands[3:]
         access = self._access(op, op.buffer, value.type.layout.width)
         with self.out.only_if(None if isinstance(guard, Constant) else self.values[guard]):
-            self.environment.store(op.buffer, access, self.values[value])
+            if op.atomic is None:
+                self.environment.store(op.buffer, access, self.values[value])
+            else:
+                self.environment.update(op.buffer, access, self.values[value], op.atomic)
 
     def _access(self, op: Op, buffer: Buffer, width: int) -> Access:
         offset, stride, mask = op.operands[:3]

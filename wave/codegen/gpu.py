@@ -5,47 +5,56 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir.core import Buffer, Op, Program
-from ..ir.dtypes import DType, f32, i1, i8, i16, i32, i64, u32
+from ..ir.dtypes import DType, f32, i1, i32, i64, u32
 from ..ir.launch import Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
+from ..ops.pieces import StorePiece
 from ..ops.threads import Barrier, Exchange, MatrixMultiply, ThreadId
 from ..targets.gpu import GpuTarget
 from . import elementwise, gpu_memory
+from .atomics import Atomics
 from .cuda import Cuda
 from .emit import Access, Emitter
-from .mlir import Value, Writer
+from .mlir import BITS, Value, Writer
 from .module import module_text
 from .rocm import Rocm
 from .vendor import Vendor
 from .vulkan import Vulkan
 
-_BITS = {1: i8, 2: i16, 4: u32, 8: i64}
 _VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulkan}
 
 
 class _Environment:
     """The tensors are bound first, then the workspace once for each dtype, then perhaps the parameters."""
 
-    def __init__(self, out: Writer, interface: Interface, target: GpuTarget) -> None:
+    def __init__(self, out: Writer, program: Program, interface: Interface, target: GpuTarget) -> None:
         self.out, self.interface, self.target = out, interface, target
         self.vendor = _VENDORS[target.family](out, target)
         self.numbers = interface.words()
-        self.memrefs: dict[Buffer, gpu_memory.Memref] = {}
-        self.bindings: list[gpu_memory.Memref] = []
+        self.arrays: dict[Buffer, gpu_memory.Array] = {}
+        self.atomics: dict[Buffer, Atomics] = {}
+        self.bindings: list[str] = []
+        updated = {op.buffer for op in program.body.walk() if isinstance(op, StorePiece) and op.atomic}
         for buffer in interface.bindings:
-            self.memrefs[buffer] = self._bind(buffer.dtype)
+            if buffer in updated:
+                self.arrays[buffer], self.atomics[buffer] = self.vendor.bind_for_atomics(
+                    self._new_binding(), buffer.dtype
+                )
+            else:
+                self.arrays[buffer] = self._bind(buffer.dtype)
         self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
         self.words = self._bind(i32) if interface.binds_words(target.copies_tensors) else None
         for buffer, size in interface.shared.items():
-            self.memrefs[buffer] = gpu_memory.allocate_shared(
-                out, buffer.dtype, size // buffer.dtype.itemsize
-            )
+            self.arrays[buffer] = gpu_memory.allocate_shared(out, buffer.dtype, size // buffer.dtype.itemsize)
 
     def load(self, buffer: Buffer, access: Access) -> Value:
-        return gpu_memory.load(self.out, self._memref(buffer), access)
+        return gpu_memory.load(self.out, self._array(buffer), access)
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
-        gpu_memory.store(self.out, self._memref(buffer), access, value)
+        gpu_memory.store(self.out, self._array(buffer), access, value)
+
+    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
+        self.atomics[buffer].update(function, access, value)
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         match op:
@@ -65,11 +74,14 @@ class _Environment:
         raise AssertionError(f"a GPU has no {type(op).__name__}")
 
     def _bind(self, dtype: DType) -> gpu_memory.Memref:
-        self.bindings.append(gpu_memory.bind(self.out, f"%binding{len(self.bindings)}", dtype))
-        return self.bindings[-1]
+        return gpu_memory.bind(self.out, self._new_binding(), dtype)
 
-    def _memref(self, buffer: Buffer) -> gpu_memory.Memref:
-        return self.workspaces[buffer.dtype] if buffer.space == "workspace" else self.memrefs[buffer]
+    def _new_binding(self) -> int:
+        self.bindings.append(f"%binding{len(self.bindings)}")
+        return len(self.bindings) - 1
+
+    def _array(self, buffer: Buffer) -> gpu_memory.Array:
+        return self.workspaces[buffer.dtype] if buffer.space == "workspace" else self.arrays[buffer]
 
     def _parameter(self, source: Source, dtype: DType) -> Value:
         def word(number: int) -> Value:
@@ -98,7 +110,7 @@ class _Environment:
         )
 
     def _to_words(self, x: Value) -> list[Value]:
-        out, bits = self.out, x if x.dtype == i1 else self.out.reinterpret(x, _BITS[x.dtype.itemsize])
+        out, bits = self.out, x if x.dtype == i1 else self.out.reinterpret(x, BITS[x.dtype.itemsize])
         if x.dtype.itemsize < 8:
             return [elementwise.cast(out, bits, u32)]
         high = elementwise.lower(out, "shr", [bits, out.constant(32, i64)])
@@ -112,14 +124,14 @@ class _Environment:
             bits = elementwise.lower(out, "or", [bits, low])
         if dtype == i1:
             return elementwise.cast(out, bits, i1)
-        return out.reinterpret(elementwise.cast(out, bits, _BITS[dtype.itemsize]), dtype)
+        return out.reinterpret(elementwise.cast(out, bits, BITS[dtype.itemsize]), dtype)
 
 
 def emit_module(program: Program, interface: Interface, target: GpuTarget) -> str:
     out = Writer()
-    environment = _Environment(out, interface, target)
+    environment = _Environment(out, program, interface, target)
     Emitter(out, environment, program).block(program.body)
-    bindings = [f"%binding{i}" for i in range(len(environment.bindings))]
+    bindings = environment.bindings
     count = 0 if environment.words else interface.word_count
     words = [f"%word{i}" for i in range(count)]
     arguments = ", ".join(
@@ -127,6 +139,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
     )
     threads = f"workgroup_size = [{interface.threads}, 1, 1] subgroup_size = {target.threads_per_wave}"
     kernel = [
+        *environment.vendor.variables(),
         f"func.func @kernel({arguments}) attributes {{",
         *(f"    {attribute}," for attribute in environment.vendor.kernel_attributes),
         "    translation_info = #iree_codegen.translation_info<",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..ir.dtypes import DType, i64
 from ..ir.launch import ALIGNMENT
@@ -13,16 +13,30 @@ from .mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
 _UNBOUNDED = (1 << 31) - 1  # never read: it only has to fit Vulkan's 32-bit index
 
 
+class Array(Protocol):
+    """Memory that is reached one element at a time."""
+
+    def read(self, out: Writer, offset: Value, dtype: DType) -> Value: ...
+
+    def write(self, out: Writer, offset: Value, x: Value) -> None: ...
+
+
 class Memref(NamedTuple):
     name: str
     type: str
 
+    def read(self, out: Writer, offset: Value, dtype: DType) -> Value:
+        return out.op(f"memref.load {_element(out, self, offset)} : {self.type}", dtype, 1)
 
-def bind(out: Writer, binding: str, dtype: DType) -> Memref:
+    def write(self, out: Writer, offset: Value, x: Value) -> None:
+        out.line(f"memref.store {x}, {_element(out, self, offset)} : {self.type}")
+
+
+def bind(out: Writer, binding: int, dtype: DType) -> Memref:
     memref = Memref(out.name(), f"memref<?x{ELEMENT_TYPES[stored_dtype(dtype)]}>")
     zero, length = (out.op(f"arith.constant {n} : index", i64, 1) for n in (0, _UNBOUNDED))
     types = f"!stream.binding -> {memref.type}{{{length}}}"
-    out.line(f"{memref.name} = stream.binding.subspan {binding}[{zero}] : {types}")
+    out.line(f"{memref.name} = stream.binding.subspan %binding{binding}[{zero}] : {types}")
     return memref
 
 
@@ -33,37 +47,37 @@ def allocate_shared(out: Writer, dtype: DType, elements: int) -> Memref:
     return memref
 
 
-def load(out: Writer, memref: Memref, access: Access) -> Value:
+def load(out: Writer, array: Array, access: Access) -> Value:
     dtype, width = stored_dtype(access.dtype), access.width
-    if _is_whole_vector(access):
-        at = _element(out, memref, access.offset)
+    if isinstance(array, Memref) and _is_whole_vector(access):
+        at = _element(out, array, access.offset)
         value = out.op(
-            f"vector.load {at} {_alignment(access)} : {memref.type}, {type_of(dtype, width)}", dtype, width
+            f"vector.load {at} {_alignment(access)} : {array.type}, {type_of(dtype, width)}", dtype, width
         )
     else:
         elements = []
-        for offset, live in _elements(out, access):
+        for offset, live in access.elements(out):
             # The first element always exists, and reading it instead takes no branch.
             safe = (
                 offset
                 if live is None
                 else elementwise.lower(out, "where", [live, offset, out.constant(0, i64)])
             )
-            elements.append(out.op(f"memref.load {_element(out, memref, safe)} : {memref.type}", dtype, 1))
+            elements.append(array.read(out, safe, dtype))
         value = out.vector_of(elements)
     return value if dtype == access.dtype else elementwise.cast(out, value, access.dtype)
 
 
-def store(out: Writer, memref: Memref, access: Access, value: Value) -> None:
+def store(out: Writer, array: Array, access: Access, value: Value) -> None:
     if stored_dtype(access.dtype) != access.dtype:
         value = elementwise.cast(out, value, stored_dtype(access.dtype))
-    if _is_whole_vector(access):
-        at = _element(out, memref, access.offset)
-        out.line(f"vector.store {value}, {at} {_alignment(access)} : {memref.type}, {value.type}")
+    if isinstance(array, Memref) and _is_whole_vector(access):
+        at = _element(out, array, access.offset)
+        out.line(f"vector.store {value}, {at} {_alignment(access)} : {array.type}, {value.type}")
         return
-    for i, (offset, live) in enumerate(_elements(out, access)):
+    for i, (offset, live) in enumerate(access.elements(out)):
         with out.only_if(live):
-            out.line(f"memref.store {out.element(value, i)}, {_element(out, memref, offset)} : {memref.type}")
+            array.write(out, offset, out.element(value, i))
 
 
 def _is_whole_vector(access: Access) -> bool:
@@ -72,19 +86,6 @@ def _is_whole_vector(access: Access) -> bool:
 
 def _alignment(access: Access) -> str:
     return f"alignment = {min(access.multiple * access.dtype.itemsize, ALIGNMENT)}"
-
-
-def _elements(out: Writer, access: Access) -> list[tuple[Value, Value | None]]:
-    """Each element's offset, and whether it is live."""
-    _, width, offset, stride, mask, _ = access
-    if isinstance(stride, Value) and stride.width > 1:
-        offsets = [elementwise.lower(out, "add", [offset, out.element(stride, i)]) for i in range(width)]
-    else:
-        offsets = [offset]
-        for _ in range(1, width):
-            step = out.constant(stride, i64) if isinstance(stride, int) else stride
-            offsets.append(elementwise.lower(out, "add", [offsets[-1], step]))
-    return [(offset, mask and out.element(mask, i)) for i, offset in enumerate(offsets)]
 
 
 def _element(out: Writer, memref: Memref, offset: Value) -> str:

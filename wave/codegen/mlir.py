@@ -15,13 +15,33 @@ from typing import Any
 import torch
 
 from ..errors import Location
-from ..ir.dtypes import DType, Number, bf16, convert, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
+from ..ir.dtypes import (
+    DType,
+    Number,
+    bf16,
+    convert,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    i1,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u32,
+)
 
 # bf16 travels as its bits: IREE's own bf16 emulation does not cover every op we emit.
 ELEMENT_TYPES: dict[DType, str] = {
     i1: "i1", i8: "i8", u8: "i8", i16: "i16", i32: "i32", u32: "i32", i64: "i64",
-    f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
+    f8e4m3: "i8", f8e5m2: "i8", f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
 }  # fmt: skip
+
+BITS: dict[int, DType] = {1: i8, 2: i16, 4: u32, 8: i64}
+"""An integer dtype of so many bytes."""
 
 # For a step of a lowering that is marked `overridable`, what a target emits in its place.
 # A key is the step, or the step and the one dtype to replace it for.

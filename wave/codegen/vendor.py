@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
-from ..ir.dtypes import bf16, f32, i64
+from ..ir.dtypes import DType, bf16, f32, i64
 from ..targets.gpu import GpuTarget
 from ..targets.matrix import MatrixInstruction
+from . import gpu_memory
+from .atomics import Atomics
+from .llvm_atomics import LlvmAtomics, Spelling
 from .math import angles, arithmetic, control, division, exponential, floats
 from .math.expr import Expr
 from .mlir import Overrides, Value, Writer
@@ -25,6 +28,8 @@ def intrinsic(name: str) -> Callable[[Expr], Expr]:
 
 class Vendor:
     kernel_attributes: ClassVar[tuple[str, ...]] = ()
+
+    atomic_spelling: ClassVar[Spelling]
 
     overrides: ClassVar[Overrides] = {
         (exponential.exp, f32): lambda x: exponential.exp2(x * exponential.LOG2_E),
@@ -55,6 +60,17 @@ class Vendor:
         self.out.line(
             "gpu.barrier" if orders_global else "gpu.barrier memfence [#gpu.address_space<workgroup>]"
         )
+
+    def bind_for_atomics(self, binding: int, dtype: DType) -> tuple[gpu_memory.Array, Atomics]:
+        out, memref = self.out, gpu_memory.bind(self.out, binding, dtype)
+        address = self.id(f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index")
+        base = out.name()
+        out.line(f"{base} = llvm.inttoptr {address} : i64 to {self.atomic_spelling.pointer}")
+        return memref, LlvmAtomics(out, self.target.atomic_bytes, base, self.atomic_spelling)
+
+    def variables(self) -> list[str]:
+        """What precedes the kernel's function in its module."""
+        return []
 
     def declarations(self) -> list[str]:
         """What follows the kernel's function in its module."""

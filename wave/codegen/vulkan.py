@@ -6,10 +6,14 @@ from typing import ClassVar
 
 import torch
 
-from ..ir.dtypes import f32, f64, i64, u32
+from ..ir.dtypes import DType, f32, f64, i64, u32
+from ..targets.gpu import GpuTarget
 from . import elementwise
+from .atomics import Atomics
+from .gpu_memory import Array
 from .math import arithmetic, casts, division, exponential, expr, floats
-from .mlir import Overrides, Value
+from .mlir import Overrides, Value, Writer
+from .spirv_atomics import SpirvAtomics
 from .vendor import Vendor
 
 # Without this a driver would cancel a constant that is added to round, or a cast there and back.
@@ -43,6 +47,10 @@ class Vulkan(Vendor):
         casts.freeze: lambda x: x,  # SPIR-V has no poison
     }
 
+    def __init__(self, out: Writer, target: GpuTarget) -> None:
+        super().__init__(out, target)
+        self._atomics: list[SpirvAtomics] = []
+
     def thread_id(self) -> Value:
         """Vulkan does not promise that consecutive invocations share a subgroup, so this asks."""
         out = self.out
@@ -53,6 +61,14 @@ class Vulkan(Vendor):
         return elementwise.lower(
             out, "fma", [wave, lanes, elementwise.cast(out, out.op(shuffle, u32, 1), i64)]
         )
+
+    def bind_for_atomics(self, binding: int, dtype: DType) -> tuple[Array, Atomics]:
+        atomics = SpirvAtomics(self.out, self.target.atomic_bytes, binding)
+        self._atomics.append(atomics)
+        return atomics, atomics
+
+    def variables(self) -> list[str]:
+        return [line for atomics in self._atomics for line in atomics.variables.values()]
 
     def declarations(self) -> list[str]:
         mode = 'spirv.ExecutionMode @kernel "SignedZeroInfNanPreserve", 32'

@@ -88,6 +88,8 @@ class Instruction:
     """What `getelementptr` steps over, or `alloca` makes room for."""
 
     predicate: str = ""
+    """A comparison's relation, or what `atomicrmw` does."""
+
     alignment: int = 1
     location: Location | None = None
 

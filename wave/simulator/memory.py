@@ -6,7 +6,7 @@ real addresses would put it inside a neighbour.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,12 +14,16 @@ import numpy as np
 from .fault import Fault, unknown
 from .ir import Type, round_up
 from .races import RaceDetector
-from .values import BYTE, Array, bitcast, select, uniform
+from .values import BYTE, Array, bitcast, dtype_of, select, uniform
 
 _OFFSET_BITS = 54
 _MOST_REGIONS = 1 << 64 - _OFFSET_BITS
 _WIDEST_WORD = 8
+_ATOMIC_WORD = 4
 _GARBAGE = 0xFF  # a NaN in every float type
+
+Change = Callable[..., Array]
+"""Takes a region's elements, then each lane's index and operands. Gives what each lane found there."""
 
 
 def _base(region: int) -> int:
@@ -80,11 +84,7 @@ class Memory:
     def store(self, pointers: Array, value: Array, type: Type, alignment: int, active: Array) -> None:
         words = _words(type, alignment)
         for region, offsets, lanes in self._resolve(pointers, type, alignment, active, "write"):
-            if not region.is_writable:
-                raise Fault(
-                    f"{self._thread(lanes)} writes to {region.name}, which the launch takes to be read-only",
-                    "Wave works out what a kernel writes, so please report this kernel.",
-                )
+            self._check_writable(region, lanes)
             if region.races:
                 region.races.write(offsets, type.stored_bytes, lanes)
             data, indices = _indexed(region, offsets, words)
@@ -92,6 +92,31 @@ class Memory:
             if lanes.size > 1:
                 indices, stored = indices[chosen], stored[chosen]
             data[indices] = stored
+
+    def update(
+        self, pointers: Array, operands: Sequence[Array], type: Type, active: Array, change: Change
+    ) -> Array:
+        """An atomic access. Gives what each lane found.
+
+        It may cover a buffer's last bytes with a whole word, if it leaves the rest of that word as it is.
+        """
+        shape = np.broadcast_shapes(pointers.shape, active.shape, *(x.shape for x in operands))
+        found = np.zeros(shape, dtype_of(type))
+        for region, offsets, lanes in self._resolve(pointers, type, type.size, active, "update"):
+            self._check_writable(region, lanes)
+            if region.races:
+                raise unknown("atomics on shared memory")
+            data, indices = _indexed(region, offsets, type)
+            chosen = np.broadcast_to(lanes, shape)
+            flat = (np.broadcast_to(x, shape)[chosen] for x in (indices, *operands))
+            found[chosen] = change(data.view(found.dtype), *flat)
+            if region.data[region.size :].any():
+                raise Fault(
+                    f"out-of-bounds update: an atomic changes bytes past the end of {region.name}, "
+                    f"which has {region.size} bytes",
+                    _CHECK_INDICES,
+                )
+        return found
 
     def barrier(self, active: Array) -> None:
         for region in self._regions:
@@ -121,8 +146,9 @@ class Memory:
         self, region: Region, offsets: Array, count: int, alignment: int, lanes: Array, access: str
     ) -> None:
         all_bits = int(np.bitwise_or.reduce(offsets, axis=None))
-        if all_bits < 0 or offsets.max() + count > region.size:
-            wrong = (offsets < 0) | (offsets + count > region.size)
+        end = round_up(region.size, _ATOMIC_WORD) if access == "update" else region.size
+        if all_bits < 0 or offsets.max() + count > end:
+            wrong = (offsets < 0) | (offsets + count > end)
             problem, detail, way_out = "out-of-bounds", f"which has {region.size} bytes", _CHECK_INDICES
         elif all_bits % alignment:
             wrong = offsets % alignment != 0
@@ -136,6 +162,13 @@ class Memory:
             f"at offset {offsets[wrong][0]} of {region.name}, {detail}",
             way_out,
         )
+
+    def _check_writable(self, region: Region, lanes: Array) -> None:
+        if not region.is_writable:
+            raise Fault(
+                f"{self._thread(lanes)} writes to {region.name}, which the launch takes to be read-only",
+                "Wave works out what a kernel writes, so please report this kernel.",
+            )
 
     def _thread(self, lanes: Array) -> str:
         _, group, thread = np.argwhere(lanes)[0]

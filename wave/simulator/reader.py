@@ -155,7 +155,14 @@ class Reader:
             case "alloca":
                 return Instruction(opcode, pointee=self.type(), operands=self._more_operands())
             case "load":
+                if self.accept("atomic"):
+                    return self._atomic("load atomic", self.type())
                 return Instruction(opcode, self.type(), self._operands())
+            case "atomicrmw":
+                self.accept("volatile")
+                return self._atomic(opcode, predicate=self.take())
+            case "cmpxchg":
+                return self._atomic(opcode)
             case "store":
                 return Instruction(opcode, operands=self._operands())
             case "call":
@@ -203,6 +210,13 @@ class Reader:
             expression = self._operation(opcode)
         self.take()
         return expression
+
+    def _atomic(self, opcode: str, type: Type = VOID, predicate: str = "") -> Instruction:
+        """Skips the scope and the ordering: every access here is at once visible to all."""
+        operands = self._operands()
+        while self.next not in (",", ""):
+            self._skip_attribute()
+        return Instruction(opcode, operands[-1].type if type == VOID else type, operands, predicate=predicate)
 
     def _call(self) -> Instruction:
         type = self.type()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from . import arithmetic, constants, effects, intrinsics, matrix, shuffles
+from . import arithmetic, atomics, constants, effects, intrinsics, matrix, shuffles
 from .fault import Fault
 from .flow import innermost_loops, nested_order
 from .ir import Function, Instruction, Operand, Type
@@ -109,7 +109,7 @@ class Translator:
             return lambda: address, ()
         operands = tuple(map(self._operand, instruction.operands))
         is_call = instruction.opcode[0] == "@"
-        collective = effects.operation(instruction)
+        collective = effects.operation(instruction) or atomics.operation(instruction)
         if is_call and collective is None:
             collective = (
                 self._callee(instruction.opcode)

@@ -32,6 +32,9 @@ class GpuTarget(Target):
 
     lacks: frozenset[DType] = frozenset()
 
+    atomic_bytes: tuple[int, ...] = (4, 8)
+    """The sizes on which its atomic instructions work."""
+
     preserves_nan_on_request: bool = False
     """A Vulkan driver may assume that there are no NaNs or infinities unless a module asks."""
 

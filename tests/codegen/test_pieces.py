@@ -1,0 +1,156 @@
+"""Atomic stores and scattered addresses, in programs of pieces that are built by hand."""
+
+import math
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from wave_dsl.codegen import cpu, gpu
+from wave_dsl.errors import Location, WaveError
+from wave_dsl.expansion.addresses import piece_type
+from wave_dsl.ir.core import NO_VALUE, Block, Buffer, Program, Type
+from wave_dsl.ir.dtypes import NAMES, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
+from wave_dsl.ir.launch import Interface, Spread
+from wave_dsl.ops.elementwise import cast, elementwise
+from wave_dsl.ops.leaves import WorkgroupId, constant
+from wave_dsl.ops.pieces import LoadPiece, StorePiece
+from wave_dsl.ops.threads import ThreadId
+from wave_dsl.runtime.compiler import assembly, compile_module
+from wave_dsl.runtime.geometry import Geometry
+from wave_dsl.runtime.launcher import Launcher
+from wave_dsl.targets.cpu import CpuTarget
+from wave_dsl.targets.names import find_target
+
+DTYPES = [i8, u8, i16, i32, u32, i64, f16, bf16, f32, f64]
+FUNCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}
+COUNT, BINS = 512, 7
+LINE = Location("mine.py", 12)
+
+
+class Pieces:
+    """Each thread has `width` of COUNT elements. Tensors are flat."""
+
+    def __init__(self, target, width):
+        try:
+            self.target = find_target(target)
+        except WaveError as error:
+            pytest.skip(error.args[0])
+        self.width, self.ops, self.tensors = width, [], {}
+        self.threads = 1 if isinstance(self.target, CpuTarget) else 64
+        thread = self.add(WorkgroupId(Type((), i64), ()))
+        if self.threads > 1:
+            lane = self.add(ThreadId(Type((), i64), ()))
+            thread = self.add(elementwise("fma", thread, self.number(self.threads), lane))
+        self.first = self.add(elementwise("mul", thread, self.number(width)))
+        self.true = self.number(True, i1)
+
+    def add(self, op):
+        self.ops.append(op.replace(location=LINE))
+        return self.ops[-1]
+
+    def number(self, value, dtype=i64):
+        return self.add(constant(value, dtype))
+
+    def buffer(self, tensor):
+        buffer = Buffer(str(len(self.tensors)), (str(len(self.tensors)),), tensor.dtype)
+        self.tensors[buffer] = tensor
+        return buffer
+
+    def load(self, buffer, start=0):
+        offset = self.add(elementwise("add", self.first, self.number(start)))
+        operands = offset, self.number(1), self.true
+        return self.add(LoadPiece(piece_type(buffer.dtype, self.width), operands, buffer))
+
+    def scatter(self, function, value, buffer, start, positions, live):
+        if self.width > 1:
+            operands = self.number(start), positions, live, value, self.true
+        else:
+            offset = self.add(elementwise("add", positions, self.number(start)))
+            operands = offset, self.number(1), self.true, value, live
+        self.add(StorePiece(NO_VALUE, operands, buffer, function))
+
+    def emit(self):
+        program, grid = Program("pieces", Block(tuple(self.ops))), [Spread("grid", 1, 1, 1)]
+        interface = Interface(program.buffers(), program.written(), {}, grid, self.threads, [], {}, [])
+        backend = cpu if self.threads == 1 else gpu
+        return backend.emit_module(program, interface, self.target), interface
+
+    def run(self):
+        sizes = {buffer.name: len(tensor) for buffer, tensor in self.tensors.items()}
+        sizes["grid"] = COUNT // self.width // self.threads
+        geometry = Geometry(sizes, dict.fromkeys(self.tensors, (1,)), {}, torch.device("cpu"))
+        launch = Launcher(*self.emit(), self.target).prepare(geometry)
+        launch.run({buffer.name: tensor for buffer, tensor in self.tensors.items()}, {})
+
+
+def every_atomic(target, width, dtypes=DTYPES):
+    """The program, and for each case its bins and what they should come to."""
+    pieces, cases = Pieces(target, width), {}
+    ids, keep = torch.randint(BINS, (COUNT,)), torch.rand(COUNT) < 0.8
+    # Integers wrap, carry and differ in sign. Floats sum exactly, and one bin meets a NaN.
+    whole, real = torch.randint(-(2**63), 2**63 - 1, (COUNT,)), torch.randint(-9, 10, (COUNT,)).float()
+    real[(keep & (ids == 2)).nonzero()[9]] = real[~keep] = math.nan
+    positions, live, *values = (pieces.load(pieces.buffer(x)) for x in (ids, keep, whole, real))
+    for dtype in dtypes:
+        is_float = dtype.is_floating_point
+        value = pieces.add(cast(values[is_float], dtype))
+        # An odd length leaves the last word of a narrow dtype partly outside the tensor.
+        bins = torch.randint(-3, 4, (len(FUNCTIONS), BINS)).to(dtype)
+        if is_float:
+            bins[:, 4], bins[:, 5] = math.nan, -math.nan
+        buffer, wide = pieces.buffer(bins.view(-1)), f64 if is_float else i64
+        for row, (function, reduction) in enumerate(FUNCTIONS.items()):
+            if target == "vulkan" and dtype.itemsize == 8 and (function, dtype) != ("add", i64):
+                continue
+            pieces.scatter(function, value, buffer, row * BINS, positions, live)
+            given = (real if is_float else whole).to(dtype).to(wide)
+            want = bins[row].to(wide).scatter_reduce(0, ids[keep], given[keep], reduction)
+            cases[f"{function} of {NAMES[dtype]}"] = bins[row], want.to(dtype)
+    return pieces, cases
+
+
+@pytest.mark.parametrize(
+    ("target", "width"), [("cpu", 4), ("vulkan", 1), ("sim:gfx942", 2), ("sim:sm_80", 1)]
+)
+def test_every_atomic_counts_every_live_element(target, width):
+    pieces, cases = every_atomic(target, width)
+    pieces.run()
+    got, want = ({name: pair[i] for name, pair in cases.items()} for i in range(2))
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("function", "dtype"), [("maximum", i64), ("add", f64)])
+def test_vulkan_refuses_what_needs_64_bit_atomics(function, dtype):
+    pieces = Pieces("vulkan", 1)
+    buffer = pieces.buffer(torch.zeros(COUNT, dtype=dtype))
+    pieces.scatter(function, pieces.number(1, dtype), buffer, 0, pieces.first, pieces.true)
+    with pytest.raises(WaveError, match=f"no 64-bit atomics.* {function} of {NAMES[dtype]}") as raised:
+        pieces.emit()
+    assert raised.value.location == LINE
+
+
+def test_vulkan_atomics_are_valid_spirv(tmp_path):
+    if not shutil.which("spirv-val"):
+        pytest.skip("spirv-val is not installed")
+    pieces, _ = every_atomic("vulkan", 1, [u8, i64, f32])
+    compile_module(pieces.emit()[0], pieces.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    (binary,) = tmp_path.glob("*.spv")
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.3", binary], check=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "instructions"),
+    [
+        ("rocm:gfx90a", ["global_atomic_add_f32", "global_atomic_add_f64", "global_atomic_smax"]),
+        ("rocm:gfx1100", ["global_atomic_add_f32", "global_atomic_max_i32"]),
+        ("cuda:sm_80", [r"relaxed\.gpu\.global\.add\.f32", r"relaxed\.gpu\.global\.max\.s32"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_gpu_uses_its_own_atomic_instructions(target, instructions):
+    pieces, _ = every_atomic(target, 1, [i32, f32, f64])
+    text = assembly(pieces.emit()[0], pieces.target)
+    assert [pattern for pattern in instructions if not re.search(pattern, text)] == []
