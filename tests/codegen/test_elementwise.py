@@ -19,6 +19,7 @@ from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.ir.dtypes import (
     HALVES,
     NAMES,
+    STORAGE_ONLY,
     DType,
     bf16,
     convert,
@@ -47,6 +48,8 @@ def samples(dtype: DType) -> Tensor:
     random = torch.Generator().manual_seed(0)
     if dtype == i1:
         return torch.rand(COUNT, generator=random) < 0.5
+    if dtype in STORAGE_ONLY:
+        return samples(f16).to(dtype)
     if dtype.is_floating_point:
         info = torch.finfo(dtype)
         edges = [0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 6, 1 / info.eps - 0.5, info.tiny, info.max, math.inf]
@@ -137,6 +140,8 @@ def operands(name: str, dtype: DType) -> list[Tensor]:
 
 
 def cast_operand(source: DType) -> Tensor:
+    if source in STORAGE_ONLY:
+        return (torch.arange(6 * COUNT) % 256).to(u8).view(source)
     x = samples(source)
     if not source.is_floating_point:
         return x
@@ -151,6 +156,7 @@ def assert_identical(actual: Tensor, expected: Tensor, *, signed_zeros: bool = T
     if not expected.is_floating_point():
         assert actual.tolist() == expected.tolist()
         return
+    actual, expected = actual.double(), expected.double()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert not signed_zeros or torch.equal(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
 
@@ -218,7 +224,7 @@ def test_casting_there_and_back_still_rounds(run: Any, machine: str, width: int)
         return elementwise.cast(out, elementwise.cast(out, x, dtype), x.dtype)
 
     x = torch.linspace(-100, 100, 64, dtype=f64) / 3
-    pairs = [(f32, f16), (f32, bf16), (f32, i32), (f64, f32), (f64, f16)]
+    pairs = [(f32, f16), (f32, bf16), (f32, STORAGE_ONLY[0]), (f32, i32), (f64, f32), (f64, f16)]
     results = run({(a, b): (partial(through, b), [x.to(a)]) for a, b in pairs}, machine, width)
     for a, b in pairs:
         # Vulkan does not promise the sign of a zero.
@@ -235,6 +241,15 @@ def test_every_half_survives_a_round_trip(run: Any, machine: str, width: int) ->
     results = run({dtype: (round_trip, [patterns.view(dtype)]) for dtype in HALVES}, machine, width)
     for dtype in (f16, bf16):
         assert_identical(results[dtype], -patterns.view(dtype))
+
+
+@pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
+def test_fp8_rounds_as_torch_does_to_the_bit(run: Any, machine: str, width: int) -> None:
+    # Every sign, exponent and tie, and the floats next to each: subnormals and NaNs among them.
+    x = ((torch.arange(1 << 13) << 19)[:, None] + torch.tensor([-1, 0, 1])).to(i32).view(f32).flatten()
+    cases = {dtype: (partial(elementwise.cast, dtype=dtype), [x]) for dtype in STORAGE_ONLY}
+    for dtype, actual in run(cases, machine, width).items():
+        assert_identical(actual.view(u8), x.to(dtype).view(u8))
 
 
 @pytest.mark.parametrize(

@@ -298,4 +298,5 @@ def test_old_lavapipe_draws_a_warning():
 
 def test_a_dtype_needs_both_its_arithmetic_and_its_storage():
     device = modest(arithmetic=("fp32", "int32", "int64", "int16", "int8"), storage=("b64", "b32", "b16"))
-    assert describe(device).lacks == {torch.bool, torch.int8, torch.uint8, torch.float16, torch.float64}
+    one_byte = {torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2}
+    assert describe(device).lacks == one_byte | {torch.float16, torch.float64}

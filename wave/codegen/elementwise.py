@@ -62,7 +62,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
 def lower(out: Writer, function: str, operands: Sequence[Value]) -> Value:
     """The operands share one width and, but for `where`'s condition, one dtype.
 
-    Of the functions here only `where` takes 16-bit floats.
+    Of the functions here only `where` takes 8- and 16-bit floats.
     """
     return _LOWERINGS[function](*(Expr(out, x) for x in operands)).value
 

@@ -34,7 +34,7 @@ from ..ir.dtypes import (
     u32,
 )
 
-# bf16 travels as its bits: IREE's own bf16 emulation does not cover every op we emit.
+# bf16 and the 8-bit floats travel as their bits: IREE's own emulation does not cover every op we emit.
 ELEMENT_TYPES: dict[DType, str] = {
     i1: "i1", i8: "i8", u8: "i8", i16: "i16", i32: "i32", u32: "i32", i64: "i64",
     f8e4m3: "i8", f8e5m2: "i8", f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
@@ -180,6 +180,6 @@ def _literal(value: Number, dtype: DType) -> str:
         return "0x" + struct.pack(">d", value).hex().upper()
     if dtype.is_floating_point:
         rounded = torch.tensor(float(value), dtype=f64, device="cpu").to(dtype)
-        bits = int(rounded.view(i32 if dtype == f32 else i16))
-        return str(bits) if dtype == bf16 else f"0x{bits % (1 << 8 * dtype.itemsize):X}"
+        bits = int(rounded.view(BITS[dtype.itemsize]))
+        return f"0x{bits % (1 << 8 * dtype.itemsize):X}" if dtype in (f16, f32) else str(bits)
     return str(int(convert(value, {u8: i8, u32: i32}.get(dtype, dtype))))

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import WaveError
 from ..ir.core import Buffer
-from ..ir.dtypes import DType, bf16, f16, f32, f64, i16
+from ..ir.dtypes import DType, f32, f64, i8
 from ..ir.launch import Interface, Source, scratch_bytes
 from ..ir.layout import Dim
 
@@ -56,9 +56,9 @@ def pack_scalar(data: memoryview, offset: int, value: Any, dtype: DType) -> None
     """Little-endian, so a narrow value is at the start of its slot."""
     if dtype == f64 or (dtype == f32 and abs(value) < 3e38):
         struct.pack_into("d" if dtype == f64 else "f", data, offset, value)
-    elif dtype in (f16, bf16, f32):
+    elif dtype.is_floating_point:
         rounded = torch.tensor([value], dtype=f64, device="cpu").to(dtype)
-        data[offset : offset + dtype.itemsize] = rounded.view(i16).numpy().tobytes()
+        data[offset : offset + dtype.itemsize] = rounded.view(i8).numpy().tobytes()
     else:
         data[offset : offset + dtype.itemsize] = int(value).to_bytes(8, "little", signed=True)[
             : dtype.itemsize

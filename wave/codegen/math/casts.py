@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ...ir.dtypes import HALVES, DType, bf16, f32, i1, i32, u32
+from ...ir.dtypes import HALVES, STORAGE_ONLY, DType, bf16, f32, i1, i32, u32
+from . import fp8
 from .expr import Expr, overridable, where
 from .floats import bits
 
@@ -12,6 +13,10 @@ _BF16_NAN = 0x7FC0
 def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype == dtype:
         return x
+    if x.dtype in STORAGE_ONLY:
+        return cast(fp8.widen(x), dtype)
+    if dtype in STORAGE_ONLY:
+        return fp8.narrow(cast(x, f32), dtype)
     if x.dtype in HALVES:
         return cast(_widen_half(x), dtype)
     if dtype in HALVES:
