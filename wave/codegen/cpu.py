@@ -3,6 +3,7 @@
 IREE dispatches `@kernel` once, on the calling thread, with the workspace, which holds the tensors'
 addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws
 workgroups from a counter until none is left, so a slow core or a light tile leaves nobody idle.
+Only IREE knows where the module's constants are, so `@kernel` adds their addresses first.
 """
 
 from __future__ import annotations
@@ -70,10 +71,14 @@ class _Environment:
 
 def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
     out = Writer()
-    functions = [*_worker(out, program, interface, target), *_start_team(target), *_entry(interface)]
-    return module_text(
-        program.name, {"%binding": "the workspace"}, out, functions, ["%binding"], ["%binding"]
-    )
+    constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
+    functions = [
+        *_worker(out, program, interface, target),
+        *_start_team(target),
+        *_entry(interface, constants),
+    ]
+    names = {"%binding": "the workspace"} | {binding: buffer.name for binding, buffer in constants}
+    return module_text(program.name, names, out, functions, ["%binding"], ["%binding"], constants=constants)
 
 
 def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
@@ -121,19 +126,23 @@ def _start_team(target: CpuTarget) -> list[str]:
     ]
 
 
-def _entry(interface: Interface) -> list[str]:
+def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]]) -> list[str]:
     body = [
         "%zero = arith.constant 0 : index",
         f"%length = arith.constant {_UNBOUNDED} : index",
-        f"%words = stream.binding.subspan %binding[%zero] : !stream.binding -> {_WORDS}{{%length}}",
-        f"%index = memref.extract_aligned_pointer_as_index %words : {_WORDS} -> index",
-        "%address = arith.index_cast %index : index to i64",
-        "%workspace = llvm.inttoptr %address : i64 to !llvm.ptr",
+        *_address("%binding"),
+        "%workspace = llvm.inttoptr %binding_address : i64 to !llvm.ptr",
     ]
+    for x, buffer in constants:
+        body += [
+            *_address(x),
+            f"{x}_at = arith.constant {interface.slots()[Source('address', buffer.name)] // 8} : index",
+            f"memref.store {x}_address, %binding_words[{x}_at] : {_WORDS}",
+        ]
     for kind in ("team", "workers"):
         body += [
             f"%{kind}_at = arith.constant {interface.slots()[Source(kind)] // 8} : index",
-            f"%{kind} = memref.load %words[%{kind}_at] : {_WORDS}",
+            f"%{kind} = memref.load %binding_words[%{kind}_at] : {_WORDS}",
         ]
     body += [
         "%none = arith.constant 0 : i64",
@@ -148,9 +157,19 @@ def _entry(interface: Interface) -> list[str]:
         "}",
         "return",
     ]
+    arguments = ", ".join(f"{x}: !stream.binding" for x in ("%binding", *dict(constants)))
     return [
-        "func.func @kernel(%binding: !stream.binding) attributes {",
+        f"func.func @kernel({arguments}) attributes {{",
         "    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>} {",
         *(f"  {line}" for line in body),
         "}",
+    ]
+
+
+def _address(x: str) -> list[str]:
+    """Defines `{x}_words` and `{x}_address` for the binding `x`."""
+    return [
+        f"{x}_words = stream.binding.subspan {x}[%zero] : !stream.binding -> {_WORDS}{{%length}}",
+        f"{x}_index = memref.extract_aligned_pointer_as_index {x}_words : {_WORDS} -> index",
+        f"{x}_address = arith.index_cast {x}_index : index to i64",
     ]

@@ -25,7 +25,7 @@ _VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulka
 
 
 class _Environment:
-    """The tensors are bound first, then the workspace once for each dtype, then perhaps the parameters."""
+    """It binds the tensors, the workspace once for each dtype, perhaps the parameters, then the constants."""
 
     def __init__(self, out: Writer, program: Program, interface: Interface, target: GpuTarget) -> None:
         self.out, self.interface, self.target = out, interface, target
@@ -35,7 +35,7 @@ class _Environment:
         self.atomics: dict[Buffer, Atomics] = {}
         self.bindings: list[str] = []
         updated = {op.buffer for op in program.body.walk() if isinstance(op, StorePiece) and op.atomic}
-        for buffer in interface.bindings:
+        for buffer in interface.tensors:
             if buffer in updated:
                 self.arrays[buffer], self.atomics[buffer] = self.vendor.bind_for_atomics(
                     self._new_binding(), buffer.dtype
@@ -44,6 +44,10 @@ class _Environment:
                 self.arrays[buffer] = self._bind(buffer.dtype)
         self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
         self.words = self._bind(i32) if interface.binds_words(target.copies_tensors) else None
+        self.constants: dict[str, Buffer] = {}
+        for buffer in interface.constants:
+            self.arrays[buffer] = self._bind(buffer.dtype)
+            self.constants[self.bindings[-1]] = buffer
         for buffer, size in interface.shared.items():
             self.arrays[buffer] = gpu_memory.allocate_shared(out, buffer.dtype, size // buffer.dtype.itemsize)
 
@@ -131,7 +135,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
     out = Writer()
     environment = _Environment(out, program, interface, target)
     Emitter(out, environment, program).block(program.body)
-    bindings = environment.bindings
+    bindings, constants = environment.bindings, environment.constants
     count = 0 if environment.words else interface.word_count
     words = [f"%word{i}" for i in range(count)]
     arguments = ", ".join(
@@ -148,19 +152,20 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
         "}",
         *environment.vendor.declarations(),
     ]
-    is_written = [buffer in interface.written for buffer in interface.bindings] + [True] * len(
+    is_written = [buffer in interface.written for buffer in interface.tensors] + [True] * len(
         interface.workspace_dtypes
     )
     written = [name for name, tied in zip(bindings, is_written) if tied]
-    names = dict(zip(bindings, (buffer.name for buffer in interface.bindings)))
+    names = {x: buffer.name for x, buffer in (*zip(bindings, interface.tensors), *constants.items())}
     return module_text(
         program.name,
         names,
         out,
         kernel,
-        bindings,
+        [name for name in bindings if name not in constants],
         written,
         words,
         has_grid=True,
         attributes=target.module_attributes,
+        constants=list(constants.items()),
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ..ir.core import Buffer
+from ..ir.launch import ALIGNMENT, constant_bytes
 from .mlir import Writer, quoted
 
 _BYTES = "tensor<?xi8>"
@@ -19,9 +21,15 @@ def module_text(
     words: Sequence[str] = (),
     has_grid: bool = False,
     attributes: str = "",
+    constants: Sequence[tuple[str, Buffer]] = (),
 ) -> str:
-    """`functions` include `@kernel`. `contents` gives the user's name for each binding that has one."""
+    """`functions` include `@kernel`. `contents` gives the user's name for each binding that has one.
+
+    The kernel takes the `bindings` that `@main` is given, then the `constants`, then the `words`.
+    """
     grid = ["%workgroups"] if has_grid else []
+    tables = {binding: constant_bytes(buffer) for binding, buffer in constants}
+    types = {binding: f"tensor<{len(data)}xi8>" for binding, data in tables.items()}
     lines = [
         "stream.executable private @wave {",
         f"  stream.executable.export public @kernel workgroups({''.join(f'{x}: index' for x in grid)})",
@@ -33,16 +41,32 @@ def module_text(
         *(f"    {line}" for line in functions),
         "  }",
         "}",
-        *_main(bindings, written, grid, words),
+        *(f"util.global private @{x[1:]} = dense_resource<{x[1:]}> : {type}" for x, type in types.items()),
+        *_main(bindings, types, written, grid, words),
     ]
     if attributes:
         lines = [f"module attributes {{{attributes}}} {{", *lines, "}"]
     legend = ", ".join(f"{binding} is {quoted(content)}" for binding, content in contents.items())
-    return "\n".join([*out.location_aliases(), f"// {quoted(name)}: {legend}", *lines, ""])
+    return "\n".join(
+        [*out.location_aliases(), f"// {quoted(name)}: {legend}", *lines, *_resources(tables), ""]
+    )
+
+
+def _resources(tables: Mapping[str, bytes]) -> list[str]:
+    """Written as `dense<...>`, a table of one repeated byte would become an allocation and a fill."""
+    if not tables:
+        return []
+    alignment = ALIGNMENT.to_bytes(4, "little").hex()
+    blobs = ",\n".join(f'  {x[1:]}: "0x{alignment}{data.hex()}"' for x, data in tables.items())
+    return ["{-# dialect_resources: {builtin: {", blobs, "}} #-}"]
 
 
 def _main(
-    bindings: Sequence[str], written: Sequence[str], grid: Sequence[str], words: Sequence[str]
+    bindings: Sequence[str],
+    constants: Mapping[str, str],
+    written: Sequence[str],
+    grid: Sequence[str],
+    words: Sequence[str],
 ) -> list[str]:
     """IREE writes in place only to a result that is tied to its operand and then returned."""
     arguments = [
@@ -50,8 +74,9 @@ def _main(
         *(f"{x}: index" for x in grid),
         *(f"{x}: i32" for x in words),
     ]
-    types = [*(f"{_BYTES}{{{x}_size}}" for x in bindings), *["i32"] * len(words)]
+    types = [*(f"{_BYTES}{{{x}_size}}" for x in bindings), *constants.values(), *["i32"] * len(words)]
     results, workload = ", ".join([_BYTES] * len(written)), "".join(f"[{x}]" for x in grid)
+    operands = ", ".join([*bindings, *constants, *words])
     head = f"func.func @main({', '.join(arguments)}) -> ({results}) {{"
     if not written:
         return [head, "  return", "}"]
@@ -59,7 +84,8 @@ def _main(
         head,
         "  %zero = arith.constant 0 : index",
         *(f"  {x}_size = tensor.dim {x}, %zero : {_BYTES}" for x in bindings),
-        f"  %done:{len(written)} = flow.dispatch @wave::@kernel{workload}({', '.join([*bindings, *words])})",
+        *(f"  {x} = util.global.load immutable @{x[1:]} : {type}" for x, type in constants.items()),
+        f"  %done:{len(written)} = flow.dispatch @wave::@kernel{workload}({operands})",
         f"      : ({', '.join(types)}) -> ({', '.join(f'{x}{{{x}_size}}' for x in written)})",
         f"  return {', '.join(f'%done#{i}' for i in range(len(written)))} : {results}",
         "}",

@@ -84,6 +84,12 @@ def scratch_extents(buffer: Scratch, size_of: Callable[[Dim], Any]) -> list[Any]
     return [n if isinstance(n, int) else round_up(size_of(n), buffer.padding) for n in buffer.extents]
 
 
+def constant_bytes(buffer: Buffer) -> bytes:
+    """Never none, as a masked load reads the first element, and in whole words, as Vulkan binds those."""
+    contents = buffer.contents or bytes(ALIGNMENT)
+    return contents + bytes(-len(contents) % 4)
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
@@ -108,6 +114,16 @@ class Interface:
     shared: Mapping[Buffer, int]
     """The bytes of each buffer in a GPU's shared memory."""
     work: Work
+
+    @property
+    def tensors(self) -> list[Buffer]:
+        """The bindings that come with a call."""
+        return [buffer for buffer in self.bindings if buffer.contents is None]
+
+    @property
+    def constants(self) -> list[Buffer]:
+        """Those that the module holds."""
+        return [buffer for buffer in self.bindings if buffer.contents is not None]
 
     @property
     def workspace_dtypes(self) -> list[DType]:

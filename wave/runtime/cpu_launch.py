@@ -48,7 +48,7 @@ class CpuLaunch:
         self._scalars = [
             (s.name, dtype, slots[s]) for s, dtype in interface.parameters.items() if s.kind == "scalar"
         ]
-        self._addresses = [(b.name, slots[Source("address", b.name)]) for b in interface.bindings]
+        self._addresses = [(b.name, slots[Source("address", b.name)]) for b in interface.tensors]
 
     def run(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None:
         # Taken out while in use: a signal handler or a finalizer may launch a kernel too.

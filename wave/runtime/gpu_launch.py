@@ -36,8 +36,8 @@ class GpuLaunch:
             target.most_workgroups,
             max(1, _MOST_WORKSPACE_BYTES // max(self._share, 1)) if self._share else workgroups,
         )
-        self._leads = {buffer: geometry.misalignments.get(buffer, 0) for buffer in interface.bindings}
-        self._spans = {buffer: geometry.span(buffer) for buffer in interface.bindings}
+        self._leads = {buffer: geometry.misalignments.get(buffer, 0) for buffer in interface.tensors}
+        self._spans = {buffer: geometry.span(buffer) for buffer in interface.tensors}
         values = geometry.values() | {
             Source("workgroups"): workgroups,
             Source("workers"): self._workers,
@@ -51,7 +51,7 @@ class GpuLaunch:
         count = len(interface.bindings) + len(interface.workspace_dtypes) + self._binds_words
         if count > target.most_bindings:
             raise WaveError(
-                f"this call needs {count} buffers, results and scratch included, "
+                f"this call needs {count} buffers, results, constants and scratch included, "
                 f"but a launch on {target.name} takes {target.most_bindings}",
                 "Split the kernel, or stack tensors of one shape along a new dimension.",
             )
@@ -69,7 +69,7 @@ class GpuLaunch:
         if not interface.written:
             return
         bindings, copies = [], []
-        for buffer in interface.bindings:
+        for buffer in interface.tensors:
             tensor, is_written = tensors[buffer.name], buffer in interface.written
             data = _bytes_of(tensor, self._spans[buffer], self._leads[buffer])
             if self._target.aligns_vectors and not self._target.simulated and data.data_ptr() % ALIGNMENT:

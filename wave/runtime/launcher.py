@@ -52,10 +52,12 @@ class Launcher:
         assert isinstance(target, GpuTarget)
         if target.simulated:
             _check_on_host(target, device)
-            executable = self._load(device, lambda: SimulatedExecutable(mlir, target, interface.threads))
+            executable = self._load(
+                device, lambda: SimulatedExecutable(mlir, target, interface.threads, interface.constants)
+            )
         elif target.copies_tensors:
             _check_on_host(target, device)
-            executable = self._load(device, lambda: VulkanExecutable(mlir, target))
+            executable = self._load(device, lambda: VulkanExecutable(mlir, target, interface.constants))
         else:
             _check_on_gpu(target, device)
             executable = self._load(device, lambda: StreamExecutable(mlir, target, device))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..ir import core
+from ..ir.launch import constant_bytes
 from ..simulator.program import Buffer, Program
 from ..targets.gpu import GpuTarget
 from .compiler import compile_module
@@ -30,9 +32,17 @@ _SCOPED_LOCATION = (
 
 
 class SimulatedExecutable:
-    """Takes CPU tensors. `threads` is the size of a workgroup."""
+    """Takes CPU tensors. `threads` is the size of a workgroup.
 
-    def __init__(self, mlir: str, target: GpuTarget, threads: int) -> None:
+    The simulator does not run `@main`, so it has to be given the module's `constants`.
+    """
+
+    def __init__(
+        self, mlir: str, target: GpuTarget, threads: int, constants: Sequence[core.Buffer] = ()
+    ) -> None:
+        self._constants = [
+            Buffer(x.name, np.frombuffer(constant_bytes(x), np.uint8), False) for x in constants
+        ]
         with tempfile.TemporaryDirectory() as folder:
             flags = [
                 f"--iree-hal-dump-executable-intermediates-to={folder}",
@@ -46,6 +56,7 @@ class SimulatedExecutable:
                 flags += [
                     "--mlir-print-ir-after=iree-convert-to-nvvm",
                     "--mlir-print-ir-module-scope",
+                    "--mlir-elide-resource-strings-if-larger=64",
                     f"--mlir-print-ir-tree-dir={folder}",
                 ]
             compile_module(mlir, target, *flags)
@@ -61,7 +72,7 @@ class SimulatedExecutable:
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         if self._program is not None:
             buffers = [Buffer(name, data.numpy().view(np.uint8), written) for name, data, written in bindings]
-            self._program.run(buffers, workgroups, words)
+            self._program.run([*buffers, *self._constants], workgroups, words)
 
 
 def _dumped(folder: str, pattern: str) -> str:

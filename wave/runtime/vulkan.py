@@ -12,6 +12,8 @@ import numpy
 import torch
 
 from ..errors import WaveError
+from ..ir.core import Buffer
+from ..ir.launch import constant_bytes
 from ..targets.gpu import GpuTarget
 from ..targets.vulkan import vulkan_device
 from .compiler import compile_module
@@ -26,12 +28,15 @@ _IDLE_SECONDS = 0.05
 
 
 class VulkanExecutable:
-    def __init__(self, mlir: str, target: GpuTarget) -> None:
+    def __init__(self, mlir: str, target: GpuTarget, constants: Sequence[Buffer] = ()) -> None:
+        for buffer in constants:
+            _check_size(buffer.name, len(constant_bytes(buffer)))
         self.binary = compile_module(mlir, target)
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         claim_drivers()
-        _check_limits(bindings)
+        for binding in bindings:
+            _check_size(binding.name, binding.data.numel())
         _queue.run(self, bindings, workgroups, words)
 
 
@@ -112,16 +117,14 @@ def _download(hal: Any, view: Any, data: torch.Tensor) -> None:
     data.numpy()[:] = staging.map().asarray([data.numel()], numpy.dtype(numpy.int8))
 
 
-def _check_limits(bindings: Sequence[Binding]) -> None:
+def _check_size(name: str, size: int) -> None:
     device = vulkan_device()
     most_bytes = device.most_binding_bytes // _WORD_BYTES * _WORD_BYTES
-    for binding in bindings:
-        if binding.data.numel() > most_bytes:
-            raise WaveError(
-                f"`{binding.name}` spans {binding.data.numel():,} bytes, "
-                f"and {device.name} binds at most {most_bytes:,}",
-                "Call the kernel on smaller slices, or use another target.",
-            )
+    if size > most_bytes:
+        raise WaveError(
+            f"`{name}` spans {size:,} bytes, and {device.name} binds at most {most_bytes:,}",
+            "Call the kernel on smaller slices, or use another target.",
+        )
 
 
 def _open() -> Device:

@@ -78,7 +78,8 @@ def describe(device: VulkanDevice) -> GpuTarget:
         name="vulkan",
         family="vulkan",
         architecture="generic",
-        compiler_flags=(),
+        # Constants share a buffer, and a device may want each bound at a multiple of up to 256 bytes.
+        compiler_flags=("--iree-stream-resource-min-offset-alignment=256",),
         module_attributes=_module_attributes(device),
         preserves_nan_on_request=device.can_preserve_nan,
         vector_bytes=0,

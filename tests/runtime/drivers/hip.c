@@ -14,7 +14,6 @@ int hipHostMalloc(void **memory, size_t size) {
   *memory = malloc(size);
   return 0;
 }
-int hipHostGetDevicePointer(void **on_device, void *memory) { *on_device = memory; return 0; }
 
 SAME_AS(count_gpus, hipGetDeviceCount)
 SAME_AS(get_gpu, hipDeviceGet)
@@ -39,17 +38,21 @@ SAME_AS(wait_for_event, hipEventSynchronize)
 SAME_AS(wait_for_event, hipEventQuery)
 SAME_AS(make_stream_wait, hipStreamWaitEvent)
 SAME_AS(call_after_stream, hipLaunchHostFunc)
+SAME_AS(allocate, hipMalloc)
+SAME_AS(release, hipFree)
+SAME_AS(get_device_pointer, hipHostGetDevicePointer)
+SAME_AS(copy, hipMemcpyAsync)
 
 IGNORED(hipInit) IGNORED(hipGetLastError) IGNORED(hipDevicePrimaryCtxRelease) IGNORED(hipEventDestroy)
 IGNORED(hipFuncSetAttribute) IGNORED(hipMemPoolDestroy) IGNORED(hipMemPoolSetAttribute)
-IGNORED(hipMemPoolTrimTo) IGNORED(hipModuleUnload) IGNORED(hipStreamDestroy)
+IGNORED(hipMemPoolTrimTo) IGNORED(hipModuleUnload) IGNORED(hipStreamDestroy) IGNORED(hipHostRegister)
+IGNORED(hipHostUnregister)
 
-REFUSED(hipDeviceEnablePeerAccess) REFUSED(hipEventElapsedTime) REFUSED(hipFree) REFUSED(hipFreeAsync)
+REFUSED(hipDeviceEnablePeerAccess) REFUSED(hipEventElapsedTime) REFUSED(hipFreeAsync)
 REFUSED(hipGraphAddEmptyNode) REFUSED(hipGraphAddEventRecordNode) REFUSED(hipGraphAddKernelNode)
 REFUSED(hipGraphAddMemsetNode) REFUSED(hipGraphCreate) REFUSED(hipGraphDestroy) REFUSED(hipGraphExecDestroy)
-REFUSED(hipGraphInstantiate) REFUSED(hipGraphLaunch) REFUSED(hipHostFree) REFUSED(hipHostRegister)
-REFUSED(hipHostUnregister) REFUSED(hipLaunchKernel) REFUSED(hipMalloc) REFUSED(hipMallocAsync)
-REFUSED(hipMallocFromPoolAsync) REFUSED(hipMallocManaged) REFUSED(hipMemPoolGetAttribute)
-REFUSED(hipMemPrefetchAsync) REFUSED(hipMemcpy) REFUSED(hipMemcpyAsync) REFUSED(hipMemcpyHtoDAsync)
+REFUSED(hipGraphInstantiate) REFUSED(hipGraphLaunch) REFUSED(hipHostFree) REFUSED(hipLaunchKernel)
+REFUSED(hipMallocAsync) REFUSED(hipMallocFromPoolAsync) REFUSED(hipMallocManaged)
+REFUSED(hipMemPoolGetAttribute) REFUSED(hipMemPrefetchAsync) REFUSED(hipMemcpy) REFUSED(hipMemcpyHtoDAsync)
 REFUSED(hipMemset) REFUSED(hipMemsetAsync) REFUSED(hipMemsetD16Async) REFUSED(hipMemsetD32Async)
 REFUSED(hipMemsetD8Async) REFUSED(hipModuleGetGlobal) REFUSED(hipModuleLoadData)

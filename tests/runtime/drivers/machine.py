@@ -65,6 +65,7 @@ class Machine:
             while launches := self.pending[stream or 0]:
                 self.kernel(launches.pop(0))
                 self.log.append(("kernel done",))
+                self.library.finish_launch()
 
     @contextmanager
     def _made_current(self, device):

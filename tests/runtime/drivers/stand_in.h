@@ -18,9 +18,11 @@ void (*on_other_call)(const char *name);
 static Context contexts[GPUS] = {{0}, {1}};
 static _Thread_local Context *current, *pushed_over[16];
 static _Thread_local int pushes;
+static _Atomic int unfinished_launches;
 
 int current_gpu(void) { return current ? current->gpu : -1; }
 void set_current_gpu(int gpu) { current = &contexts[gpu]; }
+void finish_launch(void) { unfinished_launches--; }
 
 #define SAME_AS(function, name) int name() __attribute__((alias(#function)));
 #define IGNORED(name) int name(void) { return 0; }
@@ -51,12 +53,17 @@ static int get_function(Context **function, Context *module) { *function = modul
 static int launch(Context *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                   unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **arguments) {
   unsigned sizes[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared};
+  unfinished_launches++;
   on_launch(function->gpu, stream, sizes, arguments);
   return 0;
 }
 
 static int record_event(Event *event, void *stream) { event->stream = stream; return 0; }
-static int wait_for_stream(void *stream) { on_wait(stream); return 0; }
+/* IREE holds the GIL while it waits for a module's constants, so an idle GPU must not call Python. */
+static int wait_for_stream(void *stream) {
+  if (unfinished_launches) on_wait(stream);
+  return 0;
+}
 static int wait_for_event(Event *event) { return wait_for_stream(event->stream); }
 static int make_stream_wait(void *stream, Event *event) { return wait_for_event(event); }
 static int call_after_stream(void *stream, void (*function)(void *), void *data) {
@@ -64,3 +71,18 @@ static int call_after_stream(void *stream, void (*function)(void *), void *data)
   function(data);
   return 0;
 }
+
+/* Only a module's constants need these. Any other copy is refused. */
+static void *allocated;
+static int allocate(void **memory, size_t size) {
+  on_other_call("allocate");
+  *memory = allocated = aligned_alloc(256, (size + 255) / 256 * 256);
+  return 0;
+}
+static int release(void *memory) { free(memory); return 0; }
+static int copy(void *to, const void *from, size_t size) {
+  if (to != allocated) { on_other_call("copy"); return NOT_SUPPORTED; }
+  memcpy(to, from, size);
+  return 0;
+}
+static int get_device_pointer(void **on_device, void *memory) { *on_device = memory; return 0; }
