@@ -60,7 +60,7 @@ def lowerings(monkeypatch):
 @pytest.fixture
 def stages():
     """A function from a kernel and its arguments to its program after each pass. IREE is not run."""
-    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._lowered.stages
+    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._launches[-1].stages
 
 
 @pytest.fixture

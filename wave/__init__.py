@@ -7,12 +7,15 @@ if __name__ == "wave":
     )
 
 from .errors import WaveError
-from .ir.dtypes import bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
+from .ir.dtypes import bf16, f8e4m3, f8e5m2, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
 from .jit.compiled import CompiledKernel
 from .jit.kernel import Kernel, kernel
 from .schedule.constraints import HardwareConstraint, TilingConstraint, WaveConstraint, WorkgroupConstraint
+from .tracing.accesses import atomic_add, atomic_max, atomic_min, read, write
+from .tracing.dimensions import dim, merge, split
 from .tracing.functions import (
     abs,
+    bitcast,
     cast,
     ceil,
     cos,
@@ -27,6 +30,7 @@ from .tracing.functions import (
     minimum,
     permute,
     reciprocal,
+    rescale,
     round,
     rsqrt,
     sigmoid,
@@ -36,17 +40,21 @@ from .tracing.functions import (
     where,
 )  # fmt: skip
 from .tracing.loops import reduction
-from .tracing.memory import GLOBAL, SHARED, Memory, read, write
+from .tracing.memory import GLOBAL, SHARED, Memory, constant
 from .tracing.reductions import max, min, mma, prod, sum
 from .tracing.register import Register
+from .tracing.scans import cumsum, scan
+from .tracing.selection import argmax, topk
 from .tracing.signature import constexpr
 from .tracing.symbols import symbols
 
 __all__ = [
-    "GLOBAL", "SHARED", "CompiledKernel", "HardwareConstraint", "Kernel", "Memory", "Register",
-    "TilingConstraint", "WaveConstraint", "WaveError", "WorkgroupConstraint", "abs", "bf16", "cast",
-    "ceil", "constexpr", "cos", "erf", "exp", "exp2", "f16", "f32", "f64", "floor", "i1", "i8", "i16",
-    "i32", "i64", "index", "kernel", "log", "log2", "max", "maximum", "min", "minimum", "mma",
-    "permute", "prod", "read", "reciprocal", "reduction", "round", "rsqrt", "sigmoid", "sin", "sqrt",
-    "sum", "symbols", "tanh", "u8", "u32", "where", "write",
+    "CompiledKernel", "GLOBAL", "HardwareConstraint", "Kernel", "Memory", "Register", "SHARED",
+    "TilingConstraint", "WaveConstraint", "WaveError", "WorkgroupConstraint", "abs", "argmax",
+    "atomic_add", "atomic_max", "atomic_min", "bf16", "bitcast", "cast", "ceil", "constant", "constexpr",
+    "cos", "cumsum", "dim", "erf", "exp", "exp2", "f16", "f32", "f64", "f8e4m3", "f8e5m2", "floor", "i1",
+    "i16", "i32", "i64", "i8", "index", "kernel", "log", "log2", "max", "maximum", "merge", "min",
+    "minimum", "mma", "permute", "prod", "read", "reciprocal", "reduction", "rescale", "round", "rsqrt",
+    "scan", "sigmoid", "sin", "split", "sqrt", "sum", "symbols", "tanh", "topk", "u32", "u8", "where",
+    "write",
 ]  # fmt: skip

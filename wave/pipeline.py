@@ -44,6 +44,9 @@ class Lowered:
     stages: Stages
     interface: Interface
     mlir: str
+    shapes: Shapes
+    partials: tuple[Buffer, ...]
+    """What this launch leaves for later ones."""
 
 
 @contextmanager

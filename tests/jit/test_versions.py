@@ -61,7 +61,7 @@ def test_a_head_width_stays_specialised(example):
 def test_a_tile_computed_from_a_size_keeps_that_size_fixed(scale):
     kernel = scale.with_options(constraints=[wave.WorkgroupConstraint(M, M / 2)])
     for m in (20, 40, 60):
-        assert kernel.compile(torch.empty(m, 30))._lowered.stages["schedule"].grid[0].workgroup == m // 2
+        assert kernel.compile(torch.empty(m, 30))._launches[-1].stages["schedule"].grid[0].workgroup == m // 2
 
 
 def test_constexprs_that_are_equal_but_trace_differently_are_kept_apart(scale, lowerings):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .core import Buffer
 from .layout import Dim
+
+Size = TypeVar("Size", bound=int | None)
 
 
 class Alignment(NamedTuple):
@@ -43,3 +45,13 @@ class Shapes:
         """The dimension along which neighbours are adjacent in memory, if there is one."""
         pairs = zip(buffer.dims, self.strides[buffer])
         return next((dim for dim, stride in pairs if stride == 1 and self.sizes[dim] > 1), None)
+
+
+def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size | int, ...]:
+    """Those of a fresh tensor, but 0 where a size is 1 or less. None is not known before the call."""
+    strides: list[Any] = []
+    stride: Any = 1
+    for size in reversed(sizes):
+        strides.append(stride if size is None or size > 1 else 0)
+        stride = None if size is None or stride is None else stride * max(size, 1)
+    return tuple(reversed(strides))

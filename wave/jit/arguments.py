@@ -14,7 +14,10 @@ from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..tracing.memory import MemoryType
+from ..tracing.session import Inputs
 from ..tracing.signature import Signature
+from ..tracing.size_rules import Sizes
+from ..tracing.symbols import LEADING, with_leading
 from .overlap import aliases
 
 
@@ -37,43 +40,54 @@ def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str,
             "Call the kernel outside torch.jit.trace, torch.export and make_fx. torch.compile works.",
         )
     values = signature.bind(args, kwargs)
-    tensors = {name: _tensor(name, values[name]) for name in signature.memories}
+    tensors = {
+        name: _tensor(name, values[name])
+        for name in signature.memories
+        if values[name] is not None or name not in signature.optional
+    }
     scalars = {name: _scalar(name, values[name], type.dtype) for name, type in signature.scalars.items()}
     constexprs = {name: values[name] for name in signature.constexprs}
     keys = tuple([_constexpr_key(name, value) for name, value in constexprs.items()])
     layouts = tuple(
         [(t.dtype, t.shape, t.stride(), t.storage_offset() % ALIGNMENT, t.device) for t in tensors.values()]
     )
-    return Call(tensors, scalars, constexprs, keys, (layouts, aliases(signature, tensors), keys))
+    return Call(tensors, scalars, constexprs, keys, (tuple(tensors), layouts, aliases(signature, tensors), keys))
 
 
 class Layouts:
     """The sizes of a call's dimensions, and the buffer that each tensor argument is."""
 
     def __init__(self, signature: Signature, call: Call) -> None:
-        self.sizes: dict[Dim, int] = {}
+        self.sizes, self.scalars = Sizes(), call.scalars
+        self.leading = _leading_dims(signature, call.tensors)
         self.buffers: dict[str, Buffer] = {}
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
         self.device = _common_device(call.tensors)
-        owners: dict[Dim, str] = {}
         same_as = dict(aliases(signature, call.tensors))
-        for name, type in signature.memories.items():
-            tensor = call.tensors[name]
-            _check_type(name, tensor, type)
-            for dim, size in zip(type.dims, tensor.shape):
-                if self.sizes.setdefault(dim, size) != size:
-                    raise WaveError(
-                        f"dimension {dim} has size {self.sizes[dim]} in `{owners[dim]}` "
-                        f"but {size} in `{name}`",
-                        f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
-                    )
-                owners.setdefault(dim, name)
-            buffer = self.buffers[name] = Buffer(same_as.get(name, name), type.dims, tensor.dtype)
+        for name, tensor in call.tensors.items():
+            type = signature.memories[name]
+            dims = with_leading(type.dims, self.leading)
+            _check_type(name, tensor, type, len(dims))
+            for dim, size in zip(dims, tensor.shape):
+                self.sizes.give(dim, size, f"`{name}`")
+            buffer = self.buffers[name] = Buffer(same_as.get(name, name), dims, tensor.dtype)
             # A dimension of size 1 has any stride that PyTorch happened to leave there.
             self.strides[buffer] = tuple(n * (size > 1) for size, n in zip(tensor.shape, tensor.stride()))
             if lead := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
                 self.misalignments[buffer] = lead
+
+    def inputs(self, subs: Mapping[str, int]) -> Inputs:
+        return Inputs(self.sizes, self.scalars, self.leading, subs)
+
+
+def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[Dim, ...]:
+    """The first argument with `...` decides how many there are."""
+    for name, tensor in tensors.items():
+        dims = signature.memories[name].dims
+        if LEADING in dims:
+            return tuple(f"{LEADING}{i}" for i in range(tensor.dim() - len(dims) + 1))
+    return ()
 
 
 def _tensor(name: str, value: object) -> torch.Tensor:
@@ -123,10 +137,10 @@ def _is_hashable(value: object) -> bool:
     return True
 
 
-def _check_type(name: str, tensor: torch.Tensor, type: MemoryType) -> None:
-    if tensor.dim() != len(type.dims):
+def _check_type(name: str, tensor: torch.Tensor, type: MemoryType, rank: int) -> None:
+    if tensor.dim() != rank:
         raise WaveError(
-            f"`{name}` is Memory[{', '.join(type.dims)}], of rank {len(type.dims)}, "
+            f"`{name}` is Memory[{', '.join(type.dims)}], of rank {rank}{' here' * (LEADING in type.dims)}, "
             f"but got a tensor of shape {list(tensor.shape)}",
             "Reshape the tensor, or change the annotation.",
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Program
+from ..ir.core import Buffer, Program
+from ..ir.layout import Dim
 from ..ir.printer import show
-from ..ir.shapes import Alignment, Shapes
+from ..ir.shapes import Alignment, Shapes, contiguous_strides
 from ..pipeline import Lowered
 from ..runtime import compiler
 from ..runtime.geometry import Geometry
@@ -20,6 +21,7 @@ from ..runtime.launcher import Launcher
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
+from ..tracing.size_rules import all_sizes, sizing_scalars
 from .arguments import Call, Layouts, check_call
 from .overlap import WriteCheck
 from .shape_classes import alignment_of, fits, shape_class
@@ -29,19 +31,21 @@ MOST_REMEMBERED_CALLS = 1024
 
 def version_key(call: Call, layouts: Layouts) -> Hashable:
     """Equal for calls that one version can serve, if it is dynamic enough."""
-    return tuple(layouts.buffers.values()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
+    return tuple(layouts.buffers.items()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
 
 
 def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
-    """That of the arguments, and of the fresh, contiguous results."""
-    strides = dict(layouts.strides)
-    for buffer in returned.buffers:
-        shape = [layouts.sizes[dim] for dim in buffer.dims]
-        contiguous = torch.empty(shape, device="meta").stride()
-        strides[buffer] = tuple(stride * (size > 1) for size, stride in zip(shape, contiguous))
-    return Geometry(
-        layouts.sizes, strides, layouts.misalignments if target.aligns_vectors else {}, layouts.device
-    )
+    """That of the arguments, the constants and the results."""
+    sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
+    misalignments = layouts.misalignments if target.aligns_vectors else {}
+    arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
+    return _with_fresh(arguments, (*returned.constants, *returned.buffers), {})
+
+
+def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
+    sizes = {**more_sizes, **geometry.sizes}
+    strides = {buffer: contiguous_strides([sizes[dim] for dim in buffer.dims]) for buffer in buffers}
+    return geometry._replace(sizes=sizes, strides={**geometry.strides, **strides})
 
 
 class CompiledKernel:
@@ -53,37 +57,40 @@ class CompiledKernel:
         key: Hashable,
         shapes: Shapes,
         returned: Returned,
-        lower: Callable[[Shapes], Lowered],
+        lower: Callable[[Shapes], Sequence[Lowered]],
         target: Target,
     ) -> None:
         self._signature, self._key, self._shapes = signature, key, shapes
         self._returned, self._lower, self._target = returned, lower, target
-        self._lowered = lower(shapes)
-        self._launcher = Launcher(self._lowered.mlir, self._lowered.interface, target)
+        self._launches = lower(shapes)
+        self._launchers = [Launcher(launch.mlir, launch.interface, target) for launch in self._launches]
+        self._sizing = sizing_scalars(returned.rules)
         self._siblings: dict[Alignment, CompiledKernel] = {}
         self._runners: dict[Hashable, Runner] = {}
 
     @property
     def mlir(self) -> str:
-        """The module that IREE is given."""
-        return self._lowered.mlir
+        """The module that IREE is given; one after another if there are several launches."""
+        return "// -----\n".join(launch.mlir for launch in self._launches)
 
     @cached_property
     def asm(self) -> str:
         """The machine code, as text: assembly, PTX or SPIR-V."""
-        return compiler.assembly(self.mlir, self._target)
+        return "".join(compiler.assembly(launch.mlir, self._target) for launch in self._launches)
 
     @cached_property
     def stages(self) -> Mapping[str, str]:
         """The IR after each pass, in order, as text. The stage `schedule` is the plan."""
-        stages = self._lowered.stages
+        prefixes = [*(f"launch {i}: " for i in range(1, len(self._launches))), ""]
         return {
-            name: show(stage) if isinstance(stage, Program) else str(stage) for name, stage in stages.items()
+            prefix + name: show(stage) if isinstance(stage, Program) else str(stage)
+            for prefix, launch in zip(prefixes, self._launches)
+            for name, stage in launch.stages.items()
         }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = check_call(self._signature, args, kwargs)
-        key = call.geometry, torch.get_num_threads()
+        key = call.geometry, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]
         runner = self._runners.get(key)
         if runner is None:
             layouts = Layouts(self._signature, call)
@@ -115,23 +122,30 @@ class Runner:
     """Runs a version on calls of one geometry, at one thread count."""
 
     def __init__(self, version: CompiledKernel, call: Call, layouts: Layouts) -> None:
-        interface, self._returned = version._lowered.interface, version._returned
-        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, interface.bindings)
-        self._results = [
-            (b.name, [layouts.sizes[dim] for dim in b.dims], b.dtype) for b in self._returned.buffers
+        self._returned, launches = version._returned, version._launches
+        touched = {buffer for launch in launches for buffer in launch.interface.bindings}
+        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
+        partials = [buffer for launch in launches for buffer in launch.partials]
+        geometry = geometry_of(layouts, self._returned, version._target)
+        geometry = _with_fresh(geometry, partials, launches[-1].shapes.sizes)
+        self._fresh = [
+            (b.name, [geometry.sizes[dim] for dim in b.dims], b.dtype)
+            for b in (*self._returned.buffers, *partials)
         ]
         self._device = layouts.device
-        self._launch = version._launcher.prepare(geometry_of(layouts, self._returned, version._target))
+        self._launches = [launcher.prepare(geometry) for launcher in version._launchers]
 
     def __call__(self, call: Call) -> Any:
         self._check(call.tensors)
-        results = {
-            name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape, dtype in self._results
+        fresh = {
+            name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape, dtype in self._fresh
         }
-        self._launch.run(call.tensors | results, call.scalars)
+        tensors = call.tensors | fresh
+        for launch in self._launches:
+            launch.run(tensors, call.scalars)
         if self._check.written:
             torch.autograd.graph.increment_version([call.tensors[name] for name in self._check.written])
-        return self._returned.pack(list(results.values()))
+        return self._returned.pack([fresh[buffer.name] for buffer in self._returned.buffers])
 
 
 def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:

@@ -15,6 +15,7 @@ import sympy
 import torch
 
 from ..errors import is_ours
+from ..tracing.memory import contents_of
 
 _MISSING = object()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -36,7 +37,7 @@ class Dependencies:
     """What some functions can reach by the names in their code, as it is now.
 
     From each function it follows globals, closure cells, defaults and imports; from each container,
-    the items; and from each other object, the attributes that any of the code found so far names.
+    the items; from each tensor, its version; and from each other object, the attributes that any of the code found so far names.
     """
 
     def __init__(self, *roots: object) -> None:
@@ -89,7 +90,9 @@ class Dependencies:
             self._pending += _items(value)
             if not isinstance(value, tuple):
                 self._containers.append((value, _items(value)))
-        elif not isinstance(value, torch.Tensor | sympy.Basic) and not _is_library(value):
+        elif isinstance(value, torch.Tensor):
+            self._watch(_stamp, value)
+        elif not isinstance(value, sympy.Basic) and not _is_library(value):
             self._owners.append((value, set()))
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -149,6 +152,15 @@ def _contents(cell: CellType) -> object:
     with contextlib.suppress(ValueError):
         return cell.cell_contents
     return _MISSING
+
+
+def _stamp(tensor: torch.Tensor) -> object:
+    """It changes with the contents. A tensor made in inference mode does not count its versions."""
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    if tensor.is_inference():
+        return hash((tensor.shape, contents_of(tensor)))
+    return hash((tensor._version, tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape))
 
 
 def _items(container: Any) -> list[object]:

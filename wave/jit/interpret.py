@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..errors import WaveError
-from ..schedule.constraints import resolve, tiles_of
+from ..schedule.constraints import requested_step, resolve
 from ..tracing.interpreter import Interpreter
 from ..tracing.run import run
 from ..tracing.signature import Signature
@@ -22,10 +23,11 @@ def interpret(signature: Signature, options: Options, call: Call) -> Any:
         raise WaveError(
             "the tensors are on device meta, so they have no values", "Pass tensors that hold data."
         )
-    steps = tiles_of(resolve(options.constraints, options.subs, layouts.sizes).steps)
-    session = Interpreter(layouts.sizes, options.subs, steps, call.tensors, call.scalars, layouts.device)
+    step_of = partial(requested_step, options.constraints, options.subs)
+    session = Interpreter(layouts.inputs(options.subs), step_of, call.tensors, layouts.device)
     with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):
         returned = run(session, signature, layouts.buffers, call.constexprs)
+    resolve(options.constraints, options.subs, session.sizes)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}
     check = WriteCheck(call.tensors, layouts.buffers, returned.written, {*session.read, *session.written})
     check(call.tensors)

@@ -17,7 +17,7 @@ from ..ir.core import Program
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
 from ..pipeline import Lowered, lower
-from ..schedule.constraints import Constraint, Requests, resolve
+from ..schedule.constraints import Constraint, resolve
 from ..schedule.workload import Workload
 from ..targets.names import INTERPRET
 from ..targets.target import Target
@@ -25,6 +25,8 @@ from ..tracing.memory import SHARED
 from ..tracing.run import run
 from ..tracing.session import is_tracing
 from ..tracing.signature import Signature
+from ..tracing.size_rules import sizing_scalars, varying_dims
+from ..tracing.symbols import with_leading
 from ..tracing.tracer import Tracer
 from .arguments import Call, Layouts, check_call
 from .compiled import CompiledKernel, Runner, geometry_of, remember, version_key
@@ -66,14 +68,12 @@ class Kernel:
         call, target = self._check(args, kwargs), self._options.target_name()
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
-        key = call.geometry, target, torch.get_num_threads()
-        runner = None if self._dependencies.changed() else self._runners.get(key)
+        runner = None if self._dependencies.changed() else self._runners.get(self._runner_key(call, target))
         if runner is None:
             with _tracing:
                 layouts = Layouts(self._signature, call)
-                runner = remember(
-                    self._runners, key, Runner(self._version(call, layouts, target), call, layouts)
-                )
+                runner = Runner(self._version(call, layouts, target), call, layouts)
+                remember(self._runners, self._runner_key(call, target), runner)
         return runner(call)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
@@ -83,7 +83,7 @@ class Kernel:
             return self._version(call, Layouts(self._signature, call), self._options.target_name())
 
     def with_options(self, **options: Any) -> Kernel:
-        """A new kernel with other `constraints`, `target` or `dynamic`, or more `subs`."""
+        """A new kernel with other `constraints`, `target`, `dynamic` or `reciprocal_division`, or more `subs`."""
         return Kernel(self._signature, self._options.changed(options), self._original or self)
 
     def __deepcopy__(self, memo: object) -> Kernel:
@@ -106,10 +106,16 @@ class Kernel:
             )
         return check_call(self._signature, args, kwargs)
 
+    def _runner_key(self, call: Call, target: str | None) -> Hashable:
+        return call.geometry, target, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]
+
     def _forget(self) -> None:
         self._runners: dict[Hashable, Runner] = {}
         self._versions: dict[Hashable, list[CompiledKernel]] = {}
-        self._constexprs: dict[int, object] = {}
+        self._traced_with: dict[int, object] = {}
+        """The constexprs and the constants' tensors."""
+        self._sizing: tuple[str, ...] = ()
+        """The scalar arguments that size a dimension in some version. It only grows."""
         self._dependencies = Dependencies()
 
     def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> CompiledKernel:
@@ -124,36 +130,36 @@ class Kernel:
         return version._aligned_as(layouts)
 
     def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> CompiledKernel:
-        signature, options, sizes = self._signature, self._options, layouts.sizes
-        for dim in (dim for dim in options.dynamic if dim not in sizes):
-            raise WaveError(
-                f"dynamic names {dim}, which is no dimension of the arguments",
-                f"Name some of {', '.join(sizes)}.",
-            )
-        requests = resolve(options.constraints, options.subs, sizes)
-        tracer = Tracer(sizes, options.subs)
+        signature, options = self._signature, self._options
+        tracer = Tracer(layouts.inputs(options.subs))
         returned = run(tracer, signature, layouts.buffers, call.constexprs)
-        self._constexprs.update((id(value), value) for value in call.constexprs.values())
-        self._dependencies = Dependencies(signature.function, *self._constexprs.values())
+        requests = resolve(options.constraints, options.subs, tracer.sizes)
+        self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(returned.rules)))
+        self._traced_with |= {id(x): x for x in (*call.constexprs.values(), *tracer.constants.values())}
+        self._dependencies = Dependencies(signature.function, *self._traced_with.values())
 
         trace = tracer.program(signature.name)
-        dynamic = self._dynamic_dims(trace, sizes, requests, any_size)
+        dynamic = self._dynamic_dims(trace, tracer, layouts, any_size) - requests.sizes_used
         shapes = shapes_for(geometry_of(layouts, returned, target), target, dynamic, any_stride=any_size)
-        spaces = {name: type.address_space for name, type in signature.memories.items() if type.address_space}
-        staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items()}
+        spaces = {name: signature.memories[name].address_space for name in layouts.buffers}
+        staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
 
-        def lower_for(shapes: Shapes) -> Lowered:
-            return lower(trace, shapes, requests, staging, target)
+        def lower_for(shapes: Shapes) -> list[Lowered]:
+            return lower(trace, shapes, requests, staging, target, options.reciprocal_division)
 
         return CompiledKernel(signature, version_key(call, layouts), shapes, returned, lower_for, target)
 
-    def _dynamic_dims(
-        self, trace: Program, sizes: Mapping[Dim, int], requests: Requests, any_size: bool
-    ) -> set[Dim]:
+    def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops carry whole, such as a head width, is worth a version each."""
+        sizes, asked = tracer.sizes, with_leading(self._options.dynamic, layouts.leading)
+        for dim in (dim for dim in asked if dim not in sizes):
+            raise WaveError(
+                f"dynamic names {dim}, which is no dimension of the kernel",
+                f"Name some of {', '.join(sizes)}.",
+            )
         held = {dim for dim in Workload(trace, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED}
-        wanted = set(self._options.dynamic) | (sizes.keys() - held if any_size else set())
-        return wanted - requests.sizes_used - self._options.subs.keys()
+        varying = varying_dims(tracer.rules, layouts.sizes, {*asked, *(layouts.sizes if any_size else ())})
+        return (varying - held | set(asked)) - self._options.subs.keys()
 
 
 def _with_options(original: Kernel, options: Options) -> Kernel:
@@ -171,6 +177,7 @@ def kernel(
     subs: Mapping[Any, int] = ...,
     target: str | None = ...,
     dynamic: Sequence[Any] = ...,
+    reciprocal_division: bool = ...,
 ) -> Callable[[Callable[..., Any]], Kernel]: ...
 
 
@@ -178,6 +185,7 @@ def kernel(constraints: Any = (), **options: Any) -> Any:
     """Makes a Kernel of a function: `@wave.kernel`, or `@wave.kernel([constraints], subs={...})`.
 
     `target` names where it runs, and `dynamic` the dimensions to compile for any size at once.
+    `reciprocal_division` lets a division by a scalar or broadcast divisor become a multiplication.
     """
     bare = callable(constraints)
     checked = Options().changed(options if bare else {"constraints": constraints, **options})

@@ -15,7 +15,7 @@ from ..runtime.torch_gpu import architecture_of
 from ..schedule.constraints import Constraint, checked_constraints, checked_subs
 from ..targets.names import DETECTED, INTERPRET, check_name, find_target
 from ..targets.target import Target
-from ..tracing.symbols import as_dims
+from ..tracing.symbols import spelled_dims
 
 
 def _checked_target(name: object) -> object:
@@ -24,11 +24,18 @@ def _checked_target(name: object) -> object:
     return name
 
 
+def _checked_flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise WaveError(f"reciprocal_division cannot be {value!r}", "Pass True or False.")
+    return value
+
+
 _CHECKS: dict[str, Any] = {
     "constraints": checked_constraints,
     "subs": checked_subs,
     "target": _checked_target,
-    "dynamic": as_dims,
+    "dynamic": spelled_dims,
+    "reciprocal_division": _checked_flag,
 }
 
 
@@ -38,6 +45,7 @@ class Options:
     subs: Mapping[str, int] = field(default_factory=dict)
     target: str | None = None
     dynamic: tuple[Dim, ...] = ()
+    reciprocal_division: bool = False
 
     def changed(self, given: Mapping[str, Any]) -> Options:
         """New `subs` join the old ones. Every other option is replaced."""

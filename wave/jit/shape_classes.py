@@ -74,6 +74,9 @@ def fits(shapes: Shapes, geometry: Geometry) -> bool:
     strides = (
         pair for buffer, group in geometry.strides.items() for pair in zip(shapes.strides[buffer], group)
     )
-    return all(shapes.static_size(dim) in (None, size) for dim, size in geometry.sizes.items()) and all(
-        known in (None, stride) for known, stride in strides
+    # The class of a dimension that the kernel makes is not in the version's key.
+    sizes_fit = all(
+        shapes.largest(dim) == (_class_of(size).largest if dim in shapes.dynamic else size)
+        for dim, size in geometry.sizes.items()
     )
+    return sizes_fit and all(known in (None, stride) for known, stride in strides)

@@ -36,7 +36,7 @@ class Write(Op):
         return union(self.buffer.dims, *(operand.dims for operand in self.operands))
 
     def verify(self) -> None:
-        assert [operand.dtype for operand in self.operands] == [self.buffer.dtype, i1]
+        assert [operand.dtype for operand in self.operands[:2]] == [self.buffer.dtype, i1]
 
 
 @dataclass(frozen=True, eq=False)

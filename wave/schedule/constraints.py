@@ -119,7 +119,7 @@ def resolve(constraints: Sequence[Constraint], subs: Mapping[str, int], sizes: M
         dim = _name_of(symbol)
         if dim not in sizes:
             raise WaveError(
-                f"a constraint names {dim}, which is no dimension of the kernel's arguments",
+                f"a constraint names {dim}, which is no dimension of the kernel",
                 f"Constrain one of {', '.join(sizes)}.",
                 at,
             )
@@ -148,6 +148,14 @@ def resolve(constraints: Sequence[Constraint], subs: Mapping[str, int], sizes: M
     _check_axes(constraints)
     _check_nesting(requests)
     return requests
+
+
+def requested_step(
+    constraints: Sequence[Constraint], subs: Mapping[str, int], dim: Dim, sizes: Mapping[Dim, int]
+) -> int | None:
+    """For use while a kernel runs, when the dimensions that it has yet to make have no sizes."""
+    tilings = [c for c in constraints if isinstance(c, TilingConstraint) and _name_of(c.dim) == dim]
+    return tiles_of(resolve(tilings, subs, sizes).steps).get(dim)
 
 
 def _check_axes(constraints: Sequence[Constraint]) -> None:

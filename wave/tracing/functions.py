@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import WaveError
-from ..ir.dtypes import DType
+from ..ir.dtypes import NAMES, DType, i1, i8, i64, limits
+from ..ops import elementwise as pointwise
 from ..ops import leaves
 from ..ops.elementwise import broadcast, elementwise
-from .promotion import Operand, result_dtype, settled
+from .promotion import Operand, category, result_dtype, settled
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
@@ -67,6 +68,34 @@ def where(condition: Any, a: Any, b: Any) -> Register:
 def cast(x: Any, dtype: DType) -> Register:
     """`x` in another element type."""
     return wrap(converted(as_operand(x).op, as_dtype(dtype)))
+
+
+def bitcast(x: Any, dtype: DType) -> Register:
+    """The bits of `x`, as another element type of the same size."""
+    value, dtype = as_value(x), as_dtype(dtype)
+    if value.dtype.itemsize != dtype.itemsize or i1 in (value.dtype, dtype):
+        raise WaveError(
+            f"{NAMES[value.dtype]} and {NAMES[dtype]} do not have the same number of bits",
+            "To convert the value, use x.to(dtype). To unpack narrower fields, use shifts and masks.",
+        )
+    return wrap(current().add(pointwise.bitcast(value, dtype)))
+
+
+def rescale(x: Any, multiplier: Any, shift: Any, zero_point: Any = 0, dtype: DType = i8) -> Register:
+    """Requantizes integers: `x * multiplier / 2**shift`, halves up, plus `zero_point`, clamped to `dtype`."""
+    given = {"x": x, "multiplier": multiplier, "shift": shift, "zero_point": zero_point}
+    dtypes = {name: as_operand(value).op.dtype for name, value in given.items()} | {"dtype": as_dtype(dtype)}
+    for name in (name for name in dtypes if category(dtypes[name]) != 1):
+        raise WaveError(
+            f"rescale works on integers, but its `{name}` is {NAMES[dtypes[name]]}",
+            "Write a real scale as multiplier / 2**shift.",
+        )
+    if not 0 <= (leaves.constant_value(as_operand(shift).op) or 0) <= 62:
+        raise WaveError(f"rescale cannot shift by {shift}", "Use a shift from 0 to 62.")
+    x, multiplier, shift, zero_point = (cast(value, i64) for value in given.values())
+    scaled = ((x * multiplier + ((1 << shift) >> 1)) >> shift) + zero_point
+    least, greatest = limits(dtype)
+    return cast(minimum(maximum(scaled, least), greatest), dtype)
 
 
 def permute(x: Any, dims: Sequence[Any]) -> Register:

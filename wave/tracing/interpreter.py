@@ -13,24 +13,17 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ..ir.core import Argument, Buffer, Op, union, without
-from ..ir.dtypes import DType, Number, i64, u32
+from ..ir.dtypes import DType, Number
 from ..ir.layout import Dim
 from ..ops import mma
-from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise
+from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Elementwise
+from ..ops.indexed import Gather, Indexed, Reshape, Scatter, Take, scatter_reference
 from ..ops.leaves import Constant, Index, Parameter
-from ..ops.memory import Read, Write
+from ..ops.memory import Read, Stage, Write
 from ..ops.reduce import REFERENCES, Contraction, Reduce, identity
-from .session import LoopBody, Session
-
-
-class Named(NamedTuple):
-    tensor: torch.Tensor
-    dims: tuple[Dim, ...]
-
-    def over(self, dims: Sequence[Dim]) -> torch.Tensor:
-        """With its axes in the order of `dims`, and of length 1 where it lacks one."""
-        ordered = self.tensor.permute([self.dims.index(dim) for dim in dims if dim in self.dims])
-        return ordered[tuple(slice(None) if dim in self.dims else None for dim in dims)]
+from ..ops.scan import Scan
+from .named import Named, choose, computable
+from .session import Inputs, LoopBody, Session
 
 
 class _Tile(NamedTuple):
@@ -44,18 +37,17 @@ class _Tile(NamedTuple):
 class Interpreter(Session):
     def __init__(
         self,
-        sizes: Mapping[Dim, int],
-        subs: Mapping[str, int],
-        steps: Mapping[Dim, int],
+        inputs: Inputs,
+        step_of: Callable[[Dim, Mapping[Dim, int]], int | None],
         tensors: Mapping[str, torch.Tensor],
-        scalars: Mapping[str, Number],
         device: torch.device,
     ) -> None:
-        super().__init__(sizes, subs)
+        """`step_of` gives what the constraints ask for, given the sizes known so far."""
+        super().__init__(inputs)
         self.read: set[Buffer] = set()
         self.written: dict[Buffer, torch.Tensor] = {}
         """Copies take the writes, so that a kernel that fails half-way has changed nothing."""
-        self._steps, self._tensors, self._scalars, self._device = steps, tensors, scalars, device
+        self._step_of, self._tensors, self._device = step_of, tensors, device
         self._values: WeakKeyDictionary[Op, torch.Tensor] = WeakKeyDictionary()
         self._tiles: dict[Dim, _Tile] = {}
 
@@ -72,7 +64,7 @@ class Interpreter(Session):
         self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
     ) -> Callable[[int], Op]:
         size = self.sizes[dim]
-        step = step or self._steps.get(dim) or max(64, size // 64)
+        step = step or self._step_of(dim, self.sizes) or max(64, size // 64)
         rows = union(*(bound.dims for bound in bounds))
         start, stop = (self._expanded(self._named(bound), rows) for bound in bounds)
         carried = [self._values[init] for init in init_args]
@@ -88,7 +80,7 @@ class Interpreter(Session):
                 yields = body(iter_args)
             del self._tiles[dim]
             carried = [
-                _where(live_rows.over(new.dims), self._values[new], old) for new, old in zip(yields, carried)
+                choose(live_rows.over(new.dims), self._values[new], old) for new, old in zip(yields, carried)
             ]
         results = self._arguments(init_args, carried)
         self.scopes[-1].values.update(results)
@@ -104,19 +96,24 @@ class Interpreter(Session):
             case Constant():
                 return self._scalar(op.value, op.dtype)
             case Parameter(source=source):
-                values = self.sizes if source.kind == "size" else self._scalars
+                values = self.sizes if source.kind == "size" else self.scalars
                 return self._scalar(values[source.name], op.dtype)
             case Index():
                 return self._index(*op.dims)
+            case Gather():
+                return self._gather(op, self._contents(op.buffer), op.operands[0])
+            case Take():
+                return self._gather(op, self._values[op.operands[0]], op.operands[1])
             case Read(buffer=buffer):
-                self.read.add(buffer)
-                whole = self.written.get(buffer, self._tensors[buffer.name])
-                return Named(whole[self._window(buffer)].clone(), buffer.dims)
-            case Cast() | Broadcast():
+                return Named(self._contents(buffer)[self._window(buffer.dims)].clone(), buffer.dims)
+            case Stage():
                 return self._named(*op.operands)
-            case Elementwise():
-                operands = (_computable(self._named(operand).over(op.dims)) for operand in op.operands)
-                return Named(FUNCTIONS[op.function].reference(*operands), op.dims)
+            case _ if isinstance(op, POINTWISE):
+                return Named(_pointwise(op, [self._named(x).over(op.dims) for x in op.operands]), op.dims)
+            case Reshape():
+                return self._reshape(op)
+            case Scan():
+                return self._scan(op)
             case Reduce():
                 return self._reduce(op)
             case mma.Mma():
@@ -126,13 +123,13 @@ class Interpreter(Session):
     def _reduce(self, op: Reduce) -> Named:
         neutral = identity(op.function, op.dtype)
         x = self._without_padding(self._named(*op.operands), op, op.space, neutral)
-        flat = _computable(self._expanded(x, op.space))[..., None].flatten(len(op.dims))
+        flat = computable(self._expanded(x, op.space))[..., None].flatten(len(op.dims))
         if flat.shape[-1] == 0:
             return self._scalar(neutral, op.dtype)
         return Named(REFERENCES[op.function](flat, -1), op.dims)
 
     def _mma(self, op: mma.Mma) -> Named:
-        a, b = (Named(_computable(self._values[x].to(op.dtype)), x.dims) for x in op.operands)
+        a, b = (Named(computable(self._values[x].to(op.dtype)), x.dims) for x in op.operands)
         # Each operand is masked as far as its own dimensions allow; then one takes every row's bounds.
         a, b = (self._without_padding(x, op, x.dims, 0) for x in (a, b))
         rows = self.bound_dims(op.contracted)
@@ -143,13 +140,49 @@ class Interpreter(Session):
         dims = without(union(a.dims, b.dims), op.contracted)
         return Named(mma.reference(*a, *b, dims), dims)
 
+    def _scan(self, op: Scan) -> Named:
+        """Each round doubles how far back a position has looked."""
+        dims = union((op.dim,), op.dims)
+        values = [self._expanded(self._named(x), dims) for x in op.operands[: op.count]]
+        captured = [self._named(x).over(dims) for x in op.operands[op.count :]]
+        distance = 1
+        while distance < len(values[0]):
+            left, right = [x[:-distance] for x in values], [x[distance:] for x in values]
+            combined = op.combine(left, right, captured, _pointwise)
+            values = [torch.cat([x[:distance], new.expand_as(x[distance:])]) for x, new in zip(values, combined)]
+            distance *= 2
+        return Named(values[op.res_idx], dims)
+
+    def _reshape(self, op: Reshape) -> Named:
+        x = self._named(*op.operands)
+        old, new = ((op.whole,), op.parts) if op.whole in x.dims else (op.parts, (op.whole,))
+        others = without(x.dims, old)
+        ordered = x.over((*others, *old))
+        shape = (*ordered.shape[: len(others)], *(self.sizes[dim] for dim in new))
+        return Named(ordered.reshape(shape)[(..., *self._window(new))], (*others, *new))
+
+    def _gather(self, op: Gather | Take, source: torch.Tensor, live: Op) -> Named:
+        if not source.numel():
+            return self._scalar(0, op.dtype)
+        offsets = torch.where(self._named(live).over(op.dims), self._offsets(op, op.dims), 0)
+        return Named(computable(source).flatten()[offsets], op.dims)
+
+    def _offsets(self, op: Indexed, dims: Sequence[Dim]) -> torch.Tensor:
+        """Into the source's elements in row-major order. That of a Take is the current tile."""
+        given, offsets = op.indexing.positions(op.operands), self._scalar(0, torch.int64).over(dims)
+        for dim in op.indexing.dims:
+            held = self._positions(dim) if isinstance(op, Take) else range(self.sizes[dim])
+            position = self._named(given[dim]) if dim in given else self._index(dim)
+            offsets = offsets * len(held) + position.over(dims) - held.start
+        return offsets
+
     def _without_padding(self, x: Named, op: Contraction, kept: Sequence[Dim], neutral: Number) -> Named:
         for dim, tile in self._tiles.items():
             if dim in x.dims and set(op.contracted) & {dim, *tile.start.dims}:
                 live = self._live(dim, kept)
                 dims = union(x.dims, live.dims)
                 x = Named(
-                    _where(live.over(dims), x.over(dims), self._scalar(neutral, x.tensor.dtype).tensor), dims
+                    choose(live.over(dims), x.over(dims), self._scalar(neutral, x.tensor.dtype).tensor), dims
                 )
         return x
 
@@ -168,19 +201,32 @@ class Interpreter(Session):
         )
 
     def _write(self, op: Write) -> None:
-        buffer, (value, mask) = op.buffer, map(self._named, op.operands)
-        extra = without(union(op.space, self.bound_dims()), buffer.dims)
-        dims = extra + buffer.dims
+        buffer, (value, mask) = op.buffer, map(self._named, op.operands[:2])
+        space = union(op.space, self.bound_dims())
+        extra = without(space, buffer.dims)
+        dims = space if isinstance(op, Scatter) else extra + buffer.dims
         allowed = mask.over(dims)
         for dim, (_, start, stop) in self._tiles.items():
             live = self._live(dim, dims) if dim in dims else Named(start.tensor < stop.tensor, start.dims)
             allowed = allowed & live.over(dims)
         if buffer not in self.written:
             self.written[buffer] = self._fresh_copy(buffer)
-        target = self.written[buffer][self._window(buffer)]
+        whole = self.written[buffer]
         values, allowed = self._expanded(value, dims), self._expanded(Named(allowed, dims), dims)
+        if isinstance(op, Scatter):
+            offsets = self._expanded(Named(self._offsets(op, dims), dims), dims)[allowed]
+            flat = scatter_reference(computable(whole).flatten(), offsets, computable(values)[allowed], op.atomic)
+            whole.copy_(flat.view(whole.shape))
+            return
+        target = whole[self._window(buffer.dims)]
         for row in itertools.product(*(range(len(self._positions(dim))) for dim in extra)):
-            target.copy_(_where(allowed[row], values[row], target))
+            target.copy_(choose(allowed[row], values[row], target))
+
+    def _contents(self, buffer: Buffer) -> torch.Tensor:
+        self.read.add(buffer)
+        if buffer in self.constants:
+            return self.constants[buffer].to(self._device)
+        return self.written.get(buffer, self._tensors[buffer.name])
 
     def _fresh_copy(self, buffer: Buffer) -> torch.Tensor:
         if buffer.name in self._tensors:
@@ -190,8 +236,8 @@ class Interpreter(Session):
     def _positions(self, dim: Dim) -> range:
         return self._tiles[dim].positions if dim in self._tiles else range(self.sizes[dim])
 
-    def _window(self, buffer: Buffer) -> tuple[slice, ...]:
-        return tuple(slice(p.start, p.stop) for p in map(self._positions, buffer.dims))
+    def _window(self, dims: Sequence[Dim]) -> tuple[slice, ...]:
+        return tuple(slice(p.start, p.stop) for p in map(self._positions, dims))
 
     def _index(self, dim: Dim) -> Named:
         positions = self._positions(dim)
@@ -207,10 +253,7 @@ class Interpreter(Session):
         return value.over(dims).expand([len(self._positions(dim)) for dim in dims])
 
 
-def _computable(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch has few ops on uint32. Its results are the low bits of int64's."""
-    return tensor.to(i64) if tensor.dtype == u32 else tensor
-
-
-def _where(condition: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.where(condition, _computable(a), _computable(b)).to(a.dtype)
+def _pointwise(op: Op, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    if isinstance(op, Elementwise):
+        return FUNCTIONS[op.function].reference(*map(computable, operands)).to(op.dtype)
+    return operands[0].view(op.dtype) if isinstance(op, Bitcast) else operands[0].to(op.dtype)

@@ -73,6 +73,7 @@ def reduction(
     """
     session, name = current(), as_dim(dim)
     session.check_sized(name)
+    session.check_not_recording()
     if not isinstance(init_args, list | tuple | Results):
         raise WaveError("init_args must be a list", "Write init_args=[Register[M, f32](0)].")
     inits = [as_value(init) for init in init_args]
@@ -170,7 +171,7 @@ def _fixed_step(step: object) -> int:
 
 def _check_dims(dim: Dim, bounds: Sequence[Op], inits: Sequence[Op]) -> None:
     session = current()
-    if any(scope.dim == dim for scope in session.scopes):
+    if session.loop_over(dim):
         raise WaveError(
             f"a loop over {dim} is nested in another loop over {dim}",
             f"Inside the outer loop, reductions over {dim} already see its tile.",

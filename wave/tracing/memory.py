@@ -1,21 +1,23 @@
-"""`Memory`: tensor arguments, and reading and writing them."""
+"""`Memory`: tensor arguments, constants, and views of them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
 
-from ..errors import WaveError
-from ..ir.core import Buffer, Op, without
-from ..ir.dtypes import DType
+import torch
+
+from ..errors import WaveError, user_location
+from ..ir.core import Buffer
+from ..ir.dtypes import DType, i64, u8
 from ..ir.layout import Dim
-from ..ops import memory
-from ..ops.elementwise import broadcast, elementwise
-from .register import Register, wrap
-from .session import current
-from .symbols import as_dims, as_dtype, symbol
-from .values import as_condition, as_operand, converted, filler
+from ..ops import leaves
+from ..ops.indexed import Indexing, plain_indexing
+from .session import current, is_tracing
+from .size_rules import Definition
+from .symbols import as_dims, as_dtype, spelled_dims, symbol
 
 
 class AddressSpace(Enum):
@@ -35,33 +37,32 @@ class MemoryType:
     dtype: DType | None
     address_space: AddressSpace | None
 
+    def __or__(self, other: None) -> MemoryType:
+        """`Memory[N] | None` is for the reader. The default of None is what makes it optional."""
+        return self if other is None else NotImplemented
+
 
 class Memory:
-    """A tensor argument: `Memory[M, N]`, `Memory[M, N, f16]` or `Memory[M, N, SHARED, f16]`."""
+    """A tensor argument: `Memory[M, N]`, `Memory[..., N, f16]` or `Memory[M, N, SHARED, f16]`."""
 
-    def __init__(self, name: str, buffer: Buffer) -> None:
-        """Arguments that are the same tensor share one buffer."""
-        self._name, self._buffer = name, buffer
+    def __init__(self, name: str, dtype: DType, view: Indexing, locate: Callable[[], Buffer]) -> None:
+        """A constant made outside any kernel has a buffer in each, which is why `locate` is a function."""
+        self._name, self._dtype, self._view, self._locate = name, dtype, view, locate
 
     def __class_getitem__(cls, spelling: Any) -> MemoryType:
         parts = list(spelling) if isinstance(spelling, tuple) else [spelling]
-        if any(part is Ellipsis for part in parts):
-            raise WaveError(
-                "Memory[...] with any leading dimensions is not supported",
-                "Name each dimension, or flatten the tensor.",
-            )
         dtype = as_dtype(parts.pop()) if parts and isinstance(parts[-1], DType) else None
         address_space = parts.pop() if parts and isinstance(parts[-1], AddressSpace) else None
-        return MemoryType(as_dims(parts), dtype, address_space)
+        return MemoryType(spelled_dims(parts), dtype, address_space)
 
     @property
     def dims(self) -> tuple[Any, ...]:
         """The dimensions, as symbols."""
-        return tuple(symbol(dim) for dim in self._buffer.dims)
+        return tuple(symbol(dim) for dim in self._view.dims)
 
     @property
     def dtype(self) -> DType:
-        return self._buffer.dtype
+        return self._dtype
 
     def _refuse(self, *_: object) -> NoReturn:
         name = self._name
@@ -76,43 +77,46 @@ class Memory:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"Memory({self._name}[{', '.join(self._buffer.dims)}])"
+        return f"Memory({self._name}[{', '.join(self._view.dims)}])"
 
 
-def read(m: Memory, *, mask: Any = None, fill: Any = 0, elements_per_thread: Any = None) -> Register:
-    """The current tile of `m`. Where `mask` is false it holds `fill`. `elements_per_thread` is a hint."""
-    session, buffer = current(), _buffer_of(m, "wave.read(memory)")
-    value = session.add(memory.read(buffer))
-    if mask is None:
-        return wrap(value)
-    otherwise = filler(as_operand(fill), buffer.dtype)
-    chosen = session.add(elementwise("where", as_condition(mask, "a mask"), value, otherwise))
-    return wrap(session.add(broadcast(chosen, buffer.dims + without(chosen.dims, buffer.dims))))
+def memory_of(name: str, buffer: Buffer) -> Memory:
+    """Arguments that are the same tensor share one buffer."""
+    return Memory(name, buffer.dtype, plain_indexing(buffer.dims), lambda: buffer)
 
 
-def write(x: Any, m: Memory, *, mask: Any = None, elements_per_thread: Any = None) -> None:
-    """Writes `x` where `mask` is true, cast and broadcast to fit. `elements_per_thread` is a hint."""
-    buffer = _buffer_of(m, "wave.write(value, memory)")
-    value = converted(as_operand(x).op, buffer.dtype)
-    condition = as_condition(True if mask is None else mask, "a mask")
-    _check_fits(value, "value", buffer)
-    _check_fits(condition, "mask", buffer)
-    current().add(memory.write(value, condition, buffer))
-    current().written_arguments.add(m._name)
-
-
-def _check_fits(op: Op, role: str, buffer: Buffer) -> None:
-    for dim in without(op.dims, buffer.dims + current().bound_dims()):
+def constant(tensor: torch.Tensor, dims: Any) -> Memory:
+    """A read-only Memory over `dims`, whose contents are compiled into the kernel."""
+    names = as_dims(dims)
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise WaveError(
-            f"the {role} has dimension {dim}, which `{buffer.name}` [{', '.join(buffer.dims)}] lacks",
-            f"Reduce over {dim} first, or write to a memory that has it.",
+            f"wave.constant needs a dense tensor that holds data, not this {type(tensor).__name__}",
+            "Make one with torch.tensor.",
         )
-
-
-def _buffer_of(m: object, usage: str) -> Buffer:
-    if not isinstance(m, Memory):
+    if tensor.dim() != len(names):
         raise WaveError(
-            f"expected a Memory argument of the kernel, got a {type(m).__name__}",
-            f"Write {usage}, where memory is a parameter annotated Memory[...].",
+            f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(names)}]",
+            "Give one symbol for each of the tensor's axes.",
         )
-    return m._buffer
+    memory = Memory("constant", as_dtype(tensor.dtype), plain_indexing(names), lambda: _baked(tensor, names))
+    if is_tracing():
+        memory._locate()  # from here on, its dimensions have sizes
+    return memory
+
+
+def contents_of(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(u8).numpy().tobytes() if flat.numel() else b""
+
+
+def _baked(tensor: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
+    session = current()
+    for buffer, known in session.constants.items():
+        if known is tensor and buffer.dims == dims:
+            return buffer
+    for dim, size in zip(dims, tensor.shape):
+        session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
+    buffer = Buffer(f"constant {len(session.constants)}", dims, tensor.dtype, contents=contents_of(tensor))
+    session.constants[buffer] = tensor
+    return buffer

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..errors import WaveError
 from ..ir.core import Op
-from ..ir.dtypes import DType, f32, i1, i64, u8, u32
+from ..ir.dtypes import NAMES, STORAGE_ONLY, DType, f32, i1, i64, u8, u32
 
 
 class Operand(NamedTuple):
@@ -22,7 +23,16 @@ def category(dtype: DType) -> int:
     return 2 if dtype.is_floating_point else int(dtype != i1)
 
 
+def check_computable(*dtypes: DType) -> None:
+    for dtype in (dtype for dtype in dtypes if dtype in STORAGE_ONLY):
+        raise WaveError(
+            f"{NAMES[dtype]} is a storage type, in which nothing computes", "Cast it first: x.to(wave.f32)."
+        )
+
+
 def promote(a: DType, b: DType) -> DType:
+    if a != b:
+        check_computable(a, b)
     if category(a) != category(b):
         return max(a, b, key=category)
     if u32 in (a, b):  # PyTorch has no rule for it

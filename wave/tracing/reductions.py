@@ -6,12 +6,12 @@ from typing import Any
 
 from ..errors import WaveError
 from ..ir.core import Op, union, without
-from ..ir.dtypes import NAMES, computed_in, i1, i64
+from ..ir.dtypes import NAMES, STORAGE_ONLY, bf16, computed_in, f16, i1, i64
 from ..ir.layout import Dim
 from ..ops import mma as mma_ops
 from ..ops.elementwise import broadcast, elementwise
 from ..ops.reduce import reduce
-from .promotion import Operand, category, promote, result_dtype
+from .promotion import Operand, category, check_computable, promote, result_dtype
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dims
@@ -41,6 +41,8 @@ def min(x: Any, init: Any = None, *, dim: Any) -> Register:
 def mma(a: Any, b: Any, acc: Any = None, *, dim: Any = None) -> Register:
     """`acc` plus the sum of `a * b` over `dim`, or over what the two share and `acc` lacks."""
     session, left, right = current(), as_value(a), as_value(b)
+    half = bf16 if bf16 in (left.dtype, right.dtype) else f16  # either holds every fp8 value
+    left, right = (converted(x, half) if x.dtype in STORAGE_ONLY else x for x in (left, right))
     start = None if acc is None else as_value(acc)
     dims = _contracted(left, right, start, dim)
     dtype = promote(mma_ops.accumulator_dtype(left.dtype), mma_ops.accumulator_dtype(right.dtype))
@@ -80,6 +82,7 @@ def _contracted(a: Op, b: Op, acc: Op | None, dim: Any) -> tuple[Dim, ...]:
 
 def _reduce(function: str, x: Any, init: Any, dim: Any) -> Register:
     session, value, dims = current(), as_value(x), as_dims(dim)
+    check_computable(value.dtype)
     dtype = i64 if function in ("add", "mul") and not value.dtype.is_floating_point else value.dtype
     start = None if init is None else as_operand(init)
     if start is not None:
@@ -90,6 +93,7 @@ def _reduce(function: str, x: Any, init: Any, dim: Any) -> Register:
                 f"init has dimension {shared}, which is being reduced",
                 "Give init the dimensions of the result.",
             )
+    check_computable(dtype)
     working = computed_in(dtype)
     result = session.add(reduce(function, converted(value, working), dims, session.bound_dims(dims)))
     if start is not None:

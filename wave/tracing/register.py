@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Op
 from ..ir.dtypes import DType
+from ..ir.layout import Dim
 from ..ops.elementwise import broadcast
 from .promotion import Operand
 from .session import current
@@ -35,16 +36,7 @@ class Register(Traced):
             raise WaveError("a Register needs an element type", "Put it last, as in Register[M, N, f32](0).")
         dims, dtype = as_dims(symbols), as_dtype(last)
 
-        def filled(value: object) -> Register:
-            fill = filler(as_operand(value), dtype)
-            if not set(fill.dims) <= set(dims):
-                raise WaveError(
-                    f"a value over [{', '.join(fill.dims)}] cannot fill a register over [{', '.join(dims)}]",
-                    "Fill it with a number.",
-                )
-            return wrap(current().add(broadcast(fill, dims)))
-
-        return filled
+        return lambda value: filled(value, dims, dtype)
 
     @property
     def dims(self) -> tuple[Any, ...]:
@@ -107,7 +99,7 @@ class Register(Traced):
     def __getitem__(self, key: object) -> Register:
         raise WaveError(
             "a register cannot be indexed or unpacked: its dimensions are names, not positions",
-            "Values broadcast by name. To pick positions, use wave.where with wave.index.",
+            "Values broadcast by name. To pick positions, read a memory with at=, or use wave.where.",
         )
 
     def __repr__(self) -> str:
@@ -119,6 +111,16 @@ class Register(Traced):
 
 def wrap(op: Op) -> Register:
     return Register(Operand(op))
+
+
+def filled(value: object, dims: Sequence[Dim], dtype: DType) -> Register:
+    fill = filler(as_operand(value), dtype)
+    if not set(fill.dims) <= set(dims):
+        raise WaveError(
+            f"a value over [{', '.join(fill.dims)}] cannot fill a register over [{', '.join(dims)}]",
+            "Fill it with a number.",
+        )
+    return wrap(current().add(broadcast(fill, dims)))
 
 
 def _check_device(name: str) -> None:

@@ -12,13 +12,15 @@ from ..errors import Location, WaveError, is_ours
 from ..ir.core import Buffer, Type
 from ..ir.launch import Source
 from ..ops.leaves import Parameter
+from .accesses import write
 from .loops import SeveralResults
-from .memory import Memory, write
+from .memory import Memory, memory_of
 from .promotion import Operand
 from .register import Register, wrap
 from .session import Session
 from .signature import Signature
 from .size_guard import guarded_sizes
+from .size_rules import Rule
 from .values import as_value
 
 # What Python and sympy say when a symbolic size is used as if it were a number.
@@ -32,12 +34,15 @@ _SIZE_AS_NUMBER = (
 
 @dataclass(frozen=True)
 class Returned:
-    """The fresh tensors of a call, and whether they come back bare or as a tuple."""
+    """What a run of the kernel's function tells its caller."""
 
     buffers: tuple[Buffer, ...]
+    """The fresh tensors of a call."""
     as_tuple: bool
     written: frozenset[str]
     """The arguments that the kernel wrote to, by the names that it used."""
+    constants: tuple[Buffer, ...]
+    rules: tuple[Rule, ...]
 
     def pack(self, tensors: list[Any]) -> Any:
         if self.as_tuple:
@@ -49,7 +54,8 @@ def run(
     session: Session, signature: Signature, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
 ) -> Returned:
     with session.active(), guarded_sizes():
-        arguments: dict[str, Any] = {name: Memory(name, buffer) for name, buffer in buffers.items()}
+        arguments: dict[str, Any] = dict.fromkeys(signature.memories)
+        arguments |= {name: memory_of(name, buffer) for name, buffer in buffers.items()}
         for name, scalar in signature.scalars.items():
             parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
             arguments[name] = Register(Operand(parameter, scalar.weak))
@@ -65,17 +71,16 @@ def run(
         as_tuple = isinstance(returned, tuple | list | SeveralResults)
         values = returned if as_tuple else [] if returned is None else [returned]
         try:
-            return Returned(
-                tuple(_write_result(i, value) for i, value in enumerate(values)), as_tuple, written
-            )
+            results = tuple(_write_result(i, value) for i, value in enumerate(values))
         except WaveError as error:
             raise error.at(signature.location, f"kernel `{signature.name}` cannot return this: ") from None
+        return Returned(results, as_tuple, written, tuple(session.constants), tuple(session.rules))
 
 
 def _write_result(position: int, value: object) -> Buffer:
     op = as_value(value)
     buffer = Buffer(f"result {position}", op.dims, op.dtype)
-    write(wrap(op), Memory(buffer.name, buffer))
+    write(wrap(op), memory_of(buffer.name, buffer))
     return buffer
 
 

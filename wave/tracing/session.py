@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
 
 from ..errors import WaveError, user_location
-from ..ir.core import Op, union
+from ..ir.core import Buffer, Op, union
+from ..ir.dtypes import Number
 from ..ir.layout import Dim
+from ..ops.elementwise import POINTWISE
+from .size_rules import Rule, Sizes
 
 LoopBody = Callable[[Sequence[Op]], Sequence[Op]]
 
@@ -22,16 +28,29 @@ class Scope:
     """The kernel's body, or one run of a loop's."""
 
     dim: Dim | None = None
-    bound_dims: tuple[Dim, ...] = ()
+    bounds: Sequence[Op] = ()
     values: set[Op] = field(default_factory=set)
 
 
+class Inputs(NamedTuple):
+    """What a session knows of a call, beside the tensors' contents."""
+
+    sizes: Sizes
+    scalars: Mapping[str, Number]
+    leading: tuple[Dim, ...]
+    """The dimensions that `...` stands for."""
+    subs: Mapping[str, int]
+
+
 class Session(ABC):
-    def __init__(self, sizes: Mapping[Dim, int], subs: Mapping[str, int]) -> None:
-        self.sizes = sizes
-        self.subs = subs
+    def __init__(self, inputs: Inputs) -> None:
+        self.sizes = inputs.sizes.copy()
+        _, self.scalars, self.leading, self.subs = inputs
+        self.rules: list[Rule] = []
+        self.constants: dict[Buffer, torch.Tensor] = {}
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
+        self._recorded: dict[Op, None] = {}
 
     @abstractmethod
     def execute(self, op: Op) -> None: ...
@@ -52,18 +71,37 @@ class Session(ABC):
             self.check_visible(operand)
         for dim in op.dims:
             self.check_sized(dim)
+        if any(operand in self._recorded for operand in op.operands):
+            if not isinstance(op, POINTWISE):
+                self.check_not_recording()
+            self._recorded[op] = None
+            return op
         self.execute(op)
         self.scopes[-1].values.add(op)
         return op
+
+    def require(self, rule: Rule) -> None:
+        rule.apply(self.sizes, self.scalars)
+        self.rules.append(rule)
+
+    def check_not_recording(self) -> None:
+        if self._recorded:
+            raise WaveError(
+                "the function that combines a scan's values may only work element by element",
+                "Reduce, loop, gather and write before or after the scan.",
+            )
 
     def check_sized(self, dim: Dim) -> None:
         if dim not in self.sizes:
             raise WaveError(
                 f"dimension {dim} has no size: no tensor argument has it",
-                f"Use one of the arguments' dimensions ({', '.join(self.sizes) or 'there are none'}).",
+                f"Use one of the arguments' dimensions ({', '.join(self.sizes) or 'there are none'}), "
+                "or make it with wave.dim.",
             )
 
     def check_visible(self, value: Op) -> None:
+        if value in self._recorded:
+            return
         for scope in reversed(self.scopes):
             if value in scope.values:
                 return
@@ -80,11 +118,25 @@ class Session(ABC):
 
     def bound_dims(self, dims: Sequence[Dim] | None = None) -> tuple[Dim, ...]:
         """The dimensions of the per-row bounds on the open loops: over `dims`, or on all of them."""
-        return union(*(scope.bound_dims for scope in self.scopes if dims is None or scope.dim in dims))
+        scopes = (scope for scope in self.scopes if dims is None or scope.dim in dims)
+        return union(*(bound.dims for scope in scopes for bound in scope.bounds))
+
+    def loop_over(self, dim: Dim) -> Scope | None:
+        return next((scope for scope in self.scopes if scope.dim == dim), None)
+
+    @contextmanager
+    def recording(self, arguments: Sequence[Op]) -> Iterator[dict[Op, None]]:
+        """Ops that depend on `arguments` are collected after them, not executed."""
+        self.check_not_recording()
+        self._recorded = dict.fromkeys(arguments)
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = {}
 
     @contextmanager
     def inside(self, dim: Dim, bounds: Sequence[Op], iter_args: Sequence[Op]) -> Iterator[None]:
-        self.scopes.append(Scope(dim, union(*(bound.dims for bound in bounds)), set(iter_args)))
+        self.scopes.append(Scope(dim, bounds, set(iter_args)))
         try:
             yield
         finally:

@@ -37,12 +37,14 @@ class Signature:
         self.location = Location(code.co_filename, code.co_firstlineno)
         self.python = inspect.signature(function)
         self.memories: dict[str, MemoryType] = {}
+        self.optional: set[str] = set()
         self.scalars: dict[str, ScalarType] = {}
         self.constexprs: list[str] = []
         for name, parameter in self.python.parameters.items():
             annotation = self._evaluated(parameter, namespace)
             if isinstance(annotation, MemoryType):
                 self.memories[name] = annotation
+                self.optional |= {name} if parameter.default is None else set()
             elif isinstance(annotation, DType):
                 self.scalars[name] = ScalarType(as_dtype(annotation))
             elif annotation is constexpr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -10,6 +10,9 @@ import sympy
 from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType
 from ..ir.layout import Dim
+from .session import current
+
+LEADING = "..."
 
 
 def symbols(names: str) -> tuple[Any, ...]:
@@ -32,9 +35,22 @@ def as_dim(value: object) -> Dim:
 
 
 def as_dims(values: object) -> tuple[Dim, ...]:
-    """From one symbol, or a sequence of distinct ones."""
+    """From one symbol, or a sequence of distinct ones. `...` is the current kernel's leading dimensions."""
+    dims = spelled_dims(values)
+    return _distinct(with_leading(dims, current().leading)) if LEADING in dims else dims
+
+
+def spelled_dims(values: object) -> tuple[Dim, ...]:
+    """With `...` left as it is."""
     group: Iterable[object] = values if isinstance(values, tuple | list) else (values,)
-    dims = tuple(as_dim(value) for value in group)
+    return _distinct(tuple(LEADING if value is Ellipsis else as_dim(value) for value in group))
+
+
+def with_leading(dims: Sequence[Dim], leading: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple(name for dim in dims for name in (leading if dim == LEADING else (dim,)))
+
+
+def _distinct(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
     for dim in dims:
         if dims.count(dim) > 1:
             raise WaveError(

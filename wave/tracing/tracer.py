@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from ..errors import user_location
 from ..ir.core import NO_VALUE, Argument, Block, Op, Program
 from ..ir.layout import Dim
 from ..ops.loop import POSITION, Reduction, get_result
-from .session import LoopBody, Session
+from .session import Inputs, LoopBody, Session
 
 
 class Tracer(Session):
-    def __init__(self, sizes: Mapping[Dim, int], subs: Mapping[str, int]) -> None:
-        super().__init__(sizes, subs)
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
         self._blocks: list[list[Op]] = [[]]
 
     def execute(self, op: Op) -> None:

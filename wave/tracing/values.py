@@ -15,7 +15,7 @@ from ..ir.core import Op
 from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
 from ..ops import leaves
 from ..ops.elementwise import FUNCTIONS, cast, elementwise
-from .promotion import Operand, category, result_dtype, settled
+from .promotion import Operand, category, check_computable, result_dtype, settled
 from .session import current
 
 _SYMPY_FUNCTIONS = {
@@ -94,6 +94,7 @@ def filler(operand: Operand, dtype: DType) -> Op:
 
 def apply(function: str, *operands: Operand) -> Operand:
     """An elementwise function, with PyTorch's promotion."""
+    check_computable(*(operand.op.dtype for operand in operands))
     domain = FUNCTIONS[function].domain
     weak = all(operand.weak for operand in operands)
     dtype = result_dtype(operands)

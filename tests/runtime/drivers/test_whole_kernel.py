@@ -30,7 +30,7 @@ def launch_compiled(compiled, *arguments):
     geometry = geometry_of(Layouts(compiled._signature, call), compiled._returned, target)
     executable = StreamExecutable(compiled.mlir, target, torch.device("cuda", 0))
     results = {buffer.name: torch.empty_like(arguments[0]) for buffer in compiled._returned.buffers}
-    GpuLaunch(executable, compiled._lowered.interface, geometry, target).run(
+    GpuLaunch(executable, compiled._launches[-1].interface, geometry, target).run(
         call.tensors | results, call.scalars
     )
 
@@ -40,7 +40,7 @@ def launch_on_views(machine):
     x, out = frames[0][:, 1:], frames[1][:, 3:]
     x = x[:, : out.shape[1]]
     compiled = centre.with_options(target=TARGETS[machine.family]).compile(x, out, 0.5, -3)
-    target, interface = compiled._target, compiled._lowered.interface
+    target, interface = compiled._target, compiled._launches[-1].interface
     simulated = SimulatedExecutable(compiled.mlir, target, interface.threads)
 
     def as_a_gpu_would(launch):

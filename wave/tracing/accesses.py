@@ -1,0 +1,129 @@
+"""Reading and writing memory: plainly, at computed positions, and atomically."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from ..errors import WaveError
+from ..ir.core import NO_VALUE, Buffer, Op, Type, union, without
+from ..ir.dtypes import NAMES, STORAGE_ONLY, i1, i64
+from ..ops import leaves, memory
+from ..ops.elementwise import broadcast, elementwise
+from ..ops.indexed import Gather, Indexing, Scatter, plain_indexing
+from .memory import Memory
+from .register import Register, wrap
+from .session import current
+from .symbols import as_dim
+from .values import as_condition, as_operand, converted, filler
+
+
+def read(
+    m: Memory, at: Any = None, mask: Any = None, fill: Any = 0, elements_per_thread: Any = None
+) -> Register:
+    """The current tile of `m`, or with `at={D: positions}` its elements at those positions along `D`.
+
+    What is out of range or masked reads as `fill`. `elements_per_thread` is a hint.
+    """
+    session, buffer = current(), _buffer_of(m, "wave.read(memory)")
+    indexing, positions = _indexing(m, at)
+    conditions = [] if mask is None else [as_condition(mask, "a mask")]
+    if indexing == plain_indexing(buffer.dims):
+        value = session.add(memory.read(buffer))
+    else:
+        in_range = _all(_range_checks(indexing, positions))
+        type = Type(indexing.reach(positions), buffer.dtype)
+        value = session.add(Gather(type, (in_range, *positions), buffer, indexing))
+        conditions += [in_range] if positions else []
+    if not conditions:
+        return wrap(value)
+    otherwise = filler(as_operand(fill), buffer.dtype)
+    chosen = session.add(elementwise("where", _all(conditions), value, otherwise))
+    return wrap(session.add(broadcast(chosen, union(value.dims, chosen.dims))))
+
+
+def write(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
+    """Writes `x`, cast and broadcast to fit. What is out of range or masked is dropped."""
+    _write("write", x, m, at, mask)
+
+
+def atomic_add(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
+    """Adds `x` to what `m` holds. It takes `write`'s arguments, and repeated positions all count."""
+    _write("atomic_add", x, m, at, mask, "add")
+
+
+def atomic_max(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
+    """Leaves in `m` the greatest of what it holds and the values of `x` sent there. NaN wins."""
+    _write("atomic_max", x, m, at, mask, "maximum")
+
+
+def atomic_min(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
+    """Leaves in `m` the least of what it holds and the values of `x` sent there. NaN wins."""
+    _write("atomic_min", x, m, at, mask, "minimum")
+
+
+def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None = None) -> None:
+    session, buffer = current(), _buffer_of(m, f"wave.{call}(value, memory)")
+    if buffer.contents is not None:
+        raise WaveError("a constant cannot be written", "Pass the tensor as a Memory argument.")
+    if atomic and buffer.dtype in (i1, *STORAGE_ONLY):
+        raise WaveError(f"{call} is not defined on {NAMES[buffer.dtype]}", "Use a memory of i32 or f32.")
+    indexing, positions = _indexing(m, at)
+    value = converted(as_operand(x).op, buffer.dtype)
+    condition = as_condition(True if mask is None else mask, "a mask")
+    reach = indexing.reach(positions)
+    for role, op in () if atomic else (("value", value), ("mask", condition)):
+        for dim in without(op.dims, reach + session.bound_dims()):
+            raise WaveError(
+                f"the {role} has dimension {dim}, which `{buffer.name}` [{', '.join(reach)}] lacks",
+                f"Reduce over {dim} first, or write to a memory that has it.",
+            )
+    if atomic or indexing != plain_indexing(buffer.dims):
+        condition = _all([condition, *_range_checks(indexing, positions)])
+        session.add(Scatter(NO_VALUE, (value, condition, *positions), buffer, indexing, atomic))
+    else:
+        session.add(memory.write(value, condition, buffer))
+    session.written_arguments.add(m._name)
+
+
+def _indexing(m: Memory, at: object) -> tuple[Indexing, list[Op]]:
+    if not isinstance(at, Mapping | None):
+        raise WaveError(f"at= must be a dict, not a {type(at).__name__}", "Write at={N: positions}.")
+    given = {as_dim(dim): as_operand(positions).op for dim, positions in (at or {}).items()}
+    for dim, positions in given.items():
+        if dim not in m._view.dims:
+            raise WaveError(
+                f"at= names {dim}, which `{m._name}` [{', '.join(m._view.dims)}] lacks",
+                "Its keys are the memory's own dimensions.",
+            )
+        if positions.dtype.is_floating_point or positions.dtype == i1:
+            raise WaveError(
+                f"the positions along {dim} must be integers, not {NAMES[positions.dtype]}",
+                "Divide with //, and cast registers with .to(wave.i64).",
+            )
+    return m._view._replace(at=tuple(given)), [converted(op, i64) for op in given.values()]
+
+
+def _range_checks(indexing: Indexing, positions: Sequence[Op]) -> list[Op]:
+    add, checks = current().add, []
+    for dim, position in zip(indexing.at, positions):
+        above = add(elementwise("ge", position, add(leaves.constant(0, i64))))
+        checks.append(_all([above, add(elementwise("lt", position, add(leaves.size(dim))))]))
+    return checks
+
+
+def _all(conditions: Sequence[Op]) -> Op:
+    add = current().add
+    if not conditions:
+        return add(leaves.constant(True, i1))
+    return reduce(lambda a, b: add(elementwise("and", a, b)), conditions)
+
+
+def _buffer_of(m: object, usage: str) -> Buffer:
+    if not isinstance(m, Memory):
+        raise WaveError(
+            f"expected a Memory argument of the kernel, got a {type(m).__name__}",
+            f"Write {usage}, where memory is a parameter annotated Memory[...].",
+        )
+    return m._locate()

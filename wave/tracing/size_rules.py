@@ -1,0 +1,146 @@
+"""What a trace asks of sizes. The rules run again for each new set of them, without tracing again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..errors import Location, WaveError
+from ..ir.core import Op
+from ..ir.dtypes import Number
+from ..ir.launch import Source
+from ..ir.layout import Dim
+from ..ops.elementwise import FUNCTIONS, Cast, Elementwise
+from ..ops.leaves import Constant, Parameter
+
+
+class Sizes(dict[Dim, int]):
+    """Each dimension's size, and what gave it."""
+
+    def __init__(self) -> None:
+        self.givers: dict[Dim, str] = {}
+
+    def give(self, dim: Dim, size: int, giver: str, location: Location | None = None) -> None:
+        if self.setdefault(dim, size) != size:
+            raise WaveError(
+                f"dimension {dim} has size {self[dim]} in {self.givers[dim]} but {size} in {giver}",
+                f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
+                location,
+            )
+        self.givers.setdefault(dim, giver)
+
+    def copy(self) -> Sizes:
+        other = Sizes()
+        other.update(self)
+        other.givers.update(self.givers)
+        return other
+
+
+class Definition(NamedTuple):
+    """`size` is computed from constants and parameters alone."""
+
+    dim: Dim
+    size: Op
+    giver: str
+    location: Location
+
+    @property
+    def sources(self) -> list[Source]:
+        return [value.source for value in _expression(self.size) if isinstance(value, Parameter)]
+
+    def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
+        size = int(_evaluate(self.size, sizes, scalars))
+        if size < 0:
+            raise WaveError(
+                f"dimension {self.dim} would have size {size}",
+                "Pass sizes for which it is not negative.",
+                self.location,
+            )
+        sizes.give(self.dim, size, self.giver, self.location)
+
+
+class Factoring(NamedTuple):
+    whole: Dim
+    parts: tuple[Dim, ...]
+    location: Location
+
+    def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
+        product = math.prod(sizes[part] for part in self.parts)
+        if product != sizes[self.whole]:
+            raise WaveError(
+                f"{self.whole} has size {sizes[self.whole]}, but its factors {' x '.join(self.parts)} "
+                f"make {' x '.join(str(sizes[part]) for part in self.parts)} = {product}",
+                "Pass sizes that divide evenly.",
+                self.location,
+            )
+
+
+class Selection(NamedTuple):
+    """`count` elements, or one if that is None, are picked along `dim`."""
+
+    dim: Dim
+    count: Dim | None
+    location: Location
+
+    def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
+        count = 1 if self.count is None else sizes[self.count]
+        if count > sizes[self.dim]:
+            raise WaveError(
+                f"cannot pick {count} of the {sizes[self.dim]} elements along {self.dim}",
+                "Ask for no more than there are.",
+                self.location,
+            )
+
+
+Rule = Definition | Factoring | Selection
+
+
+def all_sizes(rules: Sequence[Rule], given: Sizes, scalars: Mapping[str, Number]) -> Sizes:
+    sizes = given.copy()
+    for rule in rules:
+        rule.apply(sizes, scalars)
+    return sizes
+
+
+def is_computable(op: Op) -> bool:
+    """Whether the host can tell its value before the kernel runs."""
+    return not op.dims and all(
+        isinstance(value, Constant | Parameter | Cast | Elementwise) for value in _expression(op)
+    )
+
+
+def sizing_scalars(rules: Sequence[Rule]) -> tuple[str, ...]:
+    """The scalar arguments that some size depends on."""
+    sources = (source for rule in rules if isinstance(rule, Definition) for source in rule.sources)
+    return tuple(sorted({source.name for source in sources if source.kind == "scalar"}))
+
+
+def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collection[Dim]) -> set[Dim]:
+    """`varying`, and the dimensions beyond the `given` whose sizes follow those or a scalar argument."""
+    dims = set(varying)
+    for rule in (rule for rule in rules if isinstance(rule, Definition) and rule.dim not in given):
+        if any(source.kind == "scalar" or source.name in dims for source in rule.sources):
+            dims.add(rule.dim)
+    return dims
+
+
+def _expression(op: Op) -> Iterator[Op]:
+    seen, pending = {op}, [op]
+    while pending:
+        yield (value := pending.pop())
+        pending += (operand for operand in value.operands if operand not in seen)
+        seen.update(value.operands)
+
+
+def _evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:
+    if isinstance(op, Constant):
+        return torch.tensor(op.value, dtype=op.dtype, device="cpu")
+    if isinstance(op, Parameter):
+        values = sizes if op.source.kind == "size" else scalars
+        return torch.tensor(values[op.source.name], dtype=op.dtype, device="cpu")
+    operands = [_evaluate(operand, sizes, scalars) for operand in op.operands]
+    result = FUNCTIONS[op.function].reference(*operands) if isinstance(op, Elementwise) else operands[0]
+    return result.to(op.dtype)
