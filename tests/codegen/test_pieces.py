@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from wave_dsl.codegen import cpu, gpu
-from wave_dsl.errors import Location, WaveError
+from wave_dsl.errors import WaveError
 from wave_dsl.expansion.addresses import piece_type
 from wave_dsl.ir.core import NO_VALUE, Block, Buffer, Program, Type
 from wave_dsl.ir.dtypes import NAMES, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
@@ -27,7 +27,6 @@ from wave_dsl.targets.names import find_target
 DTYPES = [i8, u8, i16, i32, u32, i64, f16, bf16, f32, f64]
 FUNCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}
 COUNT, BINS = 512, 7
-LINE = Location("mine.py", 12)
 
 
 class Pieces:
@@ -48,8 +47,8 @@ class Pieces:
         self.true = self.number(True, i1)
 
     def add(self, op):
-        self.ops.append(op.replace(location=LINE))
-        return self.ops[-1]
+        self.ops.append(op)
+        return op
 
     def number(self, value, dtype=i64):
         return self.add(constant(value, dtype))
@@ -122,14 +121,31 @@ def test_every_atomic_counts_every_live_element(target, width):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("function", "dtype"), [("maximum", i64), ("add", f64)])
-def test_vulkan_refuses_what_needs_64_bit_atomics(function, dtype):
-    pieces = Pieces("vulkan", 1)
-    buffer = pieces.buffer(torch.zeros(COUNT, dtype=dtype))
-    pieces.scatter(function, pieces.number(1, dtype), buffer, 0, pieces.first, pieces.true)
-    with pytest.raises(WaveError, match=f"no 64-bit atomics.* {function} of {NAMES[dtype]}") as raised:
-        pieces.emit()
-    assert raised.value.location == LINE
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "sim:gfx942", "sim:sm_80"])
+def test_strides_may_be_negative_zero_or_a_vector(target):
+    width = 4
+    pieces, x = Pieces(target, width), torch.randn(3 * COUNT)
+    order, keep = torch.randperm(COUNT), torch.rand(COUNT) < 0.8
+    first, step = torch.arange(COUNT) // width * width, torch.arange(COUNT) % width
+    # What is masked may point anywhere.
+    scattered = pieces.load(pieces.buffer((order - first - COUNT).where(keep, -(2**40))))
+    live, source, cases = pieces.load(pieces.buffer(keep)), pieces.buffer(x), []
+    offset = pieces.add(elementwise("add", pieces.first, pieces.number(COUNT)))
+    for stride, places in [
+        (pieces.number(-1), COUNT + first - step),
+        (pieces.number(0), COUNT + first),
+        (scattered, order),
+    ]:
+        value = pieces.add(LoadPiece(piece_type(f32, width), (offset, stride, live), source))
+        loaded, stored = torch.zeros(COUNT), torch.zeros(3 * COUNT)
+        for tensor, address in (loaded, (pieces.first, pieces.number(1))), (stored, (offset, stride)):
+            operands = *address, live, value, pieces.true
+            pieces.add(StorePiece(NO_VALUE, operands, pieces.buffer(tensor)))
+        cases.append((loaded, stored, places))
+    pieces.run()
+    for loaded, stored, places in cases:
+        assert torch.equal(loaded, x[places].where(keep, 0))
+        assert torch.equal(stored, torch.zeros_like(x).index_put((places[keep],), x[places[keep]]))
 
 
 def test_vulkan_atomics_are_valid_spirv(tmp_path):

@@ -220,6 +220,30 @@ def test_a_binding_beyond_the_devices_range_is_refused(executable, monkeypatch):
         check(executable, torch.float32)
 
 
+def test_a_constant_beyond_the_devices_range_is_refused(target, monkeypatch):
+    monkeypatch.setattr(runtime, "vulkan_device", lambda: modest(most_binding_bytes=1023))
+    (n,) = wave.symbols("N")
+
+    @wave.kernel(target="vulkan")
+    def total(x: wave.Memory[()]):
+        return wave.sum(wave.read(wave.constant(torch.ones(300), (n,))), wave.read(x), dim=n)
+
+    with pytest.raises(WaveError, match="`constant 0` spans 1,200 bytes"):
+        total(torch.tensor(0.0))
+
+
+@pytest.mark.parametrize(("atomic", "dtype"), [(wave.atomic_max, wave.i64), (wave.atomic_add, wave.f64)])
+def test_what_needs_64_bit_atomics_is_refused_at_its_line(target, atomic, dtype):
+    (n,) = wave.symbols("N")
+
+    @wave.kernel(target="vulkan")
+    def update(x: wave.Memory[n], out: wave.Memory[n]):
+        atomic(wave.read(x), out)
+
+    with pytest.raises(WaveError, match=r"(?s)no 64-bit atomics.*atomic\(wave.read\(x\), out\)"):
+        update(*torch.zeros(2, 5, dtype=dtype))
+
+
 def test_a_modest_device_runs_what_it_can_and_names_what_it_cannot(target, monkeypatch):
     real = dataclasses.replace(
         vulkan_device(), arithmetic=MODEST.arithmetic, storage=MODEST.storage, most_bindings=3

@@ -88,3 +88,26 @@ def launch_at_the_limits(machine):
 def test_the_driver_takes_sixteen_buffers_and_gets_no_misaligned_one(stand_in):
     (pointers,) = stand_in.run(launch_at_the_limits)
     assert len(set(pointers)) == 16
+
+
+def launch_twice_with_constants(machine):
+    tables = torch.randn(5), torch.zeros(5)
+
+    @wave.kernel(target=TARGETS[machine.family])
+    def affine(x: Memory[N]):
+        gain, shift = (wave.read(wave.constant(table, (N,))) for table in tables)
+        return wave.read(x) * gain + shift
+
+    seen = []
+    machine.pointers = 4
+    machine.kernel = lambda launch: seen.append([ctypes.string_at(at, 20) for at in launch.pointers[2:]])
+    compiled = affine.compile(torch.ones(5))
+    executable = StreamExecutable(compiled.mlir, compiled._target, torch.device("cuda", 0))
+    for _ in range(2):
+        executable.run([Binding("", torch.zeros(20, dtype=torch.int8), i == 1) for i in range(2)], 1, [])
+    return seen, [table.numpy().tobytes() for table in tables], machine.log.count(("allocate",))
+
+
+def test_constants_are_copied_to_the_gpu_once_and_bound_last(stand_in):
+    seen, contents, allocations = stand_in.run(launch_twice_with_constants)
+    assert (seen, allocations) == ([contents] * 2, 1)

@@ -1,0 +1,63 @@
+"""8-bit floats: stored, chosen and cast, to the bit as PyTorch does it."""
+
+import math
+
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory, bf16, f8e4m3, f8e5m2, f16, f32, f64, i1, i32, u8
+
+M, N = wave.symbols("M N")
+FORMATS = f8e4m3, f8e5m2
+
+
+def bits(tensors):
+    return [x.view(u8) if x.dtype in FORMATS else x for x in tensors]
+
+
+def test_every_value_widens(assert_same):
+    @wave.kernel
+    def widen(x: Memory[N, f8e4m3], codes: Memory[N, u8]):
+        a, b = wave.read(x), wave.bitcast(wave.read(codes), f8e5m2)
+        wider = [y.to(dtype) for y in (a, b) for dtype in (f16, bf16, f32, f64, i1)]
+        return *wider, wave.bitcast(a, u8)
+
+    codes = torch.arange(256 + 7).to(u8)
+    wider = [codes.view(format).to(dtype) for format in FORMATS for dtype in (f16, bf16, f32, f64, i1)]
+    assert_same(widen(codes.clone().view(f8e4m3), codes), [*wider, codes])
+
+
+def test_ties_subnormals_overflow_and_nan_round_as_in_torch(assert_same):
+    @wave.kernel
+    def narrow(x: Memory[N, f32], whole: Memory[N, i32], other: Memory[N, f8e5m2], out: Memory[N, f8e4m3]):
+        wave.write(wave.read(other), out)
+        return [wave.read(source).to(format) for source in (x, whole) for format in FORMATS]
+
+    # Every sign, exponent and tie, and the floats next to each.
+    x = ((torch.arange(1 << 13) << 19)[:, None] + torch.tensor([-1, 0, 1])).to(i32).view(f32).flatten()
+    whole = torch.arange(len(x), dtype=i32) * 5 - 61_440
+    other, out = whole.to(u8).view(f8e5m2), torch.empty(len(x), dtype=f8e4m3)
+    want = [source.to(format) for source in (x, whole) for format in FORMATS]
+    assert_same(bits([*narrow(x, whole, other, out), out]), bits([*want, other.to(f8e4m3)]))
+
+
+def test_choosing_among_views_scalars_and_fills(assert_same):
+    @wave.kernel
+    def choose(x: Memory[M, N], y: Memory[N, M], keep: Memory[M, N], a: f8e4m3, b: f8e5m2):
+        mask = wave.read(keep)
+        return (
+            wave.where(mask, wave.read(x), a),
+            wave.where(mask, b, wave.read(y)),
+            wave.read(x, mask=mask, fill=-0.3),
+            wave.where(mask, wave.Register[M, N, f8e5m2](-math.inf), wave.read(y)),
+        )
+
+    x, y = torch.randn(21, 80).to(f8e4m3)[:, 3:], torch.randn(77, 21).to(f8e5m2)
+    keep = torch.rand(21, 77) < 0.5
+    want = [
+        x.float().where(keep, 1.7).to(f8e4m3),
+        y.T.float().where(~keep, -300).to(f8e5m2),
+        x.float().where(keep, -0.3).to(f8e4m3),
+        y.T.float().where(~keep, -math.inf).to(f8e5m2),
+    ]
+    assert_same(bits(choose(x, y, keep, 1.7, -300)), bits(want))
