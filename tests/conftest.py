@@ -43,7 +43,7 @@ def lowerings(monkeypatch):
 
     def verified(trace, *rest):
         lowered = lower(trace, *rest)
-        for name, stage in lowered.stages.items():
+        for name, stage in (pair for launch in lowered for pair in launch.stages.items()):
             if isinstance(stage, Program):
                 try:
                     verify(stage)
@@ -60,7 +60,7 @@ def lowerings(monkeypatch):
 @pytest.fixture
 def stages():
     """A function from a kernel and its arguments to its program after each pass. IREE is not run."""
-    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._launches[-1].stages
+    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._launches[0].stages
 
 
 @pytest.fixture

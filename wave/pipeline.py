@@ -22,7 +22,9 @@ from .ops.leaves import Parameter
 from .schedule.constraints import Requests
 from .schedule.cpu.choose import make_cpu_plan
 from .schedule.cpu.cost import work_terms
+from .schedule.cpu.plan import CpuPlan
 from .schedule.gpu.choose import make_gpu_plan
+from .schedule.gpu.plan import GpuPlan
 from .schedule.plan import Plan
 from .targets.cpu import CpuTarget
 from .targets.gpu import GpuTarget
@@ -31,8 +33,13 @@ from .transforms.barriers import place_barriers
 from .transforms.bounds import lower_bounds
 from .transforms.canonicalize import canonicalize, remove_dead_code
 from .transforms.implicit_loops import add_implicit_loops
+from .transforms.launches import cut_into_launches
 from .transforms.narrow import narrow_positions
+from .transforms.reciprocals import multiply_by_reciprocals
+from .transforms.reshapes import lower_reshapes
 from .transforms.sink import sink_loads
+from .transforms.slopes import extract_slopes
+from .transforms.specialize import specialize
 from .transforms.steps import fix_steps
 from .transforms.workgroup_loop import loop_over_workgroups
 
@@ -63,25 +70,50 @@ def _no_garbage_collection() -> Iterator[None]:
 
 @_no_garbage_collection()
 def lower(
-    trace: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool], target: Target
-) -> Lowered:
+    trace: Program,
+    shapes: Shapes,
+    requests: Requests,
+    staging: Mapping[Buffer, bool],
+    target: Target,
+    reciprocal_division: bool,
+) -> list[Lowered]:
+    """One for each launch, in order."""
     stages: Stages = {"trace": trace}
     program = stages["canonicalize"] = canonicalize(trace)
+    if reciprocal_division:
+        program = stages["reciprocals"] = multiply_by_reciprocals(program)
+    program = stages["reshapes"] = lower_reshapes(program)
+    program = stages["specialize"] = specialize(program, shapes)
+    program = stages["slopes"] = remove_dead_code(extract_slopes(program))
 
-    if isinstance(target, CpuTarget):
-        cpu_plan = stages["schedule"] = make_cpu_plan(program, shapes, requests, staging, target)
-        program = _to_plain_tiles(stages, program, cpu_plan)
-        work = work_terms(program, cpu_plan)
-        program = stages["pack"] = remove_dead_code(pack_operands(program, cpu_plan))
-        program = stages["stage"] = stage_values(protect_slots(program, cpu_plan), cpu_plan)
-        program, memories = tile(program, cpu_plan)
+    def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:
+        if isinstance(target, CpuTarget):
+            return make_cpu_plan(program, shapes, requests, staging, target)
+        assert isinstance(target, GpuTarget)
+        return make_gpu_plan(program, shapes, requests, staging, target)
+
+    launches, shapes = cut_into_launches(program, shapes, requests, planner)
+    lowered = []
+    for program, requests, partials in launches:
+        plan = planner(program, shapes, requests)
+        stages |= {"launches": program, "schedule": plan}
+        interface, mlir = _lower_launch(stages, _to_plain_tiles(stages, program, plan), plan)
+        lowered.append(Lowered(stages, interface, mlir, shapes, partials))
+        stages = {}
+    return lowered
+
+
+def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interface, str]:
+    if isinstance(plan, CpuPlan):
+        work = work_terms(program, plan)
+        program = stages["pack"] = remove_dead_code(pack_operands(program, plan))
+        program = stages["stage"] = stage_values(protect_slots(program, plan), plan)
+        program, memories = tile(program, plan)
         stages["tile"] = program
-        program, interface = _to_pieces(stages, program, cpu_plan, memories, work)
-        return Lowered(stages, interface, cpu.emit_module(program, interface, target))
+        program, interface = _to_pieces(stages, program, plan, memories, work)
+        return interface, cpu.emit_module(program, interface, plan.target)
 
-    assert isinstance(target, GpuTarget)
-    plan = stages["schedule"] = make_gpu_plan(program, shapes, requests, staging, target)
-    program = _to_plain_tiles(stages, program, plan)
+    assert isinstance(plan, GpuPlan)
     program = stages["accumulate"] = remove_dead_code(accumulate_in_place(program, plan))
     program = stages["stage"] = protect_slots(stage_for_threads(program, plan), plan)
     program, memories = tile(program, plan)
@@ -91,7 +123,7 @@ def lower(
         program = stages["workgroup_loop"] = loop_over_workgroups(program)
     program = stages["barriers"] = place_barriers(remove_dead_code(program))
     program, interface = _to_pieces(stages, program, plan, memories)
-    return Lowered(stages, interface, gpu.emit_module(program, interface, target))
+    return interface, gpu.emit_module(program, interface, plan.target)
 
 
 def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:

@@ -7,12 +7,13 @@ from functools import cache
 from typing import NamedTuple
 
 from ..ir.builder import Builder
-from ..ir.core import Op, Type
+from ..ir.core import NO_VALUE, Buffer, Op, Type
 from ..ir.dtypes import DType, i1, i32, i64
 from ..ir.layout import Digit, Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, cast, elementwise
 from ..ops.integers import Int, as_int, as_op, greatest, least
-from ..ops.leaves import Index, constant
+from ..ops.leaves import Index, constant, constant_value
+from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.threads import ThreadId
 
 Coordinates = Mapping[Dim, int]
@@ -30,7 +31,7 @@ def piece_type(dtype: DType, width: int) -> Type:
 class Address(NamedTuple):
     offset: Op
     stride: Op
-    """From one element to the next."""
+    """From one element to the next, or a vector: from the offset to each."""
     mask: Op
     """Which elements are inside their limit: a vector, or true."""
     guard: Op
@@ -100,6 +101,40 @@ class Addresses:
             fixed = fixed + layout.position(dim, {Owner.COPY: at[dim]}) * stride
         return Address(as_op(builder, offset + moving + fixed), as_op(builder, element_stride), mask, guard)
 
+    def narrowed(self, address: Address, allowed: Op) -> Address:
+        """Less the elements for which a scalar or a vector is false."""
+        add = self.builder.add
+        allowed = allowed.operands[0] if isinstance(allowed, Broadcast) else allowed
+        if not allowed.dims:
+            return address._replace(guard=add(elementwise("and", address.guard, allowed)))
+        return address._replace(mask=self._both(address.mask, allowed))
+
+    def displaced(self, address: Address, by: Op) -> Address:
+        add = self.builder.add
+        by = by.operands[0] if isinstance(by, Broadcast) else by
+        if not by.dims:
+            return address._replace(offset=add(elementwise("add", address.offset, by)))
+        steps = add(elementwise("mul", add(Index(by.type, ())), add(Broadcast(by.type, (address.stride,)))))
+        return address._replace(stride=add(elementwise("add", steps, by)))
+
+    def load(self, buffer: Buffer, type: Type, address: Address) -> Op:
+        add, is_reversed = self.builder.add, _is_reversed(address, type)
+        offset, stride, mask, guard = self._forwards(address, type) if is_reversed else address
+        if constant_value(guard) is not True:
+            if not type.dims or (constant_value(stride) == 1 and not mask.dims):
+                # A piece as long as this one lies at the buffer's start, and reading that takes no branch.
+                offset = add(elementwise("where", guard, offset, as_op(self.builder, 0)))
+            else:
+                mask = self._both(mask, add(Broadcast(type.as_dtype(i1), (guard,))))
+        value = add(LoadPiece(type, (offset, stride, mask), buffer))
+        return self._reversed(value) if is_reversed else value
+
+    def store(self, buffer: Buffer, value: Op, address: Address, atomic: str | None) -> None:
+        if _is_reversed(address, value.type):
+            address, value = self._forwards(address, value.type), self._reversed(value)
+        if constant_value(address.guard) is not False:
+            self.builder.add(StorePiece(NO_VALUE, (*address[:3], value, address.guard), buffer, atomic))
+
     def is_first_replica(self, layout: Layout) -> Op:
         """Threads that differ only in digits that the layout leaves unclaimed hold the same elements."""
         if layout.threads == self.threads:
@@ -110,9 +145,24 @@ class Addresses:
             elementwise("eq", as_op(self.builder, self.thread), as_op(self.builder, claimed))
         )
 
+    def _both(self, mask: Op, vector: Op) -> Op:
+        return self.builder.add(elementwise("and", mask, vector)) if mask.dims else vector
+
+    def _forwards(self, address: Address, type: Type) -> Address:
+        offset = as_int(self.builder, address.offset) - (type.layout.width - 1)
+        mask = self._reversed(address.mask) if address.mask.dims else address.mask
+        return Address(as_op(self.builder, offset), as_op(self.builder, 1), mask, address.guard)
+
+    def _reversed(self, x: Op) -> Op:
+        return self.builder.add(Shuffle(x.type, (x, x), tuple(reversed(range(x.type.layout.width)))))
+
     def _thread_position(self, layout: Layout, dim: Dim) -> Int:
         """Cached because every piece asks. It is computed outside all loops, so any block may use it."""
         digits = layout.along(dim)
         if digits not in self._thread_positions:
             self._thread_positions[digits] = layout.thread_position(dim, self.thread)
         return self._thread_positions[digits]
+
+
+def _is_reversed(address: Address, type: Type) -> bool:
+    return bool(type.dims) and constant_value(address.stride) == -1

@@ -17,7 +17,7 @@ from ..ops.elementwise import Broadcast, Elementwise
 from ..ops.integers import Int, as_op, least
 from ..ops.leaves import constant
 from ..ops.mma import Mma
-from ..ops.reduce import Contraction, Reduce, identity
+from ..ops.reduce import Contraction, Reduce, combining_function, identity
 from ..ops.registers import Below
 from ..schedule.plan import TileShape
 from .sweep import Axis, Span, Spans, View, counted_loop, sweep
@@ -35,7 +35,7 @@ class InnerLoops:
     ) -> None:
         self.wave, self.builder, self.op, self.shape, self.evaluate = wave, wave.builder, op, shape, evaluate
         self.outer = {**outer, **wave.held_spans(shape, op.contracted)}
-        self.function = op.function if isinstance(op, Reduce) else "add"
+        self.function = combining_function(op)
         self.use = wave.plan.matrix_use(op)
         self.across = tuple(dim for dim in op.contracted if shape.unit.extent(dim) > 1)
         # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.

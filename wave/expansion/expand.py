@@ -12,16 +12,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ..ir.builder import Builder
-from ..ir.core import NO_VALUE, Block, Op, Program
+from ..ir.core import Block, Op, Program
 from ..ir.layout import Dim, Layout, Owner, Piece
-from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, elementwise
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, elementwise, uniform_value
 from ..ops.integers import Int, as_int
-from ..ops.leaves import Index, constant_value
+from ..ops.leaves import Index
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
 from ..ops.mma import Mma
-from ..ops.pieces import LoadPiece, Shuffle, StorePiece
+from ..ops.pieces import Shuffle
 from ..ops.reduce import Reduce
-from ..ops.registers import Below, Load, Relayout, Store
+from ..ops.registers import Below, Load, Relayout, Store, Swap
 from ..ops.threads import Exchange
 from .addresses import ELEMENTS, Address, Addresses, Coordinates, piece_type
 from .matrix import matrix_pieces
@@ -105,8 +105,9 @@ class Expansion:
             case Reduce():
                 return self._reduce(op, at)
             case Load():
-                offset, stride, mask, _ = self._address(layout, op.operands, at, clamp=True)
-                return add(LoadPiece(type, (offset, stride, mask), op.buffer))
+                return self.addresses.load(op.buffer, type, self._address(op, layout, op.operands, at))
+            case Swap():
+                return self._swap(op, at)
             case Below():
                 return self.addresses.below(layout, op.dims[0], at, self._int(*op.operands))
             case Index(dims=(dim,)):
@@ -141,23 +142,37 @@ class Expansion:
         return total
 
     def _store(self, op: Store) -> None:
-        (value, condition, *address), width = op.operands, op.layout.width
-        is_first = self.addresses.is_first_replica(op.layout)
-        for piece in op.layout.pieces():
-            at = dict(zip(op.layout.dims, piece))
-            offset, stride, mask, guard = self._address(op.layout, address, at, clamp=False)
-            guard = self.builder.add(elementwise("and", guard, is_first))
-            allowed = self._at(condition, at)
-            if not allowed.dims:
-                guard = self.builder.add(elementwise("and", guard, allowed))
-            else:
-                mask = self.builder.add(elementwise("and", mask, allowed)) if mask.dims else allowed
-            if constant_value(guard) is not False:
-                operands = offset, stride, mask, self._widened(value, at, width), guard
-                self.builder.add(StorePiece(NO_VALUE, operands, op.buffer))
+        (value, *address), layout = op.operands, op.layout
+        is_first = self.addresses.is_first_replica(layout)
+        for piece in layout.pieces():
+            at = dict(zip(layout.dims, piece))
+            place = self.addresses.narrowed(self._address(op, layout, address, at), is_first)
+            self.addresses.store(op.buffer, self._widened(value, at, layout.width), place, op.atomic)
 
-    def _address(self, layout: Layout, operands: Sequence[Op], at: Coordinates, clamp: bool) -> Address:
-        return self.addresses.of(layout, [self._int(operand) for operand in operands], at, clamp)
+    def _address(self, op: Op, layout: Layout, operands: Sequence[Op], at: Coordinates) -> Address:
+        mask, displacement, *numbers = operands
+        # A mask or a displacement is that of the row itself, and says nothing of the last one.
+        plain = uniform_value(mask) is True and uniform_value(displacement) == 0
+        clamp = plain and isinstance(op, Load)
+        address = self.addresses.of(layout, [self._int(number) for number in numbers], at, clamp)
+        if plain:
+            return address
+        address = self.addresses.narrowed(address, self._at(mask, at))
+        return self.addresses.displaced(address, self._at(displacement, at))
+
+    def _swap(self, op: Swap, at: Coordinates) -> Op:
+        (source,), add, left = op.operands, self.builder.add, op.distance
+        piece = self._at(source, at)
+        for owner, radix, stride in reversed(op.type.layout.along(op.dim)):
+            if left >= radix:
+                left //= radix
+            elif owner == Owner.ELEMENT:
+                return add(Shuffle(piece.type, (piece, piece), tuple(i ^ left for i in range(radix))))
+            elif owner == Owner.LANE:
+                return add(Exchange(piece.type, (piece,), stride * left))
+            elif owner == Owner.COPY:
+                return self._at(source, {**at, op.dim: at[op.dim] ^ left})
+        raise AssertionError("waves cannot swap their values")
 
     def _transpose(self, op: Relayout) -> None:
         """Square by square: swap the off-diagonal halves, then the quarters within them, and so on."""

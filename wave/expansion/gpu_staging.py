@@ -12,6 +12,7 @@ from ..ops.elementwise import Elementwise, cast
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
+from ..schedule.footprint import touched
 from ..schedule.gpu.plan import GpuPlan
 from ..schedule.workload import sites
 from .storage import staged_bytes
@@ -46,13 +47,13 @@ class _Stage(Rewriter):
         if (changes or isinstance(op, Contraction)) and not plan.is_resident(new):
             return self.builder.add(Stage(new.type, (new,)))
         if isinstance(op, Read) and not changes and op not in self.factors and self._is_transposed(op):
-            stage = Stage(new.type, (new,), along=plan.shapes.unit_dim(op.buffer))
+            stage = Stage(new.type, (new,), along=touched(op, plan.shapes).unit_dim)
             return self._if_it_fits(stage, op, plan.staging.get(op.buffer))
         return new
 
     def _is_transposed(self, read: Read) -> bool:
         """Whether lanes would stride through it, though the tile is deep along its contiguous dimension."""
-        plan, unit_dim = self.plan, self.plan.shapes.unit_dim(read.buffer)
+        plan, unit_dim = self.plan, touched(read, self.plan.shapes).unit_dim
         lead = plan.vector_dims[:1]
         crosses = unit_dim is not None and unit_dim not in lead and set(lead) <= set(read.dims)
         return crosses and not plan.roles and plan.waves.get(unit_dim or "", 1) >= 8

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir.core import Buffer, Op
+from ..ir.core import Buffer, Op, tree
 from ..ir.layout import Dim
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
+from ..ops.indexed import Gather, Take
 from ..ops.integers import as_op
 from ..ops.leaves import Index
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
-from ..schedule.plan import Pointwise, Touched
+from ..schedule.footprint import Touched, touched
+from ..schedule.plan import Pointwise
 from .contraction import InnerLoops
-from .storage import Storage
+from .indexing import Located, locate
+from .storage import Extras, Storage
 from .sweep import Span, Spans, View, sweep
-from .trees import instructions, tree
+from .trees import instructions
 from .wave import Wave
 
 _HIDES_A_PREFETCH = 8  # instructions per element
@@ -30,6 +33,7 @@ class Nest:
         space: Sequence[Dim],
         target: Storage | None = None,
         panel: int | None = None,
+        scanned: Dim | None = None,
     ) -> None:
         """It computes `values` over `space`, to be stored in `target` or kept in registers."""
         self.wave, self.builder, self.plan = wave, wave.builder, wave.plan
@@ -37,10 +41,9 @@ class Nest:
         self.extents = self.plan.extents(wave.steps)
         used = tree(values, self._is_kept)
         self.inlined = [value for value in used if not self._is_kept(value)]
-        reads = [value.buffer for value in self.inlined if isinstance(value, Read)]
-        self.memories = [Touched(buffer, self.plan.shapes.unit_dim(buffer)) for buffer in reads]
+        self.memories = [touched(x, self.plan.shapes) for x in self.inlined if isinstance(x, Read)]
         if target is not None:
-            self.memories.insert(0, Touched(target.buffer, target.unit_dim))
+            self.memories.insert(0, Touched(target.buffer, target.dims, target.unit_dim))
         self.cores = [value for value in self.inlined if isinstance(value, Contraction)]
         if self.cores:
             # A product has the most to lose, so its register tile is the nest's.
@@ -53,19 +56,19 @@ class Nest:
                 wave.registers[value].type.layout.threads > 1 for value in used if value in wave.registers
             )
             self.shape = self.plan.pointwise_shape(
-                Pointwise(space, self.memories, is_stage, anchored, panel), self.extents
+                Pointwise(space, self.memories, is_stage, anchored, panel, scanned), self.extents
             )
         self.prefetched = self._claim_prefetches()
 
-    def store(self, target: Storage, allowed: Op | None = None) -> None:
-        """The first value goes to `target`. A second is its mask, which the scalar `allowed` joins."""
+    def store(self, target: Located, allowed: Op | None = None, atomic: str | None = None) -> None:
+        """The first value goes to `target`. Then come a mask, which `allowed` joins, and positions."""
 
         def body(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
             view = View(spans, self.shape.unit)
-            value, *mask = self._evaluate(self.values, view)
-            if allowed is not None:
-                mask = [self.builder.add(elementwise("and", *mask, allowed))]
-            self.wave.memories.store(target, value, view, *mask)
+            value, *others = self._evaluate(self.values, view)
+            mask = allowed and self.builder.add(elementwise("and", others[0], allowed))
+            extras = Extras(mask, target.displacement(self.builder, others[1:]))
+            self.wave.memories.store(target.storage, value, view, extras, atomic)
             return ()
 
         axes = self.wave.axes(self.shape, self.space, shrinks=True, innermost=self._contiguous_dim())
@@ -85,9 +88,9 @@ class Nest:
     def _contiguous_dim(self) -> Dim | None:
         """Without a product to serve, the loops walk a tensor as it lies in memory."""
         covering = (
-            dim
-            for buffer, dim in self.memories
-            if not buffer.is_scratch and set(self.space) <= set(buffer.dims)
+            unit_dim
+            for buffer, dims, unit_dim in self.memories
+            if not buffer.is_scratch and set(self.space) <= set(dims)
         )
         return None if self.cores else next(covering, None)
 
@@ -111,7 +114,7 @@ class Nest:
     def _evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         """The register tiles of `roots`."""
         done: dict[Op, Op] = {}
-        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction))
+        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction | Gather | Take))
         # Inner loops need every register, so nothing else is computed before them.
         for value in sorted(values, key=lambda v: not isinstance(v, Contraction)):
             self.builder.location = value.location or self.builder.location
@@ -133,8 +136,10 @@ class Nest:
             case Stage():
                 wave.memories.store(wave.deferred[op], operands[0], view)
                 return operands[0]
+            case Gather() | Take():
+                return self._gather(op, view)
             case Read():
-                return wave.memories.load(wave.memories.tensor(op.buffer, wave.tiles), view)
+                return wave.memories.load(wave.memories.tensor(op.buffer).moved(wave.tiles), view)
             case Index(dims=(dim,)):
                 first = add(
                     cast(as_op(self.builder, wave.tiles[dim].origin + view.spans[dim].offset), op.dtype)
@@ -148,6 +153,16 @@ class Nest:
                 return add(op.replace(type=view.type(op.dims, op.dtype), operands=tuple(operands)))
         raise AssertionError(f"{type(op).__name__} has no place in a loop nest")
 
+    def _gather(self, op: Gather | Take, view: View) -> Op:
+        """The mask and the positions are computed as the load wants them, which saves transposing them."""
+        memories, located = self.wave.memories, locate(self.wave, op)
+        operands = [op.operands[isinstance(op, Take)], *located.positions]
+        contracts = any(value in self.cores for value in tree(operands, self._is_kept))
+        source = view if contracts else memories.view_in_memory(located.storage, view)
+        mask, *positions = self._evaluate(operands, source)
+        extras = Extras(mask, located.displacement(self.builder, positions))
+        return memories.regrouped(memories.load_tile(located.storage, source, extras), view)
+
     def _laid_out(self, value: Op, view: View) -> Op:
         """Where other threads hold what this nest needs, it changes hands through scratch."""
         if value.type == view.type(value.dims, value.dtype):
@@ -159,7 +174,7 @@ class Nest:
         return memories.load(storage, view)
 
     def _prefetch(self, buffer: Buffer, spans: Spans) -> None:
-        storage, row = self.wave.memories.tensor(buffer, self.wave.tiles), self.plan.grid[-1]
+        storage, row = self.wave.memories.tensor(buffer).moved(self.wave.tiles), self.plan.grid[-1]
         if storage.unit_dim is not None and spans[storage.unit_dim].limit == spans[storage.unit_dim].size:
             for ahead in range(row.wave, 2 * row.wave):
                 offset = storage.offset(spans) + ahead * storage.strides[row.dim]

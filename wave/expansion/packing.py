@@ -18,6 +18,7 @@ from ..ops.mma import Mma
 from ..ops.reduce import Contraction
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
+from ..schedule.footprint import touched
 from ..schedule.workload import sites
 from .trees import inlined, instructions, is_kept, is_strided
 
@@ -58,7 +59,7 @@ class _Pack(Rewriter):
             reordered = vector_dim in op.dims and uses >= _USES_THAT_REPAY_A_COPY
             wanted = computed or reordered or any(is_strided(plan, value, vector_dim) for value in values)
         elif isinstance(operand, Read):
-            across = plan.shapes.unit_dim(operand.buffer) not in op.contracted
+            across = touched(operand, plan.shapes).unit_dim not in op.contracted
             wanted = across and uses >= _USES_THAT_REPAY_A_TRANSPOSE
         else:
             wanted = True  # or it would be computed one scalar at a time

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..ir.core import Op, Program
+from ..ir.core import Op, Program, tree
 from ..ir.rewrite import Rewriter
 from ..ops.loop import Reduction, add_loop
 from ..ops.memory import Stage
 from ..schedule.plan import Plan
-from .trees import is_kept, tree
+from .trees import is_kept
 
 
 def scratch_slots(plan: Plan, loop: Reduction) -> list[int]:

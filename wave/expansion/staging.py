@@ -17,8 +17,10 @@ from ..ops.loop import GetResult, Reduction
 from ..ops.memory import Read, Stage, Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
+from ..ops.scan import Scan
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
+from ..schedule.footprint import touched
 from .slots import scratch_slots
 from .trees import is_strided
 
@@ -86,7 +88,7 @@ class _Placement:
                     self._root(op.init_args[slot], block)
             elif isinstance(op, Write):
                 vector_dim = self.plan.vector_dim(op.space)
-                contiguous = vector_dim in (None, self.plan.shapes.unit_dim(op.buffer))
+                contiguous = vector_dim in (None, touched(op, self.plan.shapes).unit_dim)
                 use = self._use(op.space, vector_dim, block, Contraction if contiguous else None)
                 for operand in op.operands:
                     self.uses[operand].add(use)
@@ -161,7 +163,7 @@ class _Placement:
 
     def _root(self, value: Op, block: Block, stage: Stage | None = None) -> None:
         vector_dim = (stage and stage.along) or self.plan.vector_dim(value.dims)
-        shaped = stage is not None and (stage.along or stage.panel)
+        shaped = isinstance(value, Scan) or (stage is not None and (stage.along or stage.panel))
         self.uses[value].add(self._use(value.dims, vector_dim, block, None if shaped else Contraction))
 
     def _use(

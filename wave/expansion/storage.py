@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type, without
@@ -25,6 +26,7 @@ _VECTORS_OF_PADDING = 8  # in a row whose length comes with the call: the most t
 @dataclass(frozen=True)
 class Storage:
     buffer: Buffer
+    dims: tuple[Dim, ...]
     base: Int
     """The offset of the first element of the current tile."""
     strides: Mapping[Dim, Int]
@@ -33,6 +35,11 @@ class Storage:
     """Along each of these, scratch has room for a multiple of this many positions."""
     panel_strides: Mapping[Dim, Int] = field(default_factory=dict)
     """For a dimension packed in strips: the stride by which a strip's first position counts."""
+
+    def moved(self, tiles: Mapping[Dim, Tile], sign: int = 1) -> Storage:
+        """From the whole's first element to the current tile's, or back."""
+        steps = (tiles[dim].origin * stride * sign for dim, stride in self.strides.items())
+        return replace(self, base=sum(steps, self.base))
 
     def offset(self, spans: Spans) -> Int:
         strides = {**self.strides, **self.panel_strides}
@@ -46,6 +53,16 @@ class Storage:
             room % span.size == 0 or (isinstance(span.offset, int) and span.offset + span.size <= room)
         )
         return span.size if fits else span.limit
+
+
+class Extras(NamedTuple):
+    """Register tiles that bear on a load or store: which elements take part, and how far each is moved."""
+
+    mask: Op | None = None
+    displacement: Op | None = None
+
+
+_NO_EXTRAS = Extras()
 
 
 def scratch_shape(
@@ -98,7 +115,8 @@ class Memories:
         static = self.plan.shapes.static_size(dim)
         return self._value(size(dim)) if static is None else static
 
-    def tensor(self, buffer: Buffer, tiles: Mapping[Dim, Tile]) -> Storage:
+    def tensor(self, buffer: Buffer) -> Storage:
+        """The whole of it."""
         shapes = self.plan.shapes
         # Rounding a stride down to what it is a multiple of changes nothing, but makes that known.
         multiple = ALIGNMENT // buffer.dtype.itemsize if buffer in shapes.alignment.rows else 1
@@ -109,8 +127,7 @@ class Memories:
             for axis, (dim, stride) in enumerate(zip(buffer.dims, shapes.strides[buffer]))
         }
         first = self._value(parameter("offset", buffer.name)) if buffer in shapes.alignment.shifted else 0
-        base = sum((tiles[dim].origin * stride for dim, stride in strides.items()), first)
-        return Storage(buffer, base, strides, shapes.unit_dim(buffer))
+        return Storage(buffer, buffer.dims, first, strides, shapes.unit_dim(buffer))
 
     def allocate(
         self, type: Type, steps: Mapping[Dim, int], along: Dim | None, panel: int | None = None
@@ -136,34 +153,56 @@ class Memories:
         return storage
 
     def load(self, storage: Storage, view: View) -> Op:
-        wanted = view.type(storage.buffer.dims, storage.buffer.dtype)
-        layout = self._memory_layout(storage, wanted.layout)
-        address = self._address(storage, view.spans, layout)
-        value = self.builder.add(Load(Type.laid_out(layout, wanted.dtype), address, storage.buffer))
-        return value if layout == wanted.layout else self.builder.add(Relayout(wanted, (value,)))
+        source = self.view_in_memory(storage, view)
+        return self.regrouped(self.load_tile(storage, source), view)
 
-    def store(self, storage: Storage, value: Op, view: View, mask: Op | None = None) -> None:
-        present = (*storage.buffer.dims, *value.dims, *(mask.dims if mask else ()))
-        given = view.type([dim for dim in view.spans if dim in present], value.dtype).layout
-        layout = self._memory_layout(storage, given)
+    def load_tile(self, storage: Storage, view: View, extras: Extras = _NO_EXTRAS) -> Op:
+        type = view.type(storage.dims, storage.buffer.dtype)
+        operands = self._address(storage, view.spans, type.layout, extras)
+        return self.builder.add(Load(type, operands, storage.buffer))
+
+    def store(
+        self, storage: Storage, value: Op, view: View, extras: Extras = _NO_EXTRAS, atomic: str | None = None
+    ) -> None:
+        mask, displacement = extras
+        present = (*storage.dims, *value.dims, *(mask.dims if mask else ()))
+        dims = [dim for dim in view.spans if dim in present]
+        scattered = displacement is not None and displacement.type.layout.width > 1
+        target = view if scattered else self.view_in_memory(storage, view)
 
         def regrouped(x: Op) -> Op:
-            if layout == given or not {given.vector_dim, layout.vector_dim} & set(x.dims):
+            if target is view or not {view.unit.vector_dim, target.unit.vector_dim} & set(x.dims):
                 return x
-            whole = self.builder.add(Broadcast(Type.laid_out(given, x.dtype), (x,)))
-            return self.builder.add(Relayout(Type.laid_out(layout, x.dtype), (whole,)))
+            return self.regrouped(self.builder.add(Broadcast(view.type(dims, x.dtype), (x,))), target)
 
-        self.store_tile(storage, regrouped(value), layout, view.spans, mask and regrouped(mask))
+        layout = target.type(dims, value.dtype).layout
+        extras = Extras(mask and regrouped(mask), displacement)
+        self.store_tile(storage, regrouped(value), layout, view.spans, extras, atomic)
 
     def store_tile(
-        self, storage: Storage, value: Op, layout: Layout, spans: Spans, mask: Op | None = None
+        self,
+        storage: Storage,
+        value: Op,
+        layout: Layout,
+        spans: Spans,
+        extras: Extras = _NO_EXTRAS,
+        atomic: str | None = None,
     ) -> None:
-        operands = (
-            value,
-            mask or self.builder.add(constant(True, i1)),
-            *self._address(storage, spans, layout),
-        )
-        self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout))
+        operands = value, *self._address(storage, spans, layout, extras)
+        self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout, atomic))
+
+    def view_in_memory(self, storage: Storage, view: View) -> View:
+        """Within one thread, whole vectors along the memory's unit stride and a transpose beat a gather."""
+        unit_dim, vector_dim, width = storage.unit_dim, view.unit.vector_dim, view.unit.width
+        if unit_dim is None or unit_dim == vector_dim or vector_dim not in storage.dims:
+            return view
+        if self.plan.threads > 1 or view.spans[unit_dim].size % width:
+            return view
+        return View(view.spans, Layout.of({unit_dim: [Digit(Owner.ELEMENT, width)]}))
+
+    def regrouped(self, value: Op, view: View) -> Op:
+        wanted = view.type(value.dims, value.dtype)
+        return value if value.type == wanted else self.builder.add(Relayout(wanted, (value,)))
 
     def prefetch(self, storage: Storage, offset: Int, elements: int) -> None:
         for first in range(0, elements, CACHE_LINE // storage.buffer.dtype.itemsize):
@@ -192,20 +231,18 @@ class Memories:
         room = {
             dim: length if isinstance(length, int) else scratch.padding for dim, length in lengths.items()
         }
-        return Storage(buffer, base, strides, along, room)
+        return Storage(buffer, type.dims, base, strides, along, room)
 
-    def _memory_layout(self, storage: Storage, wanted: Layout) -> Layout:
-        """Within one thread, whole vectors along the memory's unit stride and a transpose beat a gather."""
-        unit_dim, width = storage.unit_dim, wanted.width
-        if unit_dim is None or width == 1 or self.plan.threads > 1 or wanted.extent(unit_dim) % width:
-            return wanted
-        unit = Layout.of({unit_dim: [Digit(Owner.ELEMENT, width)]})
-        return unit.tiled({dim: wanted.extent(dim) for dim in wanted.dims})
-
-    def _address(self, storage: Storage, spans: Spans, layout: Layout) -> tuple[Op, ...]:
+    def _address(self, storage: Storage, spans: Spans, layout: Layout, extras: Extras) -> tuple[Op, ...]:
+        builder = self.builder
         strides = [storage.strides.get(dim, 0) for dim in layout.dims]
         limits = [storage.limit(dim, spans[dim]) for dim in layout.dims]
-        return tuple(as_op(self.builder, value) for value in (storage.offset(spans), *strides, *limits))
+        numbers = (as_op(builder, value) for value in (storage.offset(spans), *strides, *limits))
+        return (
+            extras.mask or builder.add(constant(True, i1)),
+            extras.displacement or as_op(builder, 0),
+            *numbers,
+        )
 
     def _value(self, op: Op) -> Int:
         return as_int(self.builder, self.builder.add(op))

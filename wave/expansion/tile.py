@@ -14,13 +14,17 @@ from ..ir.dtypes import i64
 from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim
 from ..ops.elementwise import elementwise
+from ..ops.indexed import Gather, Scatter, atomic_of, indexing_of
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write
+from ..ops.scan import Scan
 from ..ops.threads import Barrier
 from ..schedule.plan import Plan
+from .indexing import Located, locate
 from .nest import Nest
+from .scan import ScanNest
 from .slots import scratch_slots
 from .storage import Memories, Storage
 from .sweep import Tile, counted_loop
@@ -39,7 +43,9 @@ class _Tiler:
         memories = Memories(self.builder, plan)
         sizes = {dim: memories.size(dim) for dim in plan.shapes.sizes}
         tiles = {dim: Tile(0, size, size if isinstance(size, int) else 1) for dim, size in sizes.items()}
-        self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(program.buffers()))
+        indexed = {op.buffer for op in program.body.walk() if isinstance(op, Gather | Scatter)}
+        in_order = [buffer for buffer in program.buffers() if buffer not in indexed]
+        self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(in_order))
         self.results: dict[Op, dict[int, Op | Storage]] = {}
 
     def run(self) -> Block:
@@ -112,16 +118,25 @@ class _Tiler:
             self.wave.registers[value] = home
 
     def _store(self, value: Op, storage: Storage, panel: int | None = None) -> None:
-        Nest(self.wave, [value], value.dims, storage, panel).store(storage)
+        if isinstance(value, Scan):
+            ScanNest(self.wave, value, storage).run()
+        else:
+            Nest(self.wave, [value], value.dims, storage, panel).store(Located(storage))
 
     def _write(self, op: Write) -> None:
         """Along a spread dimension that the write lacks, every wave has the value. The first writes it."""
-        storage = self.wave.memories.tensor(op.buffer, self.wave.tiles)
-        origins = sum(self.wave.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
+        wave, atomic = self.wave, atomic_of(op)
+        if isinstance(op, Scatter):
+            target = locate(wave, op)
+        else:
+            target = Located(wave.memories.tensor(op.buffer).moved(wave.tiles))
+        origins = sum(wave.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
         first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
-        Nest(self.wave, op.operands, op.space, storage).store(storage, first)
-        if self.plan.threads > 1 and without(list(self.wave.steps), op.buffer.dims):
-            # The next trip writes these elements again, from other threads if rows or bounds have moved.
+        Nest(wave, [*op.operands[:2], *target.positions], op.space, target.storage).store(
+            target, first, atomic
+        )
+        if self.plan.threads > 1 and not atomic and without(list(wave.steps), indexing_of(op).own):
+            # The next trip may write these elements again, from other threads.
             self.builder.add(Barrier(NO_VALUE, (), orders_global=True))
 
     def _loop(self, loop: Reduction) -> None:

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from ..ir.core import Argument, Op
+from ..ir.core import Argument, Op, tree
 from ..ir.layout import Dim
 from ..ops.elementwise import pointwise_cost
 from ..ops.loop import GetResult
 from ..ops.memory import Read, Stage
+from ..schedule.footprint import touched
 from ..schedule.plan import Plan
 
 
 def is_kept(plan: Plan, value: Op) -> bool:
     """Whether the value already stands in registers or in scratch when it is used."""
     return plan.is_resident(value) or isinstance(value, Argument | GetResult | Stage)
-
-
-def tree(roots: Iterable[Op], is_leaf: Callable[[Op], bool]) -> list[Op]:
-    """The roots and what they depend on, down to the leaves. Operands come before their users."""
-    ordered: dict[Op, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, ready = stack.pop()
-        if value in ordered:
-            continue
-        if ready or is_leaf(value):
-            ordered[value] = None
-        else:
-            stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
-    return list(ordered)
 
 
 def inlined(plan: Plan, root: Op) -> list[Op]:
@@ -46,5 +32,5 @@ def is_strided(plan: Plan, value: Op, vector_dim: Dim | None) -> bool:
     return (
         isinstance(value, Read)
         and vector_dim in value.dims
-        and plan.shapes.unit_dim(value.buffer) != vector_dim
+        and touched(value, plan.shapes).unit_dim != vector_dim
     )

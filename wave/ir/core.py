@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -150,3 +150,18 @@ def union(*groups: Sequence[Dim]) -> tuple[Dim, ...]:
 
 def without(dims: Sequence[Dim], others: Sequence[Dim]) -> tuple[Dim, ...]:
     return tuple(dim for dim in dims if dim not in others)
+
+
+def tree(roots: Iterable[Op], is_leaf: Callable[[Op], bool]) -> list[Op]:
+    """The roots and what they depend on, down to the leaves. Operands come before their users."""
+    ordered: dict[Op, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, ready = stack.pop()
+        if value in ordered:
+            continue
+        if ready or is_leaf(value):
+            ordered[value] = None
+        else:
+            stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
+    return list(ordered)

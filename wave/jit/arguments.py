@@ -51,7 +51,9 @@ def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str,
     layouts = tuple(
         [(t.dtype, t.shape, t.stride(), t.storage_offset() % ALIGNMENT, t.device) for t in tensors.values()]
     )
-    return Call(tensors, scalars, constexprs, keys, (tuple(tensors), layouts, aliases(signature, tensors), keys))
+    return Call(
+        tensors, scalars, constexprs, keys, (tuple(tensors), layouts, aliases(signature, tensors), keys)
+    )
 
 
 class Layouts:

@@ -37,7 +37,8 @@ class Dependencies:
     """What some functions can reach by the names in their code, as it is now.
 
     From each function it follows globals, closure cells, defaults and imports; from each container,
-    the items; from each tensor, its version; and from each other object, the attributes that any of the code found so far names.
+    the items; from each tensor, its version; and from each other object, the attributes that any of
+    the code found so far names.
     """
 
     def __init__(self, *roots: object) -> None:

@@ -83,7 +83,7 @@ class Kernel:
             return self._version(call, Layouts(self._signature, call), self._options.target_name())
 
     def with_options(self, **options: Any) -> Kernel:
-        """A new kernel with other `constraints`, `target`, `dynamic` or `reciprocal_division`, or more `subs`."""
+        """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""
         return Kernel(self._signature, self._options.changed(options), self._original or self)
 
     def __deepcopy__(self, memo: object) -> Kernel:

@@ -19,12 +19,13 @@ class _SizeClass(NamedTuple):
     """What a version for any size of the class is scheduled for, whichever size came first."""
 
 
-# The last class exists so that a row too long for any cache is never kept whole in scratch.
+# From the second last on, a reduction may be worth two launches. In the last, no cache holds a row.
 _CLASSES = (
     _SizeClass(0, 0),
     _SizeClass(1, 1),
     _SizeClass(16, 8),
-    _SizeClass(1 << 20, 2048),
+    _SizeClass(1 << 16, 2048),
+    _SizeClass(1 << 20, 1 << 18),
     _SizeClass(1 << 62, 1 << 24),
 )
 

@@ -101,12 +101,20 @@ class Elementwise(Op):
 
     def simplify(self) -> Op:
         simpler = self._folded()
-        return simpler if simpler.type == self.type else self
+        if simpler.type == self.type:
+            return simpler
+        return Broadcast(self.type, (simpler,)) if simpler in self.operands else self
 
     def _folded(self) -> Op:
         if self.function == "where":
-            condition = constant_value(self.operands[0])
+            condition = uniform_value(self.operands[0])
             return self if condition is None else self.operands[1 if condition else 2]
+        if self.function == "and" and self.dtype == i1:
+            # A true operand leaves the other, and a false one is the result.
+            known = (
+                (i, value) for i, value in enumerate(map(uniform_value, self.operands)) if value is not None
+            )
+            return next((self.operands[1 - i if value else i] for i, value in known), self)
         if self.operands[-1].dtype.is_floating_point:
             return self
         values = [constant_value(operand) for operand in self.operands]
@@ -114,9 +122,7 @@ class Elementwise(Op):
             return self.operands[0]
         if self.function in _INTEGER_FOLDS and None not in values:
             return constant(_INTEGER_FOLDS[self.function](*values), self.dtype)
-        identity = (
-            True if self.function == "and" and self.dtype == i1 else _INTEGER_IDENTITIES.get(self.function)
-        )
+        identity = _INTEGER_IDENTITIES.get(self.function)
         if identity is not None and identity in values:
             return self.operands[1 - values.index(identity)]
         return self
@@ -162,6 +168,11 @@ class Broadcast(Op):
 
 
 POINTWISE = (Elementwise, Cast, Bitcast, Broadcast)
+
+
+def uniform_value(op: Op) -> Number | None:
+    """That of a constant, broadcast or not."""
+    return constant_value(op.operands[0] if isinstance(op, Broadcast) else op)
 
 
 def broadcast_dims(operands: Sequence[Op]) -> tuple[Dim, ...]:

@@ -26,9 +26,6 @@ class Indexing(NamedTuple):
     slopes: tuple[tuple[Dim, Dim], ...] = ()
     """For `(A, D)`, the position along `A` grows by that scalar with each step along `D`."""
 
-    unit_dim: Dim | None = None
-    """The op's dimension along which it touches adjacent elements, once that is known."""
-
     @property
     def dims(self) -> tuple[Dim, ...]:
         return tuple(dim for axis in self.axes for dim in axis)
@@ -102,9 +99,17 @@ class Reshape(Op):
 Indexed = Gather | Scatter | Take
 
 
+def indexing_of(op: Read | Write) -> Indexing:
+    return op.indexing if isinstance(op, Gather | Scatter) else plain_indexing(op.buffer.dims)
+
+
+def atomic_of(op: Op) -> str | None:
+    return op.atomic if isinstance(op, Scatter) else None
+
+
 def own_axes(op: Read | Write) -> dict[Dim, tuple[int, tuple[Dim, ...]]]:
     """For each dimension that is taken at its own position: the buffer's axis, and that one's factors."""
-    indexing = op.indexing if isinstance(op, Gather | Scatter) else plain_indexing(op.buffer.dims)
+    indexing = indexing_of(op)
     return {dim: (i, axis) for i, axis in enumerate(indexing.axes) for dim in axis if dim not in indexing.at}
 
 
@@ -117,4 +122,6 @@ def scatter_reference(
 ) -> torch.Tensor:
     if atomic is None:
         return flat.index_put((offsets,), values)
-    return flat.scatter_reduce(0, offsets, values, {"add": "sum", "maximum": "amax", "minimum": "amin"}[atomic])
+    return flat.scatter_reduce(
+        0, offsets, values, {"add": "sum", "maximum": "amax", "minimum": "amin"}[atomic]
+    )

@@ -44,6 +44,10 @@ REFERENCES: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
 }
 
 
+def combining_function(op: Contraction) -> str:
+    return op.function if isinstance(op, Reduce) else "add"
+
+
 def identity(function: str, dtype: DType) -> Number:
     least, greatest = limits(dtype)
     return {"add": 0, "mul": 1, "maximum": least, "minimum": greatest}[function]

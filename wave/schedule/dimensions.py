@@ -8,6 +8,7 @@ from ..errors import WaveError
 from ..ir.core import union, without
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
+from ..ops.memory import Write
 from .constraints import Requests, tiles_of
 from .workload import Workload
 
@@ -20,13 +21,13 @@ def spread_dims(workload: Workload, shapes: Shapes, requests: Requests) -> list[
 
     def pays(dim: Dim) -> bool:
         # Whatever lacks the dimension is computed again for each of its tiles.
-        repeated = workload.work(lacking=dim) * (shapes.sizes[dim] // _TYPICAL_TILE)
+        repeated = workload.work(lacking=dim) * max(2, shapes.sizes[dim] // _TYPICAL_TILE)
         return repeated <= workload.work() or dim in requests.workgroups or dim in requests.waves
 
     parallel = without(workload.dims, (*workload.serial, *requests.unspread))
-    written = sorted(filter(None, (site.op.writes for site in workload.sites)), key=lambda b: -len(b.dims))
-    order = union(*(buffer.dims for buffer in written), parallel)
-    innermost = shapes.unit_dim(written[0]) if written else None
+    written = sorted(workload.footprints(shapes, Write), key=lambda memory: -len(memory.dims))
+    order = union(*(memory.dims for memory in written), parallel)
+    innermost = written[0].unit_dim if written else None
     chosen = [dim for dim in order if dim in parallel and shapes.sizes[dim] > 1 and pays(dim)]
     return sorted(chosen, key=lambda dim: dim == innermost)
 
@@ -34,10 +35,9 @@ def spread_dims(workload: Workload, shapes: Shapes, requests: Requests) -> list[
 def by_contiguity(workload: Workload, shapes: Shapes) -> list[Dim]:
     """Dimensions by how many of the touched elements are adjacent along them. Writes break ties."""
     weights: Counter[Dim | None] = Counter()
-    for site in workload.sites:
-        buffer = site.op.reads or site.op.writes
-        if buffer is not None:
-            weights[shapes.unit_dim(buffer)] += workload.points(buffer.dims) + site.op.has_effect
+    for memory in workload.footprints(shapes):
+        weights[memory.unit_dim] += workload.points(memory.dims)
+    weights.update(memory.unit_dim for memory in workload.footprints(shapes, Write))
     return sorted(workload.dims, key=lambda dim: -weights[dim])
 
 
@@ -45,7 +45,8 @@ def _check_requests(workload: Workload, requests: Requests) -> None:
     for dim in requests.workgroups.keys() & workload.serial.keys():
         raise WaveError(
             f"{dim} cannot be spread over workgroups: {workload.serial[dim]}",
-            f"Remove this constraint. To set how much of {dim} is handled at once, use a TilingConstraint.",
+            f"Remove this constraint, or send the result through wave.atomic_add. "
+            f"To set how much of {dim} is handled at once, use a TilingConstraint.",
             requests.workgroups[dim].location,
         )
     steps = tiles_of(requests.steps)

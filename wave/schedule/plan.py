@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..ir.core import Buffer, Op, Type
-from ..ir.launch import Spread
+from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim, Layout
 from ..ir.shapes import Shapes
 from ..ops.mma import MatrixUse
 from ..ops.reduce import Contraction
 from ..targets.target import Target
+from .footprint import Touched
 
 _LARGEST_FIXED_CAPACITY = 1024
 
@@ -33,11 +35,6 @@ class TileShape(NamedTuple):
     """Dimensions along which an edge may not use a smaller one."""
 
 
-class Touched(NamedTuple):
-    buffer: Buffer
-    unit_dim: Dim | None
-
-
 class Pointwise(NamedTuple):
     """What a plan needs to know of a loop nest that has no contraction."""
 
@@ -52,6 +49,9 @@ class Pointwise(NamedTuple):
     """Whether it uses a tile that is already in registers."""
 
     panel: int | None
+
+    scanned: Dim | None
+    """The register tile is a power of two along it, and no two waves share it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +114,17 @@ class Plan(ABC):
     def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         """The tensors whose next rows are worth fetching ahead."""
         return []
+
+    @property
+    def workgroups(self) -> int:
+        """The most that a typical call can be divided into."""
+        sizes = self.shapes.sizes
+        return math.prod(ceil_div(sizes[s.dim], s.workgroup or s.granule) for s in self.grid)
+
+    @property
+    @abstractmethod
+    def processors(self) -> int:
+        """Roughly how many workgroups the machine runs at once."""
 
     @abstractmethod
     def is_resident(self, op: Op) -> bool:

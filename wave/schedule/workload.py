@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ..ir.core import Block, Op, Program, union, without
+from ..ir.core import Block, Buffer, Op, Program, union, without
 from ..ir.layout import Dim
+from ..ir.shapes import Shapes
 from ..ops.elementwise import pointwise_cost
+from ..ops.indexed import Take, atomic_of, indexing_of, own_axes
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
+from ..ops.scan import Scan
+from .footprint import Touched, touched
 
 
 class Site(NamedTuple):
@@ -39,7 +43,9 @@ class Site(NamedTuple):
     @property
     def instructions(self) -> int:
         """Per point of its space, if nothing were vectorized."""
-        return 1 if isinstance(self.op, Contraction | Read | Write) else pointwise_cost(self.op)
+        if isinstance(self.op, Scan):
+            return sum(map(pointwise_cost, self.op.combiner.ops))
+        return 1 if isinstance(self.op, Contraction | Read | Write | Take) else pointwise_cost(self.op)
 
 
 class Workload:
@@ -53,6 +59,7 @@ class Workload:
         self.contracted = union(*(op.contracted for op in self.contractions))
         mmas = (op for op in self.contractions if isinstance(op, Mma))
         self.mmas = sorted(mmas, key=lambda op: -self.points(op.space))
+        self.scanned = union([site.op.dim for site in self.sites if isinstance(site.op, Scan)])
         self.serial = self._serial_dims()
         """Dimensions that workgroups cannot share, each with the reason."""
 
@@ -62,6 +69,9 @@ class Workload:
     def work(self, lacking: Dim | None = None) -> int:
         return sum(s.instructions * self.points(s.space) for s in self.sites if lacking not in s.space)
 
+    def footprints(self, shapes: Shapes, kind: Any = Read | Write) -> list[Touched]:
+        return [touched(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]
+
     def held_dims(self) -> tuple[Dim, ...]:
         """Dimensions that some loop carries whole from one tile to the next."""
         carried = union(*(init.dims for loop in self.loops for init in loop.init_args))
@@ -70,21 +80,40 @@ class Workload:
     def _serial_dims(self) -> dict[Dim, str]:
         reasons = dict.fromkeys(self.contracted, "the kernel reduces over it")
         reasons |= dict.fromkeys(self.looped, "the kernel loops over it")
-        touches = Counter(site.op.reads or site.op.writes for site in self.sites)
+        reasons |= dict.fromkeys(self.scanned, "the kernel scans along it")
+        accesses: defaultdict[Buffer, list[Read | Write]] = defaultdict(list)
         for site in self.sites:
-            buffer = site.op.writes
-            if buffer is None:
-                continue
-            # Workgroups along a dimension that a buffer lacks all meet at the same elements.
-            if touches[buffer] > 1:
-                for dim in without(self.dims, buffer.dims):
+            op = site.op
+            if isinstance(op, Take):
+                reasons = dict.fromkeys(op.indexing.at, "the kernel rearranges a value along it") | reasons
+            if isinstance(op, Read | Write):
+                accesses[op.buffer].append(op)
+            if isinstance(op, Write) and not atomic_of(op):
+                reach = indexing_of(op).reach(op.operands)
+                rows_apart = union(*(loop.bound_dims for loop in site.loops if loop.body.dim in reach))
+                for dim in without(site.space, reach + rows_apart):
+                    reasons.setdefault(dim, f"`{op.buffer.name}` lacks it, and every row of it writes there")
+        for buffer, ops in accesses.items():
+            if _must_keep_order(ops):
+                # Workgroups stay apart only along what every access takes at its own position.
+                apart = [
+                    dim
+                    for dim, axis in own_axes(ops[0]).items()
+                    if all(own_axes(op).get(dim) == axis for op in ops)
+                ]
+                for dim in without(self.dims, apart):
+                    cause = "is not divided along it" if dim in buffer.dims else "lacks it"
                     reasons.setdefault(
-                        dim, f"`{buffer.name}` lacks it, and is written and also read or rewritten"
+                        dim, f"`{buffer.name}` {cause}, and is written and also read or rewritten"
                     )
-            rows_apart = union(*(loop.bound_dims for loop in site.loops if loop.body.dim in buffer.dims))
-            for dim in without(site.space, buffer.dims + rows_apart):
-                reasons.setdefault(dim, f"`{buffer.name}` lacks it, and every row of it writes there")
         return reasons
+
+
+def _must_keep_order(accesses: Sequence[Op]) -> bool:
+    """Of one buffer. Atomics of one kind may come in any order."""
+    atomics = {atomic_of(op) for op in accesses}
+    commute = len(atomics) == 1 and None not in atomics
+    return len(accesses) > 1 and any(op.has_effect for op in accesses) and not commute
 
 
 def sites(block: Block, loops: tuple[Reduction, ...] = ()) -> Iterator[Site]:

@@ -149,7 +149,9 @@ class Interpreter(Session):
         while distance < len(values[0]):
             left, right = [x[:-distance] for x in values], [x[distance:] for x in values]
             combined = op.combine(left, right, captured, _pointwise)
-            values = [torch.cat([x[:distance], new.expand_as(x[distance:])]) for x, new in zip(values, combined)]
+            values = [
+                torch.cat([x[:distance], new.expand_as(x[distance:])]) for x, new in zip(values, combined)
+            ]
             distance *= 2
         return Named(values[op.res_idx], dims)
 
@@ -157,9 +159,9 @@ class Interpreter(Session):
         x = self._named(*op.operands)
         old, new = ((op.whole,), op.parts) if op.whole in x.dims else (op.parts, (op.whole,))
         others = without(x.dims, old)
-        ordered = x.over((*others, *old))
-        shape = (*ordered.shape[: len(others)], *(self.sizes[dim] for dim in new))
-        return Named(ordered.reshape(shape)[(..., *self._window(new))], (*others, *new))
+        ordered = x.over((*old, *others))
+        shape = (*(self.sizes[dim] for dim in new), *ordered.shape[len(old) :])
+        return Named(ordered.reshape(shape)[self._window(new)], (*new, *others))
 
     def _gather(self, op: Gather | Take, source: torch.Tensor, live: Op) -> Named:
         if not source.numel():
@@ -215,7 +217,9 @@ class Interpreter(Session):
         values, allowed = self._expanded(value, dims), self._expanded(Named(allowed, dims), dims)
         if isinstance(op, Scatter):
             offsets = self._expanded(Named(self._offsets(op, dims), dims), dims)[allowed]
-            flat = scatter_reference(computable(whole).flatten(), offsets, computable(values)[allowed], op.atomic)
+            flat = scatter_reference(
+                computable(whole).flatten(), offsets, computable(values)[allowed], op.atomic
+            )
             whole.copy_(flat.view(whole.shape))
             return
         target = whole[self._window(buffer.dims)]

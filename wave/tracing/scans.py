@@ -23,7 +23,7 @@ Combine = Callable[[Sequence[Op], Sequence[Op]], list[Op]]
 
 
 def scan(combine: Callable[[Any, Any], Any], values: Any, *, dim: Any) -> Any:
-    """At each position along `dim`, all `values` up to it, combined by the associative `combine(left, right)`.
+    """At each position along `dim`, all `values` up to it, joined by an associative `combine(left, right)`.
 
     `values` is a tuple of registers or a single one. `combine` and the result follow suit.
     """
@@ -70,7 +70,9 @@ def _scan(combine: Combine, values: Sequence[Op], dim: Dim) -> list[Op]:
     combiner = Block(ops, (*left, *right, *captured), tuple(yields))
     dims = union(dims, *(value.dims for value in captured))
     operands = (*(session.add(broadcast(value, dims)) for value in values), *captured)
-    return [session.add(Scan(x.type, operands, dim, combiner, i)) for i, x in enumerate(operands[: len(values)])]
+    return [
+        session.add(Scan(x.type, operands, dim, combiner, i)) for i, x in enumerate(operands[: len(values)])
+    ]
 
 
 def _skipping_padding(combine: Combine) -> Combine:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..errors import Location, WaveError
-from ..ir.core import Op
+from ..ir.core import Op, tree
 from ..ir.dtypes import Number
 from ..ir.launch import Source
 from ..ir.layout import Dim
@@ -79,14 +79,14 @@ class Factoring(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """`count` elements, or one if that is None, are picked along `dim`."""
+    """As many elements as `into` has, or one if that is None, are picked along `dim`."""
 
     dim: Dim
-    count: Dim | None
+    into: Dim | None
     location: Location
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
-        count = 1 if self.count is None else sizes[self.count]
+        count = 1 if self.into is None else sizes[self.into]
         if count > sizes[self.dim]:
             raise WaveError(
                 f"cannot pick {count} of the {sizes[self.dim]} elements along {self.dim}",
@@ -127,12 +127,8 @@ def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collect
     return dims
 
 
-def _expression(op: Op) -> Iterator[Op]:
-    seen, pending = {op}, [op]
-    while pending:
-        yield (value := pending.pop())
-        pending += (operand for operand in value.operands if operand not in seen)
-        seen.update(value.operands)
+def _expression(op: Op) -> list[Op]:
+    return tree([op], lambda _: False)
 
 
 def _evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:

@@ -51,7 +51,7 @@ class _LowerBounds(Rewriter):
         elif isinstance(op, Mma):
             operands = self._masked_factors(op, *operands)
         elif isinstance(op, Write):
-            operands = operands[0], self._write_mask(op, operands[1])
+            operands = operands[0], self._write_mask(op, operands[1]), *operands[2:]
         return super().rewrite(op, operands)
 
     def _loop(self, loop: Reduction, operands: tuple[Op, ...]) -> Op:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..ir.core import Op, Program
+from ..ir.core import Op, Program, tree
 from ..ir.dtypes import i64
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
@@ -10,7 +10,7 @@ from ..ops.elementwise import POINTWISE, broadcast, elementwise
 from ..ops.leaves import Index, constant, size
 from ..ops.loop import Reduction, add_loop, get_result
 from ..ops.memory import Read
-from ..ops.reduce import Contraction, Reduce, identity
+from ..ops.reduce import Contraction, combining_function, identity
 from ..schedule.plan import Plan
 
 # Without a limit, each contraction in a long chain would repeat all that came before it.
@@ -51,23 +51,15 @@ class _ImplicitLoops(Rewriter):
 
     def _inputs(self, operands: tuple[Op, ...], dim: Dim) -> list[Op] | None:
         """The values with `dim` that lead to the operands, in order; None if one cannot be redone."""
-        ordered: dict[Op, None] = {}
-        stack = [(operand, False) for operand in operands]
-        while stack:
-            value, ready = stack.pop()
-            if dim not in value.dims or value in ordered:
-                continue
-            if not isinstance(value, (*POINTWISE, Index, Read)) or self.builder.is_pinned(value):
-                return None
-            if ready:
-                ordered[value] = None
-            else:
-                stack += [(value, True), *((operand, False) for operand in value.operands)]
-        return list(ordered)
+        inputs = [value for value in tree(operands, lambda x: dim not in x.dims) if dim in value.dims]
+        redoable = (
+            isinstance(x, (*POINTWISE, Index, Read)) and not self.builder.is_pinned(x) for x in inputs
+        )
+        return inputs if all(redoable) else None
 
     def _wrap(self, op: Contraction, dim: Dim, inputs: list[Op]) -> Op:
         add = self.builder.add
-        function = op.function if isinstance(op, Reduce) else "add"
+        function = combining_function(op)
 
         def body(_: Op, so_far: Op) -> list[Op]:
             tiles: dict[Op, Op] = {}

@@ -1,17 +1,18 @@
-"""Computes positions in 32 bits where their range allows: twice the elements fit in a vector."""
+"""Uses the ranges of positions: to decide comparisons, and to compute in 32 bits where they allow."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ir.core import Op, Program
-from ..ir.dtypes import i32, i64, limits
+from ..ir.dtypes import i1, i32, i64, limits
 from ..ir.rewrite import Rewriter
 from ..ir.shapes import Shapes
-from ..ops.elementwise import FUNCTIONS, Cast, Elementwise, cast, elementwise
-from ..ops.leaves import Constant, Index, Parameter, index
+from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, broadcast, cast, elementwise
+from ..ops.leaves import Constant, Index, Parameter, constant, index
+from ..ops.reduce import Reduce
 
 Range = tuple[int, int]
 
@@ -19,6 +20,8 @@ Range = tuple[int, int]
 _MONOTONIC: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max, "minimum": min,
 }  # fmt: skip
+
+_ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 
 _ANY: Range = (-(2**63), 2**63 - 1)
 
@@ -28,7 +31,7 @@ def narrow_positions(program: Program, shapes: Shapes) -> Program:
 
 
 class _Narrow(Rewriter):
-    """Gives each i64 value that fits an i32 twin. Comparisons and casts use it; the rest is dead."""
+    """Gives each i64 value that fits an i32 twin. What is dear in 64 bits uses it; the rest is dead."""
 
     def __init__(self, program: Program, shapes: Shapes) -> None:
         super().__init__(program)
@@ -37,6 +40,10 @@ class _Narrow(Rewriter):
         self.twins: dict[Op, Op] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if isinstance(op, Elementwise) and op.function in _ORDERS and operands[0].dtype == i64:
+            outcomes = set(self._at_corners(_ORDERS[op.function], operands))
+            if len(outcomes) == 1:
+                return self.builder.add(broadcast(self.builder.add(constant(outcomes.pop(), i1)), op.dims))
         compares = isinstance(op, Elementwise) and FUNCTIONS[op.function].domain == "compare"
         if (compares or isinstance(op, Cast)) and op.dims and all(x in self.twins for x in operands):
             operands = tuple(self.twins[x] for x in operands)
@@ -46,24 +53,40 @@ class _Narrow(Rewriter):
             least, greatest = limits(i32)
             if least <= low and high <= greatest:
                 self.twins[new] = self.builder.add(self._twin(new))
+        if new in self.twins and _is_dear(new) and all(x in self.twins for x in new.operands):
+            widened = self.builder.add(cast(self.twins[new], i64))
+            self.ranges[widened], self.twins[widened] = self.ranges[new], self.twins[new]
+            return widened
         return new
+
+    def _at_corners(self, function: Callable[[Any, Any], Any], operands: Sequence[Op]) -> list[Any]:
+        left, right = (self.ranges.get(x, _ANY) for x in operands)
+        return [function(a, b) for a in left for b in right]
 
     def _range(self, op: Op) -> Range:
         match op:
             case Constant(value=value):
                 return int(value), int(value)
             case Index():
-                return 0, self.shapes.largest(*op.dims)
+                return 0, max(self.shapes.largest(*op.dims) - 1, 0)
             case Parameter(source=source) if source.kind == "size":
-                return 0, self.shapes.largest(source.name)
+                largest = self.shapes.largest(source.name)
+                return 1 if source.name in self.shapes.dynamic else largest, largest
+            case Broadcast(operands=(source,)):
+                return self.ranges.get(source, _ANY)
+            case Reduce(function="minimum" | "maximum") if all(map(self.shapes.largest, op.contracted)):
+                return self.ranges.get(op.operands[0], _ANY)
             case Cast(operands=(source,)) if not source.dtype.is_floating_point:
                 low, high = limits(source.dtype)
                 return int(low), int(high)
             case Elementwise(function="where"):
                 ends = [end for x in op.operands[1:] for end in self.ranges.get(x, _ANY)]
             case Elementwise(function=function) if function in _MONOTONIC:
-                left, right = (self.ranges.get(x, _ANY) for x in op.operands)
-                ends = [_MONOTONIC[function](a, b) for a in left for b in right]
+                ends = self._at_corners(_MONOTONIC[function], op.operands)
+            case Elementwise(function="floordiv", operands=(_, by)) if self.ranges.get(by, _ANY)[0] > 0:
+                ends = self._at_corners(operator.floordiv, op.operands)
+            case Elementwise(function="mod", operands=(_, by)) if self.ranges.get(by, _ANY)[0] > 0:
+                return 0, self.ranges[by][1] - 1
             case _:
                 return _ANY
         wraps = min(ends) < _ANY[0] or max(ends) > _ANY[1]
@@ -74,4 +97,11 @@ class _Narrow(Rewriter):
             return index(op.dims[0], i32)
         if isinstance(op, Elementwise) and all(x in self.twins or x.dtype != i64 for x in op.operands):
             return elementwise(op.function, *(self.twins.get(x, x) for x in op.operands))
+        if isinstance(op, Reduce | Broadcast) and op.operands[0] in self.twins:
+            return op.replace(type=op.type.as_dtype(i32), operands=(self.twins[op.operands[0]],))
         return cast(op, i32)
+
+
+def _is_dear(op: Op) -> bool:
+    divides = isinstance(op, Elementwise) and op.function in ("floordiv", "mod")
+    return isinstance(op, Reduce) or (divides and bool(op.dims))

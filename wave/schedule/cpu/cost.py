@@ -6,11 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ...ir.core import Buffer, Program, without
+from ...ir.core import Program, without
 from ...ir.launch import ceil_div
 from ...ir.layout import Dim
+from ...ops.memory import Read, Write
 from ...ops.mma import Mma
 from ...ops.reduce import Contraction
+from ..footprint import touched
 from ..workload import Site, Workload, sites
 from .plan import CpuPlan
 from .register_tiles import contraction_tile
@@ -43,11 +45,12 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     # An op that lacks a tiled dimension is repeated for each of its tiles.
     repeats = math.prod(ceil_div(sizes[dim], tiles[dim]) for dim in without(list(tiles), space))
     points = repeats * math.prod(sizes[dim] for dim in space)
-    vector_dim, buffer = plan.vector_dim(space), op.reads or op.writes
+    vector_dim = plan.vector_dim(space)
+    memory = touched(op, plan.shapes) if isinstance(op, Read | Write) else None
     instructions: float = site.instructions
     if isinstance(op, Mma):
         instructions = _per_multiply_add(plan, op, extents)
-    elif is_factor and buffer is not None:
+    elif is_factor and memory is not None:
         instructions = 0  # the product's own loads are counted
     if vector_dim is None:
         return float(points * instructions * _INSTRUCTION)
@@ -55,8 +58,8 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     per_point = instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
     if isinstance(op, Contraction) and vector_dim in op.contracted:
         per_point += _HORIZONTAL_STEP / extent
-    if buffer is not None:
-        per_point += _strided_element(plan, buffer, vector_dim)
+    if memory is not None:
+        per_point += _strided_element(plan, memory.unit_dim, vector_dim)
     return float(points * per_point)
 
 
@@ -71,8 +74,7 @@ def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> flo
     return max(1, loads) + _LOAD_BESIDE_FMA * loads
 
 
-def _strided_element(plan: CpuPlan, buffer: Buffer, vector_dim: Dim) -> float:
-    unit_dim = plan.shapes.unit_dim(buffer)
+def _strided_element(plan: CpuPlan, unit_dim: Dim | None, vector_dim: Dim) -> float:
     if unit_dim == vector_dim:
         return 0
     return _GATHERED_ELEMENT if unit_dim is None or unit_dim in plan.resident else _TRANSPOSED_ELEMENT

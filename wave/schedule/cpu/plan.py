@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ir.core import Buffer, Op, Type
 from ...ir.launch import CACHE_LINE, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
+from ...ops.memory import Stage
 from ...ops.reduce import Contraction, Reduce
+from ...ops.scan import Scan
 from ...targets.cpu import CpuTarget
 from ..plan import Plan, Pointwise, TileShape
 from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
@@ -19,8 +22,13 @@ from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, powe
 class CpuPlan(Plan):
     target: CpuTarget
 
+    @property
+    def processors(self) -> int:
+        """The machine's, not the call's threads, so that results do not depend on those."""
+        return max(2, os.cpu_count() or 1)
+
     def is_resident(self, op: Op) -> bool:
-        return self.resident.issuperset(op.dims)
+        return self.resident.issuperset(op.dims) and not isinstance(op, Stage | Scan)
 
     def blocks(self, op: Contraction) -> bool:
         """With nothing to share between results, one sweep is already the best order."""
@@ -32,11 +40,13 @@ class CpuPlan(Plan):
 
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)
-        crossing = (unit_dim for buffer, unit_dim in nest.memories if vector_dim in buffer.dims)
+        crossing = (memory.unit_dim for memory in nest.memories if vector_dim in memory.dims)
         transposed = next((dim for dim in crossing if dim not in (None, vector_dim)), None)
         sizes = pointwise_tile(self, nest.space, vector_dim, extents, transposed)
         if nest.panel is not None and vector_dim is not None:
             sizes[vector_dim] = nest.panel
+        if nest.scanned is not None and nest.scanned == vector_dim:
+            sizes[nest.scanned] = self.width  # each doubling of the tile is one more round for all of it
         return self._shape(nest.space, vector_dim, sizes)._replace(
             rigid=frozenset(filter(None, [transposed]))
         )

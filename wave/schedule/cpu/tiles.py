@@ -10,7 +10,9 @@ from ...ir.core import union
 from ...ir.launch import Spread, ceil_div, round_up
 from ...ir.layout import Dim
 from ...ir.tile_sizes import LARGEST_TILE
+from ...ops.memory import Stage
 from ...ops.mma import Mma
+from ...ops.reduce import Contraction
 from ..constraints import Requests, tiles_of
 from ..workload import Workload
 from .plan import CpuPlan
@@ -43,7 +45,7 @@ class _Wishes:
 
     def __init__(self, draft: CpuPlan, workload: Workload, spread: Sequence[Dim]) -> None:
         self.draft, self.workload, self.spread = draft, workload, spread
-        self.target = draft.target
+        self.target, self.footprints = draft.target, workload.footprints(draft.shapes)
         self.element_bytes = self.target.vector_bytes // draft.width
         self.panel = panel_vectors(self.target) * draft.width
         self.rows = panel_rows(self.target, panel_vectors(self.target))
@@ -94,11 +96,11 @@ class _Wishes:
         return 22 * _ROW_GRANULE if dim == longest else 1
 
     def _pointwise_wave(self, dim: Dim) -> int:
-        shapes, leading = self.draft.shapes, self.draft.vector_dims[:1]
+        leading = self.draft.vector_dims[:1]
         transposed = [
-            shapes.unit_dim(buffer)
-            for buffer in shapes.strides
-            if leading and leading[0] in buffer.dims and shapes.unit_dim(buffer) not in (None, *leading)
+            memory.unit_dim
+            for memory in self.footprints
+            if leading and leading[0] in memory.dims and memory.unit_dim not in (None, *leading)
         ]
         if (dim,) == leading:
             return _TRANSPOSED_TILE if transposed else self.target.l1_bytes // 8 // self.element_bytes
@@ -118,9 +120,8 @@ def _shrink_to_cache(
     draft: CpuPlan, workload: Workload, waves: dict[Dim, int], steps: Mapping[Dim, int], free: Sequence[Dim]
 ) -> None:
     """Halves wave tiles until what must be kept between loop nests is no more than a few L2s."""
-    kept = [op.dims for op in workload.contractions] + [
-        i.dims for loop in workload.loops for i in loop.init_args
-    ]
+    kept = [site.op.dims for site in workload.sites if isinstance(site.op, Contraction | Stage)]
+    kept += [init.dims for loop in workload.loops for init in loop.init_args]
     looped = {dim: steps[dim] for dim in workload.looped}
     for dims in kept:
         while True:

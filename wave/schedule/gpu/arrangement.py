@@ -154,11 +154,8 @@ def _for_streams(givens: Givens) -> Arrangement:
     space = [dim for dim in max(spaces, key=workload.points, default=()) if givens.shapes.sizes[dim] > 1]
     extents = {dim: givens.extent(dim) for dim in space}
     dims = sorted(space, key=lambda dim: (dim in givens.scalar_dims, givens.order.index(dim)))
-    crossing = {
-        givens.shapes.unit_dim(buffer)
-        for buffer in givens.shapes.strides
-        if set(dims[:1]) <= set(buffer.dims)
-    }
+    memories = workload.footprints(givens.shapes)
+    crossing = {memory.unit_dim for memory in memories if set(dims[:1]) <= set(memory.dims)}
     square = [dim for dim in dims if dim in crossing and dim in givens.spread]
     if len(square) > 1:
         extents |= {dim: min(extents[dim], _TRANSPOSED_TILE) for dim in square if dim not in givens.tiles}
@@ -184,7 +181,9 @@ def _for_streams(givens: Givens) -> Arrangement:
         lead is not None and lead in givens.spread and any(dim not in givens.spread for dim in others)
     )
     short_row = lead is not None and lead not in givens.spread and extents[lead] <= 8 * claims.extent(lead)
-    for dim in filter(None, (*others, lead) if shares_work or short_row else (lead, *others)):
+    for dim in filter(
+        None, (*others, lead) if shares_work or short_row or lead in workload.scanned else (lead, *others)
+    ):
         claims.cover(dim, extents[dim], [Owner.WAVE])
 
     tiles = {dim: claims.extent(dim) for dim in claims.digits if dim in givens.spread}

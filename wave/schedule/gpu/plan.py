@@ -13,6 +13,7 @@ from ...ops.loop import GetResult
 from ...ops.memory import Stage
 from ...ops.mma import MatrixUse, Mma, accumulator_dtype, own_dims
 from ...ops.reduce import Contraction
+from ...ops.scan import Scan
 from ...targets.gpu import GpuTarget
 from ...targets.matrix import MatrixInstruction
 from ..plan import Plan, Pointwise, TileShape
@@ -21,6 +22,7 @@ from .threads import Claims
 _PIECES_IN_FLIGHT = 4
 _PIECES_OF_A_COPY = 8
 _DEEPEST_UNROLLED = 64
+_PROCESSORS = 128  # large GPUs have from 80 to 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,10 @@ class GpuPlan(Plan):
     @property
     def threads(self) -> int:
         return math.prod(bit.radix for bit in self.bits)
+
+    @property
+    def processors(self) -> int:
+        return _PROCESSORS
 
     @property
     def on_chip_bytes(self) -> int:
@@ -102,11 +108,15 @@ class GpuPlan(Plan):
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         """A copy into scratch is laid out for its source, so that neighbouring lanes read neighbours."""
         sources = [memory for memory in nest.memories if not memory.buffer.is_scratch and memory.unit_dim]
-        if nest.anchored or not nest.is_stage or not sources:
+        if nest.scanned is None and (nest.anchored or not nest.is_stage or not sources):
             return self._shape(nest.space, extents, self.width, _PIECES_IN_FLIGHT)
-        buffer, lead = max(sources, key=lambda memory: len(memory.buffer.dims))
-        width = self.target.vector_bytes // buffer.dtype.itemsize
-        return self._shape(nest.space, extents, width, _PIECES_OF_A_COPY, lead)
+        widest = max(sources, key=lambda memory: len(memory.dims), default=nest.memories[0])
+        if nest.scanned is not None:
+            return self._shape(
+                nest.space, extents, self.width, 1, widest.unit_dim or nest.scanned, nest.scanned
+            )
+        width = self.target.vector_bytes // widest.buffer.dtype.itemsize
+        return self._shape(nest.space, extents, width, _PIECES_OF_A_COPY, widest.unit_dim)
 
     def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
         if dim in self.resident:
@@ -144,7 +154,7 @@ class GpuPlan(Plan):
         return [f"{waves} wave(s) of {self.target.threads_per_wave} lanes", f"layout: {self.fixed}"]
 
     def _decide_residence(self, op: Op) -> bool:
-        if isinstance(op, Stage) or not self.holds(op.dims):
+        if isinstance(op, Stage | Scan) or not self.holds(op.dims):
             return False
         if (
             self.is_uniform(op)
@@ -165,6 +175,7 @@ class GpuPlan(Plan):
         width: int,
         pieces: int,
         lead: Dim | None = None,
+        in_one_wave: Dim | None = None,
     ) -> TileShape:
         """Dimensions take their fixed digits, unless there is a `lead`; the rest share what is left."""
         claims = Claims(self.bits)
@@ -174,12 +185,13 @@ class GpuPlan(Plan):
         rank = {dim: i for i, dim in enumerate(self.vector_dims)}
         rest = sorted(without(space, placed), key=lambda dim: (dim != lead, rank.get(dim, len(rank))))
         for dim in rest:
+            waves = [] if dim == in_one_wave else [Owner.WAVE]
             if dim in self.scalar_dims:
-                claims.cover(dim, extents[dim], [Owner.WAVE])
+                claims.cover(dim, extents[dim], waves)
                 continue
             if dim == rest[0] and claims.free:
                 claims.vectorize(dim, extents[dim], width)
-            claims.cover(dim, extents[dim])
+            claims.cover(dim, extents[dim], [Owner.LANE, *waves])
         held = frozenset(dim for dim in placed if dim in self.resident)
         sizes = {dim: self.held_sizes[dim] for dim in held}
         # Copies along the held dimensions are in flight too.

@@ -55,7 +55,7 @@ class Claims:
         if width > 1:
             self.claim(dim, [Digit(Owner.ELEMENT, width)])
 
-    def cover(self, dim: Dim, extent: int, owners: Sequence[Owner] = (Owner.LANE, Owner.WAVE)) -> None:
+    def cover(self, dim: Dim, extent: int, owners: Sequence[Owner]) -> None:
         """Takes free bits, the fastest first, until there is a thread for all of `extent`."""
         for bit in [bit for bit in self.free if bit.owner in owners]:
             if self.extent(dim) < extent:

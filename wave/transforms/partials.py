@@ -1,0 +1,177 @@
+"""Moves reductions into a launch of their own, which leaves partial results for the next to combine.
+
+The parts are a new dimension. The loop over the reduced dimension gets bounds that vary along it, and
+from there the kernel is one like any other.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ..ir.core import Block, Buffer, Op, Program, Type, union, without
+from ..ir.dtypes import i1, i64
+from ..ir.layout import Dim
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import Broadcast, Elementwise, broadcast, elementwise
+from ..ops.leaves import constant, index, size
+from ..ops.loop import GetResult, Reduction, add_loop, add_results
+from ..ops.memory import Write, read, write
+from ..ops.reduce import REFERENCES, Contraction, combining_function, identity, reduce
+from .canonicalize import canonicalize
+
+
+class Parts(NamedTuple):
+    """`reduced` is cut into `number` parts along `dim`, each a multiple of `granule` long."""
+
+    reduced: Dim
+    dim: Dim
+    number: int
+    granule: int
+
+
+def slot_functions(loop: Reduction) -> list[str] | None:
+    """How each slot takes in its tiles; None unless all do only that, so that their order is free."""
+    ops = list(loop.body.walk())
+    yields = (
+        value for block in (loop.body, *filter(None, (op.region for op in ops))) for value in block.yields
+    )
+    uses = Counter([*yields, *(operand for op in ops for operand in op.operands)])
+    functions = []
+    for slot, yielded in zip(loop.iter_args, loop.body.yields):
+        step = yielded.operands[0] if isinstance(yielded, Broadcast) else yielded
+        if not isinstance(step, Elementwise) or step.function not in REFERENCES or slot not in step.operands:
+            return None
+        if {uses[slot], uses[step], uses[yielded]} != {1}:
+            return None
+        functions.append(step.function)
+    return functions
+
+
+def computing(program: Program, values: Mapping[Op, Buffer], loop: Reduction | None = None) -> Program:
+    """What writes `values` to their buffers. Of the program's own effects, only those in `loop` stay."""
+    return canonicalize(_Computing(program, values, set(loop.body.walk()) if loop else ()).run())
+
+
+def in_one_loop(program: Program, dim: Dim, step: int | None) -> Program:
+    """For a program that only writes contractions over `dim`: the same, as the results of a loop."""
+    return canonicalize(_InOneLoop(program, dim, step).run())
+
+
+def in_parts(program: Program, parts: Parts) -> Program:
+    """For a program that only writes the results of its loop over the reduced dimension."""
+    return canonicalize(_InParts(program, parts).run())
+
+
+def resuming(program: Program, values: Mapping[Op, Buffer], loop: Reduction | None = None) -> Program:
+    """The program, with `values` taken from the buffers in which an earlier launch left them."""
+    return canonicalize(_Resuming(program, values, loop).run())
+
+
+def with_parts(buffer: Buffer, parts: Parts) -> Buffer:
+    return buffer._replace(dims=(parts.dim, *buffer.dims))
+
+
+class _Computing(Rewriter):
+    def __init__(self, program: Program, values: Mapping[Op, Buffer], kept: Collection[Op]) -> None:
+        super().__init__(program)
+        self.values, self.kept = values, kept
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if op.has_effect and op not in self.kept:
+            return op
+        new = super().rewrite(op, operands)
+        if op in self.values:
+            self.builder.add(write(new, self.builder.add(constant(True, i1)), self.values[op]))
+        return new
+
+
+class _InOneLoop(Rewriter):
+    def __init__(self, program: Program, dim: Dim, step: int | None) -> None:
+        super().__init__(program)
+        self.dim, self.step = dim, step
+
+    def run(self) -> Program:
+        add, ops = self.builder.add, self.program.body.ops
+        writes = [op for op in ops if isinstance(op, Write)]
+        values = [op.operands[0] for op in writes]
+        functions = [combining_function(value) for value in values if isinstance(value, Contraction)]
+
+        def body(_: Op, *slots: Op) -> list[Op]:
+            self.copy_ops(Block(tuple(op for op in ops if op not in writes)))
+            return [add(elementwise(f, slot, self.new[x])) for f, slot, x in zip(functions, slots, values)]
+
+        inits = [_nothing(self, function, value.type) for function, value in zip(functions, values)]
+        bounds = add(constant(0, i64)), add(size(self.dim))
+        loop = add_loop(self.builder, bounds, self.step, inits, body, self.dim)
+        for op, result in zip(writes, add_results(self.builder, loop)):
+            add(write(result, add(constant(True, i1)), op.buffer))
+        return Program(self.program.name, self.builder.finish())
+
+
+class _InParts(Rewriter):
+    def __init__(self, program: Program, parts: Parts) -> None:
+        super().__init__(program)
+        self.parts = parts
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        parts = self.parts
+        if isinstance(op, Reduction) and op.body.dim == parts.reduced:
+            return self._loop(op)
+        if isinstance(op, Write):
+            buffer = with_parts(op.buffer, parts) if op in self.program.body.ops else op.buffer
+            return self.builder.add(op.replace(operands=operands, buffer=buffer))
+        gains = (
+            any(parts.dim in operand.dims for operand in operands)
+            or (isinstance(op, Contraction) and parts.reduced in op.contracted)
+            or (isinstance(op, GetResult) and getattr(op.operands[0].region, "dim", None) == parts.reduced)
+        )
+        return super().rewrite(op.replace(type=self._widened(op.type)) if gains else op, operands)
+
+    def _loop(self, loop: Reduction) -> Op:
+        add, (reduced, dim, count, granule) = self.builder.add, self.parts
+
+        def apply(function: str, a: Op, b: Op | int) -> Op:
+            return add(elementwise(function, a, add(constant(b, i64)) if isinstance(b, int) else b))
+
+        granules = apply("quotient", apply("add", add(size(reduced)), count * granule - 1), count * granule)
+        length = apply("mul", granules, granule)
+        start = apply("mul", add(index(dim)), length)
+        functions = slot_functions(loop) or []
+        inits = [_nothing(self, f, self._widened(slot.type)) for f, slot in zip(functions, loop.iter_args)]
+        bounds = start, apply("add", start, length)
+        return add_loop(
+            self.builder, bounds, loop.step, inits, lambda *x: self.copy_block(loop.body, *x), reduced
+        )
+
+    def _widened(self, type: Type) -> Type:
+        return type._replace(dims=union((self.parts.dim,), type.dims))
+
+
+class _Resuming(Rewriter):
+    def __init__(self, program: Program, values: Mapping[Op, Buffer], loop: Reduction | None) -> None:
+        super().__init__(program)
+        self.values, self.loop = values, loop
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        add = self.builder.add
+        if op is self.loop:
+            return op
+        if op not in self.values:
+            return super().rewrite(op, operands)
+        value = add(read(self.values[op]))
+        parts: Sequence[Dim] = without(value.dims, op.dims)
+        if isinstance(op, GetResult) and self.loop is not None:
+            function, init = (slot_functions(self.loop) or [])[op.res_idx], self.loop.init_args[op.res_idx]
+            return add(elementwise(function, self.new[init], add(reduce(function, value, parts))))
+        return (
+            add(reduce(combining_function(op), value, parts))
+            if parts and isinstance(op, Contraction)
+            else value
+        )
+
+
+def _nothing(rewriter: Rewriter, function: str, type: Type) -> Op:
+    add = rewriter.builder.add
+    return add(broadcast(add(constant(identity(function, type.dtype), type.dtype)), type.dims))

@@ -1,0 +1,135 @@
+"""Does away with `split` and `merge` of registers.
+
+All the values that reach one another along the whole dimension take its factors in its place, and the
+memories at their ends are viewed as factored. Where that cannot be, the value goes through scratch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..ir.builder import Builder
+from ..ir.core import NO_VALUE, Op, Program, Type, union
+from ..ir.dtypes import i1
+from ..ir.layout import Dim
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import broadcast, elementwise
+from ..ops.indexed import Gather, Reshape, Scatter, Take, atomic_of, indexing_of, plain_indexing
+from ..ops.leaves import Index, constant, index, size
+from ..ops.loop import GetResult, Reduction, add_loop
+from ..ops.memory import Read, Stage, Write
+from ..ops.reduce import Contraction
+from ..ops.scan import Scan
+from ..schedule.workload import Site, sites
+
+
+def lower_reshapes(program: Program) -> Program:
+    while reshape := next((op for op in program.body.walk() if isinstance(op, Reshape)), None):
+        group = _connected(program, reshape)
+        if all(_can_factor(site, reshape) for site in sites(program.body) if site.op in group):
+            program = _Factor(program, reshape, group).run()
+        else:
+            program = _ThroughScratch(program, reshape).run()
+    return program
+
+
+def _connected(program: Program, reshape: Reshape) -> set[Op]:
+    neighbours: defaultdict[Op, list[Op]] = defaultdict(list)
+    for op in program.body.walk():
+        links = [(operand, op) for operand in op.operands]
+        if isinstance(op, Reduction):
+            slots = zip(op.init_args, op.iter_args, op.body.yields)
+            links = [*links[:2], *((init, other) for init, *others in slots for other in others)]
+        elif isinstance(op, GetResult):
+            links = [(op, op.operands[0].operands[2 + op.res_idx])]
+        for value, other in links:
+            if reshape.whole in value.dims:
+                neighbours[value].append(other)
+                neighbours[other].append(value)
+    group: set[Op] = {reshape}
+    pending: list[Op] = [reshape]
+    while pending:
+        found = set(neighbours[pending.pop()]) - group
+        group |= found
+        pending += found
+    return group
+
+
+def _can_factor(site: Site, reshape: Reshape) -> bool:
+    op, whole, parts = site.op, reshape.whole, reshape.parts
+    if {whole, *parts} & {*site.looped} or any(whole in loop.bound_dims for loop in site.loops):
+        return False
+    if isinstance(op, Reshape) and whole in (op.whole, *op.parts):
+        return (op.whole, op.parts) == (whole, parts)
+    if isinstance(op, Reduction | Take) or (isinstance(op, Scan) and op.dim == whole):
+        return False
+    viewed = indexing_of(op).dims if isinstance(op, Read | Write) else ()
+    return set(parts).isdisjoint(union(site.space, viewed, *(operand.dims for operand in op.operands)))
+
+
+class _Factor(Rewriter):
+    def __init__(self, program: Program, reshape: Reshape, group: set[Op]) -> None:
+        super().__init__(program)
+        self.whole, self.parts, self.group = reshape.whole, reshape.parts, group
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        add = self.builder.add
+        if isinstance(op, Reduction):
+            body, dim = op.body, op.body.dim
+            return add_loop(
+                self.builder, operands[:2], op.step, operands[2:], lambda *x: self.copy_block(body, *x), dim
+            )
+        if op not in self.group:
+            return super().rewrite(op, operands)
+        type = op.type._replace(dims=self._factored(op.dims))
+        if isinstance(op, Reshape) and op.whole == self.whole:
+            return add(broadcast(operands[0], type.dims))
+        if isinstance(op, Index):
+            return _row_major(self.builder, self.parts)
+        if isinstance(op, Read | Write):
+            return add(self._viewed(op, type, operands))
+        changes = {"contracted": self._factored(op.contracted)} if isinstance(op, Contraction) else {}
+        return add(op.replace(type=type, operands=operands, **changes))
+
+    def _viewed(self, op: Read | Write, type: Type, operands: tuple[Op, ...]) -> Op:
+        indexing = indexing_of(op)
+        if self.whole in indexing.own:
+            indexing = indexing._replace(axes=tuple(map(self._factored, indexing.axes)))
+        if isinstance(op, Write):
+            return Scatter(NO_VALUE, operands, op.buffer, indexing, atomic_of(op))
+        return Gather(type, operands or (self.builder.add(constant(True, i1)),), op.buffer, indexing)
+
+    def _factored(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
+        return union(*(self.parts if dim == self.whole else (dim,) for dim in dims))
+
+
+class _ThroughScratch(Rewriter):
+    def __init__(self, program: Program, reshape: Reshape) -> None:
+        super().__init__(program)
+        self.reshape = reshape
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if op is not self.reshape:
+            return super().rewrite(op, operands)
+        add, (source,), whole, parts = self.builder.add, operands, self.reshape.whole, self.reshape.parts
+        if whole in source.dims:
+            positions = {whole: _row_major(self.builder, parts)}
+        else:
+            positions, left = {}, add(index(whole))
+            for part in reversed(parts[1:]):
+                positions[part] = add(elementwise("mod", left, add(size(part))))
+                left = add(elementwise("floordiv", left, add(size(part))))
+            positions[parts[0]] = left
+        taken = add(Stage(source.type, (source,))), add(constant(True, i1)), *positions.values()
+        return add(Take(op.type, taken, plain_indexing(source.dims, tuple(positions))))
+
+
+def _row_major(builder: Builder, parts: Sequence[Dim]) -> Op:
+    add = builder.add
+    position = add(index(parts[0]))
+    for part in parts[1:]:
+        position = add(
+            elementwise("add", add(elementwise("mul", position, add(size(part)))), add(index(part)))
+        )
+    return add(broadcast(position, parts))
