@@ -5,6 +5,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory
+from wave_dsl.jit.arguments import check_call
 
 M, N, BLOCK = wave.symbols("M N BLOCK")
 
@@ -108,3 +109,38 @@ def test_stages_are_the_text_after_each_pass_in_order(example):
     assert [name for name in stages if name in landmarks] == landmarks
     assert stages["trace"].startswith("kernel gemm {") and "res_idx=0) : f32[M, N]" in stages["trace"]
     assert "Mma(" in stages["tile"] and "Mma(" not in stages["expand"]
+
+
+def test_a_dimension_made_in_the_kernel_varies_with_what_it_is_made_of(lowerings):
+    @wave.kernel
+    def windows(x: Memory[N], width: int):
+        dims = wave.dim("width", width), wave.dim("half", N // 2), wave.dim("fixed", 40)
+        return wave.Register[(*dims, wave.f32)](0)
+
+    first = windows.compile(torch.empty(100), 20)
+    assert dynamic_dims(first) == {"width"}
+    assert windows.compile(torch.empty(100), 999) is first
+    assert dynamic_dims(windows.compile(torch.empty(200), 20)) == {"width", "N", "half"}
+    assert len(lowerings) == 2
+    with pytest.raises(wave.WaveError, match="compiled for other sizes"):
+        first(torch.empty(100), 1)
+
+
+def test_which_optional_tensor_is_missing_is_part_of_the_version():
+    @wave.kernel
+    def shift(x: Memory[N], up: Memory[N] = None, down: Memory[N] = None):
+        return wave.read(x) + (wave.read(up) if down is None else -wave.read(down))
+
+    x = torch.ones(3)
+    assert (shift(x, up=x).tolist(), shift(x, down=x).tolist()) == ([2] * 3, [0] * 3)
+
+
+@pytest.mark.parametrize("family,device", [("cuda:sm_80", "cuda:1"), ("sim:sm_80", "cpu"), (None, "cpu")])
+def test_a_kernel_without_tensors_runs_where_its_target_is(family, device, monkeypatch):
+    @wave.kernel
+    def double(n: int):
+        return n * 2
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert check_call(double._signature, (3,), {}, family).device == torch.device(device)

@@ -13,6 +13,7 @@ from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
+from ..targets.names import DETECTED
 from ..tracing.memory import MemoryType
 from ..tracing.session import Inputs
 from ..tracing.signature import Signature
@@ -28,11 +29,14 @@ class Call(NamedTuple):
     scalars: dict[str, Number]
     constexprs: dict[str, Any]
     constexpr_keys: Hashable
+    device: torch.device
     geometry: Hashable
     """Equal for two calls that differ only in their tensors' addresses and their scalars' values."""
 
 
-def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+def check_call(
+    signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
+) -> Call:
     """The checks that every call pays for. Those of `Layouts` are made once per geometry."""
     if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         raise WaveError(
@@ -51,9 +55,9 @@ def check_call(signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str,
     layouts = tuple(
         [(t.dtype, t.shape, t.stride(), t.storage_offset() % ALIGNMENT, t.device) for t in tensors.values()]
     )
-    return Call(
-        tensors, scalars, constexprs, keys, (tuple(tensors), layouts, aliases(signature, tensors), keys)
-    )
+    device = layouts[0][-1] if layouts else _device_of(target)
+    geometry = tuple(tensors), layouts, aliases(signature, tensors), keys, device
+    return Call(tensors, scalars, constexprs, keys, device, geometry)
 
 
 class Layouts:
@@ -65,7 +69,8 @@ class Layouts:
         self.buffers: dict[str, Buffer] = {}
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
-        self.device = _common_device(call.tensors)
+        self.device = call.device
+        _check_devices(call.tensors, call.device)
         same_as = dict(aliases(signature, call.tensors))
         for name, tensor in call.tensors.items():
             type = signature.memories[name]
@@ -157,13 +162,17 @@ def _check_type(name: str, tensor: torch.Tensor, type: MemoryType, rank: int) ->
         )
 
 
-def _common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
-    first = next(iter(tensors), None)
-    device = torch.device("cpu") if first is None else tensors[first].device
+def _device_of(target: str | None) -> torch.device:
+    """Where a kernel without tensor arguments puts its results."""
+    if str(target).partition(":")[0] in DETECTED and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _check_devices(tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
     for name, tensor in tensors.items():
         if tensor.device != device:
             raise WaveError(
-                f"`{first}` is on device {device} but `{name}` is on {tensor.device}",
+                f"`{next(iter(tensors))}` is on device {device} but `{name}` is on {tensor.device}",
                 "Move them to one device with .to(device).",
             )
-    return device

@@ -89,7 +89,7 @@ class CompiledKernel:
         }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = check_call(self._signature, args, kwargs)
+        call = check_call(self._signature, args, kwargs, self._target.name)
         key = call.geometry, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]
         runner = self._runners.get(key)
         if runner is None:

@@ -104,7 +104,7 @@ class Kernel:
                 f"kernel `{self._signature.name}` is called inside another kernel",
                 "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
             )
-        return check_call(self._signature, args, kwargs)
+        return check_call(self._signature, args, kwargs, self._options.target_name())
 
     def _runner_key(self, call: Call, target: str | None) -> Hashable:
         return call.geometry, target, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]

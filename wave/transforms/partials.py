@@ -17,7 +17,7 @@ from ..ir.rewrite import Rewriter
 from ..ops.elementwise import Broadcast, Elementwise, broadcast, elementwise
 from ..ops.leaves import constant, index, size
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
-from ..ops.memory import Write, read, write
+from ..ops.memory import Stage, Write, read, write
 from ..ops.reduce import REFERENCES, Contraction, combining_function, identity, reduce
 from .canonicalize import canonicalize
 
@@ -161,15 +161,13 @@ class _Resuming(Rewriter):
         if op not in self.values:
             return super().rewrite(op, operands)
         value = add(read(self.values[op]))
-        parts: Sequence[Dim] = without(value.dims, op.dims)
+        parts = without(value.dims, op.dims)
         if isinstance(op, GetResult) and self.loop is not None:
             function, init = (slot_functions(self.loop) or [])[op.res_idx], self.loop.init_args[op.res_idx]
             return add(elementwise(function, self.new[init], add(reduce(function, value, parts))))
-        return (
-            add(reduce(combining_function(op), value, parts))
-            if parts and isinstance(op, Contraction)
-            else value
-        )
+        if isinstance(op, Contraction) and parts:
+            return add(reduce(combining_function(op), value, parts))
+        return add(op.replace(operands=(value,))) if isinstance(op, Stage) else value
 
 
 def _nothing(rewriter: Rewriter, function: str, type: Type) -> Op:

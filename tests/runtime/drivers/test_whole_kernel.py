@@ -26,7 +26,7 @@ def centre(x: Memory[M, N], out: Memory[M, N], gain: float, shift: wave.i8):
 
 def launch_compiled(compiled, *arguments):
     """Host memory stands in for the GPU's."""
-    call, target = check_call(compiled._signature, arguments, {}), compiled._target
+    call, target = check_call(compiled._signature, arguments, {}, None), compiled._target
     geometry = geometry_of(Layouts(compiled._signature, call), compiled._returned, target)
     executable = StreamExecutable(compiled.mlir, target, torch.device("cuda", 0))
     results = {buffer.name: torch.empty_like(arguments[0]) for buffer in compiled._returned.buffers}
