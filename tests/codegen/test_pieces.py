@@ -111,9 +111,8 @@ def every_atomic(target, width, dtypes=DTYPES):
     return pieces, cases
 
 
-@pytest.mark.parametrize(
-    ("target", "width"), [("cpu", 4), ("vulkan", 1), ("sim:gfx942", 2), ("sim:sm_80", 1)]
-)
+# The kernel tests have the other widths.
+@pytest.mark.parametrize(("target", "width"), [("cpu", 1), ("sim:gfx1100", 2)])
 def test_every_atomic_counts_every_live_element(target, width):
     pieces, cases = every_atomic(target, width)
     pieces.run()

@@ -12,7 +12,9 @@ M, N, V, R = wave.symbols("M N V R")
 ATOMICS = {"sum": wave.atomic_add, "amax": wave.atomic_max, "amin": wave.atomic_min}
 
 
-def test_a_histogram_counts_repeats_and_drops_what_is_masked_or_out_of_range(set_threads, assert_same):
+def test_a_histogram_counts_repeats_and_drops_what_is_masked_or_out_of_range(
+    target, set_threads, assert_same
+):
     @wave.kernel([wave.WorkgroupConstraint(M, 256)])
     def histogram(ids: Memory[M], weights: Memory[M], counts: Memory[V], totals: Memory[V]):
         at, weight = {V: wave.read(ids)}, wave.read(weights)
@@ -20,7 +22,8 @@ def test_a_histogram_counts_repeats_and_drops_what_is_masked_or_out_of_range(set
         wave.atomic_add(weight, totals, at=at, mask=weight < 8)
 
     set_threads(4)
-    ids, weights = torch.randint(-1, 8, (5001,), dtype=i32), torch.randint(-9, 10, (5001,)).float()
+    count = 500_001 if target == "cpu" else 5001  # enough for the threads to meet
+    ids, weights = torch.randint(-1, 8, (count,), dtype=i32), torch.randint(-9, 10, (count,)).float()
     counts, totals = torch.full((7,), 100, dtype=i32), torch.zeros(7)
     histogram(ids, weights, counts, totals)
     hits = ids[:, None] == torch.arange(7)
