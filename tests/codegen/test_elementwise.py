@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from wave_dsl.codegen import elementwise
-from wave_dsl.codegen.math.division import quotient_estimate
+from wave_dsl.codegen.math.division import divide, quotient_estimate, refined
 from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.ir.dtypes import (
     HALVES,
@@ -300,6 +300,16 @@ def test_vulkan_remainder_is_exact_though_division_falls_short(batch: Any, dtype
 
     a, b = torch.cartesian_prod(torch.arange(1.0, 65) * 3**7, torch.arange(1.0, 17)).to(dtype).T
     assert_identical(batch({"mod": (mod, [a, b])}, 1).run()["mod"], remainder(a, b))
+
+
+@pytest.mark.parametrize("units", [-3, 1, 3])
+def test_vulkan_division_is_corrected(batch: Any, units: int) -> None:
+    def div(out: Any, *values: Any) -> Any:
+        out.overrides = {divide: lambda a, b: refined(((a / b).bitcast(i32) + units).bitcast(f32), a, b)}
+        return elementwise.lower(out, "div", values)
+
+    a, b = torch.randn(2, 20_000) * torch.rand(2, 20_000).sub(0.5).mul(60).exp2()
+    assert_identical(batch({"div": (div, [a, b])}, 1).run()["div"], a / b)
 
 
 # The simulator reads LLVM's IR, so only the assembly shows which instructions were chosen. On AMD's GPUs a

@@ -120,3 +120,18 @@ def test_a_repeated_call_sees_a_changed_closure_cell_list_and_global(monkeypatch
     assert scale(X)[0] == 6
     monkeypatch.setitem(globals(), "FACTOR", 3.0)
     assert scale(X)[0] == 9
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_constant_follows_the_tensor_that_it_was_made_from(inference, lowerings):
+    with torch.inference_mode(inference):
+        table = torch.ones(3)
+
+        @wave.kernel
+        def doubled():
+            return wave.read(wave.constant(table * 2, (N,)))
+
+        assert [doubled().sum() for _ in range(2)] == [6, 6]
+        table[0] = 5
+        assert doubled().sum() == 14
+    assert len(lowerings) == 2

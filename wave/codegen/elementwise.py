@@ -40,8 +40,8 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "quotient": lambda a, b: division.of_addresses(a, "arith.divui", b),
     "remainder": lambda a, b: division.of_addresses(a, "arith.remui", b),
     # Floats only.
-    "div": operator.truediv,
-    "reciprocal": lambda x: 1 / x,
+    "div": division.divide,
+    "reciprocal": lambda x: division.divide(x.like(1), x),
     "sqrt": floats.sqrt,
     "rsqrt": lambda x: 1 / floats.sqrt(x),
     "floor": floats.floor,

@@ -35,6 +35,7 @@ class Vulkan(Vendor):
         arithmetic.float_maximum: lambda a, b: expr.where(a.is_nan() | (a > b), a, b),
         arithmetic.float_minimum: lambda a, b: expr.where(a.is_nan() | (a < b), a, b),
         # Vulkan's division may be off by 2.5 units in the last place.
+        (division.divide, f32): lambda a, b: division.refined(a / b, a, b),
         division.quotient_estimate: lambda a, b: a / b * (1 + 8 * torch.finfo(a.dtype).eps),
         # Indices have 32 bits here. In 64, a division by a power of two crashes 16-lane lavapipe.
         division.of_addresses: lambda a, op, b: casts.cast(

@@ -45,7 +45,7 @@ def _check_requests(workload: Workload, requests: Requests) -> None:
     for dim in requests.workgroups.keys() & workload.serial.keys():
         raise WaveError(
             f"{dim} cannot be spread over workgroups: {workload.serial[dim]}",
-            f"Remove this constraint, or send the result through wave.atomic_add. "
+            f"Remove this constraint{', or send the result only to atomics' * (dim in workload.contracted)}. "
             f"To set how much of {dim} is handled at once, use a TilingConstraint.",
             requests.workgroups[dim].location,
         )

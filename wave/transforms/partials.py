@@ -7,7 +7,7 @@ from there the kernel is one like any other.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..ir.core import Block, Buffer, Op, Program, Type, union, without

@@ -1,4 +1,4 @@
-"""`//` and `%`, which round toward minus infinity as in Python."""
+"""`/`, and `//` and `%`, which round toward minus infinity as in Python."""
 
 from __future__ import annotations
 
@@ -9,6 +9,25 @@ from .casts import cast
 from .control import State, repeat
 from .expr import Expr, fma, overridable, where
 from .floats import FRACTION_BITS, at_most, bits, copysign, floor, leading, rounder
+
+
+@overridable
+def divide(a: Expr, b: Expr) -> Expr:
+    return a / b
+
+
+def refined(quotient: Expr, a: Expr, b: Expr) -> Expr:
+    """Corrects an f32 quotient that is a few units off, by its remainder. Halves multiply exactly."""
+    heads = [leading(x, 12) for x in (quotient, b)]
+    tails = [x - head for x, head in zip((quotient, b), heads)]
+    rest = a
+    for left, right in (heads, (heads[0], tails[1]), (tails[0], heads[1]), tails):
+        rest = fma(-left, right, rest)
+    corrected = quotient + rest / b
+    # Near the ends of the range the remainder would be flushed, or a product overflow.
+    return where(
+        (abs(a) > 2.0**-75) & (abs(b) > 2.0**-100) & (abs(corrected) < math.inf), corrected, quotient
+    )
 
 
 def floordiv(a: Expr, b: Expr) -> Expr:
