@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus lint bench
+.PHONY: demo test test-gpus test-library lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -17,6 +17,10 @@ test-gpus: $(READY)
 	$(BIN)/pytest -n auto tests/kernel --targets sim:gfx90a,sim:gfx950,sim:gfx1100,sim:gfx1201
 	LP_NATIVE_VECTOR_WIDTH=128 $(BIN)/pytest -n auto tests/kernel --targets vulkan
 	LP_NATIVE_VECTOR_WIDTH=512 $(BIN)/pytest -n auto tests/kernel --targets vulkan
+
+# All of the library's tests, compiled. `make test` runs most of them only on the interpreter.
+test-library: $(READY)
+	$(BIN)/pytest -n auto tests/kernels --targets cpu,vulkan,sim:gfx942,sim:sm_80
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -1,0 +1,34 @@
+"""The library's tests run on the interpreter, and on the targets that their `also_on` mark lists.
+
+With --targets, all of them run on each of those instead.
+"""
+
+import pytest
+
+import wave_dsl as wave
+from wave_dsl.targets.names import find_target
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        given = metafunc.config.getoption("targets")
+        marked = [name for mark in metafunc.definition.iter_markers("also_on") for name in mark.args]
+        metafunc.parametrize("target", given.split(",") if given else ["interpret", *marked], indirect=True)
+
+
+@pytest.fixture
+def run_on(monkeypatch, _same_start):
+    def choose(name):
+        if name == "vulkan":
+            try:
+                find_target(name)
+            except wave.WaveError as error:
+                pytest.skip(f"{error.args[0]}. {error.args[1]}")
+        monkeypatch.setenv("WAVE_TARGET", name)
+
+    return choose
+
+
+@pytest.fixture
+def target(request, run_on):
+    run_on(request.param)

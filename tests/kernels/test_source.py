@@ -1,0 +1,48 @@
+"""The library is an example of the language: short, and with no private help."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+
+import wave_dsl as wave
+from wave_dsl import kernels
+from wave_dsl.kernels import attention, products
+
+
+def with_helpers(function):
+    """A function, and those of the library that it calls, however indirectly."""
+    function = inspect.unwrap(function)
+    names = {
+        node.id for node in ast.walk(ast.parse(inspect.getsource(function))) if isinstance(node, ast.Name)
+    }
+    called = [function.__globals__.get(name) for name in names]
+    helpers = [f for f in called if inspect.isfunction(f) and f.__module__.startswith(kernels.__name__)]
+    return {function}.union(*map(with_helpers, helpers))
+
+
+@pytest.mark.parametrize(
+    "kernel,limit", [(products.gemm, 15), (products.fused_linear, 15), (attention.flash_attention, 35)]
+)
+def test_a_kernel_and_its_helpers_are_short(kernel, limit):
+    lines = [line for f in with_helpers(kernel) for line in inspect.getsourcelines(f)[0] if line.strip()]
+    assert len(lines) <= limit
+
+
+def test_only_the_public_language_is_imported():
+    for file in Path(kernels.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level > 1:
+                assert node.module is None and {name.name for name in node.names} <= set(wave.__all__), file
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                assert "wave_dsl" not in ast.unparse(node), file
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in kernels.__all__ if inspect.isfunction(getattr(F, name, None))]
+)
+def test_the_signature_is_pytorchs(name):
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (kernels, F))
+    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]

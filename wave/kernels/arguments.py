@@ -1,0 +1,129 @@
+"""What the functions do before they call a kernel: check their arguments and make views of them."""
+
+import numbers
+from collections.abc import Collection, Sequence
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import WaveError, bf16, f16, f32, f64, i8, i16, i32, i64, u8
+
+FLOATS = (f32, f16, bf16, f64)
+NUMBERS = (*FLOATS, i8, u8, i16, i32, i64)
+INDICES = (i64, i32)
+
+
+def check(
+    name: str,
+    tensor: object,
+    dtypes: Collection[torch.dtype],
+    shape: Sequence[int | str | EllipsisType] = (...,),
+) -> None:
+    """In `shape`, a name stands for any size, and a leading `...` for any number of dimensions."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        kind = "a sparse or nested one" if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise WaveError(f"`{name}` must be a dense torch.Tensor, not {kind}", "Pass such a tensor.")
+    if tensor.dtype not in dtypes:
+        raise WaveError(f"`{name}` has dtype {tensor.dtype}", f"Convert it to {_either(dtypes)}.")
+    last = shape[1:] if shape and shape[0] is ... else shape
+    sizes = tensor.shape if last is shape else tensor.shape[max(tensor.dim() - len(last), 0) :]
+    if len(sizes) != len(last) or any(a != b and not isinstance(b, str) for a, b in zip(sizes, last)):
+        wanted = ", ".join("..." if size is ... else str(size) for size in shape)
+        raise WaveError(f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor of shape [{wanted}].")
+
+
+def check_optional(name: str, tensor: object, dtypes: Collection[torch.dtype], shape: Sequence[int]) -> None:
+    if tensor is not None:
+        check(name, tensor, dtypes, shape)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise WaveError(f"`{name}` cannot be {value!r}", f"Pass {_either(choices)}.")
+
+
+def refuse(**arguments: object) -> None:
+    """For those of PyTorch's arguments that are supported only as None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise WaveError(f"`{name}` is not supported", "Leave it out, or call PyTorch's own function.")
+
+
+def integer(name: str, value: object, least: int, greatest: int = 2**63 - 1) -> int:
+    if not isinstance(value, int | numbers.Integral) or not least <= int(value) <= greatest:
+        span = f"at least {least}" if greatest == 2**63 - 1 else f"from {least} to {greatest}"
+        raise WaveError(f"`{name}` cannot be {value!r}", f"Pass an integer that is {span}.")
+    return int(value)
+
+
+def real(name: str, value: object) -> float:
+    if not isinstance(value, float | numbers.Real):
+        raise WaveError(f"`{name}` cannot be {value!r}", "Pass a number.")
+    return float(value)
+
+
+def pair(name: str, value: object, least: int) -> tuple[int, int]:
+    """From two integers, or one that stands for both."""
+    values = value if isinstance(value, tuple | list) else (value,)
+    if len(values) not in (1, 2):
+        raise WaveError(f"`{name}` cannot be {value!r}", "Pass one integer or two.")
+    return integer(name, values[0], least), integer(name, values[-1], least)
+
+
+def axis(dim: object, tensor: Tensor) -> int:
+    """As in PyTorch, a tensor of no dimensions counts as having one."""
+    rank = tensor.dim() or 1
+    return integer("dim", dim, -rank, rank - 1) % rank
+
+
+def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
+    """What the named arguments' leading dimensions broadcast to."""
+    first, *others = shapes.values()
+    if all(shape == first for shape in others):
+        return first
+    try:
+        return tuple(torch.broadcast_shapes(first, *others))  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        listed = " and ".join(f"{list(shape)} of `{name}`" for name, shape in shapes.items())
+        raise WaveError(
+            f"the leading dimensions {listed} do not broadcast", "Make them equal, or 1 where they differ."
+        ) from None
+
+
+def expanded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.dim() > len(shape) or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1])):
+        raise WaveError(
+            f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor that broadcasts to {list(shape)}."
+        )
+    return tensor.expand(shape)
+
+
+def folded(rank: int, *tensors: Any) -> list[Any]:
+    """Views in which the first `rank` dimensions, which the tensors share, are as few as strides allow.
+
+    One long dimension schedules better than several, and calls of any rank then share compiled versions.
+    None stays None.
+    """
+    strides = [tensor.stride() for tensor in tensors if tensor is not None]
+    sizes: list[int] = []
+    outer = 0
+    for inner, size in enumerate(tensors[0].shape[:rank]):
+        if size != 1:
+            if sizes and all(stride[outer] == size * stride[inner] for stride in strides):
+                sizes[-1] *= size
+            else:
+                sizes.append(size)
+            outer = inner
+    return [None if x is None else x.view(*(sizes or [1]), *x.shape[rank:]) for x in tensors]
+
+
+def rows_along(dim: int, *tensors: Tensor) -> list[Tensor]:
+    """Folded views with `dim` last."""
+    moved = [tensor.movedim(dim, -1) if tensor.dim() else tensor[None] for tensor in tensors]
+    return folded(moved[0].dim() - 1, *moved)
+
+
+def _either(choices: Collection[object]) -> str:
+    return " or ".join(dict.fromkeys(map(repr, choices)))

@@ -1,0 +1,87 @@
+"""Convolution as a matrix product over shifted reads."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import Memory, WaveError, constexpr, index, kernel, mma, read, symbols, write
+from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
+
+B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
+
+
+@kernel
+def convolve(
+    input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW], out: Memory[B, G, F, OH, OW],
+    stride: constexpr, padding: constexpr, dilation: constexpr, bias: Memory[G, F] | None = None,
+) -> None:  # fmt: skip
+    window = {
+        H: index(OH) * stride[0] + index(KH) * dilation[0] - padding[0],
+        W: index(OW) * stride[1] + index(KW) * dilation[1] - padding[1],
+    }
+    y = mma(read(input, at=window), read(weight), dim=(C, KH, KW))
+    write(y if bias is None else y + read(bias), out)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`. The result is channels-last if `input` or `weight` is."""
+    check("input", input, FLOATS)
+    if input.dim() == 3:
+        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+    check("input", input, FLOATS, ("batch", "channels", "height", "width"))
+    check("weight", weight, [input.dtype], ("filters", "channels / groups", "height", "width"))
+    filters, channels = weight.shape[:2]
+    groups = integer("groups", groups, 1)
+    if filters % groups or channels * groups != input.shape[1]:
+        raise WaveError(
+            f"`weight` {list(weight.shape)} does not fit {input.shape[1]} channels in {groups} `groups`",
+            "Its first size must be a multiple of groups, and its second channels / groups.",
+        )
+    check_optional("bias", bias, [input.dtype], (filters,))
+    stride, dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    reach = [(taps - 1) * gap for taps, gap in zip(weight.shape[2:], dilation)]
+    margins = _margins(padding, reach, stride)
+    sizes = [
+        (n + both - far - 1) // step + 1
+        for n, both, far, step in zip(input.shape[2:], margins, reach, stride)
+    ]
+    if min(*sizes, *weight.shape[2:]) < 1:
+        raise WaveError(
+            f"the window of `weight` {list(weight.shape)} does not fit `input` {list(input.shape)}",
+            "Pass a window that is not empty and, once dilated, no larger than the padded input.",
+        )
+
+    format = torch.channels_last if _is_channels_last(input) or _is_channels_last(weight) else None
+    out = torch.empty(
+        len(input), filters, *sizes, dtype=input.dtype, device=input.device, memory_format=format
+    )
+    ins, outs = (groups, channels), (groups, filters // groups)
+    grouped = torch.unflatten(input, 1, ins), torch.unflatten(weight, 0, outs), torch.unflatten(out, 1, outs)
+    before = margins[0] // 2, margins[1] // 2
+    convolve(*grouped, stride, before, dilation, None if bias is None else bias.view(outs))
+    return out
+
+
+def _margins(padding: object, reach: list[int], stride: tuple[int, int]) -> list[int]:
+    """The padding of both sides together, for the height and the width."""
+    if not isinstance(padding, str):
+        return [2 * side for side in pair("padding", padding, 0)]
+    check_choice("padding", padding, ("valid", "same"))
+    if padding == "same" and stride != (1, 1):
+        raise WaveError("`padding` cannot be 'same' with a `stride`", "Give the padding in numbers.")
+    return reach if padding == "same" else [0, 0]
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """Unlike `is_contiguous`, this holds for a slice too, and never for both formats at once."""
+    batch, channel, row, column = tensor.stride()
+    return 0 < channel <= column <= row <= batch and channel < row

@@ -1,0 +1,223 @@
+"""Matrix products: plain, fused, grouped and quantized."""
+
+from collections.abc import Callable
+from math import nan, pi, sqrt
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .. import (
+    Memory,
+    Register,
+    WaveError,
+    constexpr,
+    dim,
+    erf,
+    f32,
+    i8,
+    i32,
+    index,
+    kernel,
+    maximum,
+    mma,
+    read,
+    reduction,
+    rescale,
+    sigmoid,
+    split,
+    sum,
+    symbols,
+    u8,
+    where,
+    write,
+)
+from .arguments import (
+    FLOATS,
+    INDICES,
+    NUMBERS,
+    batch_shape,
+    check,
+    check_choice,
+    check_optional,
+    expanded,
+    folded,
+    integer,
+    refuse,
+)
+from .common import EDGES, read_wide, segments, working
+
+M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
+
+ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
+    None: lambda y: y,
+    "relu": lambda y: maximum(y, 0),
+    "gelu": lambda y: 0.5 * y * (1 + erf(y * sqrt(0.5))),
+    "gelu_tanh": lambda y: y * sigmoid(sqrt(8 / pi) * y * (1 + 0.044715 * y * y)),
+    "silu": lambda y: y * sigmoid(y),
+}
+
+
+@kernel
+def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
+    return mma(read(input), read(other), dim=K).to(input.dtype)
+
+
+def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
+    """`torch.matmul`."""
+    refuse(out=out)
+    check("input", input, NUMBERS, (..., "K"))
+    a, b, shape = _matrices(input, other, [input.dtype])
+    return gemm(a, b).view(shape)
+
+
+def _matrices(
+    input: Tensor, other: Tensor, dtypes: list[torch.dtype]
+) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """`torch.matmul`'s operands as [..., M, K] and [..., K, N], and the shape of their product."""
+    check("other", other, dtypes)
+    depth = input.shape[-1]
+    check("other", other, dtypes, (..., depth, "N") if other.dim() > 1 else (depth,))
+    batch = batch_shape(input=input.shape[:-2], other=other.shape[:-2])
+    shape = (*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.dim() > 1 else ()))
+    a, b = input if input.dim() > 1 else input[None], other if other.dim() > 1 else other[:, None]
+    if b.dim() == 2:  # one matrix for all, so the batch is only more rows
+        (a,) = folded(a.dim() - 1, a)
+        batch = a.shape[:-2]
+    a, b = folded(len(batch), a.expand(*batch, -1, -1), b.expand(*batch, -1, -1))
+    return a, b, shape
+
+
+@kernel
+def fused_linear(
+    input: Memory[..., K], weight: Memory[N, K], activation: constexpr, bias: Memory[N] | None = None
+) -> Register:
+    y = mma(read(input), read(weight), dim=K)
+    return ACTIVATIONS[activation](y if bias is None else y + read(bias)).to(input.dtype)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None,
+) -> Tensor:
+    """`torch.nn.functional.linear`, and then `activation` on the unrounded result."""
+    check("input", input, FLOATS, (..., "in_features"))
+    check("weight", weight, [input.dtype])
+    matrix = weight[None] if weight.dim() == 1 else weight
+    check("weight", matrix, [input.dtype], ("out_features", input.shape[-1]))
+    check_choice("activation", activation, ACTIVATIONS)
+    if bias is not None:
+        check("bias", bias, [input.dtype])
+        bias = expanded("bias", bias, matrix.shape[:1])
+    rows = fused_linear(*folded(input.dim() - 1, input), matrix, activation, bias)
+    return rows.view(input.shape[:-1] + weight.shape[:-1])
+
+
+@kernel
+def grouped_gemm(
+    input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], out: Memory[M, N]
+) -> None:
+    first_row, valid = segments(offsets, M)
+
+    @reduction(M, start=first_row(index(E)), stop=first_row(index(E) + 1))
+    def _() -> None:
+        write(where(valid, mma(read(input), read(weight), dim=K), nan), out)
+
+
+def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """Multiplies rows `offsets[e]` up to `offsets[e + 1]` of `input` [M, K] by `weight[e]` [K, N].
+
+    Unless `offsets` rise from 0 to M, the whole result is NaN.
+    """
+    check("input", input, FLOATS, ("rows", "K"))
+    check("weight", weight, [input.dtype], ("experts", input.shape[1], "N"))
+    check("offsets", offsets, INDICES, (len(weight) + 1,))
+    if len(input) and not len(weight):
+        raise WaveError("`weight` has no experts for the rows of `input`", "Pass at least one.")
+    out = input.new_empty(len(input), weight.shape[2])
+    grouped_gemm(input, weight, offsets, out)
+    return out
+
+
+@kernel
+def int8_gemm(
+    input: Memory[..., M, K], other: Memory[..., K, N], input_zero: i32, other_zero: i32, nonzero: constexpr,
+    narrow: constexpr, multiplier: i32, shift: i32, output_zero: i32,
+) -> Register:  # fmt: skip
+    a, b = read(input), read(other)
+    # Subtracting the zero points first would leave 8 bits, and so the matrix instructions.
+    y = mma(a, b, dim=K)
+    if nonzero[0]:
+        y -= input_zero * (sum(b, Register[i32](0), dim=K) - other_zero * K)
+    if nonzero[1]:
+        y -= other_zero * sum(a, Register[i32](0), dim=K)
+    return rescale(y, multiplier, shift, output_zero) if narrow else y
+
+
+def quantized_matmul(
+    input: Tensor,
+    other: Tensor,
+    *,
+    input_zero_point: int = 0,
+    other_zero_point: int = 0,
+    multiplier: int | None = None,
+    shift: int | None = None,
+    output_zero_point: int = 0,
+) -> Tensor:
+    """`(input - input_zero_point) @ (other - other_zero_point)` of 8-bit integers, as int32.
+
+    With `multiplier` and `shift`, the result is the int8 that `wave.rescale` makes of that.
+    """
+    check("input", input, [i8, u8], (..., "K"))
+    a, b, shape = _matrices(input, other, [i8, u8])
+    input_zero = _zero_point("input_zero_point", input_zero_point, a.dtype)
+    other_zero = _zero_point("other_zero_point", other_zero_point, b.dtype)
+    output_zero = _zero_point("output_zero_point", output_zero_point, i8)
+    narrow = multiplier is not None or shift is not None or output_zero != 0
+    multiplier = integer("multiplier", multiplier, 0, 2**31 - 1) if narrow else 0
+    shift = integer("shift", shift, 0, 62) if narrow else 0
+    nonzero = input_zero != 0, other_zero != 0
+    return int8_gemm(a, b, input_zero, other_zero, nonzero, narrow, multiplier, shift, output_zero).view(
+        shape
+    )
+
+
+def _zero_point(name: str, value: int, dtype: torch.dtype) -> int:
+    return integer(name, value, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+@kernel
+def int4_gemm(
+    input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], bias: Memory[N] | None = None
+) -> Register:
+    byte, half = dim("byte", BYTES // GROUPS), dim("half", 2)
+    inputs, packed = split(input, K, (GROUPS, byte, half)), split(weight, BYTES, (GROUPS, byte))
+
+    @reduction(GROUPS, init_args=[Register[..., N, working(input.dtype)](0)])
+    def y(acc: Register) -> Register:
+        nibbles = (read(packed) >> (index(half) * 4).to(u8)) & 15
+        weights = (nibbles.to(acc.dtype) - 8) * read_wide(scales)
+        return mma(read(inputs), weights.to(input.dtype), acc)
+
+    return (y if bias is None else y + read(bias)).to(input.dtype)
+
+
+def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` with 4-bit weights: two to a byte of `weight` [N, K / 2], the first in the low bits.
+
+    Each stands for `(bits - 8) * scale`, where `scales` [N, groups] divides K into equal, even groups.
+    """
+    check("input", input, FLOATS, (..., "in_features"))
+    check("scales", scales, [input.dtype, f32], ("out_features", "groups"))
+    depth, (width, groups) = input.shape[-1], scales.shape
+    if not groups or depth % (2 * groups):
+        raise WaveError(
+            f"`scales` has {groups} groups, and `input` has {depth} features",
+            "Give each group the same, even number of features.",
+        )
+    check("weight", weight, [u8], (width, depth // 2))
+    check_optional("bias", bias, [input.dtype], (width,))
+    return int4_gemm(*folded(input.dim() - 1, input), weight, scales, bias).view(*input.shape[:-1], width)
