@@ -220,6 +220,30 @@ def test_a_binding_beyond_the_devices_range_is_refused(executable, monkeypatch):
         check(executable, torch.float32)
 
 
+def test_a_constant_beyond_the_devices_range_is_refused(target, monkeypatch):
+    monkeypatch.setattr(runtime, "vulkan_device", lambda: modest(most_binding_bytes=1023))
+    (n,) = wave.symbols("N")
+
+    @wave.kernel(target="vulkan")
+    def total(x: wave.Memory[()]):
+        return wave.sum(wave.read(wave.constant(torch.ones(300), (n,))), wave.read(x), dim=n)
+
+    with pytest.raises(WaveError, match="`constant 0` spans 1,200 bytes"):
+        total(torch.tensor(0.0))
+
+
+@pytest.mark.parametrize(("atomic", "dtype"), [(wave.atomic_max, wave.i64), (wave.atomic_add, wave.f64)])
+def test_what_needs_64_bit_atomics_is_refused_at_its_line(target, atomic, dtype):
+    (n,) = wave.symbols("N")
+
+    @wave.kernel(target="vulkan")
+    def update(x: wave.Memory[n], out: wave.Memory[n]):
+        atomic(wave.read(x), out)
+
+    with pytest.raises(WaveError, match=r"(?s)no 64-bit atomics.*atomic\(wave.read\(x\), out\)"):
+        update(*torch.zeros(2, 5, dtype=dtype))
+
+
 def test_a_modest_device_runs_what_it_can_and_names_what_it_cannot(target, monkeypatch):
     real = dataclasses.replace(
         vulkan_device(), arithmetic=MODEST.arithmetic, storage=MODEST.storage, most_bindings=3
@@ -298,4 +322,5 @@ def test_old_lavapipe_draws_a_warning():
 
 def test_a_dtype_needs_both_its_arithmetic_and_its_storage():
     device = modest(arithmetic=("fp32", "int32", "int64", "int16", "int8"), storage=("b64", "b32", "b16"))
-    assert describe(device).lacks == {torch.bool, torch.int8, torch.uint8, torch.float16, torch.float64}
+    one_byte = {torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2}
+    assert describe(device).lacks == one_byte | {torch.float16, torch.float64}

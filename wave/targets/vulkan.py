@@ -26,6 +26,8 @@ _NEEDS = {
     dtypes.i1: ("int8", "b8"),
     dtypes.i8: ("int8", "b8"),
     dtypes.u8: ("int8", "b8"),
+    dtypes.f8e4m3: ("int8", "b8"),
+    dtypes.f8e5m2: ("int8", "b8"),
     dtypes.i16: ("int16", "b16"),
     dtypes.f16: ("fp16", "b16"),
     dtypes.bf16: ("int16", "b16"),  # SPIR-V gets its bits as an integer
@@ -76,7 +78,8 @@ def describe(device: VulkanDevice) -> GpuTarget:
         name="vulkan",
         family="vulkan",
         architecture="generic",
-        compiler_flags=(),
+        # Constants share a buffer, and a device may want each bound at a multiple of up to 256 bytes.
+        compiler_flags=("--iree-stream-resource-min-offset-alignment=256",),
         module_attributes=_module_attributes(device),
         preserves_nan_on_request=device.can_preserve_nan,
         vector_bytes=0,
@@ -85,6 +88,7 @@ def describe(device: VulkanDevice) -> GpuTarget:
         most_threads=device.most_threads,
         most_workgroups=device.most_workgroups,
         most_bindings=min(device.most_bindings, _MOST_BINDINGS),
+        atomic_bytes=(4,),  # whatever the device offers, IREE does not enable 64-bit atomics
         lacks=frozenset(
             dtype
             for dtype, (arithmetic, storage) in _NEEDS.items()
