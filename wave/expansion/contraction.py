@@ -49,7 +49,9 @@ class InnerLoops:
         op, view = self.op, View(self.outer, self.shape.unit)
         given = self.evaluate(op.operands[2:], view)
         start = self._spread(given.pop(), self.carried) if given and not self.across else self.nothing
-        axes = self.wave.axes(self.shape, op.contracted, shrinks=False)
+        # The longest is innermost, as it is in scratch.
+        extents = self.wave.plan.extents(self.wave.steps)
+        axes = self.wave.axes(self.shape, sorted(op.contracted, key=extents.__getitem__), shrinks=False)
         if self.function == "add" and op.dtype.is_floating_point:
             total = self._sum_in_parts(axes, self.outer, start)
         else:

@@ -19,6 +19,7 @@ from .plan import CpuPlan
 from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
 
 _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
+_LEAST_DEPTH = 16
 _MOST_RESIDENT_ROWS = 4
 _MOST_RESIDENT_PIECES = 8
 _TRANSPOSED_TILE = 64
@@ -73,7 +74,11 @@ class _Wishes:
             return self.depth if along_vectors else 24 * self.rows
         if along_vectors:
             return self.target.l1_bytes // self.element_bytes
-        return self._evened(dim, self.depth, self.draft.width)
+        # Only one of several contracted dimensions is blocked, and the short ones are taken whole.
+        sizes = self.workload.sizes
+        others = math.prod(sizes[other] for other in product.contracted if sizes[other] < sizes[dim])
+        depth = round_up(max(self.depth // max(others, 1), _LEAST_DEPTH), self.draft.width)
+        return self._evened(dim, depth if dim in product.contracted else self.depth, self.draft.width)
 
     def granule(self, dim: Dim, wave: int) -> int:
         along_vectors = self.draft.vector_dims[:1] == (dim,)
@@ -92,8 +97,16 @@ class _Wishes:
             if any(row in self.workload.serial for row in rows):
                 return self.panel
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
-        longest = max(rows, key=self.workload.sizes.__getitem__, default=None)
-        return 22 * _ROW_GRANULE if dim == longest else 1
+        return self._share(dim, rows, 22 * _ROW_GRANULE) if dim in rows else 1
+
+    def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:
+        """Dimensions that play one part divide its tile: the longest first, and the last among equals."""
+        sizes = self.workload.sizes
+        for other in sorted(reversed(group), key=lambda other: -sizes[other]):
+            if other == dim:
+                break
+            budget //= max(sizes[other], 1)
+        return max(budget, 1)
 
     def _pointwise_wave(self, dim: Dim) -> int:
         leading = self.draft.vector_dims[:1]
