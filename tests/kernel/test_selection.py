@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 import wave_dsl as wave
@@ -41,12 +42,13 @@ def test_the_nearest_row_is_found_and_fetched(assert_same):
     assert_same(nearest(x, codes), (best, codes[best]))
 
 
-def test_topk_is_the_head_of_a_stable_sort(assert_same):
+@pytest.mark.parametrize("repeats", [1, 3], ids=["one by one", "by groups"])
+def test_topk_is_the_head_of_a_stable_sort(repeats, assert_same):
     @wave.kernel
     def head(x: Memory[M, N], k: int):
         return wave.topk(read(x), dim=N, into=wave.dim("best", k))
 
-    x = awkward_rows()
+    x = awkward_rows().repeat(1, repeats)
     values, positions = head(x, 11)
     assert_same((values, positions), tuple(part[:, :11] for part in x.sort(descending=True, stable=True)))
     assert_same(values[2].signbit(), x[2, positions[2]].signbit())

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import WaveError, user_location
 from ..ir.core import Op, Type, union, without
-from ..ir.dtypes import f32, f64, i32, i64, limits, u32
+from ..ir.dtypes import Number, f32, f64, i32, i64, limits, u32
 from ..ops.indexed import Take, plain_indexing
 from ..ops.memory import Read, Stage
 from . import dimensions, reductions
-from .functions import bitcast, index, permute, where
+from .functions import bitcast, index, minimum, permute, where
 from .loops import reduction
 from .register import Register, filled, wrap
 from .session import current
 from .size_rules import Selection
-from .symbols import as_dim, symbol
+from .symbols import as_dim, as_dims, symbol
 from .values import as_value
+
+_GROUP = 16
+_LEAST_GROUPS_PER_PICK = 2
 
 
 def argmax(x: Any, *, dim: Any) -> Register:
@@ -26,7 +29,7 @@ def argmax(x: Any, *, dim: Any) -> Register:
     keys = _keys(value) if isinstance(value, Read) else _kept(_keys(value))
     greatest = reductions.max(keys, dim=symbol(as_dim(dim)))
     current().require(Selection(as_dim(dim), None, user_location()))
-    return _first(keys == greatest, dim)
+    return _Candidates(keys, index(dim), (dim,), dim).first(keys == greatest)
 
 
 def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
@@ -39,28 +42,76 @@ def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
         )
     session.check_sized(count)
     session.require(Selection(along, count, user_location()))
-    value = session.add(Stage(value.type, (value,)))
-    keys, rows = _kept(_keys(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
-    least, greatest = limits(keys.dtype)
-    start = [filled(greatest, rows, keys.dtype), filled(-1, rows, i64), filled(-1, (*rows, count), i64), 0]
-
-    @reduction(dimensions.dim(f"{count} rounds", into), init_args=start, step=1)
-    def rounds(last_key: Register, last: Register, found: Register, turn: Register) -> tuple[Register, ...]:
-        left = (keys < last_key) | ((keys == last_key) & (index(dim) > last))
-        key = reductions.max(where(left, keys, least), dim=dim)
-        position = _first(left & (keys == key), dim)
-        return key, position, where((index(into) == turn) & (position < dim), position, found), turn + 1
-
+    kept, rows = _kept(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
+    keys, found = _kept(_keys(as_value(kept))), filled(-1, (*rows, count), i64)
+    if session.loop_over(along) or session.loop_over(count):
+        found = _ranked(_Candidates(keys, index(dim), (dim,), dim), found, f"{count} rounds", into)
+    else:
+        found = _ranked_by_groups(keys, found, dim, into)
     dims = union([count if name == along else name for name in value.dims], rows)
-    positions = permute(rounds[2], [symbol(name) for name in dims])
-    exists = positions >= 0  # a loop's tile may have too few
-    operands = value, as_value(exists), as_value(positions)
-    taken = session.add(Take(Type(dims, value.dtype), operands, plain_indexing(value.dims, (along,))))
-    return where(exists, wrap(taken), limits(value.dtype)[0]), positions
+    positions = permute(found, [symbol(name) for name in dims])
+    values = _taken(kept, dim, positions, positions >= 0, limits(value.dtype)[0])  # a tile may have too few
+    return permute(values, positions.dims), positions
 
 
-def _first(condition: Register, dim: Any) -> Register:
-    return reductions.min(where(condition, index(dim), dim), dim=dim)
+class _Candidates(NamedTuple):
+    keys: Register
+    positions: Register
+    over: tuple[Any, ...]
+    """The dimensions that they are picked along."""
+    end: Any
+    """A position from here on stands for no element."""
+
+    def first(self, condition: Register) -> Register:
+        return reductions.min(where(condition, self.positions, self.end), dim=self.over)
+
+
+def _ranked(candidates: _Candidates, found: Register, name: str, turns: Any) -> Register:
+    """Fills the last dimension of `found` with positions: in each round, the best after the last."""
+    (keys, positions, over, end), (*rows, into) = candidates, found.dims
+    least, greatest = limits(keys.dtype)
+    start = [filled(greatest, as_dims(rows), keys.dtype), filled(-1, as_dims(rows), i64), found, 0]
+
+    @reduction(dimensions.dim(name, turns), init_args=start, step=1)
+    def rounds(last_key: Register, last: Register, found: Register, turn: Register) -> tuple[Register, ...]:
+        left = (keys < last_key) | ((keys == last_key) & (positions > last))
+        key = reductions.max(where(left, keys, least), dim=over)
+        position = candidates.first(left & (keys == key))
+        return key, position, where((index(into) == turn) & (position < end), position, found), turn + 1
+
+    result: Register = rounds[2]
+    return result
+
+
+def _ranked_by_groups(keys: Register, found: Register, dim: Any, into: Any) -> Register:
+    """A long row is dealt into groups. The best K lie in the K groups with the best leaders.
+
+    In a short row each element is a group of its own, and the second ranking has no rounds.
+    """
+    name, least = f"for {into} of {dim}", limits(keys.dtype)[0]
+    is_long = minimum(dim // (_GROUP * _LEAST_GROUPS_PER_PICK * into + 1), 1)
+    member = dimensions.dim(f"members {name}", 1 + (_GROUP - 1) * is_long)
+    group = dimensions.dim(f"groups {name}", (dim + member - 1) // member)
+
+    def members(groups: Register, over: tuple[Any, ...]) -> _Candidates:
+        positions = groups + index(member) * group
+        return _Candidates(_taken(keys, dim, positions, positions < dim, least), positions, over, dim)
+
+    everything = members(index(group), (member,))
+    best = _kept(reductions.max(everything.keys, dim=member))
+    leaders = _Candidates(best, _kept(everything.first(everything.keys == best)), (group,), dim)
+    found = _ranked(leaders, found, f"first rounds {name}", into)
+    finalists = members(found % group, (into, member))
+    return _ranked(
+        finalists._replace(keys=_kept(finalists.keys)), found, f"last rounds {name}", into * is_long
+    )
+
+
+def _taken(source: Register, dim: Any, positions: Register, exists: Register, fill: Number) -> Register:
+    value = as_value(source)
+    indexing, operands = plain_indexing(value.dims, (as_dim(dim),)), (as_value(exists), as_value(positions))
+    taken = Take(Type(indexing.reach(operands), value.dtype), (value, *operands), indexing)
+    return where(exists, wrap(current().add(taken)), fill)
 
 
 def _keys(value: Op) -> Register:

@@ -12,6 +12,7 @@ from ..ir.rewrite import Rewriter
 from ..ir.shapes import Shapes
 from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, broadcast, cast, elementwise
 from ..ops.leaves import Constant, Index, Parameter, constant, index
+from ..ops.memory import Stage
 from ..ops.reduce import Reduce
 
 Range = tuple[int, int]
@@ -72,7 +73,7 @@ class _Narrow(Rewriter):
             case Parameter(source=source) if source.kind == "size":
                 largest = self.shapes.largest(source.name)
                 return 1 if source.name in self.shapes.dynamic else largest, largest
-            case Broadcast(operands=(source,)):
+            case Broadcast(operands=(source,)) | Stage(operands=(source,)):
                 return self.ranges.get(source, _ANY)
             case Reduce(function="minimum" | "maximum") if all(map(self.shapes.largest, op.contracted)):
                 return self.ranges.get(op.operands[0], _ANY)
@@ -97,7 +98,7 @@ class _Narrow(Rewriter):
             return index(op.dims[0], i32)
         if isinstance(op, Elementwise) and all(x in self.twins or x.dtype != i64 for x in op.operands):
             return elementwise(op.function, *(self.twins.get(x, x) for x in op.operands))
-        if isinstance(op, Reduce | Broadcast) and op.operands[0] in self.twins:
+        if isinstance(op, Reduce | Broadcast | Stage) and op.operands[0] in self.twins:
             return op.replace(type=op.type.as_dtype(i32), operands=(self.twins[op.operands[0]],))
         return cast(op, i32)
 

@@ -102,7 +102,7 @@ class _Wishes:
     def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:
         """Dimensions that play one part divide its tile: the longest first, and the last among equals."""
         sizes = self.workload.sizes
-        for other in sorted(reversed(group), key=lambda other: -sizes[other]):
+        for other in sorted(group, key=sizes.__getitem__)[::-1]:
             if other == dim:
                 break
             budget //= max(sizes[other], 1)
