@@ -8,6 +8,8 @@ from ..errors import WaveError
 from ..ir.core import union, without
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
+from ..ops.indexed import Take
+from ..ops.leaves import constant_value
 from ..ops.memory import Write
 from .constraints import Requests, tiles_of
 from .workload import Workload
@@ -38,6 +40,11 @@ def by_contiguity(workload: Workload, shapes: Shapes) -> list[Dim]:
     for memory in workload.footprints(shapes):
         weights[memory.unit_dim] += workload.points(memory.dims)
     weights.update(memory.unit_dim for memory in workload.footprints(shapes, Write))
+    for op in (site.op for site in workload.sites if isinstance(site.op, Take)):
+        slopes = op.indexing.coefficients(op.operands)
+        weights.update(
+            {dim: workload.points(op.dims) for (_, dim), x in slopes.items() if constant_value(x) == 1}
+        )
     return sorted(workload.dims, key=lambda dim: -weights[dim])
 
 
