@@ -1,6 +1,8 @@
-"""Prints how long each case takes from trace to MLIR, and to its first result in a new process."""
+"""Prints each case's time from trace to MLIR, and to its first result in a new process with no cache."""
 
 import multiprocessing
+import os
+import tempfile
 import time
 from itertools import islice
 
@@ -46,6 +48,8 @@ if __name__ == "__main__":
     print(f"\n{'seconds':30} first call  to MLIR {tiles}", flush=True)
     for number in range(sum(1 for _ in cases())):
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(number,))
-        process.start()
-        process.join()
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["WAVE_CACHE_DIR"] = folder
+            process.start()
+            process.join()
         assert process.exitcode == 0

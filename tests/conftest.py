@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption("--targets", help="what tests/kernel runs on, separated by commas")
 
 
+def pytest_configure(config):
+    """Compiled kernels stay out of the user's own cache."""
+    os.environ.setdefault("WAVE_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where drivers are meant to be installed, a skipped Vulkan, simulator or driver test is a failure."""

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from wave_dsl.ir.dtypes import NAMES, DType, f32, f64
-from wave_dsl.runtime.compiler import compile_module
+from wave_dsl.runtime.compiler import run_compiler
 
 Tensor = torch.Tensor
 Results = dict[tuple[str, DType, str], Tensor]
@@ -173,5 +173,5 @@ def test_f32_functions_need_no_64_bits_on_vulkan(gpu_batch: Any, narrow_vulkan: 
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-val, from SPIRV-Tools")
 def test_spirv_is_valid(gpu_batch: Any, tmp_path: Path) -> None:
     kernel = gpu_batch(all_cases(), 1, "vulkan")
-    compile_module(kernel.mlir(), kernel.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    run_compiler(kernel.mlir(), kernel.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
     subprocess.run(["spirv-val", "--target-env", "vulkan1.3", *tmp_path.glob("*.spv")], check=True)

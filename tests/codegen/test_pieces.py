@@ -18,7 +18,7 @@ from wave_dsl.ops.elementwise import cast, elementwise
 from wave_dsl.ops.leaves import WorkgroupId, constant
 from wave_dsl.ops.pieces import LoadPiece, StorePiece
 from wave_dsl.ops.threads import ThreadId
-from wave_dsl.runtime.compiler import assembly, compile_module
+from wave_dsl.runtime.compiler import assembly, run_compiler
 from wave_dsl.runtime.geometry import Geometry
 from wave_dsl.runtime.launcher import Launcher
 from wave_dsl.targets.cpu import CpuTarget
@@ -151,7 +151,7 @@ def test_vulkan_atomics_are_valid_spirv(tmp_path):
     if not shutil.which("spirv-val"):
         pytest.skip("spirv-val is not installed")
     pieces, _ = every_atomic("vulkan", 1, [u8, i64, f32])
-    compile_module(pieces.emit()[0], pieces.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    run_compiler(pieces.emit()[0], pieces.target, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
     (binary,) = tmp_path.glob("*.spv")
     subprocess.run(["spirv-val", "--target-env", "vulkan1.3", binary], check=True)
 

@@ -15,7 +15,7 @@ import wave_dsl as wave
 from wave_dsl.errors import WaveError
 from wave_dsl.jit import options
 from wave_dsl.runtime import vulkan as runtime
-from wave_dsl.runtime.compiler import compile_module
+from wave_dsl.runtime.compiler import run_compiler
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.vulkan import VulkanExecutable
 from wave_dsl.targets.vulkan import VulkanDevice, choose, describe, vulkan_device, vulkan_target
@@ -180,7 +180,7 @@ def test_the_spirv_is_valid(target, element, tmp_path):
             storage=("b64", "b32", "b16", "b8"),
         )
     )
-    compile_module(module(capable, element), capable, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    run_compiler(module(capable, element), capable, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
     (binary,) = tmp_path.glob("*.spv")
     subprocess.run(["spirv-val", "--target-env", "vulkan1.3", binary], check=True)
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from ..errors import WaveError
 from ..targets.target import Target
+from .cache import cached
 
 _FLAGS = (
     "--iree-input-type=none",
@@ -22,11 +26,28 @@ _FLAGS = (
 _DEBUG_LINE = re.compile(r"\s*(\.loc\s|\.file\s|\.cfi|\.Ltmp)")
 
 
-def compile_module(
+def compile_module(mlir: str, target: Target, meanwhile: Callable[[], object] = lambda: None) -> bytes:
+    """`meanwhile` is called while the compiler works, if it has to."""
+    return cached(_key(mlir, target), lambda: run_compiler(mlir, target, meanwhile=meanwhile))
+
+
+def dumps(mlir: str, target: Target, flags: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """For each pattern, the text of such files that the compiler leaves in the flags' `{folder}`."""
+
+    def make() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            run_compiler(mlir, target, *(flag.format(folder=folder) for flag in flags))
+            files = (Path(folder).rglob(pattern) for pattern in patterns)
+            texts = ["".join(path.read_text(errors="replace") for path in paths) for paths in files]
+        return json.dumps(texts).encode()
+
+    return list(json.loads(cached(_key(mlir, target, *flags, *patterns), make)))
+
+
+def run_compiler(
     mlir: str, target: Target, *flags: str, meanwhile: Callable[[], object] = lambda: None
 ) -> bytes:
-    """`meanwhile` is called while the compiler works."""
-    command = [_executable(), "-", *_FLAGS, *target.compiler_flags, *flags]
+    command = [str(_package() / "_mlir_libs" / "iree-compile"), "-", *_FLAGS, *target.compiler_flags, *flags]
     with tempfile.TemporaryFile() as source:
         source.write(mlir.encode())
         source.seek(0)
@@ -51,29 +72,30 @@ def compile_module(
 
 def assembly(mlir: str, target: Target) -> str:
     """The CPU's or AMD's assembly, NVIDIA's PTX, or SPIR-V as MLIR."""
-    with tempfile.TemporaryDirectory() as folder:
-        dumps = (f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("intermediates", "binaries"))
-        compile_module(mlir, target, *dumps)
-        files = (
-            path
-            for suffix in ("s", "rocmasm", "ptx", "spirv.mlir")
-            for path in Path(folder).glob(f"*.{suffix}")
-        )
-        path = next(files, None)
-        if path is None:
-            return ""  # a kernel that writes nothing has no code
-        text = path.read_text(errors="replace")
-    if path.suffix == ".s":
-        # The first function is the kernel's work. Start-up code and IREE's support library follow it.
-        text = text.partition(".Lfunc_end0:")[0]
+    flags = [f"--iree-hal-dump-executable-{kind}-to={{folder}}" for kind in ("intermediates", "binaries")]
+    cpu, *gpus = dumps(mlir, target, flags, ["*.s", "*.rocmasm", "*.ptx", "*.spirv.mlir"])
+    # The first function is the kernel's work. Start-up code and IREE's support library follow it.
+    # A kernel that writes nothing has no code.
+    text = cpu.partition(".Lfunc_end0:")[0] or next(filter(None, gpus), "")
     return "".join(line for line in text.splitlines(keepends=True) if not _DEBUG_LINE.match(line))
 
 
+def _key(mlir: str, target: Target, *more: str) -> str:
+    """The flags may say only "host", and machines may share a home folder."""
+    host = sorted(torch.cpu.get_capabilities().items())
+    return repr((_version(), host, _FLAGS, target.compiler_flags, more)) + mlir
+
+
 @cache
-def _executable() -> str:
-    """Found without importing the compiler's package, which takes longer than a compile."""
+def _version() -> str:
+    return (_package() / "version.py").read_text()
+
+
+@cache
+def _package() -> Path:
+    """The compiler's folder. Importing it would take longer than a compile."""
     spec = importlib.util.find_spec("iree")
     for folder in (spec and spec.submodule_search_locations) or ():
-        for path in Path(folder, "compiler", "_mlir_libs").glob("iree-compile*"):
-            return str(path)
+        if any(Path(folder, "compiler", "_mlir_libs").glob("iree-compile*")):
+            return Path(folder, "compiler")
     raise WaveError("IREE's compiler is not installed", 'Run: pip install "iree-base-compiler~=3.14.0"')

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from ..ir import core
 from ..ir.launch import constant_bytes
 from ..simulator.program import Buffer, Program
 from ..targets.gpu import GpuTarget
-from .compiler import compile_module
+from .compiler import dumps
 from .executable import Binding
 
 _DEBUG_SCOPE = """\
@@ -43,24 +41,20 @@ class SimulatedExecutable:
         self._constants = [
             Buffer(x.name, np.frombuffer(constant_bytes(x), np.uint8), False) for x in constants
         ]
-        with tempfile.TemporaryDirectory() as folder:
-            flags = [
-                f"--iree-hal-dump-executable-intermediates-to={folder}",
+        flags = ["--iree-hal-dump-executable-intermediates-to={folder}"]
+        if target.family == "rocm":
+            # A location reaches LLVM only if it has a scope. For CUDA, IREE strips them all.
+            mlir = _DEBUG_SCOPE + _LOCATION.sub(_SCOPED_LOCATION, mlir)
+            flags.append("--iree-rocm-emit-debug-info")
+        else:
+            # CUDA's shared memory is sized by the launch, so its size is not in the LLVM IR.
+            flags += [
+                "--mlir-print-ir-after=iree-convert-to-nvvm",
+                "--mlir-print-ir-module-scope",
+                "--mlir-elide-resource-strings-if-larger=64",
+                "--mlir-print-ir-tree-dir={folder}",
             ]
-            if target.family == "rocm":
-                # A location reaches LLVM only if it has a scope. For CUDA, IREE strips them all.
-                mlir = _DEBUG_SCOPE + _LOCATION.sub(_SCOPED_LOCATION, mlir)
-                flags.append("--iree-rocm-emit-debug-info")
-            else:
-                # CUDA's shared memory is sized by the launch, so its size is not in the LLVM IR.
-                flags += [
-                    "--mlir-print-ir-after=iree-convert-to-nvvm",
-                    "--mlir-print-ir-module-scope",
-                    "--mlir-elide-resource-strings-if-larger=64",
-                    f"--mlir-print-ir-tree-dir={folder}",
-                ]
-            compile_module(mlir, target, *flags)
-            llvm_ir, lowered = _dumped(folder, "*.optimized.ll"), _dumped(folder, "*-to-nvvm.mlir")
+        llvm_ir, lowered = dumps(mlir, target, flags, ["*.optimized.ll", "*-to-nvvm.mlir"])
         shared = re.search(r"workgroup_local_memory = (\d+)", lowered)
         # IREE deletes a kernel that has no results.
         self._program = (
@@ -73,7 +67,3 @@ class SimulatedExecutable:
         if self._program is not None:
             buffers = [Buffer(name, data.numpy().view(np.uint8), written) for name, data, written in bindings]
             self._program.run([*buffers, *self._constants], workgroups, words)
-
-
-def _dumped(folder: str, pattern: str) -> str:
-    return "".join(path.read_text(errors="replace") for path in Path(folder).rglob(pattern))
