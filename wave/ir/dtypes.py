@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 
 DType = torch.dtype
@@ -38,6 +40,7 @@ def computed_in(dtype: DType) -> DType:
     return f32 if dtype in HALVES else dtype
 
 
+@cache
 def limits(dtype: DType) -> tuple[Number, Number]:
     """The least and the greatest value, infinities included."""
     if dtype.is_floating_point:

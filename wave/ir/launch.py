@@ -133,7 +133,7 @@ class Interface:
         """The byte offset in a CPU's workspace of each parameter, the launch's own included."""
         own = [
             *map(Source, ("workgroups", "workers", "team")),
-            *(Source("address", b.name) for b in self.bindings),
+            *(Source("address", b.name) for b in (*self.tensors, *self.constants)),
         ]
         return {source: HEADER_BYTES + 8 * i for i, source in enumerate([*own, *self.parameters])}
 

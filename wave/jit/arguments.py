@@ -21,9 +21,12 @@ from ..tracing.size_rules import Sizes
 from ..tracing.symbols import LEADING, with_leading
 from .overlap import aliases
 
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_PLAIN = (type(None), bool, int, str, torch.dtype)
+
 
 class Call(NamedTuple):
-    """The arguments of one call, known to be good."""
+    """The arguments of one call. Its tensors are known to be good once its geometry has had `Layouts`."""
 
     tensors: dict[str, torch.Tensor]
     scalars: dict[str, Number]
@@ -37,33 +40,44 @@ class Call(NamedTuple):
 def check_call(
     signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
 ) -> Call:
-    """The checks that every call pays for. Those of `Layouts` are made once per geometry."""
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    """What every call pays for, and so written for speed: plain loops, and no check that can wait."""
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY):
         raise WaveError(
             f"PyTorch is recording a graph, and would leave kernel `{signature.name}` out of it",
             "Call the kernel outside torch.jit.trace, torch.export and make_fx. torch.compile works.",
         )
     values = signature.bind(args, kwargs)
-    tensors = {
-        name: _tensor(name, values[name])
-        for name in signature.memories
-        if values[name] is not None or name not in signature.optional
-    }
-    scalars = {name: _scalar(name, values[name], type.dtype) for name, type in signature.scalars.items()}
-    constexprs = {name: values[name] for name in signature.constexprs}
-    keys = tuple([_constexpr_key(name, value) for name, value in constexprs.items()])
-    layouts = tuple(
-        [(t.dtype, t.shape, t.stride(), t.storage_offset() % ALIGNMENT, t.device) for t in tensors.values()]
-    )
-    device = layouts[0][-1] if layouts else _device_of(target)
-    geometry = tuple(tensors), layouts, aliases(signature, tensors), keys, device
-    return Call(tensors, scalars, constexprs, keys, device, geometry)
+    tensors, scalars, constexprs, keys, layouts = {}, {}, {}, [], []
+    first_at: dict[int, str] = {}
+    for name in signature.memories:
+        x = values[name]
+        if x is None and name in signature.optional:
+            continue
+        try:
+            has_memory, sharer = x.untyped_storage().data_ptr() > 0, first_at.setdefault(x.data_ptr(), name)
+            lead = x.storage_offset() % ALIGNMENT
+            layouts.append(
+                (x.device, x.dtype, x.shape, x.stride(), lead, x.is_neg(), has_memory, name, sharer)
+            )
+        except (AttributeError, RuntimeError, TypeError):
+            _check_tensor(name, x)
+            raise
+        tensors[name] = x
+    for name, scalar in signature.scalars.items():
+        scalars[name] = _scalar(name, values[name], scalar.dtype)
+    for name in signature.constexprs:
+        constexprs[name] = values[name]
+        keys.append(_constexpr_key(name, values[name]))
+    device, key = layouts[0][0] if layouts else _device_of(target), tuple(keys)
+    return Call(tensors, scalars, constexprs, key, device, (device, key, *layouts))
 
 
 class Layouts:
     """The sizes of a call's dimensions, and the buffer that each tensor argument is."""
 
     def __init__(self, signature: Signature, call: Call) -> None:
+        for name, tensor in call.tensors.items():
+            _check_tensor(name, tensor)
         self.sizes, self.scalars = Sizes(), call.scalars
         self.leading = _leading_dims(signature, call.tensors)
         self.buffers: dict[str, Buffer] = {}
@@ -97,7 +111,7 @@ def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> 
     return ()
 
 
-def _tensor(name: str, value: object) -> torch.Tensor:
+def _check_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise WaveError(
             f"`{name}` must be a torch.Tensor, not {type(value).__name__}",
@@ -107,10 +121,18 @@ def _tensor(name: str, value: object) -> torch.Tensor:
         raise WaveError(f"`{name}` is not a dense tensor", "Convert it with .to_dense().")
     if value.is_neg():
         raise WaveError(f"`{name}` is a lazily negated view", f"Pass {name}.resolve_neg().")
-    return value
+    # Compiled code trusts the address, so a tensor that only pretends to have elements must stop here.
+    try:
+        has_memory = value.untyped_storage().data_ptr() or value.is_meta or not value.numel()
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.")
 
 
 def _scalar(name: str, value: Any, dtype: DType) -> Number:
+    if type(value) is float and dtype.is_floating_point:
+        return value
     if getattr(value, "ndim", None) == 0:  # a scalar of PyTorch's or NumPy's
         value = value.item()
     if dtype.is_floating_point and isinstance(value, float | int | numbers.Real):
@@ -125,8 +147,10 @@ def _scalar(name: str, value: Any, dtype: DType) -> Number:
 
 def _constexpr_key(name: str, value: object) -> Hashable:
     """1, 1.0 and True are equal in Python, as are 0.0 and -0.0, yet each traces differently."""
+    if type(value) in _PLAIN:
+        return type(value), value
     if isinstance(value, tuple | frozenset):
-        items = (_constexpr_key(name, item) for item in value)
+        items = [_constexpr_key(name, item) for item in value]
         return type(value), tuple(items) if isinstance(value, tuple) else frozenset(items)
     if isinstance(value, torch.Tensor) or not _is_hashable(value):
         raise WaveError(

@@ -90,7 +90,7 @@ class CompiledKernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = check_call(self._signature, args, kwargs, self._target.name)
-        key = call.geometry, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]
+        key = call.geometry, torch.get_num_threads(), *map(call.scalars.get, self._sizing)
         runner = self._runners.get(key)
         if runner is None:
             layouts = Layouts(self._signature, call)
@@ -128,24 +128,24 @@ class Runner:
         partials = [buffer for launch in launches for buffer in launch.partials]
         geometry = geometry_of(layouts, self._returned, version._target)
         geometry = _with_fresh(geometry, partials, launches[-1].shapes.sizes)
+        # `new_empty` takes half as long as `torch.empty` with a dtype and a device.
         self._fresh = [
-            (b.name, [geometry.sizes[dim] for dim in b.dims], b.dtype)
+            (b.name, torch.empty(0, dtype=b.dtype, device=layouts.device), geometry.shape(b))
             for b in (*self._returned.buffers, *partials)
         ]
-        self._device = layouts.device
         self._launches = [launcher.prepare(geometry) for launcher in version._launchers]
 
     def __call__(self, call: Call) -> Any:
-        self._check(call.tensors)
-        fresh = {
-            name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape, dtype in self._fresh
-        }
-        tensors = call.tensors | fresh
+        tensors, written = call.tensors.copy(), self._check.written
+        if written:
+            self._check(tensors)
+        for name, like, shape in self._fresh:
+            tensors[name] = like.new_empty(shape)
         for launch in self._launches:
             launch.run(tensors, call.scalars)
-        if self._check.written:
-            torch.autograd.graph.increment_version([call.tensors[name] for name in self._check.written])
-        return self._returned.pack([fresh[buffer.name] for buffer in self._returned.buffers])
+        if written:
+            torch.autograd.graph.increment_version([tensors[name] for name in written])
+        return self._returned.pack(tensors)
 
 
 def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:

@@ -37,4 +37,4 @@ def interpret(signature: Signature, options: Options, call: Call) -> Any:
     ):
         for name in check.written:
             call.tensors[name].copy_(copies[layouts.buffers[name].name])
-    return returned.pack([copies[buffer.name] for buffer in returned.buffers])
+    return returned.pack(copies)

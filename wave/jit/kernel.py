@@ -65,7 +65,8 @@ class Kernel:
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        call, target = self._check(args, kwargs), self._options.target_name()
+        target = self._options.target_name()
+        call = self._check(args, kwargs, target)
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
         runner = None if self._dependencies.changed() else self._runners.get(self._runner_key(call, target))
@@ -78,9 +79,10 @@ class Kernel:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
-        call = self._check(args, kwargs)
+        target = self._options.target_name()
+        call = self._check(args, kwargs, target)
         with _tracing:
-            return self._version(call, Layouts(self._signature, call), self._options.target_name())
+            return self._version(call, Layouts(self._signature, call), target)
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""
@@ -98,16 +100,16 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<wave kernel {self._signature.name}>"
 
-    def _check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    def _check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None) -> Call:
         if is_tracing():
             raise WaveError(
                 f"kernel `{self._signature.name}` is called inside another kernel",
                 "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
             )
-        return check_call(self._signature, args, kwargs, self._options.target_name())
+        return check_call(self._signature, args, kwargs, target)
 
     def _runner_key(self, call: Call, target: str | None) -> Hashable:
-        return call.geometry, target, torch.get_num_threads(), *[call.scalars[name] for name in self._sizing]
+        return call.geometry, target, torch.get_num_threads(), *map(call.scalars.get, self._sizing)
 
     def _forget(self) -> None:
         self._runners: dict[Hashable, Runner] = {}

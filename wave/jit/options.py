@@ -17,6 +17,8 @@ from ..targets.names import DETECTED, INTERPRET, check_name, find_target
 from ..targets.target import Target
 from ..tracing.symbols import spelled_dims
 
+_VARIABLE = os.environ.encodekey("WAVE_TARGET")
+
 
 def _checked_target(name: object) -> object:
     if name is not None:
@@ -56,7 +58,13 @@ class Options:
         return replace(self, **checked)
 
     def target_name(self) -> str | None:
-        return self.target or os.environ.get("WAVE_TARGET") or None
+        return self.target or _environment_target()
+
+
+def _environment_target() -> str | None:
+    """`os.environ.get` raises and catches two exceptions for a missing name, which is a tenth of a call."""
+    value = os.environ._data.get(_VARIABLE)  # type: ignore[attr-defined]
+    return os.fsdecode(value) if value else None
 
 
 def target_for(name: str | None, device: torch.device) -> Target:

@@ -17,12 +17,10 @@ _SOLVER_STEPS = 100_000
 
 def aliases(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[str, str], ...]:
     """Pairs each argument with an earlier one that names the same elements by the same dimensions."""
-    addresses = [_address(name, tensor) for name, tensor in tensors.items()]
-    if len(set(addresses)) == len(addresses):
-        return ()
     first: dict[Any, str] = {}
     pairs = []
-    for address, (name, tensor) in zip(addresses, tensors.items()):
+    for name, tensor in tensors.items():
+        address = tensor.data_ptr()
         strides = tuple(n for size, n in zip(tensor.shape, tensor.stride()) if size > 1)
         earlier = first.setdefault(
             (address, tensor.dtype, tensor.shape, strides, signature.memories[name].dims), name
@@ -73,17 +71,6 @@ class WriteCheck:
                     f"`{a}` is written, and overlaps `{b}` in memory other than element for element",
                     f"Pass a copy for one of them, such as {b}.clone().",
                 )
-
-
-def _address(name: str, tensor: torch.Tensor) -> int:
-    """Compiled code trusts it, so a tensor that only pretends to have elements must stop here."""
-    try:
-        has_memory = tensor.is_meta or tensor.untyped_storage().data_ptr() or not tensor.numel()
-    except RuntimeError:
-        has_memory = False
-    if not has_memory:
-        raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.")
-    return tensor.data_ptr()
 
 
 def _length(tensor: torch.Tensor) -> int:

@@ -6,7 +6,6 @@ import struct
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -14,15 +13,10 @@ from ..ir.dtypes import Number
 from ..ir.launch import CACHE_LINE, HEADER_BYTES, Interface, Source, round_up
 from .geometry import Geometry, allocate, pack_scalar
 from .grid import divide
-from .module import Module
+from .module import Module, Workspace
 from .threads import on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
-
-
-class _Workspace(NamedTuple):
-    tensor: torch.Tensor
-    data: memoryview
 
 
 _idle = threading.local()
@@ -48,29 +42,27 @@ class CpuLaunch:
         self._scalars = [
             (s.name, dtype, slots[s]) for s, dtype in interface.parameters.items() if s.kind == "scalar"
         ]
-        self._addresses = [(b.name, slots[Source("address", b.name)]) for b in interface.tensors]
+        self._names = [buffer.name for buffer in interface.tensors]
+        # The tensors' addresses follow the team's.
+        self._pack_addresses = struct.Struct(f"{1 + len(self._names)}Q").pack_into
 
     def run(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None:
         # Taken out while in use: a signal handler or a finalizer may launch a kernel too.
-        workspace: _Workspace | None = vars(_idle).pop("workspace", None)
+        workspace: Workspace | None = _idle.__dict__.pop("workspace", None)
         if workspace is None or len(workspace.data) < self._bytes:
-            tensor = allocate(self._bytes, self._device)
-            workspace = _Workspace(tensor, memoryview(tensor.numpy()).cast("B"))  # type: ignore[arg-type]
-        data = workspace.data
+            workspace = Workspace(allocate(self._bytes, self._device))
+        data, team = workspace.data, team_address() if self._workers > 1 else 0
         data[: len(self._header)] = self._header
-        team = team_address() if self._workers > 1 else 0
-        struct.pack_into("Q", data, self._team, team)
+        self._pack_addresses(data, self._team, team, *[tensors[name].data_ptr() for name in self._names])
         for name, dtype, offset in self._scalars:
             pack_scalar(data, offset, scalars[name], dtype)
-        for name, offset in self._addresses:
-            struct.pack_into("Q", data, offset, tensors[name].data_ptr())
         if team or self._workers == 1:
-            self._module.run(workspace.tensor)
+            self._module.run(workspace)
         else:
             on_plain_threads(partial(self._work, workspace, tensors), self._workers)
         if len(data) <= _LARGEST_KEPT_WORKSPACE:
             _idle.workspace = workspace
 
-    def _work(self, workspace: _Workspace, _kept_alive: object) -> None:
+    def _work(self, workspace: Workspace, _kept_alive: object) -> None:
         """A helper thread holds on to the tensors, in case the caller is interrupted while it runs."""
-        self._module.run(workspace.tensor)
+        self._module.run(workspace)

@@ -32,9 +32,12 @@ class Geometry(NamedTuple):
         }
         return {Source("size", dim): size for dim, size in self.sizes.items()} | strides
 
+    def shape(self, buffer: Buffer) -> tuple[int, ...]:
+        return tuple(self.sizes[dim] for dim in buffer.dims)
+
     def span(self, buffer: Buffer) -> int:
         """The elements from a tensor's first to its last."""
-        sizes = [self.sizes[dim] for dim in buffer.dims]
+        sizes = self.shape(buffer)
         return 0 if 0 in sizes else 1 + sum((size - 1) * n for size, n in zip(sizes, self.strides[buffer]))
 
     def scratch_bytes(self, interface: Interface) -> int:

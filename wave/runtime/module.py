@@ -32,6 +32,18 @@ def _device() -> _Device:
     return _Device()
 
 
+class Workspace:
+    """A launch's one binding. It is imported into IREE once, and serves launch after launch."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        device = _device()
+        self.data = memoryview(tensor.numpy()).cast("B")  # type: ignore[arg-type]
+        self.arguments = device.api.VmVariantList(1)
+        capsule = torch._C._to_dlpack(tensor)
+        self.arguments.push_ref(device.device.from_dlpack_capsule(capsule, memory_access=device.access))
+        self._device = device  # last, as a buffer must be freed before its device
+
+
 class Module:
     def __init__(self, binary: bytes) -> None:
         self._device = device = _device()
@@ -40,16 +52,13 @@ class Module:
         self._idle_contexts: list[Any] = []
         """A context runs one call at a time, so there are as many as there have been calls at once."""
 
-    def run(self, workspace: torch.Tensor) -> None:
-        device, api = self._device, self._device.api
-        arguments = api.VmVariantList(1)
-        capsule = torch._C._to_dlpack(workspace)
-        arguments.push_ref(device.device.from_dlpack_capsule(capsule, memory_access=device.access))
+    def run(self, workspace: Workspace) -> None:
+        device = self._device
         try:
             context = self._idle_contexts.pop()
         except IndexError:
-            context = api.VmContext(device.instance, [device.hal, self._module])
-        context.invoke(self._main, arguments, api.VmVariantList(1))
+            context = device.api.VmContext(device.instance, [device.hal, self._module])
+        context.invoke(self._main, workspace.arguments, device.api.VmVariantList(1))
         self._idle_contexts.append(context)
 
 

@@ -44,10 +44,11 @@ class Returned:
     constants: tuple[Buffer, ...]
     rules: tuple[Rule, ...]
 
-    def pack(self, tensors: list[Any]) -> Any:
+    def pack(self, tensors: Mapping[str, Any]) -> Any:
+        """What the call returns, from the tensors by their buffers' names."""
         if self.as_tuple:
-            return tuple(tensors)
-        return tensors[0] if tensors else None
+            return tuple([tensors[buffer.name] for buffer in self.buffers])
+        return tensors[self.buffers[0].name] if self.buffers else None
 
 
 def run(

@@ -58,20 +58,25 @@ class Signature:
                     self.location,
                 )
         self._names = tuple(self.python.parameters)
-        self._all_positional = all(p.kind != p.KEYWORD_ONLY for p in self.python.parameters.values())
+        parameters = self.python.parameters.values()
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._accepted: set[tuple[Any, ...]] = set()
+        """The forms of call that fit: how many arguments go by position, then the keywords."""
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if self._all_positional and not kwargs and len(args) == len(self._names):
-            return dict(zip(self._names, args))
-        try:
-            bound = self.python.bind(*args, **kwargs)
-        except TypeError as error:
-            raise WaveError(
-                f"kernel `{self.name}` cannot take these arguments: {error}",
-                f"Call it as {self.name}({', '.join(self._names)}).",
-            ) from None
-        bound.apply_defaults()
-        return bound.arguments
+        form = len(args), *kwargs
+        if form not in self._accepted:
+            try:
+                self.python.bind(*args, **kwargs)
+            except TypeError as error:
+                raise WaveError(
+                    f"kernel `{self.name}` cannot take these arguments: {error}",
+                    f"Call it as {self.name}({', '.join(self._names)}).",
+                ) from None
+            self._accepted.add(form)
+        values = {**self._defaults, **kwargs}
+        values.update(zip(self._names, args))
+        return values
 
     def _evaluated(self, parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> object:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
