@@ -23,7 +23,7 @@ from ..schedule.plan import TileShape
 from .sweep import Axis, Span, Spans, View, counted_loop, sweep
 from .wave import Wave
 
-_LONGEST_CHAIN = 1024  # additions into one float accumulator, before rounding errors pile up
+_LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
 _WAVES = "waves"
 
 Evaluate = Callable[[Sequence[Op], View], list[Op]]
