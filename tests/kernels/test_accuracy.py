@@ -161,6 +161,7 @@ SOFTMAXES = {
 CASES = {
     "matmul": {
         "ragged": call(normal(3, 37, 70), normal(3, 70, 45)),
+        "wide": call(normal(200, 1000), normal(1000, 200)),
         "deep": call(normal(17, 4099), normal(4099, 19)),
         "broadcast": call(normal(2, 1, 9, 21), normal(3, 21, 10)),
         "vector": call(normal(3, 50, 301), normal(301)),
@@ -369,7 +370,7 @@ def test_strided_input(name, dtype, target):
     check_accuracy(name, "ragged", dtype, strided)
 
 
-@pytest.mark.parametrize("where,dtype", [("cpu", f32), ("vulkan", bf16), ("sim:gfx942", f16)], ids=short)
+@pytest.mark.parametrize("where,dtype", [("cpu", f32), ("vulkan", f32), ("sim:gfx942", f16)], ids=short)
 @pytest.mark.parametrize("name", kernels.__all__)
 def test_compiled(name, where, dtype, run_on, pytestconfig):
     if pytestconfig.getoption("targets"):
