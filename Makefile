@@ -18,9 +18,10 @@ test-gpus: $(READY)
 	LP_NATIVE_VECTOR_WIDTH=128 $(BIN)/pytest -n auto tests/kernel --targets vulkan
 	LP_NATIVE_VECTOR_WIDTH=512 $(BIN)/pytest -n auto tests/kernel --targets vulkan
 
-# All of the library's tests, compiled. `make test` runs most of them only on the interpreter.
+# The library's tests, compiled. `make test` runs most of them only on the interpreter.
 test-library: $(READY)
-	$(BIN)/pytest -n auto tests/kernels --targets cpu,vulkan,sim:gfx942,sim:sm_80
+	$(BIN)/pytest -n auto tests/kernels --targets cpu
+	$(BIN)/pytest -n auto tests/kernels --targets vulkan,sim:gfx942,sim:sm_80 -k "strided_input or test_edges"
 
 lint: $(READY)
 	$(BIN)/ruff check

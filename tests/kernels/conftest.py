@@ -17,13 +17,15 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def run_on(monkeypatch, _same_start):
+def run_on(monkeypatch, set_threads, _same_start):
     def choose(name):
         if name == "vulkan":
             try:
                 find_target(name)
             except wave.WaveError as error:
                 pytest.skip(f"{error.args[0]}. {error.args[1]}")
+        if name != "cpu":
+            set_threads(1)  # PyTorch's others would only spin between the many small operations
         monkeypatch.setenv("WAVE_TARGET", name)
 
     return choose

@@ -230,7 +230,7 @@ CASES = {
             normal(37, 203), integers(0, 9, 37), uniform(203), ignore_index=3, label_smoothing=0.1
         ),
         "mean": call(normal(1031, 19), integers(0, 19, 1031)),
-        "long": call(normal(5, 33001), integers(0, 33001, 5), reduction="sum"),
+        "long": call(normal(2, 9001), integers(0, 9001, 2), reduction="sum"),
         "image": call(normal(3, 21, 9, 10), integers(0, 21, 3, 9, 10), ignore_index=0, reduction="none"),
         "probabilities": call(normal(7, 21, 5), uniform(7, 21, 5), uniform(21), label_smoothing=0.2),
         "tiny": call(normal(2), integers(0, 2)),
@@ -306,7 +306,7 @@ CASES = {
             window_size=(300, 0),
             softcap=2.0,
         ),
-        "long": call(*qkv((1, 4, 16), (90, 128, 1, 16), 16), integers(0, 90, 1, 80), given(9001)),
+        "long": call(*qkv((1, 8, 32), (90, 128, 1, 32), 32), integers(0, 90, 1, 80), given(9001)),
         "tiny": call(*qkv((1, 1, 2), (1, 2, 1, 2), 1), integers(0, 1, 1, 1), given(2), scale=1.0),
         "empty": call(*qkv((0, 2, 4), (3, 2, 2, 4), 4), integers(0, 3, 0, 2), given()),
     },

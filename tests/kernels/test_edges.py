@@ -16,7 +16,6 @@ assert_same = partial(assert_close, rtol=0, atol=0)
 BAD_OFFSETS = [[1, 30, 40, 100], [0, 30, 40, 99], [0, 30, 40, 101], [0, 40, 30, 100], [0, -5, 2**40, 100]]
 
 
-@pytest.mark.also_on("cpu")
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_a_class_out_of_range_has_a_loss_of_nan(reduction, target):
     logits, weight = torch.randn(3, 5), torch.rand(5)
@@ -71,15 +70,14 @@ def test_bad_sequence_offsets_give_nan(target):
 
 
 @pytest.mark.also_on("cpu", "sim:sm_80")
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_one_sequences_nan_never_reaches_another(is_causal, target):
+def test_one_sequences_nan_never_reaches_another(target):
     qkv, offsets = torch.randn(3, 100, 2, 16).half(), torch.tensor([0, 30, 37, 100])
-    want = kernels.varlen_attention(*qkv, offsets, offsets, is_causal=is_causal)
+    want = kernels.varlen_attention(*qkv, offsets, offsets, window_size=(20, 20))
     assert want.isfinite().all()
     want[30:37] = nan
     for poison in (nan, inf):
         qkv[:, 30:37] = poison
-        assert_same(kernels.varlen_attention(*qkv, offsets, offsets, is_causal=is_causal), want)
+        assert_same(kernels.varlen_attention(*qkv, offsets, offsets, window_size=(20, 20)), want)
 
 
 @pytest.mark.also_on("cpu")
