@@ -87,6 +87,7 @@ def lower(
     program = stages["slopes"] = remove_dead_code(extract_slopes(program))
 
     def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:
+        requests = requests.with_choices_made()
         if isinstance(target, CpuTarget):
             return make_cpu_plan(program, shapes, requests, staging, target)
         assert isinstance(target, GpuTarget)

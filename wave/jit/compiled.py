@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,10 +14,11 @@ from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..ir.printer import show
 from ..ir.shapes import Alignment, Shapes, contiguous_strides
-from ..pipeline import Lowered
+from ..pipeline import lower
 from ..runtime import compiler
 from ..runtime.geometry import Geometry
 from ..runtime.launcher import Launcher
+from ..schedule.constraints import Choices, Requests
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
@@ -48,6 +49,16 @@ def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mappi
     return geometry._replace(sizes=sizes, strides={**geometry.strides, **strides})
 
 
+class Lowering(NamedTuple):
+    """What `lower` takes beside the shapes."""
+
+    trace: Program
+    requests: Requests
+    staging: Mapping[Buffer, bool]
+    target: Target
+    reciprocal_division: bool
+
+
 class CompiledKernel:
     """A kernel compiled for arguments like those given to `Kernel.compile`. Call it as the kernel."""
 
@@ -57,13 +68,12 @@ class CompiledKernel:
         key: Hashable,
         shapes: Shapes,
         returned: Returned,
-        lower: Callable[[Shapes], Sequence[Lowered]],
-        target: Target,
+        lowering: Lowering,
     ) -> None:
         self._signature, self._key, self._shapes = signature, key, shapes
-        self._returned, self._lower, self._target = returned, lower, target
-        self._launches = lower(shapes)
-        self._launchers = [Launcher(launch.mlir, launch.interface, target) for launch in self._launches]
+        self._returned, self._lowering, self._target = returned, lowering, lowering.target
+        self._launches = lower(lowering.trace, shapes, *lowering[1:])
+        self._launchers = [Launcher(launch.mlir, launch.interface, self._target) for launch in self._launches]
         self._sizing = sizing_scalars(returned.rules)
         self._siblings: dict[Alignment, CompiledKernel] = {}
         self._runners: dict[Hashable, Runner] = {}
@@ -102,6 +112,10 @@ class CompiledKernel:
             runner = remember(self._runners, key, Runner(self._aligned_as(layouts), call, layouts))
         return runner(call)
 
+    def _with_choices(self, choices: Choices) -> CompiledKernel:
+        lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
+        return CompiledKernel(self._signature, self._key, self._shapes, self._returned, lowering)
+
     def _fits(self, layouts: Layouts) -> bool:
         return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
 
@@ -113,7 +127,7 @@ class CompiledKernel:
         if alignment not in self._siblings:
             shapes = replace(self._shapes, alignment=alignment)
             self._siblings[alignment] = CompiledKernel(
-                self._signature, self._key, shapes, self._returned, self._lower, self._target
+                self._signature, self._key, shapes, self._returned, self._lowering
             )
         return self._siblings[alignment]
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import math
+import numbers
 import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
@@ -15,8 +19,6 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Program
 from ..ir.layout import Dim
-from ..ir.shapes import Shapes
-from ..pipeline import Lowered, lower
 from ..schedule.constraints import Constraint, resolve
 from ..schedule.workload import Workload
 from ..targets.names import INTERPRET
@@ -29,7 +31,7 @@ from ..tracing.size_rules import sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
 from ..tracing.tracer import Tracer
 from .arguments import Call, Layouts, check_call
-from .compiled import CompiledKernel, Runner, geometry_of, remember, version_key
+from .compiled import CompiledKernel, Lowering, Runner, geometry_of, remember, version_key
 from .dependencies import Dependencies
 from .interpret import interpret
 from .options import Options, target_for
@@ -86,7 +88,30 @@ class Kernel:
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""
-        return Kernel(self._signature, self._options.changed(options), self._original or self)
+        return self._with(self._options.changed(options))
+
+    def autotune(self, /, *args: Any, seconds: float = 30, **kwargs: Any) -> Kernel:
+        """A new kernel with the fastest schedule found in about that time, for arguments of this class.
+
+        The arguments are left untouched. What is found is kept on disk, so that the next search is short.
+        """
+        from .autotune import tune  # its progress bar is slow to import
+
+        if not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
+            raise WaveError(f"autotune cannot search for {seconds!r} seconds", "Pass a number, such as 30.")
+        name = self._options.target_name()
+        call, untuned = self._check(args, kwargs, name), self._with(replace(self._options, tuned={}))
+        layouts = Layouts(self._signature, call)
+        if name == INTERPRET or getattr(target_for(name, call.device), "simulated", False):
+            return self.with_options()  # their time says nothing of a schedule
+        with _tracing:
+            default = untuned._version(call, layouts, name)
+        choices = tune(default, call, layouts, float(seconds))
+        tuned = {**self._options.tuned, (default._key, default._target.name): choices}
+        return self._with(replace(self._options, tuned=tuned))
+
+    def _with(self, options: Options) -> Kernel:
+        return Kernel(self._signature, options, self._original or self)
 
     def __deepcopy__(self, memo: object) -> Kernel:
         return self
@@ -145,11 +170,14 @@ class Kernel:
         shapes = shapes_for(geometry_of(layouts, returned, target), target, dynamic, any_stride=any_size)
         spaces = {name: signature.memories[name].address_space for name in layouts.buffers}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
-
-        def lower_for(shapes: Shapes) -> list[Lowered]:
-            return lower(trace, shapes, requests, staging, target, options.reciprocal_division)
-
-        return CompiledKernel(signature, version_key(call, layouts), shapes, returned, lower_for, target)
+        key = version_key(call, layouts)
+        lowering = Lowering(trace, requests, staging, target, options.reciprocal_division)
+        if choices := options.tuned.get((key, target.name)):
+            # They were found for other sizes of this class, and may be too large for these.
+            with contextlib.suppress(WaveError):
+                tuned = lowering._replace(requests=replace(requests, choices=choices))
+                return CompiledKernel(signature, key, shapes, returned, tuned)
+        return CompiledKernel(signature, key, shapes, returned, lowering)
 
     def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops carry whole, such as a head width, is worth a version each."""

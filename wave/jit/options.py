@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from ..errors import WaveError
 from ..ir.layout import Dim
 from ..runtime.torch_gpu import architecture_of
-from ..schedule.constraints import Constraint, checked_constraints, checked_subs
+from ..schedule.constraints import Choices, Constraint, checked_constraints, checked_subs
 from ..targets.names import DETECTED, INTERPRET, check_name, find_target
 from ..targets.target import Target
 from ..tracing.symbols import spelled_dims
@@ -48,14 +48,16 @@ class Options:
     target: str | None = None
     dynamic: tuple[Dim, ...] = ()
     reciprocal_division: bool = False
+    tuned: Mapping[Hashable, Choices] = field(default_factory=dict)
+    """By a version's key and its target's name."""
 
     def changed(self, given: Mapping[str, Any]) -> Options:
-        """New `subs` join the old ones. Every other option is replaced."""
+        """New `subs` join the old ones. Every other option is replaced. Tuning was for the old tiles."""
         for name in given.keys() - _CHECKS.keys():
             raise WaveError(f"a kernel has no option `{name}`", f"The options are {', '.join(_CHECKS)}.")
         checked = {name: _CHECKS[name](value) for name, value in given.items()}
         checked["subs"] = {**self.subs, **checked.get("subs", {})}
-        return replace(self, **checked)
+        return replace(self, tuned={} if given.keys() & {"constraints", "subs"} else self.tuned, **checked)
 
     def target_name(self) -> str | None:
         return self.target or _environment_target()

@@ -32,13 +32,13 @@ _CLASSES = (
 Strides = Mapping[Buffer, tuple[int, ...]]
 
 
-def _class_of(size: int) -> _SizeClass:
+def class_of(size: int) -> _SizeClass:
     return next(size_class for size_class in _CLASSES if size <= size_class.largest)
 
 
 def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
     units = tuple(tuple(stride == 1 for stride in group) for group in strides.values())
-    return tuple(map(_class_of, sizes.values())), units
+    return tuple(map(class_of, sizes.values())), units
 
 
 def alignment_of(geometry: Geometry, target: Target) -> Alignment:
@@ -54,7 +54,7 @@ def alignment_of(geometry: Geometry, target: Target) -> Alignment:
 
 def shapes_for(geometry: Geometry, target: Target, dynamic: Collection[Dim], any_stride: bool) -> Shapes:
     sizes, strides = geometry.sizes, geometry.strides
-    classes = {dim: _class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
+    classes = {dim: class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
 
     def known(buffer: Buffer) -> tuple[int | None, ...]:
         fixed = not any_stride and not classes.keys() & set(buffer.dims)
@@ -77,7 +77,7 @@ def fits(shapes: Shapes, geometry: Geometry) -> bool:
     )
     # The class of a dimension that the kernel makes is not in the version's key.
     sizes_fit = all(
-        shapes.largest(dim) == (_class_of(size).largest if dim in shapes.dynamic else size)
+        shapes.largest(dim) == (class_of(size).largest if dim in shapes.dynamic else size)
         for dim, size in geometry.sizes.items()
     )
     return sizes_fit and all(known in (None, stride) for known, stride in strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -71,6 +71,10 @@ class Request(NamedTuple):
     location: Location
 
 
+Choices = Mapping[tuple[str, Dim], int]
+"""The tuner's tiles, by the name of a table of Requests and a dimension."""
+
+
 @dataclass(frozen=True)
 class Requests:
     workgroups: dict[Dim, Request] = field(default_factory=dict)
@@ -81,6 +85,18 @@ class Requests:
     """Dimensions whose workgroup tile is their own size."""
     sizes_used: set[Dim] = field(default_factory=set)
     """Dimensions whose size some tile is computed from."""
+    choices: Choices = field(default_factory=dict)
+
+    def is_open(self, table: str, dim: Dim) -> bool:
+        return dim not in tiles_of(getattr(self, table))
+
+    def with_choices_made(self) -> Requests:
+        """The tuner's choices as requests, where the user has left the tile open."""
+        tables: dict[str, Any] = {table: dict(getattr(self, table)) for table, _ in self.choices}
+        for (table, dim), tile in self.choices.items():
+            if self.is_open(table, dim):
+                tables[table][dim] = Request(tile, user_location())
+        return replace(self, **tables)
 
 
 def tiles_of(requests: Mapping[Dim, Request]) -> dict[Dim, int]:

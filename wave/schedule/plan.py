@@ -15,6 +15,7 @@ from ..ir.shapes import Shapes
 from ..ops.mma import MatrixUse
 from ..ops.reduce import Contraction
 from ..targets.target import Target
+from .constraints import Choices
 from .footprint import Touched
 
 _LARGEST_FIXED_CAPACITY = 1024
@@ -147,6 +148,14 @@ class Plan(ABC):
     @abstractmethod
     def row_padding(self, length: int, type: Type) -> int:
         """Unused elements between rows of scratch."""
+
+    @abstractmethod
+    def tunable(self) -> dict[tuple[str, Dim], int]:
+        """The tiles of this plan, as the requests that would set them."""
+
+    def alternatives(self) -> list[Choices]:
+        """Requests that would give a plan of another kind, with tiles of its own."""
+        return []
 
     @abstractmethod
     def describe(self) -> list[str]: ...

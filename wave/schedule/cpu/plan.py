@@ -14,6 +14,7 @@ from ...ops.memory import Stage
 from ...ops.reduce import Contraction, Reduce
 from ...ops.scan import Scan
 from ...targets.cpu import CpuTarget
+from ..constraints import Choices
 from ..plan import Plan, Pointwise, TileShape
 from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
 
@@ -81,6 +82,20 @@ class CpuPlan(Plan):
         return (
             math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize <= 8 * self.target.l2_bytes
         )
+
+    def tunable(self) -> dict[tuple[str, Dim], int]:
+        tables = {"waves": self.waves, "steps": self.steps}
+        return {(table, dim): tile for table, tiles in tables.items() for dim, tile in tiles.items()}
+
+    def alternatives(self) -> list[Choices]:
+        dims = (
+            dim for dim in (*self.vector_dims[1:], *self.waves) if self.shapes.sizes[dim] >= self.width > 1
+        )
+        return [
+            {("vector_shapes", dim): self.width}
+            for dim in dict.fromkeys(dims)
+            if (dim,) != self.vector_dims[:1]
+        ]
 
     def describe(self) -> list[str]:
         return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"]

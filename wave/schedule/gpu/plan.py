@@ -149,6 +149,10 @@ class GpuPlan(Plan):
         axes = {self.roles[dim]: dim for dim in found if dim is not None}
         return axes if len(axes) == 2 else None
 
+    def tunable(self) -> dict[tuple[str, Dim], int]:
+        tables = {"workgroups": self.waves, "steps": self.steps}
+        return {(table, dim): tile for table, tiles in tables.items() for dim, tile in tiles.items()}
+
     def describe(self) -> list[str]:
         waves = self.threads // self.target.threads_per_wave
         return [f"{waves} wave(s) of {self.target.threads_per_wave} lanes", f"layout: {self.fixed}"]

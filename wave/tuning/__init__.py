@@ -1,0 +1,1 @@
+"""Finding a faster schedule by trying some, and keeping what was found."""

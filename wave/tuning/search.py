@@ -1,0 +1,99 @@
+"""A climb from the default schedule: change one tile, and keep the change if it is right and faster."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..schedule.constraints import Choices, Requests
+from ..schedule.plan import Plan
+
+_WORTH_A_CHANGE = 1.03
+_HOPELESS = 1.5
+_ROUNDS = 4
+_TURN_SECONDS = 0.02
+
+
+class Candidate(NamedTuple):
+    choices: Choices
+    plans: Sequence[Plan]
+    code: str
+    load: Callable[[], Callable[[], object] | None]
+    """Compiles it and checks its results. Gives a call to time, or None if they are not the default's."""
+
+
+class Outcome(NamedTuple):
+    choices: Choices
+    speedup: float
+    exhausted: bool
+    """Whether no change is left to try."""
+
+
+class Search:
+    def __init__(self, lower: Callable[[Choices], Candidate | None], requests: Requests) -> None:
+        """`lower` gives None for a schedule that the compiler refuses."""
+        self.lower, self.requests = lower, requests
+        default = lower({})
+        call = default and default.load()
+        assert default is not None and call is not None
+        self.best, self.default_call, self.best_call = default, call, call
+        self.seen = {default.code}
+
+    def run(self, deadline: float, report: Callable[[], object]) -> bool:
+        """Whether it ran out of candidates before it ran out of time."""
+        tried: list[Choices] = []
+        longest = 0.0
+        while choices := next((x for x in self._neighbours() if x not in tried), None):
+            start = time.monotonic()
+            if start + longest >= deadline:
+                return False
+            tried.append(choices)
+            self.attempt(choices)
+            longest = max(longest, time.monotonic() - start)
+            report()
+        return True
+
+    def attempt(self, choices: Choices) -> None:
+        candidate = self.lower(choices)
+        if candidate is None or candidate.code in self.seen:
+            return
+        self.seen.add(candidate.code)
+        call = candidate.load()
+        # Noise wins one race now and then, but seldom two.
+        if call is not None and all(speedup(self.best_call, call) > _WORTH_A_CHANGE for _ in range(2)):
+            self.best, self.best_call = candidate, call
+
+    def outcome(self, exhausted: bool) -> Outcome:
+        """The best, if it still beats the default."""
+        gain = speedup(self.default_call, self.best_call) if self.best.choices else 1.0
+        return Outcome(self.best.choices, gain, exhausted) if gain > 1 else Outcome({}, 1.0, exhausted)
+
+    def _neighbours(self) -> Iterator[Choices]:
+        choices, plans = self.best.choices, self.best.plans
+        if not self.requests.vector_shapes:
+            yield from (alternative for plan in plans for alternative in plan.alternatives())
+        for factor in (2, 4):
+            for plan in plans:
+                sizes = plan.shapes.sizes
+                for (table, dim), tile in sorted(plan.tunable().items(), key=lambda item: -sizes[item[0][1]]):
+                    if self.requests.is_open(table, dim) and dim not in self.requests.unspread:
+                        tiles = [tile * factor] * (tile < sizes[dim]) + [min(tile, sizes[dim]) // factor]
+                        yield from ({**choices, (table, dim): other} for other in tiles if other)
+
+
+def speedup(old: Callable[[], object], new: Callable[[], object]) -> float:
+    """They take turns, so that both meet the same noise, and each keeps its best time."""
+    best = [math.inf, math.inf]
+    for _ in range(_ROUNDS):
+        for side, call in enumerate((old, new)):
+            now = time.perf_counter()
+            end = now + _TURN_SECONDS
+            while now < end:
+                call()
+                start, now = now, time.perf_counter()
+                best[side] = min(best[side], now - start)
+        if best[1] > _HOPELESS * best[0]:
+            break
+    return best[0] / best[1]
