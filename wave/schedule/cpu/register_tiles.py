@@ -124,4 +124,8 @@ def _dot_products(tile: _Tile, op: Mma) -> None:
     accumulators = tile.plan.target.vector_registers * 3 // 4
     for operand in op.operands:
         tile.set_rows(tile.longest(own_dims(op, operand)), min(4, accumulators // tile.rows))
+    # The halves of a byte, say: side by side they share a load, and their shifts are constants.
+    pair = next((dim for dim in op.contracted if tile.plan.shapes.static_size(dim) == 2), None)
     tile.set_vectors(MOST_VECTORS // tile.rows)
+    if pair is not None and pair != tile.vector_dim:
+        tile.sizes[pair] = tile.extents[pair]

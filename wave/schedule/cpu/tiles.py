@@ -11,7 +11,7 @@ from ...ir.launch import Spread, ceil_div, round_up
 from ...ir.layout import Dim
 from ...ir.tile_sizes import LARGEST_TILE
 from ...ops.memory import Stage
-from ...ops.mma import Mma
+from ...ops.mma import Mma, own_dims
 from ...ops.reduce import Contraction
 from ..constraints import Requests, tiles_of
 from ..workload import Workload
@@ -89,9 +89,9 @@ class _Wishes:
 
     def _product_wave(self, dim: Dim, product: Mma) -> int:
         vector_dim = self.draft.vector_dim(product.space)
-        shared = all(dim in operand.dims for operand in product.operands)
         if vector_dim in product.contracted:
-            return 1 if shared else 2 * _ROW_GRANULE
+            groups = (own_dims(product, operand) for operand in product.operands)
+            return next((self._share(dim, group, 2 * _ROW_GRANULE) for group in groups if dim in group), 1)
         rows = row_dims(product, vector_dim)
         if dim == vector_dim:
             if any(row in self.workload.serial for row in rows):
