@@ -102,6 +102,17 @@ def test_a_tile_cannot_be_split(blamed):
 
 
 @pytest.mark.usefixtures("target")
+def test_rows_with_their_own_bounds_cannot_be_split(blamed):
+    def factor(x: Memory[N, K]):
+        @wave.reduction(K, stop=index(N))
+        def _():
+            wave.split(read(x), N, halves())  # here
+
+    with blamed(factor, "whose bounds vary along it"):
+        wave.kernel(factor)(torch.ones(4, 4))
+
+
+@pytest.mark.usefixtures("target")
 def test_booleans_have_no_atomics(blamed):
     def mark(flags: Memory[N, i1]):
         wave.atomic_max(True, flags)  # here

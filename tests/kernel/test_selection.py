@@ -71,3 +71,16 @@ def test_in_a_loop_they_see_the_live_part_of_the_tile(assert_same):
     assert_same(first, torch.tensor([49, -7, 28]))
     assert_same(positions, torch.tensor([[49, 48, -1], [-7] * 3, [28, 27, 26]]))
     assert_same(values, torch.tensor([[49, 48, -math.inf], [0] * 3, [28, 27, 26]]))
+
+
+@pytest.mark.not_on("vulkan", "sim")
+def test_rows_that_are_past_their_bounds_are_not_picked(assert_same):
+    @wave.kernel
+    def best_rows(x: Memory[M, N], out: Memory[N, K]):
+        @wave.reduction(N, stop=wave.index(M) + 1)
+        def _():
+            wave.write(wave.topk(read(x), dim=M, into=K)[1], out)
+
+    out = torch.zeros(4, 2, dtype=i64)
+    best_rows(-torch.arange(16.0).view(4, 4), out)
+    assert_same(out, torch.tensor([[0, 1], [1, 2], [2, 3], [3, -1]]))

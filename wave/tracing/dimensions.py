@@ -71,6 +71,11 @@ def _reshaped(value: Op, dims: tuple[Dim, ...], whole: Dim, parts: tuple[Dim, ..
             f"inside the loop over {gone}, a register has only a tile of it, which cannot be split or merged",
             "Split the memory instead, and loop over one of the factors.",
         )
+    for row in (row for row in session.bound_dims(value.dims) if row not in dims and row in value.dims):
+        raise WaveError(
+            f"cannot split or merge {row} inside a loop whose bounds vary along it: padding would enter",
+            "Split the memory before the loop, and give the bounds the factors as their dimensions.",
+        )
     return wrap(session.add(Reshape(Type(dims, value.dtype), (value,), whole, parts)))
 
 

@@ -44,7 +44,8 @@ def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
     session.require(Selection(along, count, user_location()))
     kept, rows = _kept(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
     keys, found = _kept(_keys(as_value(kept))), filled(-1, (*rows, count), i64)
-    if session.loop_over(along) or session.loop_over(count):
+    # Groups would lose track of which elements are padding.
+    if session.loop_over(along) or session.loop_over(count) or along in session.bound_dims(value.dims):
         found = _ranked(_Candidates(keys, index(dim), (dim,), dim), found, f"{count} rounds", into)
     else:
         found = _ranked_by_groups(keys, found, dim, into)
