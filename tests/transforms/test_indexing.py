@@ -53,6 +53,20 @@ def test_a_split_goes_through_scratch_only_if_it_must(order, copies, stages, fin
     assert len(find(stages(regroup, TABLE)["reshapes"], Take)) == copies
 
 
+def test_a_slot_stays_whole_through_a_loop_over_a_factor(stages, find):
+    @wave.kernel
+    def swap(x: Memory[V, N]):
+        factors = wave.dim("a", 4), wave.dim("b", N // 4)
+
+        @wave.reduction(factors[0], init_args=[read(x), -read(x)], step=1)
+        def swapped(first, second):
+            return second, first
+
+        return wave.split(swapped[0], N, factors)
+
+    assert len(find(stages(swap, TABLE)["reshapes"], Take)) == 1
+
+
 @pytest.mark.parametrize("allowed,divisions", [(False, 2), (True, 1)])
 def test_only_a_repeated_divisor_becomes_a_reciprocal(allowed, divisions, stages, find):
     @wave.kernel(reciprocal_division=allowed)

@@ -60,6 +60,8 @@ def _can_factor(site: Site, reshape: Reshape) -> bool:
     op, whole, parts = site.op, reshape.whole, reshape.parts
     if {whole, *parts} & {*site.looped} or any(whole in loop.bound_dims for loop in site.loops):
         return False
+    if isinstance(op, GetResult) and getattr(op.operands[0].region, "dim", None) in parts:
+        return False  # a slot cannot have its loop's dimension
     if isinstance(op, Reshape) and whole in (op.whole, *op.parts):
         return (op.whole, op.parts) == (whole, parts)
     if isinstance(op, Reduction | Take) or (isinstance(op, Scan) and op.dim == whole):
