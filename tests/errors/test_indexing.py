@@ -28,6 +28,11 @@ MISTAKES = {
         lambda x, out: wave.write(read(x), out, at={M: index(M)}),
     ),
     "negative size": ("would have size -2", lambda x, out: wave.dim("G", M - N)),
+    "endless size": ("from 0 to 2**62", lambda x, out: wave.dim("G", 2**63 - 1)),
+    "size that wraps in u32": (
+        "N has size 5 in `x` but 4294967295",
+        lambda x, out: wave.dim("N", wave.cast(N, wave.u32) - 6),
+    ),
     "fractional size": ("must be an integer, not f64", lambda x, out: wave.dim("G", N / 2)),
     "size from data": ("depends on what the kernel reads", lambda x, out: wave.dim("G", index(N))),
     "second size": ("N has size 5 in `x` but 4 in wave.dim", lambda x, out: wave.dim("N", 4)),

@@ -11,6 +11,7 @@ from ..ir.layout import Dim
 from ..ir.shapes import Alignment, Shapes
 from ..runtime.geometry import Geometry
 from ..targets.target import Target
+from ..tracing.size_rules import LARGEST_SIZE
 
 
 class _SizeClass(NamedTuple):
@@ -26,7 +27,7 @@ _CLASSES = (
     _SizeClass(16, 8),
     _SizeClass(1 << 16, 2048),
     _SizeClass(1 << 20, 1 << 18),
-    _SizeClass(1 << 62, 1 << 24),
+    _SizeClass(LARGEST_SIZE, 1 << 24),
 )
 
 Strides = Mapping[Buffer, tuple[int, ...]]

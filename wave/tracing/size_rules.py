@@ -15,6 +15,9 @@ from ..ir.launch import Source
 from ..ir.layout import Dim
 from ..ops.elementwise import FUNCTIONS, Cast, Elementwise
 from ..ops.leaves import Constant, Parameter
+from .named import computable
+
+LARGEST_SIZE = 1 << 62
 
 
 class Sizes(dict[Dim, int]):
@@ -53,10 +56,10 @@ class Definition(NamedTuple):
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
         size = int(_evaluate(self.size, sizes, scalars))
-        if size < 0:
+        if not 0 <= size <= LARGEST_SIZE:
             raise WaveError(
                 f"dimension {self.dim} would have size {size}",
-                "Pass sizes for which it is not negative.",
+                "Pass sizes for which it is from 0 to 2**62.",
                 self.location,
             )
         sizes.give(self.dim, size, self.giver, self.location)
@@ -137,6 +140,6 @@ def _evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -
     if isinstance(op, Parameter):
         values = sizes if op.source.kind == "size" else scalars
         return torch.tensor(values[op.source.name], dtype=op.dtype, device="cpu")
-    operands = [_evaluate(operand, sizes, scalars) for operand in op.operands]
+    operands = [computable(_evaluate(operand, sizes, scalars)) for operand in op.operands]
     result = FUNCTIONS[op.function].reference(*operands) if isinstance(op, Elementwise) else operands[0]
     return result.to(op.dtype)
