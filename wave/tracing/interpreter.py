@@ -47,7 +47,7 @@ class Interpreter(Session):
         self.read: set[Buffer] = set()
         self.written: dict[Buffer, torch.Tensor] = {}
         """Copies take the writes, so that a kernel that fails half-way has changed nothing."""
-        self._step_of, self._tensors, self._device = step_of, tensors, device
+        self._step_of, self._tensors, self._device = step_of, dict(tensors), device
         self._values: WeakKeyDictionary[Op, torch.Tensor] = WeakKeyDictionary()
         self._tiles: dict[Dim, _Tile] = {}
 
@@ -228,9 +228,15 @@ class Interpreter(Session):
 
     def _contents(self, buffer: Buffer) -> torch.Tensor:
         self.read.add(buffer)
-        if buffer in self.constants:
-            return self.constants[buffer].to(self._device)
+        if buffer.contents is not None and buffer.name not in self._tensors:
+            self._tensors[buffer.name] = self._baked(buffer, buffer.contents)
         return self.written.get(buffer, self._tensors[buffer.name])
+
+    def _baked(self, buffer: Buffer, contents: bytes) -> torch.Tensor:
+        shape = [self.sizes[dim] for dim in buffer.dims]
+        if not contents:
+            return torch.empty(shape, dtype=buffer.dtype, device=self._device)
+        return torch.frombuffer(bytearray(contents), dtype=buffer.dtype).view(shape).to(self._device)
 
     def _fresh_copy(self, buffer: Buffer) -> torch.Tensor:
         if buffer.name in self._tensors:

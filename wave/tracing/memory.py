@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -15,7 +16,7 @@ from ..ir.dtypes import DType, i64, u8
 from ..ir.layout import Dim
 from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
-from .session import current, is_tracing
+from .session import Session, current, is_tracing
 from .size_rules import Definition
 from .symbols import as_dims, as_dtype, spelled_dims, symbol
 
@@ -98,9 +99,17 @@ def constant(tensor: torch.Tensor, dims: Any) -> Memory:
             f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(names)}]",
             "Give one symbol for each of the tensor's axes.",
         )
-    memory = Memory("constant", as_dtype(tensor.dtype), plain_indexing(names), lambda: _baked(tensor, names))
+    buffers: WeakKeyDictionary[Session, Buffer] = WeakKeyDictionary()
+
+    def locate() -> Buffer:
+        session = current()
+        if session not in buffers:
+            buffers[session] = _baked(tensor, names)
+        return buffers[session]
+
+    memory = Memory("constant", as_dtype(tensor.dtype), plain_indexing(names), locate)
     if is_tracing():
-        memory._locate()  # from here on, its dimensions have sizes
+        locate()  # from here on, its contents are fixed and its dimensions have sizes
     return memory
 
 
@@ -111,12 +120,12 @@ def contents_of(tensor: torch.Tensor) -> bytes:
 
 
 def _baked(tensor: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
-    session = current()
+    session, contents = current(), contents_of(tensor)
     for buffer, known in session.constants.items():
-        if known is tensor and buffer.dims == dims:
+        if known is tensor and (buffer.dims, buffer.contents) == (dims, contents):
             return buffer
     for dim, size in zip(dims, tensor.shape):
         session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
-    buffer = Buffer(f"constant {len(session.constants)}", dims, tensor.dtype, contents=contents_of(tensor))
+    buffer = Buffer(f"constant {len(session.constants)}", dims, tensor.dtype, contents=contents)
     session.constants[buffer] = tensor
     return buffer
