@@ -135,3 +135,15 @@ def test_a_constant_follows_the_tensor_that_it_was_made_from(inference, lowering
         table[0] = 5
         assert doubled().sum() == 14
     assert len(lowerings) == 2
+
+
+def test_a_constant_made_outside_gives_its_size_before_it_is_read():
+    table = wave.constant(torch.arange(3.0), (N,))
+
+    @wave.kernel(target="interpret")
+    def last():
+        return wave.read(table, at={N: N - 1})
+
+    assert last() == 2
+    table = wave.constant(torch.arange(5.0), (N,))
+    assert last.with_options(target="cpu")() == 4

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ..tracing.session import Inputs
 from ..tracing.signature import Signature
 from ..tracing.size_rules import Sizes
 from ..tracing.symbols import LEADING, with_leading
+from .dependencies import locate_constants
 from .overlap import aliases
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
@@ -84,6 +86,7 @@ class Layouts:
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
         self.device = call.device
+        self._roots = signature.function, *call.constexprs.values()
         _check_devices(call.tensors, call.device)
         same_as = dict(aliases(signature, call.tensors))
         for name, tensor in call.tensors.items():
@@ -99,7 +102,7 @@ class Layouts:
                 self.misalignments[buffer] = lead
 
     def inputs(self, subs: Mapping[str, int]) -> Inputs:
-        return Inputs(self.sizes, self.scalars, self.leading, subs)
+        return Inputs(self.sizes, self.scalars, self.leading, subs, partial(locate_constants, self._roots))
 
 
 def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[Dim, ...]:

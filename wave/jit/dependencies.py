@@ -7,7 +7,7 @@ import dis
 import functools
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -15,7 +15,8 @@ import sympy
 import torch
 
 from ..errors import is_ours
-from ..tracing.memory import contents_of
+from ..ir.layout import Dim
+from ..tracing.memory import Memory, contents_of
 
 _MISSING = object()
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -123,6 +124,13 @@ class Dependencies:
                 self._watch(namespace.get, name, _MISSING)
                 if isinstance(namespace.get(name), MemberDescriptorType):
                     self._watch(getattr, owner, name, _MISSING)
+
+
+def locate_constants(roots: Sequence[object], dim: Dim) -> None:
+    """A kernel may need a constant's size before it first reads it, as a loop over it does."""
+    for value in Dependencies(*roots)._seen.values():
+        if isinstance(value, Memory) and dim in value._view.dims:
+            value._locate()
 
 
 def _is_library(value: object) -> bool:

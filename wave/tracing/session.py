@@ -40,12 +40,14 @@ class Inputs(NamedTuple):
     leading: tuple[Dim, ...]
     """The dimensions that `...` stands for."""
     subs: Mapping[str, int]
+    locate_constants: Callable[[Dim], None]
+    """Brings in the constants with that dimension that were made outside the kernel."""
 
 
 class Session(ABC):
     def __init__(self, inputs: Inputs) -> None:
         self.sizes = inputs.sizes.copy()
-        _, self.scalars, self.leading, self.subs = inputs
+        _, self.scalars, self.leading, self.subs, self._locate_constants = inputs
         self.rules: list[Rule] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
         self.scopes = [Scope()]
@@ -92,6 +94,8 @@ class Session(ABC):
             )
 
     def check_sized(self, dim: Dim) -> None:
+        if dim not in self.sizes:
+            self._locate_constants(dim)
         if dim not in self.sizes:
             raise WaveError(
                 f"dimension {dim} has no size: no tensor argument has it",
