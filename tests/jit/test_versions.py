@@ -135,6 +135,15 @@ def test_which_optional_tensor_is_missing_is_part_of_the_version():
     assert (shift(x, up=x).tolist(), shift(x, down=x).tolist()) == ([2] * 3, [0] * 3)
 
 
+def test_options_may_name_the_dimension_of_a_missing_tensor():
+    @wave.kernel([wave.TilingConstraint(M, 4)], dynamic=[M])
+    def shift(x: Memory[N], by: Memory[M] = None):
+        return wave.read(x) + (1 if by is None else wave.sum(wave.read(by), dim=M))
+
+    assert not dynamic_dims(shift.compile(torch.ones(3)))
+    assert shift.with_options(target="interpret")(torch.ones(3)).tolist() == [2] * 3
+
+
 @pytest.mark.parametrize("family,device", [("cuda:sm_80", "cuda:1"), ("sim:sm_80", "cpu"), (None, "cpu")])
 def test_a_kernel_without_tensors_runs_where_its_target_is(family, device, monkeypatch):
     @wave.kernel

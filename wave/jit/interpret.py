@@ -27,7 +27,7 @@ def interpret(signature: Signature, options: Options, call: Call) -> Any:
     session = Interpreter(layouts.inputs(options.subs), step_of, call.tensors, layouts.device)
     with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):
         returned = run(session, signature, layouts.buffers, call.constexprs)
-    resolve(options.constraints, options.subs, session.sizes)
+    resolve(options.constraints, options.subs, session.sizes, signature.optional_dims)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}
     check = WriteCheck(call.tensors, layouts.buffers, returned.written, {*session.read, *session.written})
     check(call.tensors)

@@ -135,7 +135,7 @@ class Kernel:
         signature, options = self._signature, self._options
         tracer = Tracer(layouts.inputs(options.subs))
         returned = run(tracer, signature, layouts.buffers, call.constexprs)
-        requests = resolve(options.constraints, options.subs, tracer.sizes)
+        requests = resolve(options.constraints, options.subs, tracer.sizes, signature.optional_dims)
         self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(returned.rules)))
         self._traced_with |= {id(x): x for x in (*call.constexprs.values(), *tracer.constants.values())}
         self._dependencies = Dependencies(signature.function, *self._traced_with.values())
@@ -154,7 +154,7 @@ class Kernel:
     def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops carry whole, such as a head width, is worth a version each."""
         sizes, asked = tracer.sizes, with_leading(self._options.dynamic, layouts.leading)
-        for dim in (dim for dim in asked if dim not in sizes):
+        for dim in (dim for dim in asked if dim not in sizes and dim not in self._signature.optional_dims):
             raise WaveError(
                 f"dynamic names {dim}, which is no dimension of the kernel",
                 f"Name some of {', '.join(sizes)}.",

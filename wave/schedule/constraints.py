@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,7 +105,13 @@ def checked_subs(subs: object) -> dict[str, int]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def resolve(constraints: Sequence[Constraint], subs: Mapping[str, int], sizes: Mapping[Dim, int]) -> Requests:
+def resolve(
+    constraints: Sequence[Constraint],
+    subs: Mapping[str, int],
+    sizes: Mapping[Dim, int],
+    optional: Collection[Dim] = (),
+) -> Requests:
+    """Constraints on `optional` dimensions are dropped where those have no size."""
     for dim in subs.keys() & sizes.keys():
         if subs[dim] != sizes[dim]:
             raise WaveError(
@@ -118,6 +124,8 @@ def resolve(constraints: Sequence[Constraint], subs: Mapping[str, int], sizes: M
     def record(table: dict[Dim, Request], symbol: Any, spelling: Any, role: str, at: Location) -> None:
         dim = _name_of(symbol)
         if dim not in sizes:
+            if dim in optional:
+                return
             raise WaveError(
                 f"a constraint names {dim}, which is no dimension of the kernel",
                 f"Constrain one of {', '.join(sizes)}.",

@@ -57,6 +57,7 @@ class Signature:
                     "Use Memory[M, N] for a tensor, a dtype, int or float for a scalar, or wave.constexpr.",
                     self.location,
                 )
+        self.optional_dims = {dim for name in self.optional for dim in self.memories[name].dims}
         self._names = tuple(self.python.parameters)
         parameters = self.python.parameters.values()
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
