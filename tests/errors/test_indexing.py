@@ -28,6 +28,11 @@ MISTAKES = {
         lambda x, out: wave.write(read(x), out, at={M: index(M)}),
     ),
     "negative size": ("would have size -2", lambda x, out: wave.dim("G", M - N)),
+    "endless size": ("from 0 to 2**62", lambda x, out: wave.dim("G", 2**63 - 1)),
+    "size that wraps in u32": (
+        "N has size 5 in `x` but 4294967295",
+        lambda x, out: wave.dim("N", wave.cast(N, wave.u32) - 6),
+    ),
     "fractional size": ("must be an integer, not f64", lambda x, out: wave.dim("G", N / 2)),
     "size from data": ("depends on what the kernel reads", lambda x, out: wave.dim("G", index(N))),
     "second size": ("N has size 5 in `x` but 4 in wave.dim", lambda x, out: wave.dim("N", 4)),
@@ -99,6 +104,17 @@ def test_a_tile_cannot_be_split(blamed):
 
     with blamed(factor, "has only a tile of it"):
         wave.kernel(factor)(torch.ones(40))
+
+
+@pytest.mark.usefixtures("target")
+def test_rows_with_their_own_bounds_cannot_be_split(blamed):
+    def factor(x: Memory[N, K]):
+        @wave.reduction(K, stop=index(N))
+        def _():
+            wave.split(read(x), N, halves())  # here
+
+    with blamed(factor, "whose bounds vary along it"):
+        wave.kernel(factor)(torch.ones(4, 4))
 
 
 @pytest.mark.usefixtures("target")
