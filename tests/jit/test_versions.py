@@ -153,3 +153,23 @@ def test_a_kernel_without_tensors_runs_where_its_target_is(family, device, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     assert check_call(double._signature, (3,), {}, family).device == torch.device(device)
+
+
+def test_the_widths_of_heads_stay_static_and_the_sides_of_a_product_do_not(example):
+    d, e = wave.symbols("D E")
+
+    @wave.kernel
+    def weighted(q: Memory[M, d], k: Memory[N, d], v: Memory[N, e]):
+        @wave.reduction(N, init_args=[wave.Register[M, e, wave.f32](0)])
+        def total(acc):
+            return wave.mma(wave.mma(wave.read(q), wave.read(k), dim=d), wave.read(v), acc)
+
+        return total
+
+    def second(kernel, shapes):
+        fresh = kernel.with_options()
+        return [fresh.compile(*(torch.empty(shape) for shape in shapes(n))) for n in (20, 30)][1]
+
+    attention = second(weighted, lambda n: [(n, 32), (n, 32), (n, 48)])
+    assert dynamic_dims(attention) == {"M", "N"}
+    assert dynamic_dims(second(example("gemm").gemm, lambda n: [(n, n)] * 2)) == {"M", "N", "K"}

@@ -180,7 +180,7 @@ class Kernel:
         return CompiledKernel(signature, key, shapes, returned, lowering)
 
     def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
-        """A narrow dimension that loops carry whole, such as a head width, is worth a version each."""
+        """A narrow dimension that loops take whole, such as a head width, is worth a version each."""
         sizes, asked = tracer.sizes, with_leading(self._options.dynamic, layouts.leading)
         for dim in (dim for dim in asked if dim not in sizes and dim not in self._signature.optional_dims):
             raise WaveError(

@@ -24,7 +24,7 @@ class _SizeClass(NamedTuple):
 _CLASSES = (
     _SizeClass(0, 0),
     _SizeClass(1, 1),
-    _SizeClass(16, 8),
+    _SizeClass(16, 4),
     _SizeClass(1 << 16, 2048),
     _SizeClass(1 << 20, 1 << 18),
     _SizeClass(LARGEST_SIZE, 1 << 24),

@@ -73,9 +73,16 @@ class Workload:
         return [touched(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]
 
     def held_dims(self) -> tuple[Dim, ...]:
-        """Dimensions that some loop carries whole from one tile to the next."""
-        carried = union(*(init.dims for loop in self.loops for init in loop.init_args))
-        return tuple(dim for dim in carried if dim in self.serial and dim not in self.looped)
+        """Dimensions that some loop takes whole in every trip, such as the widths of attention's heads."""
+        held: list[Dim] = []
+        for loop in self.loops:
+            products = [op for op in loop.body.walk() if isinstance(op, Mma)]
+            carried = union(*(init.dims for init in loop.init_args))
+            held += (
+                dim for dim in carried if dim in self.serial or any(dim not in x.space for x in products)
+            )
+            held += (dim for op in products if loop.body.dim in op.dims for dim in op.contracted)
+        return without(union(held), self.looped)
 
     def _serial_dims(self) -> dict[Dim, str]:
         reasons = dict.fromkeys(self.contracted, "the kernel reduces over it")
