@@ -6,7 +6,7 @@ import tempfile
 import time
 from itertools import islice
 
-from cases import cases
+from example_cases import example_cases
 
 import wave_dsl as wave
 
@@ -28,12 +28,12 @@ def tiled(kernel: wave.Kernel, tile: int) -> wave.Kernel:
 
 
 def measure(number: int) -> None:
-    case = next(islice(cases(), number, None))
+    case = next(islice(example_cases(), number, None))
     start = time.perf_counter()
-    case.ours()
+    case.call_ours()
     first_call = time.perf_counter() - start
     to_mlir = []
-    for kernel in (case.kernel.with_options(), *(tiled(case.kernel, tile) for tile in TILES)):
+    for kernel in (case.ours.with_options(), *(tiled(case.ours, tile) for tile in TILES)):
         start = time.perf_counter()
         assert kernel.compile(*case.arguments).mlir
         to_mlir.append(time.perf_counter() - start)
@@ -46,7 +46,7 @@ def measure(number: int) -> None:
 if __name__ == "__main__":
     tiles = " ".join(f"at {tile}".rjust(8) for tile in TILES)
     print(f"\n{'seconds':30} first call  to MLIR {tiles}", flush=True)
-    for number in range(sum(1 for _ in cases())):
+    for number in range(sum(1 for _ in example_cases())):
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(number,))
         with tempfile.TemporaryDirectory() as folder:
             os.environ["WAVE_CACHE_DIR"] = folder

@@ -1,0 +1,46 @@
+"""The two limits on any kernel: the peak rate of f32 multiply-adds, and that of moving bytes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory, f32
+
+M, N = wave.symbols("M N")
+WIDTH = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+CHAINS = 12  # more than the units times their latency, and fewer than the registers
+TRIPS = 1 << 20
+
+
+@wave.kernel([wave.WorkgroupConstraint(M, WIDTH)])
+def multiply_adds(x: Memory[M, f32], trips: Memory[N], factor: f32):
+    @wave.reduction(N, init_args=[wave.read(x) + chain for chain in range(CHAINS)], step=1)
+    def chains(*values):
+        return [value * factor + factor for value in values]
+
+    return sum(chains)
+
+
+def peak_run(threads: int) -> tuple[Callable[[], object], int]:
+    """A call that keeps every thread busy with independent multiply-adds, and its operations."""
+    x = torch.rand(4 * threads * WIDTH)
+    call = partial(multiply_adds.with_options(), x, torch.empty(1).expand(TRIPS), 0.5)
+    torch.testing.assert_close(call(), torch.full_like(x, CHAINS))
+    return call, 2 * CHAINS * TRIPS * len(x)
+
+
+# A core fetches several rows at once faster than one.
+@wave.kernel([wave.WaveConstraint(M, 4)])
+def total(x: Memory[M, N]):
+    return wave.sum(wave.read(x), dim=N)
+
+
+def memory_run(inputs: Sequence[torch.Tensor], result: torch.Tensor) -> Callable[[], object]:
+    """A call that reads and writes as many bytes as a case must, so that the same caches hold them."""
+    read = sum(x.nbytes for x in inputs if x is not result) // 4
+    copied = min(read, result.nbytes // 4)
+    source, target = torch.ones(copied), torch.ones(result.nbytes // 4)
+    rest, sum_rows = torch.ones((read - copied) // 4096, 4096), total.with_options(dynamic=[M])
+    return lambda: (target[:copied].copy_(source), target[copied:].zero_(), sum_rows(rest))
