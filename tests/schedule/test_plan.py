@@ -65,3 +65,13 @@ def test_the_address_space_decides_which_operand_is_staged(left, right, staged, 
         return wave.mma(wave.read(a), wave.read(b), dim=K)
 
     assert [op.operands[0].buffer.name for op in find(stages(product, A, B)["pack"], Stage)] == [staged]
+
+
+def test_a_product_shares_a_nest_with_a_dimension_that_it_lacks(stages):
+    (heads,) = wave.symbols("heads")
+
+    @wave.kernel(target="cpu:x86-64-v3")
+    def biased(a: Memory[M, K], b: Memory[K, N], bias: Memory[heads]):
+        return wave.mma(wave.read(a), wave.read(b), dim=K) + wave.read(bias)
+
+    assert "heads" in stages(biased, A[:4, :8], B[:8, :100], torch.empty(1))["schedule"].resident

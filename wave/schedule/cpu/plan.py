@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ...ir.core import Buffer, Op, Type
@@ -37,7 +37,7 @@ class CpuPlan(Plan):
         return not self.is_resident(op) and not along_vectors
 
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
-        return self._shape(op.space, self.vector_dim(op.space), contraction_tile(self, op, extents))
+        return self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents))
 
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)
@@ -48,9 +48,7 @@ class CpuPlan(Plan):
             sizes[vector_dim] = nest.panel
         if nest.scanned is not None and nest.scanned == vector_dim:
             sizes[nest.scanned] = self.width  # each doubling of the tile is one more round for all of it
-        return self._shape(nest.space, vector_dim, sizes)._replace(
-            rigid=frozenset(filter(None, [transposed]))
-        )
+        return self._shape(vector_dim, sizes)._replace(rigid=frozenset(filter(None, [transposed])))
 
     def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
         if dim in self.resident:
@@ -100,6 +98,8 @@ class CpuPlan(Plan):
     def describe(self) -> list[str]:
         return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"]
 
-    def _shape(self, space: Sequence[Dim], vector_dim: Dim | None, sizes: dict[Dim, int]) -> TileShape:
+    def _shape(self, vector_dim: Dim | None, sizes: dict[Dim, int]) -> TileShape:
+        """It holds every resident dimension, as a nest may have some that its product lacks."""
         unit = Layout.of({vector_dim: [Digit(Owner.ELEMENT, self.width)]} if vector_dim else {})
-        return TileShape(unit, sizes, self.resident.intersection(space))
+        held = {dim: resident_size(self, dim) for dim in self.resident}
+        return TileShape(unit, held | sizes, self.resident)
