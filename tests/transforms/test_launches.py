@@ -36,6 +36,15 @@ def sum_of_what_it_wrote(x: Memory[M, N]):
     return wave.sum(read(x), dim=N)
 
 
+@wave.kernel
+def stride_from_each_tile(x: Memory[M, N]):
+    @wave.reduction(N, init_args=[Register[M, f32](0)], step=64)
+    def total(so_far):
+        return so_far + read(x, at={N: wave.index(M) * wave.sum(read(x) > 0, dim=(M, N))})
+
+    return total
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
 @pytest.mark.parametrize(
     "kernel,x,launches",
@@ -48,8 +57,19 @@ def sum_of_what_it_wrote(x: Memory[M, N]):
         (softmax, LONG, 3),
         (recurrence, LONG, 1),
         (sum_of_what_it_wrote, LONG, 1),
+        (stride_from_each_tile, LONG, 1),
     ],
-    ids=["long", "dynamic", "short", "many rows", "kept whole", "two in turn", "ordered", "written first"],
+    ids=[
+        "long",
+        "dynamic",
+        "short",
+        "many rows",
+        "kept whole",
+        "two in turn",
+        "ordered",
+        "written first",
+        "strides",
+    ],
 )
 def test_launches(kernel, x, launches, target):
     stages = kernel.with_options(target=target).compile(x).stages

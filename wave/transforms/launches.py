@@ -12,7 +12,7 @@ from ..ir.core import Block, Buffer, Op, Program
 from ..ir.launch import ceil_div
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes, contiguous_strides
-from ..ops.indexed import Take, atomic_of
+from ..ops.indexed import Indexed, Take, atomic_of
 from ..ops.loop import GetResult, Reduction
 from ..ops.memory import Read
 from ..ops.reduce import Contraction, Reduce
@@ -181,6 +181,11 @@ def _is_divisible(loop: Reduction, program: Program) -> bool:
     per_part = _dependents(loop.body, lambda op: _is_serial(op, dim))
     if any(isinstance(op, Reduction | Take | Scan) for op in per_part):
         return False
+    slopes = (
+        x for op in inside if isinstance(op, Indexed) for x in op.indexing.coefficients(op.operands).values()
+    )
+    if not per_part.isdisjoint(slopes):
+        return False  # a stride cannot differ from part to part
     for buffer in {op.reads or op.writes for op in inside} & program.written():
         kinds = {atomic_of(op) for op in program.body.walk() if buffer in (op.reads, op.writes)}
         if len(kinds) > 1 or None in kinds:
