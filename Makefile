@@ -33,6 +33,7 @@ lint: $(READY)
 bench: $(READY)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/launch.py
 
 # -P keeps the folder wave/ from hiding the standard module of that name.
 $(READY): pyproject.toml
