@@ -213,7 +213,7 @@ CASES = {
     "layer_norm": {
         "ragged": call(normal(3, 7, 203), [203], normal(203), normal(203)),
         "long": call(normal(5, 33001), [33001]),
-        "off-centre": call(normal(21, 7, 29, mean=100), [7, 29], None, normal(7, 29), 0.1),
+        "off-centre": call(normal(201, 7, 29, mean=100), [7, 29], None, normal(7, 29), 0.1),
         "tiny": call(normal(3), [3], normal(3)),
         "empty": call(normal(0, 4), [4]),
         "empty-rows": call(normal(4, 0), [0]),
@@ -324,6 +324,8 @@ CASES = {
 ENOUGH = 256
 """Over fewer values than this, the ratio of two worst errors is luck. A small case is drawn again."""
 MOST_DRAWS = 32
+MORE_IN_F32 = 4
+"""There the order of sums decides the error, and not one last rounding, so it varies more."""
 
 
 def strided(tensor):
@@ -336,8 +338,8 @@ def strided(tensor):
 
 def check_accuracy(name, case, dtype, layout=None):
     reference = REFERENCES.get(name) or getattr(F, name)
-    ours, theirs = [], []
-    while len(ours) < MOST_DRAWS and sum(map(len, ours)) < ENOUGH:
+    ours, theirs, more = [], [], MORE_IN_F32 if dtype == f32 else 1
+    while len(ours) < more or (len(ours) < MOST_DRAWS * more and sum(map(len, ours)) < ENOUGH * more):
         args, kwargs = CASES[name][case]
         args = [draw(dtype) if callable(draw) else draw for draw in args]
         wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)

@@ -23,7 +23,7 @@ from ..schedule.plan import TileShape
 from .sweep import Axis, Span, Spans, View, counted_loop, sweep
 from .wave import Wave
 
-_LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
+LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
 _WAVES = "waves"
 
 Evaluate = Callable[[Sequence[Op], View], list[Op]]
@@ -84,10 +84,10 @@ class InnerLoops:
         """A long float sum is a sum of shorter ones, or small terms would vanish beside the total."""
         capacities = [self.wave.plan.capacity(axis.dim, self.wave.steps) or math.inf for axis in axes]
         trips = [capacity / axis.size for capacity, axis in zip(capacities, axes)]
-        if math.prod(trips) <= _LONGEST_CHAIN or 0 in (axis.end for axis in axes):
+        if math.prod(trips) <= LONGEST_CHAIN or 0 in (axis.end for axis in axes):
             return sweep(self.builder, axes, outer, [start], self._step)[0]
         first, inner = axes[0], axes[1:]
-        length = first.size * int(_LONGEST_CHAIN // max(math.prod(trips[1:]), 1))
+        length = first.size * int(LONGEST_CHAIN // max(math.prod(trips[1:]), 1))
 
         def part(begin: Int, state: Sequence[Op]) -> Sequence[Op]:
             axis = first._replace(begin=begin, end=least(begin + length, first.end))

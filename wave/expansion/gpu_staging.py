@@ -15,6 +15,7 @@ from ..ops.reduce import Contraction
 from ..schedule.footprint import touched
 from ..schedule.gpu.plan import GpuPlan
 from ..schedule.workload import sites
+from .contraction import LONGEST_CHAIN
 from .storage import staged_bytes
 from .trees import inlined
 
@@ -123,7 +124,13 @@ class _Accumulate(Rewriter):
                 and set(product.dims) == set(op.dims)
                 and self.sites[product].loops == self.sites[op].loops
                 and self.plan.is_resident(product)
+                and not self._is_long_chain(product)
             ):
                 acc, new = operands
                 return self.builder.add(new.replace(type=op.type, operands=(*new.operands, acc)))
         return super().rewrite(op, operands)
+
+    def _is_long_chain(self, product: Mma) -> bool:
+        """Added one by one, that many terms would lose digits. A matrix instruction adds many at a time."""
+        terms = math.prod(map(self.plan.shapes.largest, product.contracted))
+        return terms > LONGEST_CHAIN and product.dtype.is_floating_point and not self.plan.matrix_use(product)

@@ -191,14 +191,15 @@ def _zero_point(name: str, value: int, dtype: torch.dtype) -> int:
 
 @kernel
 def int4_gemm(
-    input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], bias: Memory[N] | None = None
-) -> Register:
-    byte, half = dim("byte", BYTES // GROUPS), dim("half", 2)
+    input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], group_size: constexpr,
+    bias: Memory[N] | None = None,
+) -> Register:  # fmt: skip
+    byte, half = dim("byte", group_size // 2), dim("half", 2)
     inputs, packed = split(input, K, (GROUPS, byte, half)), split(weight, BYTES, (GROUPS, byte))
 
     @reduction(GROUPS, init_args=[Register[..., N, working(input.dtype)](0)])
     def y(acc: Register) -> Register:
-        nibbles = (read(packed) >> (index(half) * 4).to(u8)) & 15
+        nibbles = (read(packed).to(i32) >> (index(half) * 4).to(i32)) & 15
         weights = (nibbles.to(acc.dtype) - 8) * read_wide(scales)
         return mma(read(inputs), weights.to(input.dtype), acc)
 
@@ -220,4 +221,5 @@ def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | No
         )
     check("weight", weight, [u8], (width, depth // 2))
     check_optional("bias", bias, [input.dtype], (width,))
-    return int4_gemm(*folded(input.dim() - 1, input), weight, scales, bias).view(*input.shape[:-1], width)
+    rows = int4_gemm(*folded(input.dim() - 1, input), weight, scales, depth // groups, bias)
+    return rows.view(*input.shape[:-1], width)
