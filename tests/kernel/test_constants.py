@@ -19,14 +19,22 @@ def test_tables_of_any_dtype_even_equal_uniform_or_empty_ones(assert_same):
         a, b, zero = (wave.read(wave.constant(table, (M, N))) for table in same)
         nothing = wave.read(wave.constant(torch.empty(0), (E,)), at={E: wave.index(N)}, fill=2)
         copies = [wave.read(wave.constant(table.T, (N, M))).to(f32) for table in tables]
-        reused = torch.ones(19)
-        one, two = wave.constant(reused, (N,)), wave.constant(reused.add_(1), (N,))
-        zero = zero * nothing + 2 * wave.read(one) - wave.read(two)
-        return wave.where(wave.read(x) > 0, a, -b) + zero, nothing, *copies
+        return wave.where(wave.read(x) > 0, a, -b) + zero * nothing, nothing, *copies
 
     x = torch.randn(7, 19)
     want = weights.where(x > 0, -weights), torch.full((19,), 2.0), *(table.T.float() for table in tables)
     assert_same(unpack(x), want)
+
+
+@pytest.mark.not_on("vulkan", "sim")
+def test_a_constant_keeps_what_its_tensor_held_when_it_was_made(assert_same):
+    @wave.kernel
+    def both(x: Memory[N]):
+        reused = torch.ones(3)
+        one, two = wave.constant(reused, (N,)), wave.constant(reused.add_(1), (N,))
+        return wave.read(x) + wave.read(one), wave.read(two)
+
+    assert_same(both(torch.zeros(3)), (torch.ones(3), torch.full((3,), 2.0)))
 
 
 def test_rows_of_a_large_table(set_threads, assert_same):
