@@ -191,10 +191,10 @@ def _zero_point(name: str, value: int, dtype: torch.dtype) -> int:
 
 @kernel
 def int4_gemm(
-    input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], group_size: constexpr,
+    input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], group_bytes: constexpr,
     bias: Memory[N] | None = None,
 ) -> Register:  # fmt: skip
-    byte, half = dim("byte", group_size // 2), dim("half", 2)
+    byte, half = dim("byte", group_bytes), dim("half", 2)
     inputs, packed = split(input, K, (GROUPS, byte, half)), split(weight, BYTES, (GROUPS, byte))
 
     @reduction(GROUPS, init_args=[Register[..., N, working(input.dtype)](0)])
@@ -221,5 +221,5 @@ def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | No
         )
     check("weight", weight, [u8], (width, depth // 2))
     check_optional("bias", bias, [input.dtype], (width,))
-    rows = int4_gemm(*folded(input.dim() - 1, input), weight, scales, depth // groups, bias)
+    rows = int4_gemm(*folded(input.dim() - 1, input), weight, scales, depth // groups // 2, bias)
     return rows.view(*input.shape[:-1], width)
