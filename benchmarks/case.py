@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # Relative to the largest element of the result.
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 @dataclass

@@ -55,7 +55,7 @@ def gemm(m: int, n: int, k: int, dtype: torch.dtype, transposed: str = "", goal:
         (kernels.quantized_matmul, torch._int_mm) if dtype == int8 else (kernels.matmul, torch.matmul)
     )
     name = f"{NAMES[dtype]} {m}x{n}x{k}" + f", {transposed} transposed" * bool(transposed)
-    flops = 0 if has_dot_products(dtype) else 2 * m * n * k  # the measured peak is that of f32
+    flops = 2 * m * n * k
     return Case(
         name, goal, ours, eager, (a, b), flops, 0.85, blas_peers(a, b), lambda: a.double() @ b.double()
     )
@@ -113,7 +113,7 @@ def attention(
     options = {"is_causal": causal, "enable_gqa": queries[1] != keys[1]}
     q, (k, v) = randn(queries, dtype=dtype), randn(2, *keys, dtype=dtype)
     ours, eager = (partial(side.scaled_dot_product_attention, **options) for side in (kernels, F))
-    flops = 0 if has_dot_products(dtype) else 4 * q.numel() * keys[2] // (1 + causal)
+    flops = 4 * q.numel() * keys[2] // (1 + causal)
     widened = {"eager in f32": lambda: eager(q.float(), k.float(), v.float()).to(dtype)}
     peers = {} if dtype == float32 else widened
     return Case(f"{NAMES[dtype]} {name}", goal, ours, eager, (q, k, v), flops, 0.75, peers)

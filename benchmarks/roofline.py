@@ -1,5 +1,6 @@
-"""The two limits on any kernel: the peak rate of f32 multiply-adds, and that of moving bytes."""
+"""The two limits on any kernel: the peak rate of multiply-adds, and that of moving bytes."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -7,9 +8,9 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, f32
+from wave_dsl.targets.names import find_target
 
-M, N = wave.symbols("M N")
-WIDTH = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+M, N, WIDTH = wave.symbols("M N WIDTH")
 CHAINS = 12  # more than the units times their latency, and fewer than the registers
 TRIPS = 1 << 20
 
@@ -23,12 +24,17 @@ def multiply_adds(x: Memory[M, f32], trips: Memory[N], factor: f32):
     return sum(chains)
 
 
-def peak_run(threads: int) -> tuple[Callable[[], object], int]:
-    """A call that keeps every thread busy with independent multiply-adds, and its operations."""
-    x = torch.rand(4 * threads * WIDTH)
-    call = partial(multiply_adds.with_options(), x, torch.empty(1).expand(TRIPS), 0.5)
+def peak_run(threads: int, dtype: torch.dtype) -> tuple[Callable[[], object], int]:
+    """A call that keeps every thread busy with independent multiply-adds, and the operations it stands for.
+
+    A dot-product instruction for `dtype` is taken to issue as often as a multiply-add, which none exceeds.
+    """
+    target = find_target(os.environ.get("WAVE_TARGET", "cpu"))
+    terms, width = max((dot.terms for dot in target.dots if dot.takes({dtype})), default=1), target.vector_bytes // 4
+    x = torch.rand(4 * threads * width)
+    call = partial(multiply_adds.with_options(subs={WIDTH: width}), x, torch.empty(1).expand(TRIPS), 0.5)
     torch.testing.assert_close(call(), torch.full_like(x, CHAINS))
-    return call, 2 * CHAINS * TRIPS * len(x)
+    return call, 2 * terms * CHAINS * TRIPS * len(x)
 
 
 # A core fetches several rows at once faster than one.

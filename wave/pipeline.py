@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .codegen import cpu, gpu
+from .expansion.dots import use_dots
 from .expansion.expand import expand
 from .expansion.gpu_staging import accumulate_in_place, stage_for_threads
 from .expansion.packing import pack_operands
@@ -107,6 +108,7 @@ def lower(
 def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interface, str]:
     if isinstance(plan, CpuPlan):
         work = work_terms(program, plan)
+        program = stages["dots"] = remove_dead_code(use_dots(program, plan))
         program = stages["pack"] = remove_dead_code(pack_operands(program, plan))
         program = stages["stage"] = stage_values(protect_slots(program, plan), plan)
         program, memories = tile(program, plan)

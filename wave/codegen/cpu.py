@@ -16,10 +16,12 @@ from ..ir.dtypes import DType, i64
 from ..ir.launch import Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
 from ..ops.registers import Prefetch
+from ..ops.words import Dot, Words
 from ..targets.cpu import CpuTarget
-from . import cpu_memory
+from . import cpu_memory, cpu_words
 from .emit import Access, Emitter
 from .llvm_atomics import LlvmAtomics, Spelling
+from .math import casts
 from .mlir import Value, Writer, quoted
 from .module import module_text
 
@@ -52,6 +54,10 @@ class _Environment:
         if isinstance(op, Prefetch):
             cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
             return None
+        if isinstance(op, Words):
+            return cpu_words.words(self.out, operands)
+        if isinstance(op, Dot):
+            return cpu_words.dot(self.out, op.instruction, *operands)
         return self.parameter(op.source, op.dtype) if isinstance(op, Parameter) else self.ids[type(op)]
 
     def parameter(self, source: Source, dtype: DType) -> Value:
@@ -71,6 +77,8 @@ class _Environment:
 
 def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
     out = Writer()
+    if target.rounds_to_bf16:
+        out.overrides = {casts.round_to_bf16: cpu_words.round_to_bf16}
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
         *_worker(out, program, interface, target),

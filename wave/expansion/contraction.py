@@ -11,16 +11,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..ir.core import Op, Type, without
-from ..ir.dtypes import i1
 from ..ir.layout import Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, Elementwise
-from ..ops.integers import Int, as_op, least
+from ..ops.integers import Int, least
 from ..ops.leaves import constant
-from ..ops.mma import Mma
+from ..ops.mma import Mma, word_of
 from ..ops.reduce import Contraction, Reduce, combining_function, identity
-from ..ops.registers import Below
+from ..ops.words import in_words
 from ..schedule.plan import TileShape
-from .sweep import Axis, Span, Spans, View, counted_loop, sweep
+from .sweep import Axis, Span, Spans, View, counted_loop, sweep, without_padding
 from .wave import Wave
 
 LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
@@ -40,7 +39,8 @@ class InnerLoops:
         self.across = tuple(dim for dim in op.contracted if shape.unit.extent(dim) > 1)
         # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.
         dims = sorted(op.dims, key=lambda dim: dim == shape.unit.vector_dim)
-        sizes = {dim: outer[dim].size for dim in dims} | {dim: shape.sizes[dim] for dim in self.across}
+        counts = in_words(shape.sizes, word_of(op))
+        sizes = {dim: outer[dim].size for dim in dims} | {dim: counts[dim] for dim in self.across}
         self.carried = Type.laid_out(shape.unit.tiled(sizes), op.dtype)
         self.neutral = self.builder.add(constant(identity(self.function, op.dtype), op.dtype))
         self.nothing = self._spread(self.neutral, self.carried)
@@ -65,8 +65,8 @@ class InnerLoops:
         factors = op.operands[:2]
         folded = without(op.contracted, self.across)
         if self.use is None:
-            views = [View(spans, unit)] * len(factors)
-            values = self.evaluate(factors, views[0])
+            views = [View(spans, unit).in_words(word_of(op))] * len(factors)
+            values = self.evaluate(factors, View(spans, unit))
         else:
             factors = factors if self.use.m in factors[0].dims else factors[::-1]
             views = [
@@ -74,9 +74,12 @@ class InnerLoops:
             ]
             values = [self.evaluate([factor], view)[0] for factor, view in zip(factors, views)]
         self.builder.location = op.location
-        values = [self._without_padding(value, view) for value, view in zip(values, views)]
+        values = [
+            without_padding(self.builder, x, view, op.contracted, identity(self.function, x.dtype))
+            for x, view in zip(values, views)
+        ]
         if isinstance(op, Mma):
-            return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use))]
+            return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, op.dot))]
         x = self._reduced(values[0], folded) if folded else values[0]
         return [self._spread(x, self.carried) if total is self.nothing else self._combined(total, x)]
 
@@ -117,19 +120,6 @@ class InnerLoops:
         storage = memories.allocate_exactly(sizes, partial.dtype)
         memories.store(storage, partial, View(spans, Layout((*unit.digits, (_WAVES, tuple(digits))))))
         return self._reduced(memories.load(storage, View(spans, unit)), (_WAVES,))
-
-    def _without_padding(self, x: Op, view: View) -> Op:
-        add = self.builder.add
-        for dim in self.op.contracted:
-            _, size, limit = view.spans[dim]
-            if limit != size:
-                live = add(Below(view.type((dim,), i1), (as_op(self.builder, limit),)))
-                x = add(
-                    Elementwise(
-                        x.type, (live, x, add(constant(identity(self.function, x.dtype), x.dtype))), "where"
-                    )
-                )
-        return x
 
     def _reduced(self, x: Op, dims: tuple[Dim, ...]) -> Op:
         layout = x.type.layout.select(without(x.dims, dims))

@@ -23,6 +23,7 @@ from ..ops.pieces import Shuffle
 from ..ops.reduce import Reduce
 from ..ops.registers import Below, Load, Relayout, Store, Swap
 from ..ops.threads import Exchange
+from ..ops.words import Dot, Words
 from .addresses import ELEMENTS, Address, Addresses, Coordinates, piece_type
 from .matrix import matrix_pieces
 
@@ -102,6 +103,10 @@ class Expansion:
                 )
             case Mma():
                 return self._multiply_add(op, at)
+            case Words(operands=(x,), word=(dim, terms)):
+                copies = 1 if x.type.layout.vector_dim == dim else terms
+                parts = (self._at(x, {**at, dim: at[dim] * copies + i}) for i in range(copies))
+                return add(op.replace(type=type, operands=tuple(parts)))
             case Reduce():
                 return self._reduce(op, at)
             case Load():
@@ -120,7 +125,10 @@ class Expansion:
         total, width = self._at(acc, at), op.type.layout.width
         for inner in _along(a, op.contracted, at):
             factors = self._widened(a, inner, width), self._widened(b, inner, width)
-            total = self.builder.add(elementwise("fma", *factors, total))
+            operands = *factors, total
+            total = self.builder.add(
+                Dot(total.type, operands, op.dot) if op.dot else elementwise("fma", *operands)
+            )
         return total
 
     def _reduce(self, op: Reduce, at: Coordinates) -> Op:

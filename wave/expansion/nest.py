@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir.core import Buffer, Op, tree
+from ..ir.core import Buffer, Op, tree, without
 from ..ir.layout import Dim
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
 from ..ops.indexed import Gather, Take
@@ -13,12 +13,13 @@ from ..ops.leaves import Index
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
+from ..ops.words import Words, in_words
 from ..schedule.footprint import Touched, touched
 from ..schedule.plan import Pointwise
 from .contraction import InnerLoops
 from .indexing import Located, locate
 from .storage import Extras, Storage
-from .sweep import Span, Spans, View, sweep
+from .sweep import Span, Spans, View, sweep, without_padding
 from .trees import instructions
 from .wave import Wave
 
@@ -55,9 +56,11 @@ class Nest:
             anchored = any(
                 wave.registers[value].type.layout.threads > 1 for value in used if value in wave.registers
             )
-            self.shape = self.plan.pointwise_shape(
-                Pointwise(space, self.memories, is_stage, anchored, panel, scanned), self.extents
+            nest, word = (
+                Pointwise(space, self.memories, is_stage, anchored, panel, scanned),
+                target.word if target else None,
             )
+            self.shape = self.plan.pointwise_shape(nest, in_words(self.extents, word)).of_words(word)
         self.prefetched = self._claim_prefetches()
 
     def store(self, target: Located, allowed: Op | None = None, atomic: str | None = None) -> None:
@@ -114,7 +117,7 @@ class Nest:
     def _evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         """The register tiles of `roots`."""
         done: dict[Op, Op] = {}
-        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction | Gather | Take))
+        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction | Gather | Take | Words))
         # Inner loops need every register, so nothing else is computed before them.
         for value in sorted(values, key=lambda v: not isinstance(v, Contraction)):
             self.builder.location = value.location or self.builder.location
@@ -138,6 +141,8 @@ class Nest:
                 return operands[0]
             case Gather() | Take():
                 return self._gather(op, view)
+            case Words():
+                return self._words(op, view)
             case Read():
                 return wave.memories.load(wave.memories.tensor(op.buffer).moved(wave.tiles), view)
             case Index(dims=(dim,)):
@@ -162,6 +167,21 @@ class Nest:
         mask, *positions = self._evaluate(operands, source)
         extras = Extras(mask, located.displacement(self.builder, positions))
         return memories.regrouped(memories.load_tile(located.storage, source, extras), view)
+
+    def _words(self, op: Words, view: View) -> Op:
+        """They are made along the memory's unit stride, so that what is transposed is whole words."""
+        memories, (dim, terms), wanted = self.wave.memories, op.word, view.in_words(op.word)
+        reads = (x for x in tree(op.operands, self._is_kept) if isinstance(x, Read) and not self._is_kept(x))
+        largest = max(reads, key=lambda x: len(x.dims), default=None)
+        made = (
+            wanted if largest is None else memories.view_in_memory(touched(largest, self.plan.shapes), wanted)
+        )
+        source = View(view.spans, made.unit)
+        if made.unit.vector_dim not in without(op.dims, (dim,)):
+            source = source.along(dim, terms * made.unit.extent(dim))
+        elements = without_padding(self.builder, self._evaluate(op.operands, source)[0], source, (dim,), 0)
+        words = self.builder.add(op.replace(type=made.type(op.dims, op.dtype), operands=(elements,)))
+        return memories.regrouped(words, wanted)
 
     def _laid_out(self, value: Op, view: View) -> Op:
         """Where other threads hold what this nest needs, it changes hands through scratch."""

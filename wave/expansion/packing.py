@@ -12,7 +12,7 @@ from collections import Counter
 from ..ir.core import Op, Program, without
 from ..ir.launch import ceil_div
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import cast
+from ..ops.elementwise import cast, uniform_value
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
@@ -40,7 +40,7 @@ class _Pack(Rewriter):
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, Mma):
-            widened = [self.builder.add(cast(operand, op.dtype)) for operand in operands]
+            widened = operands if op.dot else [self.builder.add(cast(x, op.dtype)) for x in operands]
             operands = tuple(self._staged(op, old, new) for old, new in zip(op.operands, widened))
         return super().rewrite(op, operands)
 
@@ -54,29 +54,31 @@ class _Pack(Rewriter):
         uses = math.prod(ceil_div(extents[dim], tile[dim]) for dim in without(op.dims, operand.dims))
         if len(self.sites[old].loops if old in self.sites else site.loops) < len(site.loops):
             uses *= _USES_THAT_REPAY_A_COPY
+        reads = [value for value in values if isinstance(value, Read)]
+        unit_dim = touched(max(reads, key=lambda x: len(x.dims)), plan.shapes).unit_dim if reads else None
+        source = operand.operands[0] if op.word and op.word.dim == unit_dim else operand
+        is_uniform = op.word is not None and uniform_value(operand.operands[0]) is not None
+        computed = not isinstance(source, Read) and not is_uniform
+        transposes = unit_dim not in op.contracted and uses >= _USES_THAT_REPAY_A_TRANSPOSE
         if vector_dim in operand.dims:
-            computed = not isinstance(operand, Read) and uses > 1
             reordered = vector_dim in op.dims and uses >= _USES_THAT_REPAY_A_COPY
-            wanted = computed or reordered or any(is_strided(plan, value, vector_dim) for value in values)
-        elif isinstance(operand, Read):
-            across = touched(operand, plan.shapes).unit_dim not in op.contracted
-            wanted = across and uses >= _USES_THAT_REPAY_A_TRANSPOSE
+            wanted = (
+                (computed and uses > 1) or reordered or any(is_strided(plan, x, vector_dim) for x in reads)
+            )
         else:
-            wanted = True  # or it would be computed one scalar at a time
-        asked = [
-            plan.staging[value.buffer]
-            for value in values
-            if isinstance(value, Read) and value.buffer in plan.staging
-        ]
+            wanted = computed or transposes  # or it would be computed one scalar at a time
+        contracts = any(isinstance(value, Contraction) for value in values)
+        asked = [plan.staging[x.buffer] for x in reads if x.buffer in plan.staging]
         if not (any(asked) if asked else wanted):
             return operand
         stage = Stage(operand.type, (operand,))
-        contracts = any(isinstance(value, Contraction) for value in values)
-        if self.users[old] > 1 and (contracts or instructions(values) > _CHEAP):
+        if not op.word and self.users[old] > 1 and (contracts or instructions(values) > _CHEAP):
             return operand  # it is staged for all its users, in the plain form
-        if contracts:
+        if vector_dim in operand.dims and vector_dim in op.dims and (op.word or not contracts):
+            return self.builder.add(stage.replace(panel=tile[vector_dim]))
+        if vector_dim in operand.dims or (contracts and not op.word):
             return self.builder.add(stage)
-        if vector_dim not in operand.dims:
-            along = max(op.contracted, key=extents.__getitem__)
-            return self.builder.add(stage if along in plan.resident else stage.replace(along=along))
-        return self.builder.add(stage.replace(panel=tile[vector_dim]) if vector_dim in op.dims else stage)
+        along = max(op.contracted, key=extents.__getitem__)
+        if unit_dim in operand.dims and not transposes and extents[unit_dim] >= plan.width:
+            along = unit_dim
+        return self.builder.add(stage if along in plan.resident else stage.replace(along=along))

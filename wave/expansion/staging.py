@@ -18,6 +18,7 @@ from ..ops.memory import Read, Stage, Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
+from ..ops.words import Words
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
 from ..schedule.footprint import touched
@@ -118,6 +119,8 @@ class _Placement:
                 uses = {use for use in uses if use.nest is first}
             else:
                 uses = {self._use(op.dims, self.plan.vector_dim(op.dims), block, Contraction)}
+        if isinstance(op, Words):
+            uses = {use._replace(takes=None) for use in uses}
         for use in uses:
             use.nest.contracts |= isinstance(op, Contraction) or op in self.follows_contraction
         for operand in op.operands:

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type, without
 from ..ir.dtypes import DType, i1, i64
-from ..ir.launch import ALIGNMENT, CACHE_LINE, Scratch, round_up, scratch_bytes, scratch_extents
-from ..ir.layout import Digit, Dim, Layout, Owner
+from ..ir.launch import ALIGNMENT, CACHE_LINE, Scratch, ceil_div, round_up, scratch_bytes, scratch_extents
+from ..ir.layout import Dim, Layout
 from ..ops.elementwise import Broadcast
 from ..ops.integers import Int, as_int, as_op
 from ..ops.leaves import WorkerId, constant, parameter, size
 from ..ops.memory import Stage
 from ..ops.registers import Load, Prefetch, Relayout, Store
+from ..ops.words import Word
+from ..schedule.footprint import Touched
 from ..schedule.plan import Plan
 from .sweep import Span, Spans, Tile, View
 
@@ -35,6 +37,8 @@ class Storage:
     """Along each of these, scratch has room for a multiple of this many positions."""
     panel_strides: Mapping[Dim, Int] = field(default_factory=dict)
     """For a dimension packed in strips: the stride by which a strip's first position counts."""
+    word: Word | None = None
+    """What each element stands for, if it holds `Words`."""
 
     def moved(self, tiles: Mapping[Dim, Tile], sign: int = 1) -> Storage:
         """From the whole's first element to the current tile's, or back."""
@@ -130,11 +134,18 @@ class Memories:
         return Storage(buffer, buffer.dims, first, strides, shapes.unit_dim(buffer))
 
     def allocate(
-        self, type: Type, steps: Mapping[Dim, int], along: Dim | None, panel: int | None = None
+        self,
+        type: Type,
+        steps: Mapping[Dim, int],
+        along: Dim | None,
+        panel: int | None = None,
+        word: Word | None = None,
     ) -> Storage:
         """Scratch for a whole tile, contiguous along `along`."""
+        if word is not None and (capacity := self.plan.capacity(word.dim, steps)):
+            steps = {**steps, word.dim: ceil_div(capacity, word.terms)}
         lengths, padding = scratch_shape(self.plan, type, steps, along, panel)
-        storage = self._place(type, lengths, padding, along)
+        storage = replace(self._place(type, lengths, padding, along), word=word)
         if panel is None or along is None:
             return storage
         *rows, _ = scratch_extents(_scratch(self.plan, type.dtype, lengths, 0), self.size)
@@ -153,6 +164,7 @@ class Memories:
         return storage
 
     def load(self, storage: Storage, view: View) -> Op:
+        view = view.in_words(storage.word)
         source = self.view_in_memory(storage, view)
         return self.regrouped(self.load_tile(storage, source), view)
 
@@ -164,7 +176,7 @@ class Memories:
     def store(
         self, storage: Storage, value: Op, view: View, extras: Extras = _NO_EXTRAS, atomic: str | None = None
     ) -> None:
-        mask, displacement = extras
+        view, (mask, displacement) = view.in_words(storage.word), extras
         present = (*storage.dims, *value.dims, *(mask.dims if mask else ()))
         dims = [dim for dim in view.spans if dim in present]
         scattered = displacement is not None and displacement.type.layout.width > 1
@@ -191,14 +203,14 @@ class Memories:
         operands = value, *self._address(storage, spans, layout, extras)
         self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout, atomic))
 
-    def view_in_memory(self, storage: Storage, view: View) -> View:
+    def view_in_memory(self, storage: Storage | Touched, view: View) -> View:
         """Within one thread, whole vectors along the memory's unit stride and a transpose beat a gather."""
         unit_dim, vector_dim, width = storage.unit_dim, view.unit.vector_dim, view.unit.width
         if unit_dim is None or unit_dim == vector_dim or vector_dim not in storage.dims:
             return view
         if self.plan.threads > 1 or view.spans[unit_dim].size % width:
             return view
-        return View(view.spans, Layout.of({unit_dim: [Digit(Owner.ELEMENT, width)]}))
+        return view.along(unit_dim, width)
 
     def regrouped(self, value: Op, view: View) -> Op:
         wanted = view.type(value.dims, value.dtype)

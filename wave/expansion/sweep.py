@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 from ..ir.builder import Builder
 from ..ir.core import Op, Type
-from ..ir.dtypes import DType
-from ..ir.launch import round_up
-from ..ir.layout import Dim, Layout
+from ..ir.dtypes import DType, Number, i1
+from ..ir.launch import ceil_div, round_up
+from ..ir.layout import Digit, Dim, Layout, Owner
+from ..ops.elementwise import Elementwise
 from ..ops.integers import Int, as_int, as_op, least
+from ..ops.leaves import constant
 from ..ops.loop import add_loop, add_results
+from ..ops.registers import Below
+from ..ops.words import Word
 
 
 class Tile(NamedTuple):
@@ -54,6 +58,27 @@ class View(NamedTuple):
 
     def type(self, dims: Sequence[Dim], dtype: DType) -> Type:
         return Type.laid_out(self.unit.tiled({dim: self.spans[dim].size for dim in dims}), dtype)
+
+    def along(self, dim: Dim, width: int) -> View:
+        """The same register tile in one thread's vectors along `dim`."""
+        return View(self.spans, Layout.of({dim: [Digit(Owner.ELEMENT, width)]}))
+
+    def in_words(self, word: Word | None) -> View:
+        if word is None:
+            return self
+        (offset, size, limit), terms = self.spans[word.dim], word.terms
+        span = Span(offset // terms, size // terms, ceil_div(limit, terms))
+        return View({**self.spans, word.dim: span}, self.unit)
+
+
+def without_padding(builder: Builder, x: Op, view: View, dims: Sequence[Dim], neutral: Number) -> Op:
+    add = builder.add
+    for dim in dims:
+        _, size, limit = view.spans[dim]
+        if limit != size:
+            live = add(Below(view.type((dim,), i1), (as_op(builder, limit),)))
+            x = add(Elementwise(x.type, (live, x, add(constant(neutral, x.dtype))), "where"))
+    return x
 
 
 Body = Callable[[Spans, Sequence[Op]], Sequence[Op]]

@@ -21,6 +21,7 @@ from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write
 from ..ops.scan import Scan
 from ..ops.threads import Barrier
+from ..ops.words import Words
 from ..schedule.plan import Plan
 from .indexing import Located, locate
 from .nest import Nest
@@ -99,14 +100,17 @@ class _Tiler:
             elif self.plan.is_resident(op):
                 wave.registers[op] = self._in_registers(op)
             elif isinstance(op, Stage):
-                storage = wave.memories.allocate(
-                    op.type, wave.steps, op.along or self.plan.vector_dim(op.dims), op.panel
-                )
-                if op.deferred:
-                    wave.deferred[op] = storage
-                else:
-                    self._store(op.operands[0], storage, op.panel)
-                    wave.stored[op] = storage
+                self._stage(op)
+
+    def _stage(self, op: Stage) -> None:
+        wave, (value,), along = self.wave, op.operands, op.along or self.plan.vector_dim(op.dims)
+        word = value.word if isinstance(value, Words) else None
+        storage = wave.memories.allocate(op.type, wave.steps, along, op.panel, word)
+        if op.deferred:
+            wave.deferred[op] = storage
+        else:
+            self._store(value, storage, op.panel)
+            wave.stored[op] = storage
 
     def _in_registers(self, value: Op) -> Op:
         return self.wave.registers.get(value) or Nest(self.wave, [value], value.dims).compute()

@@ -12,8 +12,10 @@ from ..errors import WaveError
 from ..ir.core import Op, Type, union, without
 from ..ir.dtypes import DType, bf16, f16, f32, i8, i16, i32, u8
 from ..ir.layout import Dim, Layout, Owner
+from ..targets.dots import DotInstruction
 from ..targets.matrix import MatrixInstruction
 from .reduce import Contraction
+from .words import Word
 
 _ACCUMULATORS = {f16: f32, bf16: f32, i8: i32, u8: i32, i16: i32}
 
@@ -54,10 +56,18 @@ class Mma(Contraction):
 
     use: MatrixUse | None = None
 
+    dot: DotInstruction | None = None
+    word: Word | None = None
+    """With these two, the factors are `Words`, in the instruction's order."""
+
     def verify(self) -> None:
         a, b = self.operands[:2]
         assert set(self.contracted) <= set(a.dims) & set(b.dims)
         assert set(union(a.dims, b.dims)) <= set(self.space)
+
+
+def word_of(op: Contraction) -> Word | None:
+    return op.word if isinstance(op, Mma) else None
 
 
 def own_dims(op: Mma, operand: Op) -> list[Dim]:

@@ -14,6 +14,7 @@ from ..ir.layout import Dim, Layout
 from ..ir.shapes import Shapes
 from ..ops.mma import MatrixUse
 from ..ops.reduce import Contraction
+from ..ops.words import Word
 from ..targets.target import Target
 from .constraints import Choices
 from .footprint import Touched
@@ -34,6 +35,13 @@ class TileShape(NamedTuple):
 
     rigid: frozenset[Dim] = frozenset()
     """Dimensions along which an edge may not use a smaller one."""
+
+    def of_words(self, word: Word | None) -> TileShape:
+        """From a tile that counts words to the one that counts their elements."""
+        if word is None:
+            return self
+        sizes = self.sizes | {word.dim: self.sizes[word.dim] * word.terms}
+        return self._replace(sizes=sizes, rigid=self.rigid | {word.dim})
 
 
 class Pointwise(NamedTuple):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import WaveError
+from . import dots
+from .dots import DotInstruction
 from .target import Target
 
 
@@ -29,6 +31,8 @@ class CpuTarget(Target):
     l1_bytes: int
     l2_bytes: int
     assembly: Assembly
+    dots: tuple[DotInstruction, ...]
+    rounds_to_bf16: bool
     missing: tuple[str, ...]
     """What this machine lacks to run the code. It can still compile it."""
 
@@ -39,6 +43,9 @@ class _InstructionSet(NamedTuple):
     """As `torch.cpu.get_capabilities` names them."""
     vector_bytes: int
     vector_registers: int
+    dots: tuple[DotInstruction, ...]
+    extras: tuple[str, ...] = ()
+    """Features that the named model has, and that a host of its kind may lack."""
 
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi2")
@@ -46,10 +53,11 @@ _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_cd", "avx512_dq", "avx512_vl
 
 # By LLVM's names, the best of each architecture first.
 _INSTRUCTION_SETS = {
-    "x86-64-v4": _InstructionSet("x86_64", _AVX512, 64, 32),
-    "x86-64-v3": _InstructionSet("x86_64", _AVX2, 32, 16),
-    "x86-64-v2": _InstructionSet("x86_64", ("sse4_2", "popcnt"), 16, 16),
-    "neoverse-n1": _InstructionSet("aarch64", ("neon",), 16, 32),
+    "x86-64-v4": _InstructionSet("x86_64", _AVX512, 64, 32, dots.AVX512),
+    "znver4": _InstructionSet("x86_64", _AVX512, 64, 32, dots.AVX512, ("avx512_bf16", "avx512_vnni")),
+    "x86-64-v3": _InstructionSet("x86_64", _AVX2, 32, 16, dots.AVX2),
+    "x86-64-v2": _InstructionSet("x86_64", ("sse4_2", "popcnt"), 16, 16, dots.SSE),
+    "neoverse-n1": _InstructionSet("aarch64", ("neon",), 16, 32, dots.NEON, ("dot",)),
 }
 
 # x86 moves its control register only through memory, and the 128 bytes below the stack pointer are taken.
@@ -75,14 +83,16 @@ def cpu_target(model: str | None) -> CpuTarget:
     """`model` is what follows `cpu:`, or None for the host."""
     host: Mapping[str, Any] = torch.cpu.get_capabilities()
     if model is None:
-        runnable = (isa for isa in _INSTRUCTION_SETS.values() if not _missing(isa, host))
+        runnable = (isa for isa in _INSTRUCTION_SETS.values() if not _missing(isa, isa.features, host))
         isa, flags = next(runnable, None), ["--iree-llvmcpu-target-cpu=host"]
         if isa is None:
             raise WaveError(
                 "Wave does not compile for this CPU: it needs SSE4.2 or NEON", 'Use target="interpret".'
             )
+        features = tuple(filter(host.get, host))
     elif model in _INSTRUCTION_SETS:
         isa = _INSTRUCTION_SETS[model]
+        features = isa.features + isa.extras
         flags = [
             f"--iree-llvmcpu-target-cpu={model}",
             f"--iree-llvmcpu-target-triple={isa.architecture}-unknown-unknown-eabi-elf",
@@ -99,11 +109,13 @@ def cpu_target(model: str | None) -> CpuTarget:
         # Some machines report a cache that a whole cluster of cores shares.
         l2_bytes=min(host.get("l2_cache_size") or 512 << 10, 2 << 20),
         assembly=_ASSEMBLY[isa.architecture],
-        missing=_missing(isa, host),
+        dots=tuple(dot for dot in isa.dots if dot.feature in features),
+        rounds_to_bf16="avx512_bf16" in features,
+        missing=_missing(isa, features, host),
     )
 
 
-def _missing(isa: _InstructionSet, host: Mapping[str, Any]) -> tuple[str, ...]:
+def _missing(isa: _InstructionSet, features: tuple[str, ...], host: Mapping[str, Any]) -> tuple[str, ...]:
     if host["architecture"].replace("arm64", "aarch64") != isa.architecture:
         return (isa.architecture,)
-    return tuple(feature for feature in isa.features if not host.get(feature))
+    return tuple(feature for feature in features if not host.get(feature))

@@ -21,7 +21,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return cast(_widen_half(x), dtype)
     if dtype in HALVES:
         single = cast(x, f32)
-        return _round_to_bf16(single) if dtype == bf16 else resize_float(single, dtype)
+        return round_to_bf16(single) if dtype == bf16 else resize_float(single, dtype)
     if dtype == i1:
         return x.ne(0)
     if x.dtype.is_floating_point:
@@ -44,7 +44,8 @@ def _widen_half(x: Expr) -> Expr:
     return resize_float(x, f32)
 
 
-def _round_to_bf16(x: Expr) -> Expr:
+@overridable
+def round_to_bf16(x: Expr) -> Expr:
     pattern = bits(x)
     nearest_even = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
     return where(x.is_nan(), _BF16_NAN, nearest_even).convert("arith.trunci", bf16)

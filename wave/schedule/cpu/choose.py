@@ -57,6 +57,7 @@ def _native_width(workload: Workload, target: CpuTarget) -> int:
     buffers = filter(None, (site.op.reads or site.op.writes for site in workload.sites))
     dtypes = [buffer.dtype for buffer in buffers if len(buffer.dims) > 0]
     floats = [site.op.dtype for site in workload.sites if site.op.dims and site.op.dtype.is_floating_point]
+    dtypes += (op.dtype for op in workload.mmas)
     # Beside floats, 64-bit integers are mostly labels and lengths, which are few.
     widest = max((computed_in(dtype).itemsize for dtype in floats or dtypes), default=4)
     return min(target.vector_bytes // widest, _WIDEST)

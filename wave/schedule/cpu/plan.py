@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from ...ir.core import Buffer, Op, Type
 from ...ir.launch import CACHE_LINE, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
-from ...ops.memory import Stage
+from ...ops.memory import Read, Stage
+from ...ops.mma import Mma, word_of
 from ...ops.reduce import Contraction, Reduce
 from ...ops.scan import Scan
+from ...ops.words import Word
 from ...targets.cpu import CpuTarget
+from ...targets.dots import DotInstruction
 from ..constraints import Choices
+from ..footprint import touched
 from ..plan import Plan, Pointwise, TileShape
 from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
 
@@ -36,8 +40,26 @@ class CpuPlan(Plan):
         along_vectors = isinstance(op, Reduce) and self.vector_dim(op.space) in op.contracted
         return not self.is_resident(op) and not along_vectors
 
+    def dot(self, op: Mma) -> tuple[DotInstruction, Word] | None:
+        """The instruction for a narrow product, and the neighbours that it takes together."""
+        dtypes, vector_dim, sizes = (
+            {x.dtype for x in op.operands},
+            self.vector_dim(op.space),
+            self.shapes.sizes,
+        )
+        if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
+            return None
+        adjacent = [touched(x, self.shapes).unit_dim for x in op.operands if isinstance(x, Read)]
+        dim = max(op.contracted, key=lambda dim: (dim == vector_dim, dim in adjacent, sizes[dim]))
+        for dot in self.target.dots:
+            if dot.result == op.dtype and dot.takes(dtypes) and sizes[dim] >= dot.terms:
+                return dot, Word(dim, dot.terms)
+        return None
+
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
-        return self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents))
+        return self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents)).of_words(
+            word_of(op)
+        )
 
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from ...ir.launch import ceil_div, round_up
 from ...ir.layout import Dim
-from ...ops.mma import Mma, own_dims
+from ...ops.mma import Mma, own_dims, word_of
 from ...ops.reduce import Contraction
+from ...ops.words import in_words
 from ...targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ def resident_size(plan: CpuPlan, dim: Dim) -> int:
 
 
 def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int]) -> dict[Dim, int]:
-    tile = _Tile(plan, op.space, plan.vector_dim(op.space), extents)
+    """Where the factors are words, it counts those."""
+    tile = _Tile(plan, op.space, plan.vector_dim(op.space), in_words(extents, word_of(op)))
     across = tile.vector_dim in op.contracted
     if isinstance(op, Mma):
         (_dot_products if across else _outer_product)(tile, op)
@@ -127,5 +129,5 @@ def _dot_products(tile: _Tile, op: Mma) -> None:
     # The halves of a byte, say: side by side they share a load, and their shifts are constants.
     pair = next((dim for dim in op.contracted if tile.plan.shapes.static_size(dim) == 2), None)
     tile.set_vectors(MOST_VECTORS // tile.rows)
-    if pair is not None and pair != tile.vector_dim:
+    if pair is not None and pair != tile.vector_dim and not op.word:
         tile.sizes[pair] = tile.extents[pair]

@@ -72,12 +72,14 @@ class _Wishes:
         if results:
             # The product's tile is an input of what follows, so it should still be in L1 then.
             return self.depth if along_vectors else 24 * self.rows
+        dot = self.draft.dot(product)
+        terms = dot[1].terms if dot and dim in product.contracted else 1
         if along_vectors:
-            return self.target.l1_bytes // self.element_bytes
+            return terms * self.target.l1_bytes // self.element_bytes
         # Only one of several contracted dimensions is blocked, and the short ones are taken whole.
         sizes = self.workload.sizes
         others = math.prod(sizes[other] for other in product.contracted if sizes[other] < sizes[dim])
-        depth = round_up(max(self.depth // max(others, 1), _LEAST_DEPTH), self.draft.width)
+        depth = round_up(max(terms * self.depth // max(others, 1), _LEAST_DEPTH), self.draft.width)
         return self._evened(dim, depth if dim in product.contracted else self.depth, self.draft.width)
 
     def granule(self, dim: Dim, wave: int) -> int:

@@ -1,0 +1,43 @@
+"""Words of narrow elements, and the dot products of them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from ..ir.dtypes import DType, bf16, i32
+from ..targets.dots import DotInstruction
+from .math.expr import Expr
+from .mlir import ELEMENT_TYPES, Value, Writer, type_of
+
+
+def words(out: Writer, parts: Sequence[Value]) -> Value:
+    first, bits = parts[0], 8 * parts[0].dtype.itemsize
+    if len(parts) == 1:
+        width = first.width * bits // 32
+        return out.op(f"llvm.bitcast {first} : {first.type} to {type_of(i32, width)}", i32, width)
+    places = (Expr(out, part).convert("arith.extui", i32) << i * bits for i, part in enumerate(parts))
+    return reduce(operator.or_, places).value
+
+
+def dot(out: Writer, instruction: DotInstruction, a: Value, b: Value, total: Value) -> Value:
+    narrow = _native_type(instruction.factors[0], total.width * instruction.terms)
+    factors = [out.op(f"llvm.bitcast {x} : {x.type} to {narrow}", i32, x.width).name for x in (a, b)]
+    typed = [(total.name, total.type)] * instruction.accumulates + [(x, narrow) for x in factors]
+    names, types = (", ".join(column) for column in zip(*typed))
+    call = f'llvm.call_intrinsic "llvm.{instruction.intrinsic}"({names}) : ({types}) -> {total.type}'
+    result = out.op(call, total.dtype, total.width)
+    return result if instruction.accumulates else (Expr(out, total) + Expr(out, result)).value
+
+
+def round_to_bf16(x: Expr) -> Expr:
+    """For a CPU that has an instruction for it."""
+    narrow = _native_type(bf16, x.width)
+    rounded = x.emit(f"llvm.fptrunc {x} : {x.type} to {narrow}")
+    return x.emit(f"llvm.bitcast {rounded} : {narrow} to {type_of(bf16, x.width)}", bf16)
+
+
+def _native_type(dtype: DType, width: int) -> str:
+    element = "bf16" if dtype == bf16 else ELEMENT_TYPES[dtype]
+    return element if width == 1 else f"vector<{width}x{element}>"

@@ -1,0 +1,53 @@
+"""Gives narrow products to a CPU's dot-product instructions."""
+
+from __future__ import annotations
+
+import math
+
+from ..ir.core import Op, Program, Type, without
+from ..ir.dtypes import i8, i32, u8
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import bitcast, broadcast, cast, elementwise
+from ..ops.leaves import constant
+from ..ops.mma import Mma
+from ..ops.words import Word, Words
+from ..schedule.cpu.plan import CpuPlan
+from ..targets.dots import DotInstruction
+
+_TOP_BIT = {u8: 128, i8: -128}
+
+
+def use_dots(program: Program, plan: CpuPlan) -> Program:
+    return _UseDots(program, plan).run()
+
+
+class _UseDots(Rewriter):
+    def __init__(self, program: Program, plan: CpuPlan) -> None:
+        super().__init__(program)
+        self.plan = plan
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        if not isinstance(op, Mma) or (found := self.plan.dot(op)) is None:
+            return super().rewrite(op, operands)
+        add, (dot, word) = self.builder.add, found
+        if dot.terms == 2:
+            return self._product(op, dot, word, *(add(cast(x, dot.factors[0])) for x in operands))
+        # The one along the vectors is packed anyway, and the smaller is the cheaper to sum.
+        vector_dim, sizes = self.plan.vector_dim(op.space), self.plan.shapes.sizes
+        a, b = sorted(
+            operands, key=lambda x: (vector_dim in x.dims, math.prod(map(sizes.__getitem__, x.dims)))
+        )
+        (wanted,) = set(dot.factors) - {a.dtype} or {a.dtype}
+        if b.dtype == wanted:
+            return self._product(op, dot, word, a, b)
+        # Flipping its top bit gives a byte the other signedness by adding c, and ab = a(b + c) - ac.
+        top_bit = add(constant(_TOP_BIT[wanted], wanted))
+        flipped = add(elementwise("xor", add(bitcast(b, wanted)), top_bit))
+        sums = op.replace(type=Type(without(a.dims, op.contracted), op.dtype))
+        excess = self._product(sums, dot, word, a, add(broadcast(top_bit, op.contracted)))
+        return add(elementwise("sub", self._product(op, dot, word, a, flipped), excess))
+
+    def _product(self, op: Mma, dot: DotInstruction, word: Word, a: Op, b: Op) -> Op:
+        ordered = (a, b) if a.dtype == dot.factors[0] else (b, a)
+        words = tuple(self.builder.add(Words(x.type.as_dtype(i32), (x,), word)) for x in ordered)
+        return self.builder.add(op.replace(operands=words, dot=dot, word=word))
