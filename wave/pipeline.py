@@ -42,6 +42,7 @@ from .transforms.sink import sink_loads
 from .transforms.slopes import extract_slopes
 from .transforms.specialize import specialize
 from .transforms.steps import fix_steps
+from .transforms.windows import stage_windows
 from .transforms.workgroup_loop import loop_over_workgroups
 
 Stages = dict[str, Program | Plan]
@@ -108,6 +109,9 @@ def lower(
 def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interface, str]:
     if isinstance(plan, CpuPlan):
         work = work_terms(program, plan)
+        program, plan = stage_windows(program, plan)
+        stages["windows"] = program
+        program = _narrowed(stages, program, plan)
         program = stages["dots"] = remove_dead_code(use_dots(program, plan))
         program = stages["pack"] = remove_dead_code(pack_operands(program, plan))
         program = stages["stage"] = stage_values(protect_slots(program, plan), plan)
@@ -117,6 +121,7 @@ def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interfa
         return interface, cpu.emit_module(program, interface, plan.target)
 
     assert isinstance(plan, GpuPlan)
+    program = _narrowed(stages, program, plan)
     program = stages["accumulate"] = remove_dead_code(accumulate_in_place(program, plan))
     program = stages["stage"] = protect_slots(stage_for_threads(program, plan), plan)
     program, memories = tile(program, plan)
@@ -133,6 +138,10 @@ def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:
     program = stages["steps"] = fix_steps(program, plan)
     program = stages["bounds"] = lower_bounds(program, plan)
     program = stages["implicit_loops"] = add_implicit_loops(program, plan)
+    return program
+
+
+def _narrowed(stages: Stages, program: Program, plan: Plan) -> Program:
     program = stages["narrow"] = canonicalize(narrow_positions(program, plan.shapes))
     return program
 

@@ -26,6 +26,7 @@ from ..ops.threads import Exchange
 from ..ops.words import Dot, Words
 from .addresses import ELEMENTS, Address, Addresses, Coordinates, piece_type
 from .matrix import matrix_pieces
+from .transpose import transposed
 
 Slots = dict[tuple[int, Piece], int]
 
@@ -183,29 +184,18 @@ class Expansion:
         raise AssertionError("waves cannot swap their values")
 
     def _transpose(self, op: Relayout) -> None:
-        """Square by square: swap the off-diagonal halves, then the quarters within them, and so on."""
+        """Square by square."""
         (source,), width = op.operands, op.type.layout.width
         was, now = source.type.layout.vector_dim, op.type.layout.vector_dim
         assert was is not None and now is not None
         for piece in op.type.layout.pieces():
             at = dict(zip(op.dims, piece))
-            if at[was] % width:
-                continue
-            rows = [
-                self._at(source, at | {was: at[was] // width, now: at[now] * width + i}) for i in range(width)
-            ]
-            for block in (width >> level for level in range(1, width.bit_length())):
-                low = [j + width - block if j & block else j for j in range(width)]
+            if at[was] % width == 0:
                 rows = [
-                    self.builder.add(
-                        Shuffle(
-                            row.type, (rows[i & ~block], rows[i | block]), tuple(j + (i & block) for j in low)
-                        )
-                    )
-                    for i, row in enumerate(rows)
+                    self._at(source, at | {was: at[was] // width, now: at[now] * width + i}) for i in range(width)
                 ]
-            for i, row in enumerate(rows):
-                self.pieces[op, tuple((at | {was: at[was] + i}).values())] = row
+                for i, row in enumerate(transposed(self.builder, rows)):
+                    self.pieces[op, tuple((at | {was: at[was] + i}).values())] = row
 
     def _int(self, value: Op) -> Int:
         return as_int(self.builder, self.pieces[value, ()])

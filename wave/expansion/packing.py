@@ -13,6 +13,7 @@ from ..ir.core import Op, Program, without
 from ..ir.launch import ceil_div
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import cast, uniform_value
+from ..ops.indexed import Take
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
@@ -58,8 +59,8 @@ class _Pack(Rewriter):
         unit_dim = touched(max(reads, key=lambda x: len(x.dims)), plan.shapes).unit_dim if reads else None
         source = operand.operands[0] if op.word and op.word.dim == unit_dim else operand
         is_uniform = op.word is not None and uniform_value(operand.operands[0]) is not None
-        computed = not isinstance(source, Read) and not is_uniform
-        transposes = unit_dim not in op.contracted and uses >= _USES_THAT_REPAY_A_TRANSPOSE
+        computed = not isinstance(source, Read | Take) and not is_uniform
+        transposes = bool(reads) and unit_dim not in op.contracted and uses >= _USES_THAT_REPAY_A_TRANSPOSE
         if vector_dim in operand.dims:
             reordered = vector_dim in op.dims and uses >= _USES_THAT_REPAY_A_COPY
             wanted = (

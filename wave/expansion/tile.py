@@ -64,6 +64,11 @@ class _Tiler:
     def _waves(self, grid: Sequence[Spread], ranges: dict[Dim, tuple[Int, Int]]) -> None:
         """On a CPU a workgroup's waves run one after another. On a GPU they share one tile."""
         if not grid:
+            tiles = self.wave.tiles
+            for window in self.plan.windows:
+                origin = sum(tiles[dim].origin * slope for dim, slope in window.slopes.items())
+                extent = window.span(lambda dim: tiles[dim].extent)
+                tiles[window.name] = Tile(origin, extent, extent if isinstance(extent, int) else 1)
             self._block(self.program.body)
             return
         (dim, wave, granule, workgroup), (begin, end) = grid[0], ranges[grid[0].dim]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..ir.core import Buffer, Op, Type
 from ..ir.launch import Spread, ceil_div
@@ -63,6 +63,25 @@ class Pointwise(NamedTuple):
     """The register tile is a power of two along it, and no two waves share it."""
 
 
+class Window(NamedTuple):
+    """A dimension whose positions are `fine + ratio * coarse`, and whose tile covers theirs."""
+
+    fine: Dim
+    coarse: Dim
+    ratio: int
+
+    @property
+    def name(self) -> Dim:
+        return f"{self.fine} + {self.ratio} {self.coarse}"
+
+    @property
+    def slopes(self) -> dict[Dim, int]:
+        return {self.fine: 1, self.coarse: self.ratio}
+
+    def span(self, length_of: Callable[[Dim], Any]) -> Any:
+        return length_of(self.fine) + (length_of(self.coarse) - 1) * self.ratio
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan(ABC):
     target: Target
@@ -86,6 +105,8 @@ class Plan(ABC):
     staging: Mapping[Buffer, bool]
     """The user's choice of whether an `mma` operand read from this buffer goes through scratch."""
 
+    windows: tuple[Window, ...] = ()
+
     @property
     def threads(self) -> int:
         """In one workgroup."""
@@ -108,10 +129,13 @@ class Plan(ABC):
     def extents(self, loops: Mapping[Dim, int]) -> dict[Dim, int]:
         """How much of each dimension the body sees at once, inside loops with the given steps."""
         tiles = self.waves | dict(loops)
-        return {dim: min(size, tiles.get(dim, size)) for dim, size in self.shapes.sizes.items()}
+        extents = {dim: min(size, tiles.get(dim, size)) for dim, size in self.shapes.sizes.items()}
+        return extents | {window.name: window.span(extents.__getitem__) for window in self.windows}
 
     def capacity(self, dim: Dim, loops: Mapping[Dim, int]) -> int | None:
         """The most that it can see; None if that is only known at the call."""
+        for window in (window for window in self.windows if window.name == dim):
+            return int(window.span(lambda part: self.capacity(part, {})))
         largest, tile = self.shapes.largest(dim), (self.waves | dict(loops)).get(dim)
         if tile is not None:
             return min(tile, largest)
