@@ -34,6 +34,7 @@ bench: $(READY)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/launch.py
+	$(BIN)/python benchmarks/limits.py
 
 # -P keeps the folder wave/ from hiding the standard module of that name.
 $(READY): pyproject.toml

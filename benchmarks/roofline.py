@@ -30,7 +30,10 @@ def peak_run(threads: int, dtype: torch.dtype) -> tuple[Callable[[], object], in
     A dot-product instruction for `dtype` is taken to issue as often as a multiply-add, which none exceeds.
     """
     target = find_target(os.environ.get("WAVE_TARGET", "cpu"))
-    terms, width = max((dot.terms for dot in target.dots if dot.takes({dtype})), default=1), target.vector_bytes // 4
+    terms, width = (
+        max((dot.terms for dot in target.dots if dot.takes({dtype})), default=1),
+        target.vector_bytes // 4,
+    )
     x = torch.rand(4 * threads * width)
     call = partial(multiply_adds.with_options(subs={WIDTH: width}), x, torch.empty(1).expand(TRIPS), 0.5)
     torch.testing.assert_close(call(), torch.full_like(x, CHAINS))

@@ -35,6 +35,7 @@ from .transforms.bounds import lower_bounds
 from .transforms.canonicalize import canonicalize, remove_dead_code
 from .transforms.implicit_loops import add_implicit_loops
 from .transforms.launches import cut_into_launches
+from .transforms.lookups import use_lookups
 from .transforms.narrow import narrow_positions
 from .transforms.reciprocals import multiply_by_reciprocals
 from .transforms.reshapes import lower_reshapes
@@ -150,6 +151,8 @@ def _to_pieces(
     stages: Stages, program: Program, plan: Plan, memories: Memories, work: Work = ()
 ) -> tuple[Program, Interface]:
     program = stages["expand"] = expand(program, plan.threads)
+    if isinstance(plan, CpuPlan):
+        program = stages["lookups"] = use_lookups(program, plan.target)
     program = stages["canonicalize_pieces"] = canonicalize(program)
     program = stages["sink"] = sink_loads(program)
     buffers = program.buffers()

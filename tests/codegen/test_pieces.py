@@ -10,13 +10,12 @@ import torch
 
 from wave_dsl.codegen import cpu, gpu
 from wave_dsl.errors import WaveError
-from wave_dsl.expansion.addresses import piece_type
 from wave_dsl.ir.core import NO_VALUE, Block, Buffer, Program, Type
 from wave_dsl.ir.dtypes import NAMES, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
 from wave_dsl.ir.launch import Interface, Spread
 from wave_dsl.ops.elementwise import cast, elementwise
 from wave_dsl.ops.leaves import WorkgroupId, constant
-from wave_dsl.ops.pieces import LoadPiece, StorePiece
+from wave_dsl.ops.pieces import LoadPiece, StorePiece, piece_type
 from wave_dsl.ops.threads import ThreadId
 from wave_dsl.runtime.compiler import assembly, run_compiler
 from wave_dsl.runtime.geometry import Geometry

@@ -15,10 +15,12 @@ from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import DType, i64
 from ..ir.launch import Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
+from ..ops.pieces import Lookup
 from ..ops.registers import Prefetch
 from ..ops.words import Dot, Words
 from ..targets.cpu import CpuTarget
 from . import cpu_memory, cpu_words
+from .cpu_lookup import lookup
 from .emit import Access, Emitter
 from .llvm_atomics import LlvmAtomics, Spelling
 from .math import casts
@@ -32,8 +34,8 @@ _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
 
 class _Environment:
-    def __init__(self, out: Writer, interface: Interface) -> None:
-        self.out = out
+    def __init__(self, out: Writer, interface: Interface, target: CpuTarget) -> None:
+        self.out, self.target = out, target
         self.slots = interface.slots()
         self.ids: dict[type[Op], Value] = {}
         self.bases = {buffer: out.name() for buffer in interface.bindings}
@@ -52,10 +54,12 @@ class _Environment:
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, Prefetch):
-            cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
+            cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, operands[0], op.level)
             return None
         if isinstance(op, Words):
             return cpu_words.words(self.out, operands)
+        if isinstance(op, Lookup):
+            return lookup(self.out, self.target.lookups[op.dtype.itemsize, op.type.layout.width], *operands)
         if isinstance(op, Dot):
             return cpu_words.dot(self.out, op.instruction, *operands)
         return self.parameter(op.source, op.dtype) if isinstance(op, Parameter) else self.ids[type(op)]
@@ -90,7 +94,7 @@ def emit_module(program: Program, interface: Interface, target: CpuTarget) -> st
 
 
 def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
-    environment = _Environment(out, interface)
+    environment = _Environment(out, interface, target)
     with _flushing_subnormals(out, target):
         count = environment.parameter(Source("workgroups"), i64)
         environment.ids = {WorkerId: environment.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from ..ir.builder import Builder
@@ -13,19 +12,10 @@ from ..ir.layout import Digit, Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, cast, elementwise
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Index, constant, constant_value
-from ..ops.pieces import LoadPiece, Shuffle, StorePiece
+from ..ops.pieces import LoadPiece, Shuffle, StorePiece, piece_type
 from ..ops.threads import ThreadId
 
 Coordinates = Mapping[Dim, int]
-
-ELEMENTS = "element"
-"""The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
-
-
-@cache
-def piece_type(dtype: DType, width: int) -> Type:
-    digits = {ELEMENTS: [Digit(Owner.ELEMENT, width)]} if width > 1 else {}
-    return Type.laid_out(Layout.of(digits), dtype)
 
 
 class Address(NamedTuple):

@@ -52,7 +52,8 @@ class InnerLoops:
         # The longest is innermost, as it is in scratch.
         extents = self.wave.plan.extents(self.wave.steps)
         axes = self.wave.axes(self.shape, sorted(op.contracted, key=extents.__getitem__), shrinks=False)
-        if self.function == "add" and op.dtype.is_floating_point:
+        # Words hold factors whose own rounding dwarfs that of any sum.
+        if self.function == "add" and op.dtype.is_floating_point and not word_of(op):
             total = self._sum_in_parts(axes, self.outer, start)
         else:
             (total,) = sweep(self.builder, axes, self.outer, [start], self._step)

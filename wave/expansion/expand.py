@@ -19,12 +19,12 @@ from ..ops.integers import Int, as_int
 from ..ops.leaves import Index
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
 from ..ops.mma import Mma
-from ..ops.pieces import Shuffle
+from ..ops.pieces import ELEMENTS, Shuffle, piece_type
 from ..ops.reduce import Reduce
 from ..ops.registers import Below, Load, Relayout, Store, Swap
 from ..ops.threads import Exchange
 from ..ops.words import Dot, Words
-from .addresses import ELEMENTS, Address, Addresses, Coordinates, piece_type
+from .addresses import Address, Addresses, Coordinates
 from .matrix import matrix_pieces
 from .transpose import transposed
 
@@ -192,7 +192,8 @@ class Expansion:
             at = dict(zip(op.dims, piece))
             if at[was] % width == 0:
                 rows = [
-                    self._at(source, at | {was: at[was] // width, now: at[now] * width + i}) for i in range(width)
+                    self._at(source, at | {was: at[was] // width, now: at[now] * width + i})
+                    for i in range(width)
                 ]
                 for i, row in enumerate(transposed(self.builder, rows)):
                     self.pieces[op, tuple((at | {was: at[was] + i}).values())] = row

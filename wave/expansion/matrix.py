@@ -9,9 +9,9 @@ from ..ir.builder import Builder
 from ..ir.core import Op, without
 from ..ir.layout import Layout, Owner
 from ..ops.mma import MatrixUse, Mma
-from ..ops.pieces import Shuffle
+from ..ops.pieces import Shuffle, piece_type
 from ..ops.threads import MatrixMultiply
-from .addresses import Coordinates, piece_type
+from .addresses import Coordinates
 
 
 def matrix_pieces(

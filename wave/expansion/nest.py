@@ -10,14 +10,15 @@ from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, eleme
 from ..ops.indexed import Gather, Take
 from ..ops.integers import as_op
 from ..ops.leaves import Index
-from ..ops.memory import Read, Stage
+from ..ops.memory import Read, Stage, read
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
 from ..ops.words import Words, in_words
 from ..schedule.footprint import Touched, touched
 from ..schedule.plan import Pointwise
-from .contraction import InnerLoops
+from .contraction import Evaluate, InnerLoops
 from .indexing import Located, locate
+from .prefetch import prefetch
 from .storage import Extras, Storage
 from .sweep import Span, Spans, View, sweep, without_padding
 from .trees import instructions
@@ -125,8 +126,9 @@ class Nest:
                 value, [done.get(operand, operand) for operand in value.operands], view
             )
         for buffer in self.prefetched:
-            if roots and set(buffer.dims) <= view.spans.keys():
-                self._prefetch(buffer, view.spans)
+            if roots:
+                row = self.plan.grid[-1]
+                prefetch(self.wave, self._storage_of(read(buffer)), view.spans, row.dim, row.wave, level=1)
         return [done[root] for root in roots]
 
     def _compute(self, op: Op, operands: Sequence[Op], view: View) -> Op:
@@ -144,7 +146,7 @@ class Nest:
             case Words():
                 return self._words(op, view)
             case Read():
-                return wave.memories.load(wave.memories.tensor(op.buffer).moved(wave.tiles), view)
+                return wave.memories.load(self._storage_of(op), view)
             case Index(dims=(dim,)):
                 first = add(
                     cast(as_op(self.builder, wave.tiles[dim].origin + view.spans[dim].offset), op.dtype)
@@ -153,7 +155,7 @@ class Nest:
             case Contraction():
                 inner = (value for value in tree(op.operands, self._is_kept) if value in self.cores)
                 shape = self.shape if any(inner) else self.plan.contraction_shape(op, self.extents)
-                return InnerLoops(wave, op, shape, view.spans, self._evaluate).run()
+                return InnerLoops(wave, op, shape, view.spans, self._step_of(op)).run()
             case Elementwise() | Cast() | Bitcast() | Broadcast():
                 return add(op.replace(type=view.type(op.dims, op.dtype), operands=tuple(operands)))
         raise AssertionError(f"{type(op).__name__} has no place in a loop nest")
@@ -193,9 +195,21 @@ class Nest:
         memories.store_tile(storage, value, layout, {dim: Span(0, size, size) for dim, size in sizes.items()})
         return memories.load(storage, view)
 
-    def _prefetch(self, buffer: Buffer, spans: Spans) -> None:
-        storage, row = self.wave.memories.tensor(buffer).moved(self.wave.tiles), self.plan.grid[-1]
-        if storage.unit_dim is not None and spans[storage.unit_dim].limit == spans[storage.unit_dim].size:
-            for ahead in range(row.wave, 2 * row.wave):
-                offset = storage.offset(spans) + ahead * storage.strides[row.dim]
-                self.wave.memories.prefetch(storage, offset, spans[storage.unit_dim].size)
+    def _step_of(self, op: Contraction) -> Evaluate:
+        """How the inner loop of `op` gets its operands."""
+        reads = [x for x in tree(op.operands, self._is_kept) if isinstance(x, Read) and not self._is_kept(x)]
+        stream = self.plan.streamed(op, reads, self.extents)
+
+        def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
+            if stream is not None and roots:
+                prefetch(
+                    self.wave, self._storage_of(stream.read), view.spans, stream.dim, stream.ahead, level=2
+                )
+            return self._evaluate(roots, view)
+
+        return evaluate
+
+    def _storage_of(self, op: Read) -> Storage:
+        if isinstance(op, Gather):
+            return locate(self.wave, op).storage
+        return self.wave.memories.tensor(op.buffer).moved(self.wave.tiles)

@@ -57,7 +57,12 @@ class _Pack(Rewriter):
             uses *= _USES_THAT_REPAY_A_COPY
         reads = [value for value in values if isinstance(value, Read)]
         unit_dim = touched(max(reads, key=lambda x: len(x.dims)), plan.shapes).unit_dim if reads else None
-        source = operand.operands[0] if op.word and op.word.dim == unit_dim else operand
+        source = operand
+        if op.word is not None:
+            (narrow,) = operand.operands
+            taken = narrow.operands[0] if isinstance(narrow, Take) else None
+            if op.word.dim == (taken.along if isinstance(taken, Stage) else unit_dim):
+                source = narrow
         is_uniform = op.word is not None and uniform_value(operand.operands[0]) is not None
         computed = not isinstance(source, Read | Take) and not is_uniform
         transposes = bool(reads) and unit_dim not in op.contracted and uses >= _USES_THAT_REPAY_A_TRANSPOSE

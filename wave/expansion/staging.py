@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir.core import Argument, Block, Op, Program
+from ..ir.core import Argument, Block, Op, Program, without
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import POINTWISE, pointwise_cost
@@ -107,7 +107,15 @@ class _Placement:
                 if not self.plan.is_resident(op):
                     self.staged[op] = False
             takes = Mma if own_nest and not isinstance(op, Mma) else None
-            uses = {_Use(use.nest, self._looped(op.space), takes) for use in uses}
+            tile = contraction_tile(self.plan, op, extents) if isinstance(op, Mma) else {}
+            shared = [dim for dim in op.dims if 1 < extents[dim] <= tile.get(dim, 0)]
+            for operand in op.operands:
+                # One register tile takes all the rows that share this operand, so it is used once.
+                space = self._looped(without(op.space, without(shared, operand.dims)))
+                self.uses[operand] |= {_Use(use.nest, space, takes) for use in uses}
+            for use in uses:
+                use.nest.contracts = True
+            return
         elif self.plan.is_resident(op):
             return
         elif self._is_worth_keeping(op, uses, block, extents):
@@ -122,7 +130,7 @@ class _Placement:
         if isinstance(op, Words):
             uses = {use._replace(takes=None) for use in uses}
         for use in uses:
-            use.nest.contracts |= isinstance(op, Contraction) or op in self.follows_contraction
+            use.nest.contracts |= op in self.follows_contraction
         for operand in op.operands:
             self.uses[operand] |= uses
 

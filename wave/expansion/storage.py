@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type, without
 from ..ir.dtypes import DType, i1, i64
-from ..ir.launch import ALIGNMENT, CACHE_LINE, Scratch, ceil_div, round_up, scratch_bytes, scratch_extents
+from ..ir.launch import ALIGNMENT, Scratch, ceil_div, round_up, scratch_bytes, scratch_extents
 from ..ir.layout import Dim, Layout
 from ..ops.elementwise import Broadcast
 from ..ops.integers import Int, as_int, as_op
 from ..ops.leaves import WorkerId, constant, parameter, size
 from ..ops.memory import Stage
-from ..ops.registers import Load, Prefetch, Relayout, Store
+from ..ops.registers import Load, Relayout, Store
 from ..ops.words import Word
 from ..schedule.footprint import Touched
 from ..schedule.plan import Plan
@@ -215,10 +215,6 @@ class Memories:
     def regrouped(self, value: Op, view: View) -> Op:
         wanted = view.type(value.dims, value.dtype)
         return value if value.type == wanted else self.builder.add(Relayout(wanted, (value,)))
-
-    def prefetch(self, storage: Storage, offset: Int, elements: int) -> None:
-        for first in range(0, elements, CACHE_LINE // storage.buffer.dtype.itemsize):
-            self.builder.add(Prefetch(NO_VALUE, (as_op(self.builder, offset + first),), storage.buffer))
 
     def _place(
         self, type: Type, lengths: Mapping[Dim, int | Dim], padding: int, along: Dim | None

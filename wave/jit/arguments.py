@@ -39,11 +39,15 @@ class Call(NamedTuple):
     """Equal for two calls that differ only in their tensors' addresses and their scalars' values."""
 
 
+def is_recording() -> bool:
+    return bool(torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY))
+
+
 def check_call(
     signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
 ) -> Call:
-    """What every call pays for, and so written for speed: plain loops, and no check that can wait."""
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY):
+    """Written for speed: plain loops, and no check that can wait."""
+    if is_recording():
         raise WaveError(
             f"PyTorch is recording a graph, and would leave kernel `{signature.name}` out of it",
             "Call the kernel outside torch.jit.trace, torch.export and make_fx. torch.compile works.",
@@ -66,10 +70,10 @@ def check_call(
             raise
         tensors[name] = x
     for name, scalar in signature.scalars.items():
-        scalars[name] = _scalar(name, values[name], scalar.dtype)
+        scalars[name] = checked_scalar(name, values[name], scalar.dtype)
     for name in signature.constexprs:
         constexprs[name] = values[name]
-        keys.append(_constexpr_key(name, values[name]))
+        keys.append(constexpr_key(name, values[name]))
     device, key = layouts[0][0] if layouts else _device_of(target), tuple(keys)
     return Call(tensors, scalars, constexprs, key, device, (device, key, *layouts))
 
@@ -133,7 +137,7 @@ def _check_tensor(name: str, value: object) -> None:
         raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.")
 
 
-def _scalar(name: str, value: Any, dtype: DType) -> Number:
+def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
     if type(value) is float and dtype.is_floating_point:
         return value
     if getattr(value, "ndim", None) == 0:  # a scalar of PyTorch's or NumPy's
@@ -148,12 +152,12 @@ def _scalar(name: str, value: Any, dtype: DType) -> Number:
     return bool(value) if dtype == i1 else int(value)
 
 
-def _constexpr_key(name: str, value: object) -> Hashable:
+def constexpr_key(name: str, value: object) -> Hashable:
     """1, 1.0 and True are equal in Python, as are 0.0 and -0.0, yet each traces differently."""
     if type(value) in _PLAIN:
         return type(value), value
     if isinstance(value, tuple | frozenset):
-        items = [_constexpr_key(name, item) for item in value]
+        items = [constexpr_key(name, item) for item in value]
         return type(value), tuple(items) if isinstance(value, tuple) else frozenset(items)
     if isinstance(value, torch.Tensor) or not _is_hashable(value):
         raise WaveError(

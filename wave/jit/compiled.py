@@ -11,11 +11,14 @@ import torch
 
 from ..errors import WaveError
 from ..ir.core import Buffer, Program
+from ..ir.dtypes import Number
 from ..ir.layout import Dim
 from ..ir.printer import show
 from ..ir.shapes import Alignment, Shapes, contiguous_strides
+from ..ops.memory import Write
 from ..pipeline import lower
 from ..runtime import compiler
+from ..runtime.fresh import allocator, ask_for_huge_pages, wants_huge_pages
 from ..runtime.geometry import Geometry
 from ..runtime.launcher import Launcher
 from ..schedule.constraints import Choices, Requests
@@ -110,7 +113,7 @@ class CompiledKernel:
                     "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
                 )
             runner = remember(self._runners, key, Runner(self._aligned_as(layouts), call, layouts))
-        return runner(call)
+        return runner(call.tensors, call.scalars)
 
     def _with_choices(self, choices: Choices) -> CompiledKernel:
         lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
@@ -137,26 +140,30 @@ class Runner:
 
     def __init__(self, version: CompiledKernel, call: Call, layouts: Layouts) -> None:
         self._returned, launches = version._returned, version._launches
+        self.ignores_alignment = not version._target.aligns_vectors
         touched = {buffer for launch in launches for buffer in launch.interface.bindings}
         self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
         partials = [buffer for launch in launches for buffer in launch.partials]
         geometry = geometry_of(layouts, self._returned, version._target)
         geometry = _with_fresh(geometry, partials, launches[-1].shapes.sizes)
-        # `new_empty` takes half as long as `torch.empty` with a dtype and a device.
         self._fresh = [
-            (b.name, torch.empty(0, dtype=b.dtype, device=layouts.device), geometry.shape(b))
+            (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
             for b in (*self._returned.buffers, *partials)
         ]
+        filled = {op.writes for op in version._lowering.trace.body.walk() if type(op) is Write and op.writes}
+        self._huge = [buffer.name for buffer in filled if wants_huge_pages(geometry, buffer)]
         self._launches = [launcher.prepare(geometry) for launcher in version._launchers]
 
-    def __call__(self, call: Call) -> Any:
-        tensors, written = call.tensors.copy(), self._check.written
+    def __call__(self, arguments: dict[str, torch.Tensor], scalars: Mapping[str, Number]) -> Any:
+        tensors, written = arguments.copy(), self._check.written
         if written:
             self._check(tensors)
-        for name, like, shape in self._fresh:
-            tensors[name] = like.new_empty(shape)
+        for name, allocate in self._fresh:
+            tensors[name] = allocate()
+        for name in self._huge:
+            ask_for_huge_pages(tensors[name])
         for launch in self._launches:
-            launch.run(tensors, call.scalars)
+            launch.run(tensors, scalars)
         if written:
             torch.autograd.graph.increment_version([tensors[name] for name in written])
         return self._returned.pack(tensors)

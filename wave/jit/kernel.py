@@ -30,14 +30,16 @@ from ..tracing.signature import Signature
 from ..tracing.size_rules import sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
 from ..tracing.tracer import Tracer
-from .arguments import Call, Layouts, check_call
+from .arguments import Call, Layouts, check_call, is_recording
 from .compiled import CompiledKernel, Lowering, Runner, geometry_of, remember, version_key
 from .dependencies import Dependencies
 from .interpret import interpret
 from .options import Options, target_for
 from .shape_classes import shapes_for
+from .shortcut import Shortcut
 
 _WIDEST_SPECIALISED = 256
+_MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
 
 # One for all kernels: tracing holds the GIL anyway, and a child process has only this one to renew.
 _tracing = threading.RLock()
@@ -67,17 +69,34 @@ class Kernel:
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        target = self._options.target_name()
+        target, is_stale = self._options.target_name(), self._dependencies.changed()
+        form = target, torch.get_num_threads(), len(args), *kwargs
+        if not (is_stale or is_tracing() or is_recording()):
+            values = (*args, *kwargs.values()) if kwargs else args
+            for shortcut in self._shortcuts.get(form, ()):
+                if found := shortcut.match(values):
+                    return shortcut.runner(*found)
         call = self._check(args, kwargs, target)
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
-        runner = None if self._dependencies.changed() else self._runners.get(self._runner_key(call, target))
+        runner = None if is_stale else self._runners.get(self._runner_key(call, target))
         if runner is None:
             with _tracing:
                 layouts = Layouts(self._signature, call)
                 runner = Runner(self._version(call, layouts, target), call, layouts)
                 remember(self._runners, self._runner_key(call, target), runner)
-        return runner(call)
+                self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
+        names = [*self._signature.names[: len(args)], *kwargs]
+        if (
+            len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS
+            and runner.ignores_alignment
+            and Shortcut.serves(names, call)
+        ):
+            with _tracing:
+                if self._runners.get(self._runner_key(call, target)) is runner:  # and was not just forgotten
+                    shortcut = Shortcut(self._signature, names, call, self._sizing, runner)
+                    self._shortcuts[form] = (shortcut, *self._shortcuts.get(form, ()))
+        return runner(call.tensors, call.scalars)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
@@ -138,6 +157,7 @@ class Kernel:
 
     def _forget(self) -> None:
         self._runners: dict[Hashable, Runner] = {}
+        self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
         self._versions: dict[Hashable, list[CompiledKernel]] = {}
         self._traced_with: dict[int, object] = {}
         """The constexprs and the constants' tensors."""

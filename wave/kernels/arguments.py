@@ -13,13 +13,15 @@ from .. import WaveError, bf16, f16, f32, f64, i8, i16, i32, i64, u8
 FLOATS = (f32, f16, bf16, f64)
 NUMBERS = (*FLOATS, i8, u8, i16, i32, i64)
 INDICES = (i64, i32)
+_ANY_SHAPE = (...,)
+_INTEGERS, _REALS = (int, numbers.Integral), (float, numbers.Real)
 
 
 def check(
     name: str,
     tensor: object,
     dtypes: Collection[torch.dtype],
-    shape: Sequence[int | str | EllipsisType] = (...,),
+    shape: Sequence[int | str | EllipsisType] = _ANY_SHAPE,
 ) -> None:
     """In `shape`, a name stands for any size, and a leading `...` for any number of dimensions."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
@@ -27,9 +29,14 @@ def check(
         raise WaveError(f"`{name}` must be a dense torch.Tensor, not {kind}", "Pass such a tensor.")
     if tensor.dtype not in dtypes:
         raise WaveError(f"`{name}` has dtype {tensor.dtype}", f"Convert it to {_either(dtypes)}.")
+    if shape is _ANY_SHAPE:
+        return
     last = shape[1:] if shape and shape[0] is ... else shape
     sizes = tensor.shape if last is shape else tensor.shape[max(tensor.dim() - len(last), 0) :]
-    if len(sizes) != len(last) or any(a != b and not isinstance(b, str) for a, b in zip(sizes, last)):
+    fits = len(sizes) == len(last)
+    for size, asked in zip(sizes, last):
+        fits = fits and (size == asked or type(asked) is str)
+    if not fits:
         wanted = ", ".join("..." if size is ... else str(size) for size in shape)
         raise WaveError(f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor of shape [{wanted}].")
 
@@ -40,8 +47,10 @@ def check_optional(name: str, tensor: object, dtypes: Collection[torch.dtype], s
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise WaveError(f"`{name}` cannot be {value!r}", f"Pass {_either(choices)}.")
+    for choice in choices:
+        if isinstance(value, type(choice)) and value == choice:
+            return
+    raise WaveError(f"`{name}` cannot be {value!r}", f"Pass {_either(choices)}.")
 
 
 def refuse(**arguments: object) -> None:
@@ -52,14 +61,14 @@ def refuse(**arguments: object) -> None:
 
 
 def integer(name: str, value: object, least: int, greatest: int = 2**63 - 1) -> int:
-    if not isinstance(value, int | numbers.Integral) or not least <= int(value) <= greatest:
+    if not isinstance(value, _INTEGERS) or not least <= int(value) <= greatest:
         span = f"at least {least}" if greatest == 2**63 - 1 else f"from {least} to {greatest}"
         raise WaveError(f"`{name}` cannot be {value!r}", f"Pass an integer that is {span}.")
     return int(value)
 
 
 def real(name: str, value: object) -> float:
-    if not isinstance(value, float | numbers.Real):
+    if not isinstance(value, _REALS):
         raise WaveError(f"`{name}` cannot be {value!r}", "Pass a number.")
     return float(value)
 
@@ -93,11 +102,18 @@ def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
 
 
 def expanded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
     if tensor.dim() > len(shape) or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1])):
         raise WaveError(
             f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor that broadcasts to {list(shape)}."
         )
     return tensor.expand(shape)
+
+
+def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view costs as much as a small kernel's work, so none is made that changes nothing."""
+    return tensor if tensor.shape == shape else tensor.view(shape)
 
 
 def folded(rank: int, *tensors: Any) -> list[Any]:
@@ -106,6 +122,8 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
     One long dimension schedules better than several, and calls of any rank then share compiled versions.
     None stays None.
     """
+    if rank == 1:
+        return list(tensors)
     strides = [tensor.stride() for tensor in tensors if tensor is not None]
     sizes: list[int] = []
     outer = 0
@@ -121,7 +139,8 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
 
 def rows_along(dim: int, *tensors: Tensor) -> list[Tensor]:
     """Folded views with `dim` last."""
-    moved = [tensor.movedim(dim, -1) if tensor.dim() else tensor[None] for tensor in tensors]
+    rank = tensors[0].dim()
+    moved = tensors if dim == rank - 1 else [x.movedim(dim, -1) if rank else x[None] for x in tensors]
     return folded(moved[0].dim() - 1, *moved)
 
 

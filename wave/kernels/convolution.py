@@ -1,11 +1,12 @@
 """Convolution as a matrix product over shifted reads."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from .. import Memory, WaveError, constexpr, index, kernel, mma, read, symbols, write
+from .. import Kernel, Memory, WaveError, constexpr, index, kernel, mma, read, symbols, write
 from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
@@ -22,6 +23,12 @@ def convolve(
     }
     y = mma(read(input, at=window), read(weight), dim=(C, KH, KW))
     write(y if bias is None else y + read(bias), out)
+
+
+@lru_cache(maxsize=256)
+def _for_layer(*sizes: int) -> Kernel:
+    """A model has few shapes of weight, and the best schedule depends on them."""
+    return convolve.with_options(subs={dim: size for dim, size in zip((G, F, C, KH, KW), sizes) if size})
 
 
 def conv2d(
@@ -67,7 +74,9 @@ def conv2d(
     ins, outs = (groups, channels), (groups, filters // groups)
     grouped = torch.unflatten(input, 1, ins), torch.unflatten(weight, 0, outs), torch.unflatten(out, 1, outs)
     before = margins[0] // 2, margins[1] // 2
-    convolve(*grouped, stride, before, dilation, None if bias is None else bias.view(outs))
+    _for_layer(groups, *grouped[1].shape[1:])(
+        *grouped, stride, before, dilation, None if bias is None else bias.view(outs)
+    )
     return out
 
 

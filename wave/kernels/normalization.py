@@ -33,6 +33,7 @@ from .arguments import (
     integer,
     real,
     rows_along,
+    viewed,
 )
 from .common import log_normalizer, read_wide, working
 
@@ -123,7 +124,8 @@ def _normalized(
     check_optional("bias", bias, [input.dtype, f32], shape)
     eps = torch.finfo(working(input.dtype)).eps if eps is None else real("eps", eps)
     # This copies only if several dimensions are normalized and no one stride runs through them.
-    rows, weight, bias = (None if x is None else x.flatten(-len(shape)) for x in (input, weight, bias))
-    return normalize_rows(*folded(input.dim() - len(shape), rows), eps, centre, weight, bias).view(
-        input.shape
+    rows, weight, bias = (
+        x if x is None or len(shape) == 1 else x.flatten(-len(shape)) for x in (input, weight, bias)
     )
+    result = normalize_rows(*folded(input.dim() - len(shape), rows), eps, centre, weight, bias)
+    return viewed(result, input.shape)

@@ -44,6 +44,7 @@ from .arguments import (
     folded,
     integer,
     refuse,
+    viewed,
 )
 from .common import EDGES, read_wide, segments, working
 
@@ -68,7 +69,7 @@ def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
     refuse(out=out)
     check("input", input, NUMBERS, (..., "K"))
     a, b, shape = _matrices(input, other, [input.dtype])
-    return gemm(a, b).view(shape)
+    return viewed(gemm(a, b), shape)
 
 
 def _matrices(
@@ -78,13 +79,16 @@ def _matrices(
     check("other", other, dtypes)
     depth = input.shape[-1]
     check("other", other, dtypes, (..., depth, "N") if other.dim() > 1 else (depth,))
+    if input.dim() == other.dim() == 2:
+        return input, other, (input.shape[0], other.shape[1])
     batch = batch_shape(input=input.shape[:-2], other=other.shape[:-2])
     shape = (*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.dim() > 1 else ()))
     a, b = input if input.dim() > 1 else input[None], other if other.dim() > 1 else other[:, None]
     if b.dim() == 2:  # one matrix for all, so the batch is only more rows
         (a,) = folded(a.dim() - 1, a)
         batch = a.shape[:-2]
-    a, b = folded(len(batch), a.expand(*batch, -1, -1), b.expand(*batch, -1, -1))
+    if batch:
+        a, b = folded(len(batch), a.expand(*batch, -1, -1), b.expand(*batch, -1, -1))
     return a, b, shape
 
 
@@ -113,7 +117,7 @@ def linear(
         check("bias", bias, [input.dtype])
         bias = expanded("bias", bias, matrix.shape[:1])
     rows = fused_linear(*folded(input.dim() - 1, input), matrix, activation, bias)
-    return rows.view(input.shape[:-1] + weight.shape[:-1])
+    return viewed(rows, input.shape[:-1] + weight.shape[:-1])
 
 
 @kernel
@@ -180,13 +184,12 @@ def quantized_matmul(
     multiplier = integer("multiplier", multiplier, 0, 2**31 - 1) if narrow else 0
     shift = integer("shift", shift, 0, 62) if narrow else 0
     nonzero = input_zero != 0, other_zero != 0
-    return int8_gemm(a, b, input_zero, other_zero, nonzero, narrow, multiplier, shift, output_zero).view(
-        shape
-    )
+    product = int8_gemm(a, b, input_zero, other_zero, nonzero, narrow, multiplier, shift, output_zero)
+    return viewed(product, shape)
 
 
 def _zero_point(name: str, value: int, dtype: torch.dtype) -> int:
-    return integer(name, value, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return integer(name, value, *((0, 255) if dtype == u8 else (-128, 127)))
 
 
 @kernel
@@ -222,4 +225,4 @@ def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | No
     check("weight", weight, [u8], (width, depth // 2))
     check_optional("bias", bias, [input.dtype], (width,))
     rows = int4_gemm(*folded(input.dim() - 1, input), weight, scales, depth // groups // 2, bias)
-    return rows.view(*input.shape[:-1], width)
+    return viewed(rows, (*input.shape[:-1], width))

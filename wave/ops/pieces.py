@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
-from ..ir.core import Buffer, Op
+from ..ir.core import Buffer, Op, Type
+from ..ir.dtypes import DType
+from ..ir.layout import Digit, Layout, Owner
+
+ELEMENTS = "element"
+"""The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
+
+
+@cache
+def piece_type(dtype: DType, width: int) -> Type:
+    digits = {ELEMENTS: [Digit(Owner.ELEMENT, width)]} if width > 1 else {}
+    return Type.laid_out(Layout.of(digits), dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,3 +59,8 @@ class Shuffle(Op):
     def simplify(self) -> Op:
         first = self.operands[0]
         return first if first.type == self.type and self.picks == tuple(range(len(self.picks))) else self
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Op):
+    """Operands: sixteen values, and integers whose low four bits pick among them."""

@@ -45,6 +45,8 @@ class Prefetch(Op):
     """Asks for the cache line at the operand's offset, which need not be valid."""
 
     buffer: Buffer
+    level: int
+    """Of the cache that it is to reach."""
 
     has_effect: ClassVar[bool] = True
 

@@ -12,6 +12,7 @@ from ..ir.core import Buffer, Op, Type
 from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim, Layout
 from ..ir.shapes import Shapes
+from ..ops.memory import Read
 from ..ops.mma import MatrixUse
 from ..ops.reduce import Contraction
 from ..ops.words import Word
@@ -61,6 +62,14 @@ class Pointwise(NamedTuple):
 
     scanned: Dim | None
     """The register tile is a power of two along it, and no two waves share it."""
+
+
+class Stream(NamedTuple):
+    """What a product reads straight from a tensor, and how many rows ahead to fetch it."""
+
+    read: Read
+    dim: Dim
+    ahead: int
 
 
 class Window(NamedTuple):
@@ -147,6 +156,10 @@ class Plan(ABC):
     def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         """The tensors whose next rows are worth fetching ahead."""
         return []
+
+    def streamed(self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]) -> Stream | None:
+        """Among the reads in a contraction's inner loop."""
+        return None
 
     @property
     def workgroups(self) -> int:

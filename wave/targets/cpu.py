@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ class CpuTarget(Target):
     assembly: Assembly
     dots: tuple[DotInstruction, ...]
     rounds_to_bf16: bool
+    lookups: Mapping[tuple[int, int], str] = field(hash=False)
+    """By an element's bytes and a vector's width, the intrinsic that permutes one by another."""
     missing: tuple[str, ...]
     """What this machine lacks to run the code. It can still compile it."""
 
@@ -69,6 +71,15 @@ _ASSEMBLY = {
         "jmpq *%r8",
     ),
     "aarch64": Assembly("mrs $0, fpcr", "msr fpcr, $0", 1 << 24, "br x4"),
+}
+
+_LOOKUPS = {
+    64: {
+        (4, 16): "x86.avx512.permvar.si.512",
+        (2, 32): "x86.avx512.permvar.hi.512",
+        (2, 16): "x86.avx512.permvar.hi.256",
+    },
+    32: {(4, 8): "x86.avx2.permd"},
 }
 
 _FLAGS = (
@@ -111,6 +122,7 @@ def cpu_target(model: str | None) -> CpuTarget:
         assembly=_ASSEMBLY[isa.architecture],
         dots=tuple(dot for dot in isa.dots if dot.feature in features),
         rounds_to_bf16="avx512_bf16" in features,
+        lookups=_LOOKUPS.get(isa.vector_bytes, {}),
         missing=_missing(isa, features, host),
     )
 

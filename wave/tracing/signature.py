@@ -58,7 +58,7 @@ class Signature:
                     self.location,
                 )
         self.optional_dims = {dim for name in self.optional for dim in self.memories[name].dims}
-        self._names = tuple(self.python.parameters)
+        self.names = tuple(self.python.parameters)
         parameters = self.python.parameters.values()
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._accepted: set[tuple[Any, ...]] = set()
@@ -72,11 +72,11 @@ class Signature:
             except TypeError as error:
                 raise WaveError(
                     f"kernel `{self.name}` cannot take these arguments: {error}",
-                    f"Call it as {self.name}({', '.join(self._names)}).",
+                    f"Call it as {self.name}({', '.join(self.names)}).",
                 ) from None
             self._accepted.add(form)
         values = {**self._defaults, **kwargs}
-        values.update(zip(self._names, args))
+        values.update(zip(self.names, args))
         return values
 
     def _evaluated(self, parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> object:

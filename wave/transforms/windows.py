@@ -64,8 +64,12 @@ class _Windows(Rewriter):
         gathers = (x for x in tree([value], lambda x: isinstance(x, Gather)) if isinstance(x, Gather))
         along = touched(max(gathers, key=lambda x: len(x.dims)), plan.shapes).unit_dim
         (user, *others) = self.users[op]
-        if isinstance(user, Mma) and not others and not plan.dot(user):
-            value = add(cast(value, user.dtype))
+        if isinstance(user, Mma) and not others:
+            dot = plan.dot(user)
+            if dot is None:
+                value = add(cast(value, user.dtype))
+            elif dot[1].dim in value.dims and plan.vector_dim(user.space) not in op.dims:
+                along = dot[1].dim
         slopes = {(w.name, dim): slope for w in windows for dim, slope in w.slopes.items()}
         indexing = plain_indexing(value.dims, [w.name for w in windows])._replace(slopes=tuple(slopes))
         numbers = (add(constant(n, i64)) for n in (*[0] * len(windows), *slopes.values()))
@@ -78,7 +82,9 @@ class _Windows(Rewriter):
             return
         coefficients = op.indexing.coefficients(op.operands)
         for axis in op.indexing.at:
-            slopes = {dim: int(constant_value(x) or 0) for (along, dim), x in coefficients.items() if along == axis}
+            slopes = {
+                dim: int(constant_value(x) or 0) for (along, dim), x in coefficients.items() if along == axis
+            }
             dims = sorted((dim for dim in slopes if plan.shapes.largest(dim) > 1), key=slopes.__getitem__)
             if len(dims) != 2 or any(dim in site.looped or plan.capacity(dim, {}) is None for dim in dims):
                 continue
@@ -105,7 +111,9 @@ class _Windows(Rewriter):
         """`root` where the coarse position is 0 and the fine one is the sum."""
         done: dict[Op, Op] = {}
         for op in _varying(root, window):
-            dims = tuple(window.name if dim == window.fine else dim for dim in without(op.dims, (window.coarse,)))
+            dims = tuple(
+                window.name if dim == window.fine else dim for dim in without(op.dims, (window.coarse,))
+            )
             new = op.replace(type=Type(dims, op.dtype), operands=tuple(done.get(x, x) for x in op.operands))
             if isinstance(new, Gather):
                 coefficients = new.indexing.coefficients(new.operands)

@@ -68,7 +68,11 @@ class Search:
     def outcome(self, exhausted: bool) -> Outcome:
         """The best, if it still beats the default."""
         gain = speedup(self.default_call, self.best_call) if self.best.choices else 1.0
-        return Outcome(self.best.choices, gain, exhausted) if gain > 1 else Outcome({}, 1.0, exhausted)
+        return (
+            Outcome(self.best.choices, gain, exhausted)
+            if gain > _WORTH_A_CHANGE
+            else Outcome({}, 1.0, exhausted)
+        )
 
     def _neighbours(self) -> Iterator[Choices]:
         choices, plans = self.best.choices, self.best.plans

@@ -10,11 +10,11 @@ from ...ir.core import Program, without
 from ...ir.launch import ceil_div
 from ...ir.layout import Dim
 from ...ops.memory import Read, Write
-from ...ops.mma import Mma
+from ...ops.mma import Mma, own_dims
 from ...ops.reduce import Contraction
 from ..footprint import touched
 from ..workload import Site, Workload, sites
-from .plan import CpuPlan
+from .plan import FEW_ROWS, CpuPlan
 from .register_tiles import contraction_tile
 
 _INSTRUCTION = 0.5
@@ -22,6 +22,9 @@ _HORIZONTAL_STEP = 8.0
 _TRANSPOSED_ELEMENT = 0.5
 _GATHERED_ELEMENT = 1.0
 _LOAD_BESIDE_FMA = 0.2  # of an instruction: loads have units of their own, but share the front end
+# Dot products of many rows with many are not blocked for L1. And of several sizes that come with the
+# call and multiply, such as an image's, each is too short to fill a register tile.
+_HINDERED = 1.3
 
 
 def cycles(plan: CpuPlan, workload: Workload) -> float:
@@ -57,7 +60,7 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     extent = max(1, extents[vector_dim])
     per_point = instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
     if isinstance(op, Contraction) and vector_dim in op.contracted:
-        per_point += _HORIZONTAL_STEP / extent
+        per_point += _HORIZONTAL_STEP / max(1, math.prod(extents[dim] for dim in op.contracted))
     if memory is not None:
         per_point += _strided_element(plan, memory.unit_dim, vector_dim)
     return float(points * per_point)
@@ -71,7 +74,14 @@ def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> flo
         return math.prod(tile[dim] // (plan.width if dim == vector_dim else 1) for dim in dims)
 
     loads = sum(pieces(operand.dims) for operand in op.operands) / pieces(op.space)
-    return max(1, loads) + _LOAD_BESIDE_FMA * loads
+    groups = [own_dims(op, operand) for operand in op.operands]
+    if vector_dim in op.contracted:
+        is_hindered = all(math.prod(extents[dim] for dim in group) > FEW_ROWS for group in groups)
+    else:
+        large = [dim for dim, largest in plan.shapes.dynamic.items() if largest > FEW_ROWS]
+        unsure = ([dim for dim in group if dim in large] for group in groups)
+        is_hindered = any(vector_dim in dims and len(dims) > 1 for dims in unsure)
+    return (max(1, loads) + _LOAD_BESIDE_FMA * loads) * (_HINDERED if is_hindered else 1)
 
 
 def _strided_element(plan: CpuPlan, unit_dim: Dim | None, vector_dim: Dim) -> float:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...ir.core import Buffer, Op, Type
-from ...ir.launch import CACHE_LINE, round_up
+from ...ir.core import Buffer, Op, Type, without
+from ...ir.launch import CACHE_LINE, ceil_div, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
 from ...ops.memory import Read, Stage
 from ...ops.mma import Mma, word_of
@@ -19,8 +19,13 @@ from ...targets.cpu import CpuTarget
 from ...targets.dots import DotInstruction
 from ..constraints import Choices
 from ..footprint import touched
-from ..plan import Plan, Pointwise, TileShape
+from ..plan import Plan, Pointwise, Stream, TileShape
 from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
+
+FEW_ROWS = 16
+"""A product with no more is bound by reading its other operand."""
+_FULL = 0.8
+_BYTES_AHEAD = 16 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +55,14 @@ class CpuPlan(Plan):
         if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
             return None
         adjacent = [touched(x, self.shapes).unit_dim for x in op.operands if isinstance(x, Read)]
-        dim = max(op.contracted, key=lambda dim: (dim == vector_dim, dim in adjacent, sizes[dim]))
         for dot in self.target.dots:
-            if dot.result == op.dtype and dot.takes(dtypes) and sizes[dim] >= dot.terms:
-                return dot, Word(dim, dot.terms)
+            if dot.result == op.dtype and dot.takes(dtypes):
+                # How many positions along each dimension one instruction would take.
+                taken = {dim: dot.terms * (self.width if dim == vector_dim else 1) for dim in op.contracted}
+                full = {dim: sizes[dim] >= _FULL * round_up(sizes[dim], n) for dim, n in taken.items()}
+                dim = max(taken, key=lambda dim: (full[dim], dim == vector_dim, dim in adjacent, sizes[dim]))
+                if sizes[dim] >= dot.terms:
+                    return dot, Word(dim, dot.terms)
         return None
 
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
@@ -98,10 +107,33 @@ class CpuPlan(Plan):
             <= self.target.l2_bytes // 8
         ]
 
+    def streamed(self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]) -> Stream | None:
+        """A large operand that meets only a few rows is read several rows at once, which a hardware
+        prefetcher follows badly."""
+        read = max(reads, key=lambda x: self._bytes(x, self.shapes.sizes), default=None)
+        if (
+            read is None
+            or not isinstance(op, Mma)
+            or self._bytes(read, self.shapes.sizes) <= self.target.l2_bytes
+        ):
+            return None
+        vector_dim, tile = self.vector_dim(op.space), contraction_tile(self, op, extents)
+        rows = [
+            dim for dim in without(read.dims, (vector_dim or "", *self.resident)) if tile[dim] < extents[dim]
+        ]
+        uses = math.prod(extents[dim] for dim in without(op.dims, read.dims))
+        if not rows or uses > FEW_ROWS or touched(read, self.shapes).unit_dim != vector_dim:
+            return None
+        dim = min(rows, key=read.dims.index)
+        row_bytes = self._bytes(read, {**extents, dim: 1})
+        return Stream(read, dim, round_up(ceil_div(_BYTES_AHEAD, row_bytes), tile[dim]))
+
+    @staticmethod
+    def _bytes(value: Op, extents: Mapping[Dim, int]) -> int:
+        return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize
+
     def fits_cache(self, value: Op, extents: Mapping[Dim, int]) -> bool:
-        return (
-            math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize <= 8 * self.target.l2_bytes
-        )
+        return self._bytes(value, extents) <= 8 * self.target.l2_bytes
 
     def tunable(self) -> dict[tuple[str, Dim], int]:
         tables = {"waves": self.waves, "steps": self.steps}

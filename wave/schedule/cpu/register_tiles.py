@@ -129,5 +129,5 @@ def _dot_products(tile: _Tile, op: Mma) -> None:
     # The halves of a byte, say: side by side they share a load, and their shifts are constants.
     pair = next((dim for dim in op.contracted if tile.plan.shapes.static_size(dim) == 2), None)
     tile.set_vectors(MOST_VECTORS // tile.rows)
-    if pair is not None and pair != tile.vector_dim and not op.word:
+    if pair is not None and pair != tile.vector_dim:
         tile.sizes[pair] = tile.extents[pair]

@@ -15,14 +15,15 @@ from ...ops.mma import Mma, own_dims
 from ...ops.reduce import Contraction
 from ..constraints import Requests, tiles_of
 from ..workload import Workload
-from .plan import CpuPlan
+from .plan import FEW_ROWS, CpuPlan
 from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
 
 _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
 _LEAST_DEPTH = 16
 _MOST_RESIDENT_ROWS = 4
 _MOST_RESIDENT_PIECES = 8
-_TRANSPOSED_TILE = 64
+_TRANSPOSED_TILE = 128
+_REUSED_DEPTH = 128
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -50,7 +51,7 @@ class _Wishes:
         self.element_bytes = self.target.vector_bytes // draft.width
         self.panel = panel_vectors(self.target) * draft.width
         self.rows = panel_rows(self.target, panel_vectors(self.target))
-        self.depth = self.target.l1_bytes // 16 // self.element_bytes
+        self.depth = min(self.target.l1_bytes // 8, self.target.l2_bytes // 256) // self.element_bytes
         """A register tile's rows of this depth stay in L1 while the panels stream past them."""
 
     def wave(self, dim: Dim) -> int:
@@ -68,7 +69,12 @@ class _Wishes:
                 for op in self.workload.contractions
                 if dim in op.contracted
             )
-            return self.target.l1_bytes // 4 // self.element_bytes if along_vectors and leads else _STREAMS
+            if along_vectors and leads:
+                return self.target.l1_bytes // 4 // self.element_bytes
+            # As in a product, what is read may be used again and again, and is then no stream.
+            spaces = [set(op.space) for op in self.workload.contractions if dim in op.contracted]
+            is_reused = spaces and all(set(x.dims) < space for x in self.footprints for space in spaces)
+            return _REUSED_DEPTH if is_reused else _STREAMS
         if results:
             # The product's tile is an input of what follows, so it should still be in L1 then.
             return self.depth if along_vectors else 24 * self.rows
@@ -76,6 +82,8 @@ class _Wishes:
         terms = dot[1].terms if dot and dim in product.contracted else 1
         if along_vectors:
             return terms * self.target.l1_bytes // self.element_bytes
+        if dim in product.contracted and self._is_streamed(product):
+            return _STREAMS // 2 * terms
         # Only one of several contracted dimensions is blocked, and the short ones are taken whole.
         sizes = self.workload.sizes
         others = math.prod(sizes[other] for other in product.contracted if sizes[other] < sizes[dim])
@@ -89,6 +97,16 @@ class _Wishes:
     def _product_with(self, dim: Dim) -> Mma | None:
         return next((op for op in self.workload.mmas if dim in op.space), None)
 
+    def _is_streamed(self, product: Mma) -> bool:
+        """Whether a few rows meet an operand that is not worth packing, and is best read in long runs."""
+        vector_dim, sizes = self.draft.vector_dim(product.space), self.workload.sizes
+        rows = math.prod(sizes[dim] for dim in row_dims(product, vector_dim))
+        holders = [
+            x for x in self.footprints if vector_dim in x.dims and set(product.contracted) <= set(x.dims)
+        ]
+        is_wide = vector_dim in self.spread and sizes[vector_dim or ""] > MOST_VECTORS * self.draft.width
+        return rows <= FEW_ROWS and is_wide and all(x.unit_dim == vector_dim for x in holders)
+
     def _product_wave(self, dim: Dim, product: Mma) -> int:
         vector_dim = self.draft.vector_dim(product.space)
         if vector_dim in product.contracted:
@@ -98,12 +116,19 @@ class _Wishes:
         if dim == vector_dim:
             if any(row in self.workload.serial for row in rows):
                 return self.panel
+            if self._is_streamed(product):
+                return self.target.l1_bytes // 2 // self.element_bytes
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
         return self._share(dim, rows, 22 * _ROW_GRANULE) if dim in rows else 1
 
     def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:
         """Dimensions that play one part divide its tile: the longest first, and the last among equals."""
-        sizes = self.workload.sizes
+        sizes, dynamic = self.workload.sizes, self.draft.shapes.dynamic
+        # Any one of several that come with the call may turn out short.
+        unsure = [other for other in group if other in dynamic and sizes[other] > budget]
+        if len(unsure) > 1:
+            rest = budget // _ROW_GRANULE if dim == unsure[-2] else 1
+            return 2 * _ROW_GRANULE if dim == unsure[-1] else max(rest // 2, 1)
         for other in sorted(group, key=sizes.__getitem__)[::-1]:
             if other == dim:
                 break

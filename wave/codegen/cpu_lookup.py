@@ -1,0 +1,21 @@
+"""Picks among sixteen values by a CPU's permutations."""
+
+from __future__ import annotations
+
+from .math.expr import Expr, where
+from .mlir import Value, Writer
+
+
+def lookup(out: Writer, intrinsic: str, table: Value, keys: Value) -> Value:
+    """A permutation heeds as many of a key's bits as its width needs."""
+    bits, width = out.reinterpret(table, keys.dtype), keys.width
+
+    def permuted(first: int) -> Expr:
+        picks = [(first + i) % table.width for i in range(width)]
+        part = out.op(f"vector.shuffle {bits}, {bits} {picks} : {bits.type}, {bits.type}", keys.dtype, width)
+        return Expr(out, part).call(f'llvm.call_intrinsic "llvm.{intrinsic}"', Expr(out, keys))
+
+    found = permuted(0)
+    if width < table.width:
+        found = where((Expr(out, keys) & width).eq(0), found, permuted(width))
+    return out.reinterpret(found.value, table.dtype)

@@ -1,0 +1,27 @@
+"""Fetches rows ahead, where a CPU's memory would otherwise sit idle while it computes."""
+
+from __future__ import annotations
+
+import itertools
+
+from ..ir.core import NO_VALUE
+from ..ir.launch import CACHE_LINE
+from ..ir.layout import Dim
+from ..ops.integers import as_op
+from ..ops.registers import Prefetch
+from .storage import Storage
+from .sweep import Spans
+from .wave import Wave
+
+
+def prefetch(wave: Wave, storage: Storage, spans: Spans, dim: Dim, ahead: int, level: int) -> None:
+    """The register tile that is `ahead` positions on along `dim`, into that cache. Edges are left out."""
+    along, builder = storage.unit_dim, wave.builder
+    if along is None or not spans.keys() >= set(storage.dims) or spans[along].limit != spans[along].size:
+        return
+    line = CACHE_LINE // storage.buffer.dtype.itemsize
+    positions = [range(0, spans[each].size, line if each == along else 1) for each in storage.dims]
+    for at in itertools.product(*positions):
+        steps = ((i + ahead * (each == dim)) * storage.strides[each] for each, i in zip(storage.dims, at))
+        offset = as_op(builder, sum(steps, storage.offset(spans)))
+        builder.add(Prefetch(NO_VALUE, (offset,), storage.buffer, level))

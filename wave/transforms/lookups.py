@@ -1,0 +1,66 @@
+"""Looks a function of four bits up in a vector of its sixteen values.
+
+Unpacking 4-bit weights is such a function: a mask, a conversion, an offset and a scale. The table is
+made like any other value, so it is shared, and leaves every loop in which the scale does not change.
+"""
+
+from __future__ import annotations
+
+from ..ir.core import Op, Program, tree
+from ..ir.dtypes import i1, i16, i32
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, cast, pointwise_cost, uniform_value
+from ..ops.leaves import Index
+from ..ops.pieces import Lookup, piece_type
+from ..targets.cpu import CpuTarget
+from .canonicalize import remove_dead_code
+
+_ENTRIES = 16
+_WORTH_A_TABLE = 4  # instructions
+
+
+def use_lookups(program: Program, target: CpuTarget) -> Program:
+    if not any(map(_is_four_bits, program.body.walk())):
+        return program
+    return remove_dead_code(_Lookups(program, target).run())
+
+
+class _Lookups(Rewriter):
+    def __init__(self, program: Program, target: CpuTarget) -> None:
+        super().__init__(program)
+        self.target = target
+        self.keys: dict[Op, Op] = {}
+        """For each vector that depends on one such mask and otherwise on scalars, that mask."""
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        keys = {self.keys.get(x) for x in op.operands if not isinstance(x, Broadcast)}
+        if _is_four_bits(op):
+            self.keys[op] = op
+        elif isinstance(op, POINTWISE) and len(keys) == 1 and (key := keys.pop()):
+            self.keys[op] = key
+            steps = [x for x in tree([op], lambda x: x is key or x not in self.keys) if x in self.keys]
+            fits = (op.dtype.itemsize, op.type.layout.width) in self.target.lookups
+            if fits and sum(map(pointwise_cost, steps)) >= _WORTH_A_TABLE:
+                return self._looked_up(steps)
+        return super().rewrite(op, operands)
+
+    def _looked_up(self, steps: list[Op]) -> Op:
+        add, key, op = self.builder.add, steps[0], steps[-1]
+        (source, _), done = key.operands, dict[Op, Op]()
+        done[source] = add(Index(piece_type(source.dtype, _ENTRIES), ()))
+
+        def entries(x: Op) -> Op:
+            return done.get(x) or add(self.new[x].replace(type=piece_type(x.dtype, _ENTRIES)))
+
+        for step in steps:
+            operands = tuple(map(entries, step.operands))
+            done[step] = add(step.replace(type=piece_type(step.dtype, _ENTRIES), operands=operands))
+        return add(
+            Lookup(op.type, (done[op], add(cast(self.new[source], i16 if op.dtype.itemsize == 2 else i32))))
+        )
+
+
+def _is_four_bits(op: Op) -> bool:
+    if not isinstance(op, Elementwise) or op.function != "and" or not op.dims or op.dtype == i1:
+        return False
+    return uniform_value(op.operands[1]) in range(_ENTRIES) and not isinstance(op.operands[0], Broadcast)
