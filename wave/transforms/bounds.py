@@ -13,7 +13,7 @@ from ..ir.core import Op, Program, union, without
 from ..ir.dtypes import Number, i64
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import broadcast, elementwise
+from ..ops.elementwise import Cast, broadcast, cast, elementwise
 from ..ops.leaves import constant, constant_value, index, size
 from ..ops.loop import Reduction, add_loop
 from ..ops.memory import Write
@@ -106,6 +106,9 @@ class _LowerBounds(Rewriter):
         )
 
     def _masked(self, x: Op, op: Contraction, kept: Sequence[Dim], neutral: Number) -> Op:
+        if isinstance(x, Cast) and neutral == 0:
+            # Masked before it is rounded, it may be the very value that a sum takes too.
+            return self.builder.add(cast(self._masked(x.operands[0], op, kept, neutral), x.dtype))
         for bounds in self.open:
             if bounds.dim in x.dims and set(op.contracted) & {bounds.dim, *bounds.start.dims}:
                 live = self._live(bounds, kept)
