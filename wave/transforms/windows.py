@@ -45,7 +45,9 @@ class _Windows(Rewriter):
         self.roots: dict[Op, list[Window]] = {}
         """The last value after each such read that is still a function of the sums."""
         for site in sites(program.body):
-            windows = [window for window in self._overlaps(site) if self._follows_sum(site.op, window)]
+            # Along a diagonal, several axes have the same window.
+            found = {frozenset(window.slopes): window for window in self._overlaps(site)}
+            windows = [window for window in found.values() if self._follows_sum(site.op, window)]
             if windows:
                 self.roots[self._last(site.op, windows)] = windows
 
