@@ -44,7 +44,7 @@ class Shortcut:
         return (
             _GUARDS is not None
             and call.device.type == "cpu"
-            and bool(call.tensors)
+            and 0 < len(call.tensors) == len(set(map(id, call.tensors.values())))  # the guard refuses repeats
             and all(name in names and type(x) in _PLAIN and _address(x) for name, x in call.tensors.items())
         )
 
