@@ -32,7 +32,7 @@ def allocator(shape: tuple[int, ...], dtype: DType, device: torch.device) -> Cal
 
 
 def wants_huge_pages(geometry: Geometry, buffer: Buffer) -> bool:
-    """For one that is written whole. Faulting in small pages can take longer than a kernel's work."""
+    """For one that is written. Faulting in small pages can take longer than a kernel's work."""
     elements = math.prod(geometry.shape(buffer))
     is_large = elements * buffer.dtype.itemsize >= 2 * _HUGE_PAGE  # where NumPy draws the line
     return (
