@@ -54,7 +54,7 @@ class _Environment:
 
     def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, Prefetch):
-            cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, operands[0], op.level)
+            cpu_memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
             return None
         if isinstance(op, Words):
             return cpu_words.words(self.out, operands)

@@ -38,9 +38,9 @@ def store(out: Writer, base: str, access: Access, value: Value) -> None:
         out.line(f"llvm.intr.masked.{name}({value}, {pointer}, {mask}), alignment({alignment}) : {types}")
 
 
-def prefetch(out: Writer, base: str, dtype: DType, offset: Value, level: int) -> None:
-    for_reading = f"<{{rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32}}>"
-    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {for_reading} : (!llvm.ptr) -> ()')
+def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
+    read_into_l2 = "<{rw = 0 : i32, hint = 2 : i32, cache = 1 : i32}>"
+    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {read_into_l2} : (!llvm.ptr) -> ()')
 
 
 def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:

@@ -23,6 +23,7 @@ from .sweep import Axis, Span, Spans, View, counted_loop, sweep, without_padding
 from .wave import Wave
 
 LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
+_FEWEST_PARTS = 3  # fewer would gain less than a bit, and cost a few per cent
 _WAVES = "waves"
 
 Evaluate = Callable[[Sequence[Op], View], list[Op]]
@@ -88,7 +89,7 @@ class InnerLoops:
         """A long float sum is a sum of shorter ones, or small terms would vanish beside the total."""
         capacities = [self.wave.plan.capacity(axis.dim, self.wave.steps) or math.inf for axis in axes]
         trips = [capacity / axis.size for capacity, axis in zip(capacities, axes)]
-        if math.prod(trips) <= LONGEST_CHAIN or 0 in (axis.end for axis in axes):
+        if math.prod(trips) <= _FEWEST_PARTS * LONGEST_CHAIN or 0 in (axis.end for axis in axes):
             return sweep(self.builder, axes, outer, [start], self._step)[0]
         first, inner = axes[0], axes[1:]
         length = first.size * int(LONGEST_CHAIN // max(math.prod(trips[1:]), 1))

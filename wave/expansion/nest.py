@@ -24,6 +24,7 @@ from .sweep import Span, Spans, View, sweep, without_padding
 from .trees import instructions
 from .wave import Wave
 
+_PANEL_ROWS_AHEAD = 32
 _HIDES_A_PREFETCH = 8  # instructions per element
 
 
@@ -39,7 +40,7 @@ class Nest:
     ) -> None:
         """It computes `values` over `space`, to be stored in `target` or kept in registers."""
         self.wave, self.builder, self.plan = wave, wave.builder, wave.plan
-        self.values, self.space = values, space
+        self.values, self.space, self.is_panel = values, space, panel is not None
         self.extents = self.plan.extents(wave.steps)
         used = tree(values, self._is_kept)
         self.inlined = [value for value in used if not self._is_kept(value)]
@@ -69,6 +70,10 @@ class Nest:
 
         def body(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
             view = View(spans, self.shape.unit)
+            if self.is_panel and len(axes) > 1:
+                # A panel takes a short run from each of many rows.
+                for source in self._reads(self.values):
+                    prefetch(self.wave, self._storage_of(source), spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
             value, *others = self._evaluate(self.values, view)
             mask = allowed and self.builder.add(elementwise("and", others[0], allowed))
             extras = Extras(mask, target.displacement(self.builder, others[1:]))
@@ -88,6 +93,9 @@ class Nest:
 
     def _is_kept(self, value: Op) -> bool:
         return value in self.wave.registers or value in self.wave.stored
+
+    def _reads(self, roots: Sequence[Op]) -> list[Read]:
+        return [x for x in tree(roots, self._is_kept) if isinstance(x, Read) and not self._is_kept(x)]
 
     def _contiguous_dim(self) -> Dim | None:
         """Without a product to serve, the loops walk a tensor as it lies in memory."""
@@ -128,7 +136,7 @@ class Nest:
         for buffer in self.prefetched:
             if roots:
                 row = self.plan.grid[-1]
-                prefetch(self.wave, self._storage_of(read(buffer)), view.spans, row.dim, row.wave, level=1)
+                prefetch(self.wave, self._storage_of(read(buffer)), view.spans, row.dim, row.wave)
         return [done[root] for root in roots]
 
     def _compute(self, op: Op, operands: Sequence[Op], view: View) -> Op:
@@ -173,8 +181,7 @@ class Nest:
     def _words(self, op: Words, view: View) -> Op:
         """They are made along the memory's unit stride, so that what is transposed is whole words."""
         memories, (dim, terms), wanted = self.wave.memories, op.word, view.in_words(op.word)
-        reads = (x for x in tree(op.operands, self._is_kept) if isinstance(x, Read) and not self._is_kept(x))
-        largest = max(reads, key=lambda x: len(x.dims), default=None)
+        largest = max(self._reads(op.operands), key=lambda x: len(x.dims), default=None)
         made = (
             wanted if largest is None else memories.view_in_memory(touched(largest, self.plan.shapes), wanted)
         )
@@ -197,14 +204,11 @@ class Nest:
 
     def _step_of(self, op: Contraction) -> Evaluate:
         """How the inner loop of `op` gets its operands."""
-        reads = [x for x in tree(op.operands, self._is_kept) if isinstance(x, Read) and not self._is_kept(x)]
-        stream = self.plan.streamed(op, reads, self.extents)
+        stream = self.plan.streamed(op, self._reads(op.operands), self.extents)
 
         def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
             if stream is not None and roots:
-                prefetch(
-                    self.wave, self._storage_of(stream.read), view.spans, stream.dim, stream.ahead, level=2
-                )
+                prefetch(self.wave, self._storage_of(stream.read), view.spans, stream.dim, stream.ahead)
             return self._evaluate(roots, view)
 
         return evaluate

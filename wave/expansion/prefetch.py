@@ -14,14 +14,16 @@ from .sweep import Spans
 from .wave import Wave
 
 
-def prefetch(wave: Wave, storage: Storage, spans: Spans, dim: Dim, ahead: int, level: int) -> None:
-    """The register tile that is `ahead` positions on along `dim`, into that cache. Edges are left out."""
+def prefetch(wave: Wave, storage: Storage, spans: Spans, dim: Dim, ahead: int) -> None:
+    """The register tile that is `ahead` positions on along `dim`. Edges are left out."""
     along, builder = storage.unit_dim, wave.builder
-    if along is None or not spans.keys() >= set(storage.dims) or spans[along].limit != spans[along].size:
+    if along is None or dim not in storage.dims or not spans.keys() >= set(storage.dims):
+        return
+    if spans[along].limit != spans[along].size:
         return
     line = CACHE_LINE // storage.buffer.dtype.itemsize
     positions = [range(0, spans[each].size, line if each == along else 1) for each in storage.dims]
     for at in itertools.product(*positions):
         steps = ((i + ahead * (each == dim)) * storage.strides[each] for each, i in zip(storage.dims, at))
         offset = as_op(builder, sum(steps, storage.offset(spans)))
-        builder.add(Prefetch(NO_VALUE, (offset,), storage.buffer, level))
+        builder.add(Prefetch(NO_VALUE, (offset,), storage.buffer))

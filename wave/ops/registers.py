@@ -42,11 +42,9 @@ class Store(Op):
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(Op):
-    """Asks for the cache line at the operand's offset, which need not be valid."""
+    """Asks for the cache line at the operand's offset, which need not be valid, to be brought into L2."""
 
     buffer: Buffer
-    level: int
-    """Of the cache that it is to reach."""
 
     has_effect: ClassVar[bool] = True
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ...ir.core import without
 from ...ir.launch import ceil_div, round_up
 from ...ir.layout import Dim
 from ...ops.mma import Mma, own_dims, word_of
@@ -118,7 +119,15 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
     target, row_dim = tile.plan.target, tile.longest(row_dims(op, tile.vector_dim))
     rows = tile.rows * (tile.extents[row_dim] if row_dim else 1)
     tile.set_vectors(max(panel_vectors(target), MOST_VECTORS // max(rows, 1)))
-    tile.set_rows(row_dim, panel_rows(target, tile.vectors) // tile.rows)
+    most = panel_rows(target, tile.vectors) // tile.rows
+    other = tile.longest(without(row_dims(op, tile.vector_dim), (row_dim or "",)))
+    if row_dim and other and most and tile.extents[row_dim] % most:
+        # Two dimensions may share the rows out with no sliver, where one cannot.
+        share = math.gcd(most, tile.extents[row_dim])
+        if tile.extents[other] % (most // share) == 0:
+            tile.sizes |= {row_dim: share, other: most // share}
+            return
+    tile.set_rows(row_dim, most)
 
 
 def _dot_products(tile: _Tile, op: Mma) -> None:

@@ -24,6 +24,7 @@ _MOST_RESIDENT_ROWS = 4
 _MOST_RESIDENT_PIECES = 8
 _TRANSPOSED_TILE = 128
 _REUSED_DEPTH = 128
+_SHORT_ROW = 16  # vectors
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -53,6 +54,8 @@ class _Wishes:
         self.rows = panel_rows(self.target, panel_vectors(self.target))
         self.depth = min(self.target.l1_bytes // 8, self.target.l2_bytes // 256) // self.element_bytes
         """A register tile's rows of this depth stay in L1 while the panels stream past them."""
+        self.height = min(self.target.l2_bytes // (23 << 10), 44) * _ROW_GRANULE
+        """The rows that share a packed panel: a little over 512, or over 1024 where L2 has 1 MiB."""
 
     def wave(self, dim: Dim) -> int:
         product = self._product_with(dim)
@@ -119,7 +122,7 @@ class _Wishes:
             if self._is_streamed(product):
                 return self.target.l1_bytes // 2 // self.element_bytes
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
-        return self._share(dim, rows, 22 * _ROW_GRANULE) if dim in rows else 1
+        return self._share(dim, rows, self.height) if dim in rows else 1
 
     def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:
         """Dimensions that play one part divide its tile: the longest first, and the last among equals."""
@@ -144,7 +147,12 @@ class _Wishes:
         ]
         if (dim,) == leading:
             return _TRANSPOSED_TILE if transposed else self.target.l1_bytes // 8 // self.element_bytes
-        return _TRANSPOSED_TILE if dim in transposed else 1
+        if dim in transposed:
+            return _TRANSPOSED_TILE
+        # A short row's reductions mostly wait for their last steps, which those of other rows can fill.
+        is_short = leading and self.draft.shapes.largest(*leading) <= _SHORT_ROW * self.draft.width
+        reduces = set(leading) <= set(self.workload.contracted) and not self.workload.mmas
+        return _MOST_RESIDENT_ROWS if is_short and reduces and dim == self.spread[-1] else 1
 
     def _evened(self, dim: Dim, tile: int, multiple: int) -> int:
         """As many tiles as `tile` would take, with no sliver at the end."""
