@@ -40,10 +40,10 @@ def peak_run(threads: int, dtype: torch.dtype) -> tuple[Callable[[], object], in
     return call, 2 * terms * CHAINS * TRIPS * len(x)
 
 
-# A core fetches several rows at once faster than one.
-@wave.kernel([wave.WaveConstraint(M, 4)])
-def total(x: Memory[M, N]):
-    return wave.sum(wave.read(x), dim=N)
+# Of the ways to read memory, this was the fastest: a product takes several rows at once and fetches ahead.
+@wave.kernel
+def row_products(x: Memory[M, N], weights: Memory[N]):
+    return wave.mma(wave.read(x), wave.read(weights), dim=N)
 
 
 def memory_run(inputs: Sequence[torch.Tensor], result: torch.Tensor) -> Callable[[], object]:
@@ -51,5 +51,6 @@ def memory_run(inputs: Sequence[torch.Tensor], result: torch.Tensor) -> Callable
     read = sum(x.nbytes for x in inputs if x is not result) // 4
     copied = min(read, result.nbytes // 4)
     source, target = torch.ones(copied), torch.ones(result.nbytes // 4)
-    rest, sum_rows = torch.ones((read - copied) // 4096, 4096), total.with_options(dynamic=[M])
-    return lambda: (target[:copied].copy_(source), target[copied:].zero_(), sum_rows(rest))
+    rest = torch.ones((read - copied) // 4096, 4096)
+    read_rest = partial(row_products.with_options(dynamic=[M]), rest, torch.ones(4096))
+    return lambda: (target[:copied].copy_(source), target[copied:].zero_(), read_rest())

@@ -54,7 +54,7 @@ def races(monkeypatch):
 
     def spying_runner(version, *rest):
         made = runner(version, *rest)
-        steps[made] = version._launches[0].stages["schedule"].steps["N"]
+        steps[made.run] = version._launches[0].stages["schedule"].steps["N"]
         return made
 
     def speedup(old, new):

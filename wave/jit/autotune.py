@@ -40,7 +40,7 @@ def tune(default: CompiledKernel, call: Call, layouts: Layouts, seconds: float) 
 
     def load(version: CompiledKernel) -> Callable[[], object] | None:
         try:
-            run = partial(Runner(version, call, layouts), call.tensors, call.scalars)
+            run = partial(Runner(version, call, layouts).run, call.tensors.copy(), call.scalars)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch
             if version is default:

@@ -113,7 +113,7 @@ class CompiledKernel:
                     "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
                 )
             runner = remember(self._runners, key, Runner(self._aligned_as(layouts), call, layouts))
-        return runner(call.tensors, call.scalars)
+        return runner.run(call.tensors, call.scalars)
 
     def _with_choices(self, choices: Choices) -> CompiledKernel:
         lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
@@ -154,8 +154,9 @@ class Runner:
         self._huge = [buffer.name for buffer in filled if wants_huge_pages(geometry, buffer)]
         self._launches = [launcher.prepare(geometry) for launcher in version._launchers]
 
-    def __call__(self, arguments: dict[str, torch.Tensor], scalars: Mapping[str, Number]) -> Any:
-        tensors, written = arguments.copy(), self._check.written
+    def run(self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number]) -> Any:
+        """It adds the results to `tensors`."""
+        written = self._check.written
         if written:
             self._check(tensors)
         for name, allocate in self._fresh:

@@ -36,7 +36,7 @@ from .dependencies import Dependencies
 from .interpret import interpret
 from .options import Options, target_for
 from .shape_classes import shapes_for
-from .shortcut import Shortcut
+from .shortcut import NO_MATCH, Shortcut
 
 _WIDEST_SPECIALISED = 256
 _MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
@@ -70,12 +70,13 @@ class Kernel:
 
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         target, is_stale = self._options.target_name(), self._dependencies.changed()
-        form = target, torch.get_num_threads(), len(args), *kwargs
+        form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs)), args
         if not (is_stale or is_tracing() or is_recording()):
-            values = (*args, *kwargs.values()) if kwargs else args
+            if kwargs:
+                values += tuple(kwargs.values())
             for shortcut in self._shortcuts.get(form, ()):
-                if found := shortcut.match(values):
-                    return shortcut.runner(*found)
+                if (result := shortcut.run(values)) is not NO_MATCH:
+                    return result
         call = self._check(args, kwargs, target)
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
@@ -86,17 +87,18 @@ class Kernel:
                 runner = Runner(self._version(call, layouts, target), call, layouts)
                 remember(self._runners, self._runner_key(call, target), runner)
                 self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
-        names = [*self._signature.names[: len(args)], *kwargs]
-        if (
-            len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS
-            and runner.ignores_alignment
-            and Shortcut.serves(names, call)
-        ):
+        if runner.ignores_alignment and len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS:
+            self._add_shortcut(form, [*self._signature.names[: len(args)], *kwargs], call, target, runner)
+        return runner.run(call.tensors, call.scalars)
+
+    def _add_shortcut(
+        self, form: Hashable, names: Sequence[str], call: Call, target: str | None, runner: Runner
+    ) -> None:
+        if Shortcut.serves(names, call):
             with _tracing:
                 if self._runners.get(self._runner_key(call, target)) is runner:  # and was not just forgotten
                     shortcut = Shortcut(self._signature, names, call, self._sizing, runner)
                     self._shortcuts[form] = (shortcut, *self._shortcuts.get(form, ()))
-        return runner(call.tensors, call.scalars)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import threading
 from collections.abc import Mapping
 from functools import partial
 
@@ -18,8 +17,8 @@ from .threads import on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
 
-
-_idle = threading.local()
+_idle: list[Workspace] = []
+"""One is taken out while in use: another thread, a signal handler or a finalizer may launch a kernel too."""
 
 
 class CpuLaunch:
@@ -47,9 +46,11 @@ class CpuLaunch:
         self._pack_addresses = struct.Struct(f"{1 + len(self._names)}Q").pack_into
 
     def run(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None:
-        # Taken out while in use: a signal handler or a finalizer may launch a kernel too.
-        workspace: Workspace | None = _idle.__dict__.pop("workspace", None)
-        if workspace is None or len(workspace.data) < self._bytes:
+        try:
+            workspace = _idle.pop()
+        except IndexError:
+            workspace = Workspace(allocate(self._bytes, self._device))
+        if len(workspace.data) < self._bytes:
             workspace = Workspace(allocate(self._bytes, self._device))
         data, team = workspace.data, team_address() if self._workers > 1 else 0
         data[: len(self._header)] = self._header
@@ -61,7 +62,7 @@ class CpuLaunch:
         else:
             on_plain_threads(partial(self._work, workspace, tensors), self._workers)
         if len(data) <= _LARGEST_KEPT_WORKSPACE:
-            _idle.workspace = workspace
+            _idle.append(workspace)
 
     def _work(self, workspace: Workspace, _kept_alive: object) -> None:
         """A helper thread holds on to the tensors, in case the caller is interrupted while it runs."""
