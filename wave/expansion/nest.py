@@ -63,7 +63,7 @@ class Nest:
                 target.word if target else None,
             )
             self.shape = self.plan.pointwise_shape(nest, in_words(self.extents, word)).of_words(word)
-        self.prefetched = self._claim_prefetches()
+        self.prefetched = self._claim_prefetches(target is not None and not target.buffer.is_scratch)
 
     def store(self, target: Located, allowed: Op | None = None, atomic: str | None = None) -> None:
         """The first value goes to `target`. Then come a mask, which `allowed` joins, and positions."""
@@ -106,15 +106,16 @@ class Nest:
         )
         return None if self.cores else next(covering, None)
 
-    def _claim_prefetches(self) -> list[Buffer]:
-        """Memory would sit idle during a pass that mostly computes, so that pass fetches ahead."""
-        if (
-            len(self.cores) != 1
-            or isinstance(self.cores[0], Mma)
-            or instructions(self.inlined) < _HIDES_A_PREFETCH
-        ):
+    def _claim_prefetches(self, writes: bool) -> list[Buffer]:
+        """Memory would sit idle during a pass that mostly computes, so that fetches ahead.
+
+        If there is none, the pass that writes does.
+        """
+        computes = len(self.cores) == 1 and instructions(self.inlined) >= _HIDES_A_PREFETCH
+        if any(isinstance(op, Mma) for op in self.cores) or not (computes or (writes and not self.cores)):
             return []
-        claimed = [buffer for buffer in self.wave.unfetched if set(self.cores[0].space) == set(buffer.dims)]
+        space = self.cores[0].space if self.cores else self.space
+        claimed = [buffer for buffer in self.wave.unfetched if set(space) == set(buffer.dims)]
         self.wave.unfetched = [buffer for buffer in self.wave.unfetched if buffer not in claimed]
         return claimed
 

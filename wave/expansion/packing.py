@@ -17,6 +17,7 @@ from ..ops.indexed import Take
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
+from ..ops.words import in_words
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
 from ..schedule.footprint import touched
@@ -26,6 +27,7 @@ from .trees import inlined, instructions, is_kept, is_strided
 _USES_THAT_REPAY_A_COPY = 3
 _USES_THAT_REPAY_A_TRANSPOSE = 8
 _CHEAP = 4
+_SLACK = 4  # an operand is better fetched from memory than computed again for every register tile
 
 
 def pack_operands(program: Program, plan: CpuPlan) -> Program:
@@ -48,7 +50,7 @@ class _Pack(Rewriter):
     def _staged(self, op: Mma, old: Op, operand: Op) -> Op:
         plan, site = self.plan, self.sites[op]
         extents = plan.extents(site.steps)
-        if is_kept(plan, operand) or not plan.fits_cache(operand, extents):
+        if is_kept(plan, operand) or not plan.fits_cache(operand, in_words(extents, op.word), _SLACK):
             return operand
         tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
         values = inlined(plan, operand)

@@ -132,8 +132,8 @@ class CpuPlan(Plan):
     def _bytes(value: Op, extents: Mapping[Dim, int]) -> int:
         return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize
 
-    def fits_cache(self, value: Op, extents: Mapping[Dim, int]) -> bool:
-        return self._bytes(value, extents) <= 8 * self.target.l2_bytes
+    def fits_cache(self, value: Op, extents: Mapping[Dim, int], slack: int = 1) -> bool:
+        return self._bytes(value, extents) <= slack * 8 * self.target.l2_bytes
 
     def tunable(self) -> dict[tuple[str, Dim], int]:
         tables = {"waves": self.waves, "steps": self.steps}
