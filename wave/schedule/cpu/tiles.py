@@ -22,7 +22,7 @@ _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
 _LEAST_DEPTH = 16
 _MOST_RESIDENT_ROWS = 4
 _MOST_RESIDENT_PIECES = 8
-_TRANSPOSED_TILE = 128
+_TRANSPOSED_TILE = 64
 _REUSED_DEPTH = 128
 _SHORT_ROW = 16  # vectors
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
@@ -118,7 +118,9 @@ class _Wishes:
         rows = row_dims(product, vector_dim)
         if dim == vector_dim:
             if any(row in self.workload.serial for row in rows):
-                return self.panel
+                # Every row of a tile goes as far as the one with the widest bounds.
+                is_bounded = any(dim in loop.bound_dims for loop in self.workload.loops)
+                return min(self.panel, 2 * self.draft.width) if is_bounded else self.panel
             if self._is_streamed(product):
                 return self.target.l1_bytes // 2 // self.element_bytes
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
@@ -146,7 +148,7 @@ class _Wishes:
             if leading and leading[0] in memory.dims and memory.unit_dim not in (None, *leading)
         ]
         if (dim,) == leading:
-            return _TRANSPOSED_TILE if transposed else self.target.l1_bytes // 8 // self.element_bytes
+            return self.target.l1_bytes // 8 // self.element_bytes
         if dim in transposed:
             return _TRANSPOSED_TILE
         # A short row's reductions mostly wait for their last steps, which those of other rows can fill.
