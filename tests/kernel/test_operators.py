@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import os
 
 import pytest
 import torch
@@ -57,6 +58,10 @@ def sample(dtype):
 
 def computed(cases, a, b):
     """Each case takes the library, `wave` or `torch`, and two values. A kernel computes many at once."""
+    if os.environ["WAVE_TARGET"] == "vulkan" and 8 in (a.itemsize, b.itemsize):
+        device = vulkan_device()
+        if device.is_lavapipe and device.subgroup_size == 16:
+            pytest.skip("with subgroups of 16, lavapipe overruns its own stack on masks of 64-bit values")
 
     @wave.kernel
     def batch(a: Memory[N], b: Memory[N], some: wave.constexpr):
