@@ -26,6 +26,10 @@ class Batch:
     active: Array
     """The lanes that run the current instruction: never none, and `EVERY_LANE` itself if all."""
 
+    @property
+    def lane(self) -> Array:
+        return np.arange(self.threads).reshape(1, 1, -1) % self.wave_size
+
     def by_wave(self, x: Array) -> Array:
         """Indexed by [element, workgroup, wave, lane]."""
         if self.threads % self.wave_size:

@@ -12,7 +12,8 @@ from .batch import Batch
 from .fault import Fault
 from .intrinsics import stem
 from .ir import Instruction, Type
-from .values import BYTE, Array, Operation, joined, select, uniform
+from .memory import by_length
+from .values import Array, Operation, joined, select, uniform
 
 # Accesses take effect at once and in order, so fences and hints to the scheduler have nothing to do.
 _IDLE = re.compile(
@@ -121,18 +122,11 @@ def _masked_store(type: Type, batch: Batch, value: Array, pointers: Array, mask:
         batch.memory.store(addresses, value[position, None], type, type.size, lanes)
 
 
-def _by_length(batch: Batch, lengths: Array) -> Iterator[tuple[Type, Array]]:
-    for length in np.unique(lengths).tolist():
-        lanes = batch.active & (lengths == length)
-        if length and lanes.any():
-            yield BYTE._replace(length=length), lanes
-
-
 def _fill(batch: Batch, pointers: Array, byte: Array, lengths: Array, _: Array) -> None:
-    for type, lanes in _by_length(batch, lengths):
+    for type, lanes in by_length(lengths, batch.active):
         batch.memory.store(pointers, byte, type, 1, lanes)
 
 
 def _copy(batch: Batch, targets: Array, sources: Array, lengths: Array, _: Array) -> None:
-    for type, lanes in _by_length(batch, lengths):
+    for type, lanes in by_length(lengths, batch.active):
         batch.memory.store(targets, batch.memory.load(sources, type, 1, lanes), type, 1, lanes)

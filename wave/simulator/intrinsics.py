@@ -11,6 +11,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from . import packing
 from .arithmetic import binary, on_floats, on_signed, on_unsigned
 from .fault import unknown
 from .ir import Instruction, Type
@@ -30,7 +31,7 @@ from .values import (
 )
 
 _TYPE_SUFFIXES = re.compile(r"(\.(v\d+)?([ifp]\d+|bf16))+$")
-_NVVM_MODIFIERS = re.compile(r"\.(approx|full|ftz|rn|f|d|f16x2)\b")
+_NVVM_MODIFIERS = re.compile(r"\.(approx|full|ftz|rn|f|d|b?f16x2)\b")
 
 
 def stem(callee: str) -> str:
@@ -55,6 +56,13 @@ def _ordering_zeros(extreme: Operation, signs: Operation) -> Operation:
 def _round_half_away(x: Array) -> Array:
     whole = np.trunc(x)
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _median(a: Array, b: Array, c: Array) -> Value:
+    """AMD's, which gives the least number if there is a NaN."""
+    least, most = _FLOAT["minnum"], _FLOAT["maxnum"]
+    has_nan = np.isnan(a) | np.isnan(b) | np.isnan(c)
+    return np.where(has_nan, least(least(a, b), c), most(least(a, b), least(most(a, b), c)))
 
 
 _FLOAT: dict[str, Operation] = {
@@ -86,6 +94,8 @@ _HARDWARE: dict[str, Operation] = {
     "div": operator.truediv,
     "fmax": _FLOAT["maxnum"],
     "fmin": _FLOAT["minnum"],
+    "fmax.nan": _FLOAT["maximum"],
+    "fmin.nan": _FLOAT["minimum"],
     "saturate": lambda x: np.fmin(np.fmax(x, 0), 1),
 }
 
@@ -97,6 +107,8 @@ def operation(call: Instruction) -> Operation:
         for family in _float, _integer, _reduction, _hardware:
             if function := family(name, source, call.type):
                 return function
+        if function := packing.operation(name, call.type):
+            return function
     raise unknown(f"the intrinsic `{call.opcode[1:]}`")
 
 
@@ -201,6 +213,8 @@ def _reduction(name: str, source: Type, result: Type) -> Operation | None:
 
 def _hardware(name: str, source: Type, result: Type) -> Operation | None:
     match name:
+        case "amdgcn.fmed3":
+            return _median
         case "nvvm.fadd":
             return lambda a, b, mode: directed_add(a, b, mode.item())
         case "nvvm.d2i.lo" | "nvvm.d2i.hi":

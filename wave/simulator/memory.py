@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .fault import Fault, unknown
+from .in_flight import CopiesInFlight
 from .ir import Type, round_up
 from .races import RaceDetector
-from .values import BYTE, Array, bitcast, dtype_of, select, uniform
+from .values import BYTE, Array, bitcast, dtype_of, joined, select, uniform
 
 _OFFSET_BITS = 54
 _MOST_REGIONS = 1 << 64 - _OFFSET_BITS
+_NEAR_NULL = 1 << 29
 _WIDEST_WORD = 8
 _ATOMIC_WORD = 4
 _GARBAGE = 0xFF  # a NaN in every float type
@@ -27,8 +29,11 @@ Change = Callable[..., Array]
 
 
 def _base(region: int) -> int:
-    """In the middle of the region's addresses, to leave room for negative offsets."""
-    return (2 * region + 1) << _OFFSET_BITS - 1
+    """In the middle of the region's addresses, to leave room for negative offsets.
+
+    The first region's addresses fit in 32 bits, as those of shared memory must if they are cast to integers.
+    """
+    return (2 * region + 1) << _OFFSET_BITS - 1 if region else 1 << 30
 
 
 def address_of(region: int) -> Array:
@@ -50,6 +55,9 @@ class Region:
 
     races: RaceDetector | None = None
 
+    copies: CopiesInFlight | None = None
+    """Only shared memory has them."""
+
     @staticmethod
     def holding(name: str, contents: Array, is_writable: bool) -> Region:
         """One copy for all threads."""
@@ -58,12 +66,10 @@ class Region:
         return Region(name, len(contents), data, is_writable)
 
     @staticmethod
-    def unwritten(name: str, size: int, owners: Array, races: RaceDetector | None = None) -> Region:
+    def unwritten(name: str, size: int, owners: Array) -> Region:
         """A copy for each of the owners, which are numbered from 0."""
         stride = round_up(size, _WIDEST_WORD)
-        return Region(
-            name, size, np.full(owners.size * stride, _GARBAGE, np.uint8), True, owners * stride, races
-        )
+        return Region(name, size, np.full(owners.size * stride, _GARBAGE, np.uint8), True, owners * stride)
 
 
 class Memory:
@@ -73,6 +79,8 @@ class Memory:
     def load(self, pointers: Array, type: Type, alignment: int, active: Array) -> Array:
         words, loaded = _words(type, alignment), None
         for region, offsets, lanes in self._resolve(pointers, type, alignment, active, "read"):
+            if region.copies:
+                region.copies.check(offsets, type.stored_bytes, lanes, "read")
             if region.races:
                 region.races.read(offsets, type.stored_bytes, lanes)
             data, indices = _indexed(region, offsets, words)
@@ -85,6 +93,8 @@ class Memory:
         words = _words(type, alignment)
         for region, offsets, lanes in self._resolve(pointers, type, alignment, active, "write"):
             self._check_writable(region, lanes)
+            if region.copies:
+                region.copies.check(offsets, type.stored_bytes, lanes, "write")
             if region.races:
                 region.races.write(offsets, type.stored_bytes, lanes)
             data, indices = _indexed(region, offsets, words)
@@ -92,6 +102,50 @@ class Memory:
             if lanes.size > 1:
                 indices, stored = indices[chosen], stored[chosen]
             data[indices] = stored
+
+    def load_leading(
+        self, pointers: Array, size: int, lengths: Array, alignment: int, active: Array
+    ) -> Array:
+        """`size` bytes, of which only the first `lengths` are read. The rest are zeros."""
+        data = np.zeros((size, 1, 1), np.uint8)
+        for type, lanes in by_length(lengths, active):
+            part = self.load(pointers, type, alignment, lanes)
+            data = select(lanes, joined([part, data[type.length :] * 0]), data)
+        return data
+
+    def store_leading(
+        self, pointers: Array, data: Array, lengths: Array, alignment: int, active: Array
+    ) -> None:
+        for type, lanes in by_length(lengths, active):
+            self.store(pointers, data[: type.length], type, alignment, lanes)
+
+    def start_copy(self, pointers: Array, data: Array, active: Array) -> None:
+        size = len(data)
+        self.require_shared(pointers, active, "an asynchronous copy")
+        self.store(pointers, data, BYTE._replace(length=size), size, active)
+        for region, offsets, lanes in self._regions_at(pointers, active, "write"):
+            assert region.copies
+            region.copies.start(offsets, size, lanes)
+
+    def commit_copies(self, active: Array) -> None:
+        for region in self._regions:
+            if region.copies:
+                region.copies.commit(active)
+
+    def await_copies(self, active: Array, groups_left: int) -> None:
+        """What lands is a write by the wave that waits, whatever barriers it has passed meanwhile."""
+        for region in self._regions:
+            for copy in region.copies.land(active, groups_left) if region.copies else ():
+                if region.races:
+                    region.races.write(copy.offsets, copy.size, copy.lanes)
+
+    def require_shared(self, pointers: Array, active: Array, operation: str) -> None:
+        for region, _, lanes in self._regions_at(pointers, active, "access"):
+            if not region.copies:
+                raise Fault(
+                    f"{operation} needs shared memory, but {self._thread(lanes)} points it at {region.name}",
+                    "Please report this kernel.",
+                )
 
     def update(
         self, pointers: Array, operands: Sequence[Array], type: Type, active: Array, change: Change
@@ -126,21 +180,25 @@ class Memory:
     def _resolve(
         self, pointers: Array, type: Type, alignment: int, active: Array, access: str
     ) -> Iterator[tuple[Region, Array, Array]]:
+        for region, offsets, lanes in self._regions_at(pointers, active, access):
+            self._check(region, offsets, type.stored_bytes, alignment, lanes, access)
+            yield region, offsets, lanes
+
+    def _regions_at(
+        self, pointers: Array, active: Array, access: str
+    ) -> Iterator[tuple[Region, Array, Array]]:
         """Each region that active lanes point into, the offsets, and those lanes. Others get offset 0."""
         numbers = pointers >> _OFFSET_BITS
         present = numbers if active.size == 1 else np.extract(*np.broadcast_arrays(active, numbers))
         is_mixed = present.min() != present.max()
         for number in np.unique(present).tolist() if is_mixed else [present.item(0)]:
             lanes = active & (numbers == number) if is_mixed else active
-            if not 0 < number < len(self._regions):
+            if number >= len(self._regions) or (number == 0 and (lanes & (pointers < _NEAR_NULL)).any()):
                 raise Fault(
                     f"out-of-bounds {access}: {self._thread(lanes)} uses an address far from any buffer",
                     _CHECK_INDICES,
                 )
-            region = self._regions[number]
-            offsets = select(lanes, (pointers - _base(number)).view(np.int64), 0)
-            self._check(region, offsets, type.stored_bytes, alignment, lanes, access)
-            yield region, offsets, lanes
+            yield self._regions[number], select(lanes, (pointers - _base(number)).view(np.int64), 0), lanes
 
     def _check(
         self, region: Region, offsets: Array, count: int, alignment: int, lanes: Array, access: str
@@ -176,6 +234,14 @@ class Memory:
 
 
 _CHECK_INDICES = "If the kernel's own indices are right, the fault is Wave's: please report this kernel."
+
+
+def by_length(lengths: Array, active: Array) -> Iterator[tuple[Type, Array]]:
+    """Each number of bytes that active lanes ask for, but zero, and those lanes."""
+    for length in np.unique(lengths).tolist():
+        lanes = active & (lengths == length)
+        if length and lanes.any():
+            yield BYTE._replace(length=length), lanes
 
 
 def _words(type: Type, alignment: int) -> Type:

@@ -11,6 +11,7 @@ import numpy as np
 from . import constants
 from .batch import EVERY_LANE, Batch
 from .fault import unknown
+from .in_flight import CopiesInFlight
 from .ir import SHARED_ADDRESS_SPACE, Instruction, Variable
 from .memory import Memory, Region, address_of
 from .parser import parse
@@ -39,11 +40,18 @@ class Program:
         self._module = module = parse(llvm_ir)
         self._addresses: dict[str | Instruction, Array] = {}
         self._routines: dict[str, Routine] = {}
-        # Each makes a region for a batch of so many workgroups. The first is where null points.
-        self._allocators: list[Callable[[int], Region]] = [partial(self._private, 0)]
+        # Each makes a region for a batch of so many workgroups.
+        self._allocators: list[Callable[[int], Region]] = []
         with np.errstate(all="ignore"):
+            # Shared memory takes the first region, for its short addresses.
             for name, variable in module.variables.items():
-                self._allocate(name, self._allocator(name, variable, dynamic_shared_bytes))
+                if variable.address_space == SHARED_ADDRESS_SPACE:
+                    self._allocate(name, partial(self._shared, variable.type.size or dynamic_shared_bytes))
+            if not self._allocators:
+                self._allocators.append(partial(self._shared, 0))
+            for name, variable in module.variables.items():
+                if variable.address_space != SHARED_ADDRESS_SPACE:
+                    self._allocate(name, self._constant(name, variable))
             for function in module.functions.values():
                 for alloca in (
                     x for block in function.blocks.values() for x in block if x.opcode == "alloca"
@@ -90,9 +98,7 @@ class Program:
         self._addresses[key] = address_of(len(self._allocators))
         self._allocators.append(allocator)
 
-    def _allocator(self, name: str, variable: Variable, dynamic_shared_bytes: int) -> Callable[[int], Region]:
-        if variable.address_space == SHARED_ADDRESS_SPACE:
-            return partial(self._shared, variable.type.size or dynamic_shared_bytes)
+    def _constant(self, name: str, variable: Variable) -> Callable[[int], Region]:
         if variable.initial is None:
             raise unknown(f"what `{name}` holds").at(None)
         contents = constants.image(constants.evaluate(variable.initial, self._addresses), variable.type)
@@ -101,8 +107,10 @@ class Program:
 
     def _shared(self, size: int, groups: int) -> Region:
         name, waves = "shared memory", (np.arange(self._threads) // self._wave_size).astype(np.int8)
-        races = RaceDetector(name, size, waves) if self._threads > self._wave_size else None
-        return Region.unwritten(name, size, np.arange(groups).reshape(1, -1, 1), races)
+        region = Region.unwritten(name, size, np.arange(groups).reshape(1, -1, 1))
+        region.races = RaceDetector(name, size, waves) if self._threads > self._wave_size else None
+        region.copies = CopiesInFlight(name, size, self._threads)
+        return region
 
     def _private(self, size: int, groups: int) -> Region:
         owners = np.arange(groups * self._threads).reshape(1, groups, -1)

@@ -10,12 +10,14 @@ from .batch import Batch, by_thread
 from .fault import Fault, unknown
 from .intrinsics import stem
 from .ir import Instruction
-from .values import Array, Operation, Value
+from .values import Array, Operation, Value, wrapped
 
 
 def operation(call: Instruction) -> Operation | None:
     """Takes the batch before the operands."""
     name = stem(call.opcode)
+    if name == "amdgcn.ballot":  # lanes that are switched off vote no
+        return lambda batch, votes: wrapped(_ballot(batch, votes & batch.active), call.type)
     if name.startswith("nvvm.shfl.sync."):
         model: Operation | None = partial(_shfl, name.split(".")[3], bool(call.type.members))
     else:
@@ -25,16 +27,33 @@ def operation(call: Instruction) -> Operation | None:
 
     def shuffle(batch: Batch, *operands: Array) -> Value:
         batch.require_whole_waves(f"the cross-lane operation `{name}`")
-        lane = np.arange(batch.threads).reshape(1, 1, -1) % batch.wave_size
-        return model(batch, lane, *operands)
+        return model(batch, batch.lane, *operands)
 
     return shuffle
 
 
-def _fetch(batch: Batch, value: Array, source: Array) -> Array:
+def fetch(batch: Batch, value: Array, source: Array) -> Array:
     """Each lane gets the value of the lane that it names."""
     source = batch.by_wave(source.astype(np.intp) % batch.wave_size)
     return by_thread(np.take_along_axis(batch.by_wave(value), source, axis=3))
+
+
+def _require_all_members(batch: Batch, members: Array, operation: str) -> None:
+    if (batch.active & (members != 0xFFFFFFFF)).any():
+        raise Fault(
+            f"not all lanes reach a cross-lane operation: {operation} names only part of its wave",
+            "Please report this kernel.",
+        )
+
+
+def _ballot(batch: Batch, votes: Array) -> Array:
+    bits = batch.by_wave(votes).astype(np.uint64) << np.arange(batch.wave_size, dtype=np.uint64)
+    return by_thread(bits.sum(axis=3, keepdims=True).repeat(batch.wave_size, axis=3))
+
+
+def _vote(verdict: Operation, batch: Batch, _lane: Array, members: Array, votes: Array) -> Value:
+    _require_all_members(batch, members, "a vote")
+    return verdict(_ballot(batch, votes).astype(np.uint32))
 
 
 def _shfl(
@@ -48,17 +67,13 @@ def _shfl(
     c: Array,
 ) -> Value:
     """PTX's `shfl.sync`, whose `c` packs a mask that cuts the warp into segments, and a clamp."""
-    if (batch.active & (members != 0xFFFFFFFF)).any():
-        raise Fault(
-            "not all lanes reach a cross-lane operation: a shuffle names only part of its wave",
-            "Please report this kernel.",
-        )
+    _require_all_members(batch, members, "a shuffle")
     offset, clamp, segment = (x.astype(np.intp) & 31 for x in (b, c, c >> 8))
     bound = lane & segment | clamp & ~segment
     sources = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
     source = sources.get(mode, lane & segment | offset & ~segment)
     is_valid = source >= bound if mode == "up" else source <= bound
-    result = _fetch(batch, value, np.where(is_valid, source, lane))
+    result = fetch(batch, value, np.where(is_valid, source, lane))
     return (result, is_valid) if tells_validity else result
 
 
@@ -69,11 +84,11 @@ def _quad_permutation(lane: Array, pattern: int) -> Array:
 def _swizzle(batch: Batch, lane: Array, value: Array, offset: Array) -> Array:
     pattern = offset.item()
     if pattern >> 8 == 0x80:
-        return _fetch(batch, value, _quad_permutation(lane, pattern))
+        return fetch(batch, value, _quad_permutation(lane, pattern))
     if pattern >= 0x8000:
         raise unknown(f"the swizzle pattern {pattern:#x}")
     kept, forced, flipped = (pattern >> shift & 31 for shift in (0, 5, 10))
-    return _fetch(batch, value, lane & 32 | (lane & kept | forced) ^ flipped)
+    return fetch(batch, value, lane & 32 | (lane & kept | forced) ^ flipped)
 
 
 def _dpp_source(lane: Array, control: int) -> Array:
@@ -106,7 +121,7 @@ def _dpp_source(lane: Array, control: int) -> Array:
 def _dpp(batch: Batch, lane: Array, old: Array, value: Array, *immediates: Array) -> Array:
     control, rows, banks, zeroes_missing = (x.item() for x in immediates)
     source = _dpp_source(lane, control)
-    moved = np.where(source >= 0, _fetch(batch, value, source), np.zeros_like(old) if zeroes_missing else old)
+    moved = np.where(source >= 0, fetch(batch, value, source), np.zeros_like(old) if zeroes_missing else old)
     return np.where(rows >> lane // 16 & banks >> lane // 4 % 4 & 1, moved, old)
 
 
@@ -115,7 +130,7 @@ def _permlane(
 ) -> Array:
     """The two selectors hold four bits for each lane of a row."""
     column = np.where(lane & 8, high, low) >> 4 * (lane & 7) & 15
-    return _fetch(batch, value, (lane & ~15 ^ other_row) | column)
+    return fetch(batch, value, (lane & ~15 ^ other_row) | column)
 
 
 def _swap(
@@ -124,19 +139,23 @@ def _swap(
     """The odd runs of `width` lanes in the first operand trade places with the even runs in the second."""
     is_odd, partner = lane & width, lane ^ width
     return (
-        np.where(is_odd, _fetch(batch, second, partner), first),
-        np.where(is_odd, second, _fetch(batch, first, partner)),
+        np.where(is_odd, fetch(batch, second, partner), first),
+        np.where(is_odd, second, fetch(batch, first, partner)),
     )
 
 
 _MODELS: dict[str, Operation] = {
-    "amdgcn.ds.bpermute": lambda batch, _, address, value: _fetch(batch, value, address >> 2),
+    "nvvm.vote.ballot.sync": partial(_vote, lambda ballot: ballot),
+    "nvvm.vote.any.sync": partial(_vote, lambda ballot: ballot != 0),
+    "nvvm.vote.all.sync": partial(_vote, lambda ballot: ~ballot == 0),
+    "nvvm.vote.uni.sync": partial(_vote, lambda ballot: (ballot == 0) | (~ballot == 0)),
+    "amdgcn.ds.bpermute": lambda batch, _, address, value: fetch(batch, value, address >> 2),
     "amdgcn.ds.swizzle": _swizzle,
     "amdgcn.update.dpp": _dpp,
     "amdgcn.permlane16": partial(_permlane, 0),
     "amdgcn.permlanex16": partial(_permlane, 16),
     "amdgcn.permlane16.swap": partial(_swap, 16),
     "amdgcn.permlane32.swap": partial(_swap, 32),
-    "amdgcn.readlane": lambda batch, _, value, source: _fetch(batch, value, source),
-    "amdgcn.readfirstlane": lambda batch, lane, value: _fetch(batch, value, lane * 0),
+    "amdgcn.readlane": lambda batch, _, value, source: fetch(batch, value, source),
+    "amdgcn.readfirstlane": lambda batch, lane, value: fetch(batch, value, lane * 0),
 }

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from . import arithmetic, atomics, constants, effects, intrinsics, matrix, shuffles
+from . import (
+    arithmetic,
+    async_copies,
+    atomics,
+    constants,
+    effects,
+    fragments,
+    intrinsics,
+    matrix,
+    resources,
+    shuffles,
+)
 from .fault import Fault
 from .flow import innermost_loops, nested_order
 from .ir import Function, Instruction, Operand, Type
@@ -115,6 +126,9 @@ class Translator:
                 self._callee(instruction.opcode)
                 or shuffles.operation(instruction)
                 or matrix.operation(instruction)
+                or fragments.operation(instruction)
+                or async_copies.operation(instruction)
+                or resources.operation(instruction)
             )
         if collective is not None:
             return collective, (BATCH_REGISTER, *operands)
