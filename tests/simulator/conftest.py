@@ -9,6 +9,9 @@ import torch
 
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.simulated import SimulatedExecutable
+from wave_dsl.simulator.chips import chip_named
+from wave_dsl.simulator.counts import Counts
+from wave_dsl.simulator.meter import Meter, Tally
 from wave_dsl.simulator.program import Buffer, Program
 from wave_dsl.targets.cuda import cuda_target
 from wave_dsl.targets.gpu import GpuTarget
@@ -103,6 +106,7 @@ def run_llvm() -> Callable[..., torch.Tensor]:
         workgroups: int = 1,
         wave: int = 32,
         definitions: Sequence[str] = (),
+        meter: Meter | None = None,
     ) -> torch.Tensor:
         lines = [
             *definitions,
@@ -117,7 +121,21 @@ def run_llvm() -> Callable[..., torch.Tensor]:
         buffers = [
             Buffer(name, _bytes(t).view(torch.uint8).numpy(), t is y) for name, t in (("x", x), ("y", y))
         ]
-        Program("\n".join(lines), threads, wave).run(buffers, workgroups, [])
+        Program("\n".join(lines), threads, wave).run(buffers, workgroups, [], meter)
         return y
 
     return run
+
+
+@pytest.fixture
+def count_llvm(run_llvm: Callable[..., torch.Tensor]) -> Callable[..., Counts]:
+    """As `run_llvm`, with 64 KiB each in `x`, `y` and the shared `@tile`. The result is `y`."""
+
+    def count(architecture: str, body: str, threads: int | None = None, workgroups: int = 1) -> Counts:
+        wave, tally = _target(architecture).threads_per_wave, Tally()
+        x, y = torch.arange(1 << 14, dtype=torch.int32), torch.zeros(1 << 14, dtype=torch.int32)
+        tile = ["@tile = addrspace(3) global [65536 x i8] undef"]
+        run_llvm(body, x, y, threads or wave, workgroups, wave, tile, Meter(chip_named(architecture), tally))
+        return tally.counts(y)
+
+    return count

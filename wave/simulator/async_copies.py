@@ -11,6 +11,7 @@ from .batch import Batch
 from .fault import Fault
 from .intrinsics import stem
 from .ir import Instruction
+from .meter import Access
 from .values import Array, Operation, uniform
 
 _COPY = re.compile(r"nvvm\.cp\.async\.(?:ca|cg)\.shared\.global\.(4|8|16)(?:\.s)?")
@@ -41,6 +42,8 @@ def _copy(size: int, batch: Batch, targets: Array, sources: Array, lengths: Arra
         )
     data = batch.memory.load_leading(sources, size, lengths, size, batch.active)
     batch.memory.start_copy(targets, data, batch.active)
+    batch.count(Access("loads", sources, size, batch.active, lengths=lengths))
+    batch.count(Access("stores", targets, size, batch.active))
 
 
 def _wait_for_all(batch: Batch) -> None:

@@ -10,6 +10,7 @@ from .batch import Batch
 from .fault import unknown
 from .ir import Instruction, Type
 from .memory import Change
+from .meter import Access
 from .values import Array, Operation
 
 _FUNCTIONS: dict[str, np.ufunc] = {
@@ -27,7 +28,7 @@ def operation(instruction: Instruction) -> Operation | None:
     type, name = instruction.type, instruction.predicate
     match instruction.opcode:
         case "load atomic":
-            return lambda batch, pointers: batch.memory.update(pointers, [], type, batch.active, np.take)
+            return partial(_by_every_lane, type, np.take)
         case "atomicrmw":
             if name not in _FUNCTIONS or type.length > 1 or type.kind == "bfloat":
                 raise unknown(f"this form of `atomicrmw {name}`")
@@ -40,7 +41,9 @@ def operation(instruction: Instruction) -> Operation | None:
 def _by_every_lane(type: Type, change: Change, batch: Batch, pointers: Array, *operands: Array) -> Array:
     """Lanes that agree on everything still each take a turn."""
     everyone = np.broadcast_to(batch.active, (1, len(batch.groups), batch.threads))
-    return batch.memory.update(pointers, operands, type, everyone, change)
+    found = batch.memory.update(pointers, operands, type, everyone, change)
+    batch.count(Access("atomics", pointers, type.size, batch.active))
+    return found
 
 
 def _compare_and_swap(

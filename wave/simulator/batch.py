@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .fault import Fault
+from .ir import Type
 from .memory import Memory
+from .meter import Access, Meter, Waves
 from .values import Array, uniform
 
 EVERY_LANE = uniform(True, bool)
@@ -25,6 +27,23 @@ class Batch:
 
     active: Array
     """The lanes that run the current instruction: never none, and `EVERY_LANE` itself if all."""
+
+    meter: Meter | None = None
+
+    def load(self, pointers: Array, type: Type, alignment: int, lanes: Array) -> Array:
+        loaded = self.memory.load(pointers, type, alignment, lanes)
+        if self.meter:
+            self.count(Access("loads", pointers, type.stored_bytes, lanes, alignment))
+        return loaded
+
+    def store(self, pointers: Array, value: Array, type: Type, alignment: int, lanes: Array) -> None:
+        self.memory.store(pointers, value, type, alignment, lanes)
+        if self.meter:
+            self.count(Access("stores", pointers, type.stored_bytes, lanes, alignment))
+
+    def count(self, access: Access) -> None:
+        if self.meter:
+            self.meter.access(access, self.memory, Waves(len(self.groups), self.threads, self.wave_size))
 
     @property
     def lane(self) -> Array:

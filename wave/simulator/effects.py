@@ -46,18 +46,18 @@ def operation(instruction: Instruction) -> Operation | None:
     match name:
         case "load":
             type = instruction.type
-            return lambda batch, pointers: batch.memory.load(pointers, type, alignment, batch.active)
+            return lambda batch, pointers: batch.load(pointers, type, alignment, batch.active)
         case "store":
             type = instruction.operands[0].type
-            return lambda batch, x, pointers: batch.memory.store(pointers, x, type, alignment, batch.active)
+            return lambda batch, x, pointers: batch.store(pointers, x, type, alignment, batch.active)
         case "masked.load" | "masked.gather":
             return partial(_masked_load, instruction.type.element)
         case "masked.store" | "masked.scatter":
             return partial(_masked_store, instruction.operands[0].type.element)
         case "memset" | "memset.inline":
-            return _fill
+            return partial(_fill, alignment)
         case "memcpy" | "memcpy.inline" | "memmove":
-            return _copy
+            return partial(_copy, alignment)
         case "nvvm.read.ptx.sreg.laneid":
             return _lane
         case "amdgcn.mbcnt.lo" | "amdgcn.mbcnt.hi":
@@ -72,6 +72,8 @@ def operation(instruction: Instruction) -> Operation | None:
 def _barrier(batch: Batch, *_: Array) -> None:
     batch.require_whole_workgroups("a barrier")
     batch.memory.barrier(batch.active)
+    if batch.meter:
+        batch.meter.barrier(int(np.broadcast_to(batch.active[0, :, 0], len(batch.groups)).sum()))
 
 
 def _trap(_: Batch) -> None:
@@ -112,21 +114,21 @@ def _elements(batch: Batch, type: Type, pointers: Array, mask: Array) -> Iterato
 def _masked_load(type: Type, batch: Batch, pointers: Array, mask: Array, otherwise: Array) -> Array:
     elements = list(otherwise[:, None])
     for position, addresses, lanes in _elements(batch, type, pointers, mask):
-        loaded = batch.memory.load(addresses, type, type.size, lanes)
+        loaded = batch.load(addresses, type, type.size, lanes)
         elements[position] = select(lanes, loaded, elements[position])
     return joined(elements)
 
 
 def _masked_store(type: Type, batch: Batch, value: Array, pointers: Array, mask: Array) -> None:
     for position, addresses, lanes in _elements(batch, type, pointers, mask):
-        batch.memory.store(addresses, value[position, None], type, type.size, lanes)
+        batch.store(addresses, value[position, None], type, type.size, lanes)
 
 
-def _fill(batch: Batch, pointers: Array, byte: Array, lengths: Array, _: Array) -> None:
+def _fill(alignment: int, batch: Batch, pointers: Array, byte: Array, lengths: Array, _: Array) -> None:
     for type, lanes in by_length(lengths, batch.active):
-        batch.memory.store(pointers, byte, type, 1, lanes)
+        batch.store(pointers, byte.repeat(type.length, axis=0), type, alignment, lanes)
 
 
-def _copy(batch: Batch, targets: Array, sources: Array, lengths: Array, _: Array) -> None:
+def _copy(alignment: int, batch: Batch, targets: Array, sources: Array, lengths: Array, _: Array) -> None:
     for type, lanes in by_length(lengths, batch.active):
-        batch.memory.store(targets, batch.memory.load(sources, type, 1, lanes), type, 1, lanes)
+        batch.store(targets, batch.load(sources, type, alignment, lanes), type, alignment, lanes)

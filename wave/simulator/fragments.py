@@ -27,7 +27,7 @@ def operation(call: Instruction) -> Operation | None:
 def _rows(batch: Batch, name: str, pointers: Array, row: Type, lanes: Array) -> Array:
     batch.require_whole_waves(f"the cross-lane operation `{name}`")
     batch.memory.require_shared(pointers, lanes, f"`{name}`")
-    return batch.memory.load(pointers, row, row.stored_bytes, lanes)
+    return batch.load(pointers, row, row.stored_bytes, lanes)
 
 
 def _pick(batch: Batch, rows: Array, lane: Array, element: Array) -> Array:

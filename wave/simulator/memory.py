@@ -12,14 +12,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .fault import Fault, unknown
+from .global_races import Watch
 from .in_flight import CopiesInFlight
 from .ir import Type, round_up
 from .races import RaceDetector
-from .values import BYTE, Array, bitcast, dtype_of, joined, select, uniform
+from .values import BYTE, Array, bitcast, dtype_of, joined, reinterpreted, select, uniform
 
 _OFFSET_BITS = 54
 _MOST_REGIONS = 1 << 64 - _OFFSET_BITS
-_NEAR_NULL = 1 << 29
+_FIRST_BASE = 1 << 30
 _WIDEST_WORD = 8
 _ATOMIC_WORD = 4
 _GARBAGE = 0xFF  # a NaN in every float type
@@ -33,7 +34,7 @@ def _base(region: int) -> int:
 
     The first region's addresses fit in 32 bits, as those of shared memory must if they are cast to integers.
     """
-    return (2 * region + 1) << _OFFSET_BITS - 1 if region else 1 << 30
+    return (2 * region + 1) << _OFFSET_BITS - 1 if region else _FIRST_BASE
 
 
 def address_of(region: int) -> Array:
@@ -58,6 +59,15 @@ class Region:
     copies: CopiesInFlight | None = None
     """Only shared memory has them."""
 
+    binding: str | None = None
+    """The name under which accesses to it are counted."""
+
+    watch: Watch | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self.copies is not None
+
     @staticmethod
     def holding(name: str, contents: Array, is_writable: bool) -> Region:
         """One copy for all threads."""
@@ -70,6 +80,9 @@ class Region:
         """A copy for each of the owners, which are numbered from 0."""
         stride = round_up(size, _WIDEST_WORD)
         return Region(name, size, np.full(owners.size * stride, _GARBAGE, np.uint8), True, owners * stride)
+
+
+_NOWHERE = Region("no buffer", 0, np.zeros(0, np.uint8))
 
 
 class Memory:
@@ -85,6 +98,8 @@ class Memory:
                 region.races.read(offsets, type.stored_bytes, lanes)
             data, indices = _indexed(region, offsets, words)
             part = data.take(indices)
+            if region.watch and (flips := region.watch.read(offsets, type.stored_bytes, lanes)) is not None:
+                part = part ^ reinterpreted(flips, part.dtype)
             loaded = part if loaded is None else select(lanes, part, loaded)
         assert loaded is not None
         return bitcast(loaded, words, type)
@@ -97,6 +112,9 @@ class Memory:
                 region.copies.check(offsets, type.stored_bytes, lanes, "write")
             if region.races:
                 region.races.write(offsets, type.stored_bytes, lanes)
+            if region.watch:
+                new = bitcast(value, type, BYTE._replace(length=type.stored_bytes))
+                region.watch.write(offsets, new, lanes, region.data)
             data, indices = _indexed(region, offsets, words)
             indices, stored, chosen = np.broadcast_arrays(indices, bitcast(value, type, words), lanes)
             if lanes.size > 1:
@@ -123,7 +141,7 @@ class Memory:
         size = len(data)
         self.require_shared(pointers, active, "an asynchronous copy")
         self.store(pointers, data, BYTE._replace(length=size), size, active)
-        for region, offsets, lanes in self._regions_at(pointers, active, "write"):
+        for region, offsets, lanes in self.regions_at(pointers, active):
             assert region.copies
             region.copies.start(offsets, size, lanes)
 
@@ -140,8 +158,8 @@ class Memory:
                     region.races.write(copy.offsets, copy.size, copy.lanes)
 
     def require_shared(self, pointers: Array, active: Array, operation: str) -> None:
-        for region, _, lanes in self._regions_at(pointers, active, "access"):
-            if not region.copies:
+        for region, _, lanes in self.regions_at(pointers, active):
+            if not region.is_shared:
                 raise Fault(
                     f"{operation} needs shared memory, but {self._thread(lanes)} points it at {region.name}",
                     "Please report this kernel.",
@@ -176,29 +194,25 @@ class Memory:
         for region in self._regions:
             if region.races:
                 region.races.barrier(active)
+            if region.watch:
+                region.watch.barrier(active)
 
     def _resolve(
         self, pointers: Array, type: Type, alignment: int, active: Array, access: str
     ) -> Iterator[tuple[Region, Array, Array]]:
-        for region, offsets, lanes in self._regions_at(pointers, active, access):
+        for region, offsets, lanes in self.regions_at(pointers, active):
             self._check(region, offsets, type.stored_bytes, alignment, lanes, access)
             yield region, offsets, lanes
 
-    def _regions_at(
-        self, pointers: Array, active: Array, access: str
-    ) -> Iterator[tuple[Region, Array, Array]]:
+    def regions_at(self, pointers: Array, active: Array) -> Iterator[tuple[Region, Array, Array]]:
         """Each region that active lanes point into, the offsets, and those lanes. Others get offset 0."""
         numbers = pointers >> _OFFSET_BITS
         present = numbers if active.size == 1 else np.extract(*np.broadcast_arrays(active, numbers))
         is_mixed = present.min() != present.max()
         for number in np.unique(present).tolist() if is_mixed else [present.item(0)]:
             lanes = active & (numbers == number) if is_mixed else active
-            if number >= len(self._regions) or (number == 0 and (lanes & (pointers < _NEAR_NULL)).any()):
-                raise Fault(
-                    f"out-of-bounds {access}: {self._thread(lanes)} uses an address far from any buffer",
-                    _CHECK_INDICES,
-                )
-            yield self._regions[number], select(lanes, (pointers - _base(number)).view(np.int64), 0), lanes
+            region = self._regions[number] if number < len(self._regions) else _NOWHERE
+            yield region, select(lanes, (pointers - _base(number)).view(np.int64), 0), lanes
 
     def _check(
         self, region: Region, offsets: Array, count: int, alignment: int, lanes: Array, access: str
@@ -207,6 +221,12 @@ class Memory:
         end = round_up(region.size, _ATOMIC_WORD) if access == "update" else region.size
         if all_bits < 0 or offsets.max() + count > end:
             wrong = (offsets < 0) | (offsets + count > end)
+            if region is _NOWHERE or (region.is_shared and offsets.min() < -_FIRST_BASE // 2):  # near null
+                raise Fault(
+                    f"out-of-bounds {access}: {self._thread(wrong & lanes)} "
+                    "uses an address far from any buffer",
+                    _CHECK_INDICES,
+                )
             problem, detail, way_out = "out-of-bounds", f"which has {region.size} bytes", _CHECK_INDICES
         elif all_bits % alignment:
             wrong = offsets % alignment != 0

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import WaveError
 from . import constants
 from .batch import EVERY_LANE, Batch
 from .fault import unknown
+from .global_races import GlobalRaceDetector, Watch
 from .in_flight import CopiesInFlight
 from .ir import SHARED_ADDRESS_SPACE, Instruction, Variable
 from .memory import Memory, Region, address_of
+from .meter import Meter
 from .parser import parse
 from .races import RaceDetector
 from .routine import Routine
@@ -30,6 +33,9 @@ class Buffer(NamedTuple):
     """Bytes. They are taken to start at an aligned address."""
 
     is_written: bool
+
+    is_scratch: bool = False
+    """Nothing looks at it after the launch."""
 
 
 class Program:
@@ -59,22 +65,48 @@ class Program:
                     self._allocate(alloca, partial(self._private, _reserved_bytes(alloca)))
             self._kernel = self._translated(module.kernel)
 
-    def run(self, buffers: Sequence[Buffer], workgroups: int, words: Sequence[int]) -> None:
-        """Works on copies, so that the buffers change only if the whole launch succeeds."""
+    def run(
+        self, buffers: Sequence[Buffer], workgroups: int, words: Sequence[int], meter: Meter | None = None
+    ) -> None:
+        """Works on copies, so that the buffers change only if the whole launch succeeds.
+
+        With a meter, it also looks for races on global memory.
+        """
         self._check_parameters(len(buffers), len(words))
-        copies = [Region.holding(f"`{name}`", data, is_written) for name, data, is_written in buffers]
+        launch = partial(self._launch, buffers, workgroups, words)
+        if meter is None:
+            results = launch({}, None)
+        else:
+            meter.launch(workgroups, [buffer.name for buffer in buffers])
+            results = _without_races(launch, buffers, meter)
+        for buffer, result in zip(buffers, results):
+            if buffer.is_written:
+                buffer.data[:] = result
+
+    def _launch(
+        self,
+        buffers: Sequence[Buffer],
+        workgroups: int,
+        words: Sequence[int],
+        watches: Mapping[int, Watch],
+        meter: Meter | None,
+    ) -> list[Array]:
+        """What each buffer holds afterwards. The watches are by a buffer's position."""
+        copies = [Region.holding(f"`{x.name}`", x.data, x.is_written) for x in buffers]
+        for position, (buffer, copy) in enumerate(zip(buffers, copies)):
+            copy.binding, copy.watch = buffer.name, watches.get(position)
         pointers = [address_of(len(self._allocators) + position) for position in range(len(buffers))]
         scalars = [uniform(word % (1 << 32), np.uint32) for word in words]
         step = max(_LANES_IN_A_BATCH // self._threads, 1)
         with np.errstate(all="ignore"):
             for first in range(0, workgroups, step):
                 groups = range(first, min(first + step, workgroups))
+                for watch in watches.values():
+                    watch.begin(groups, self._threads, self._wave_size)
                 memory = Memory([*(allocate(len(groups)) for allocate in self._allocators), *copies], first)
-                batch = Batch(memory, groups, workgroups, self._threads, self._wave_size, EVERY_LANE)
+                batch = Batch(memory, groups, workgroups, self._threads, self._wave_size, EVERY_LANE, meter)
                 self._kernel(batch, *pointers, *scalars)
-        for buffer, copy in zip(buffers, copies):
-            if buffer.is_written:
-                buffer.data[:] = copy.data[: copy.size]
+        return [copy.data[: copy.size] for copy in copies]
 
     def _check_parameters(self, pointers: int, words: int) -> None:
         parameters = self._module.functions[self._module.kernel].parameters
@@ -115,6 +147,26 @@ class Program:
     def _private(self, size: int, groups: int) -> Region:
         owners = np.arange(groups * self._threads).reshape(1, groups, -1)
         return Region.unwritten("a thread's private memory", size, owners)
+
+
+def _without_races(
+    launch: Callable[[Mapping[int, Watch], Meter | None], list[Array]],
+    buffers: Sequence[Buffer],
+    meter: Meter,
+) -> list[Array]:
+    detectors = {
+        i: GlobalRaceDetector(f"`{x.name}`", len(x.data)) for i, x in enumerate(buffers) if x.is_written
+    }
+    results = launch(detectors, meter)
+    for position, detector in detectors.items():
+        if spoiler := detector.spoiler():
+            try:
+                spoiled = launch({position: spoiler}, None)
+            except WaveError:  # a spoiled value has led an access astray
+                raise detector.conviction().at(None) from None
+            if not all(x.is_scratch or np.array_equal(a, b) for x, a, b in zip(buffers, results, spoiled)):
+                raise detector.conviction().at(None)
+    return results
 
 
 def _reserved_bytes(alloca: Instruction) -> int:

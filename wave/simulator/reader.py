@@ -227,7 +227,11 @@ class Reader:
             raise unknown("inline assembly" if callee == "asm" else "calls through a pointer")
         if callee == "@llvm.experimental.noalias.scope.decl":  # its operand is metadata, not a value
             return Instruction(callee)
-        return Instruction(callee, type, self.listed(self.operand))
+        call = Instruction(callee, type, self.listed(self.operand))
+        promised = [int(alignment) for alignment in re.findall(r"\balign (\d+)", self._line)]
+        if len(promised) == sum(x.type.kind == "pointer" for x in call.operands):
+            call.alignment = min(promised, default=1)
+        return call
 
     def _phi(self) -> Instruction:
         phi = Instruction("phi", self.type())

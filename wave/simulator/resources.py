@@ -13,6 +13,7 @@ from .batch import Batch
 from .fault import Fault, unknown
 from .intrinsics import stem
 from .ir import Instruction, Type
+from .meter import Access
 from .values import BYTE, Array, Operation, bitcast, joined
 
 _DWORD = 4
@@ -72,6 +73,7 @@ def _alignment(type: Type) -> int:
 def _load(type: Type, batch: Batch, resource: Array, voffset: Array, soffset: Array, _: Array) -> Array:
     size = type.stored_bytes
     pointers, lengths = _reach(batch, size, resource, voffset, soffset)
+    batch.count(Access("loads", pointers, size, batch.active, lengths=lengths))
     if (lengths == size).all():
         return batch.memory.load(pointers, type, _alignment(type), batch.active)
     data = batch.memory.load_leading(pointers, size, lengths, _alignment(type), batch.active)
@@ -83,5 +85,6 @@ def _store(
 ) -> None:
     size = type.stored_bytes
     pointers, lengths = _reach(batch, size, resource, voffset, soffset)
+    batch.count(Access("stores", pointers, size, batch.active, lengths=lengths))
     data = bitcast(value, type, BYTE._replace(length=size))
     batch.memory.store_leading(pointers, data, lengths, _alignment(type), batch.active)

@@ -1,0 +1,68 @@
+"""How each GPU serves a wave's access to memory. docs/simulator.md says what is measured and what assumed.
+
+Nothing here comes from the compiler's targets, so that a mistake there shows in the counts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .fault import unknown
+from .values import Array
+
+BANK_BYTES = 4
+
+
+class Service(NamedTuple):
+    """How shared memory serves accesses of one width."""
+
+    banks: int
+    phases: Array
+    """The lanes that are served together, as [phase, lane]. Only those can conflict."""
+
+
+class Chip(NamedTuple):
+    transaction_bytes: int
+    needs_alignment: bool
+    """Whether the back end splits an access to global memory that is less aligned than it is wide."""
+
+    reads: Mapping[int, Service]
+    writes: Mapping[int, Service]
+    """By the bytes that a lane asks for. Less than a bank's width counts as that."""
+
+
+def _in_order(wave_size: int, banks: int) -> dict[int, Service]:
+    """As many neighbouring lanes at once as the banks have room for."""
+    lanes = np.arange(wave_size)
+    return {size: Service(banks, lanes.reshape(-1, banks * BANK_BYTES // size)) for size in (4, 8, 16)}
+
+
+def _in_quads(wave_size: int, banks: int, *phases: tuple[int, ...]) -> Service:
+    """A phase names the first of each run of four lanes. The upper half of 64 lanes repeats the lower."""
+    lower = (np.array(phases)[:, :, None] + np.arange(4)).reshape(len(phases), -1)
+    return Service(banks, np.concatenate([lower + first for first in range(0, wave_size, 32)]))
+
+
+_CROSSED = (0, 20), (4, 16), (8, 28), (12, 24)
+_WIDELY_CROSSED = (0, 12, 20, 24), (4, 8, 16, 28)
+
+_NVIDIA = Chip(32, True, _in_order(32, 32), _in_order(32, 32))
+_CDNA = Chip(64, False, _in_order(64, 32) | {16: _in_quads(64, 32, *_CROSSED)}, _in_order(64, 32))
+_AMD = {
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": _CDNA._replace(reads=_in_order(64, 64) | {16: _in_quads(64, 64, *_WIDELY_CROSSED)}),
+    "gfx1100": Chip(64, False, _in_order(32, 32) | {16: _in_quads(32, 32, *_CROSSED)}, _in_order(32, 32)),
+    "gfx1201": Chip(64, False, _in_order(32, 32), _in_order(32, 32)),
+}
+
+
+def chip_named(architecture: str) -> Chip:
+    if architecture.startswith("sm_"):
+        return _NVIDIA
+    if architecture not in _AMD:
+        raise unknown(f"how {architecture} serves accesses to memory").at(None)
+    return _AMD[architecture]
