@@ -11,6 +11,7 @@ from .ir.dtypes import bf16, f8e4m3, f8e5m2, f16, f32, f64, i1, i8, i16, i32, i6
 from .jit.compiled import CompiledKernel
 from .jit.kernel import Kernel, kernel
 from .schedule.constraints import HardwareConstraint, TilingConstraint, WaveConstraint, WorkgroupConstraint
+from .simulator.counts import Counts
 from .tracing.accesses import atomic_add, atomic_max, atomic_min, read, write
 from .tracing.dimensions import dim, merge, split
 from .tracing.functions import (
@@ -52,6 +53,7 @@ __all__ = [
     "GLOBAL",
     "SHARED",
     "CompiledKernel",
+    "Counts",
     "HardwareConstraint",
     "Kernel",
     "Memory",

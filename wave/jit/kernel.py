@@ -19,8 +19,10 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Program
 from ..ir.layout import Dim
+from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
 from ..schedule.workload import Workload
+from ..simulator.counts import Counts
 from ..targets.names import INTERPRET
 from ..targets.target import Target
 from ..tracing.memory import SHARED
@@ -37,6 +39,7 @@ from .interpret import interpret
 from .options import Options, target_for
 from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
+from .simulation import real_name, simulator_for
 
 _WIDEST_SPECIALISED = 256
 _MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
@@ -68,8 +71,17 @@ class Kernel:
             return torch.compiler.disable(self._call)(args, kwargs)  # type: ignore[no-untyped-call]
         return self._call(args, kwargs)
 
-    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        target, is_stale = self._options.target_name(), self._dependencies.changed()
+    def simulate(self, /, *args: Any, **kwargs: Any) -> Counts:
+        """Makes the call in the simulator of the kernel's target, and counts what it asks of the memory.
+
+        The call's own result is the `.result`. A race on global memory is an error here.
+        """
+        target = simulator_for(self._options.target_name())
+        with counting() as tally:
+            return tally.counts(self._call(args, kwargs, target))
+
+    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
+        target, is_stale = target or self._options.target_name(), self._dependencies.changed()
         form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs)), args
         if not (is_stale or is_tracing() or is_recording()):
             if kwargs:
@@ -194,7 +206,7 @@ class Kernel:
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
         key = version_key(call, layouts)
         lowering = Lowering(trace, requests, staging, target, options.reciprocal_division)
-        if choices := options.tuned.get((key, target.name)):
+        if choices := options.tuned.get((key, real_name(target))):
             # They were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 tuned = lowering._replace(requests=replace(requests, choices=choices))

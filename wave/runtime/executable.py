@@ -7,6 +7,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+# No parameter of a kernel can have these names.
+SCRATCH = "scratch memory"
+PARAMETERS = "launch parameters"
+
 
 class Binding(NamedTuple):
     name: str

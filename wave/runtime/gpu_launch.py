@@ -12,7 +12,7 @@ from ..errors import WaveError
 from ..ir.dtypes import Number
 from ..ir.launch import ALIGNMENT, Interface, Source, ceil_div
 from ..targets.gpu import GpuTarget
-from .executable import Binding, Executable
+from .executable import PARAMETERS, SCRATCH, Binding, Executable
 from .geometry import Geometry, allocate, pack_scalar
 
 _MOST_WORKSPACE_BYTES = 64 << 20  # unless one worker alone needs more
@@ -86,11 +86,11 @@ class GpuLaunch:
             bindings.append(Binding(buffer.name, data, is_written))
         for _ in interface.workspace_dtypes:
             bindings.append(
-                Binding("scratch", allocate(max(self._workers * self._share, ALIGNMENT), self._device), True)
+                Binding(SCRATCH, allocate(max(self._workers * self._share, ALIGNMENT), self._device), True)
             )
         if self._binds_words:
             data = allocate(len(words), self._device).copy_(torch.frombuffer(words, dtype=torch.int8))
-            bindings.append(Binding("parameters", data, False))
+            bindings.append(Binding(PARAMETERS, data, False))
         constants = [] if self._binds_words else list(struct.unpack(f"{len(words) // 4}I", words))
         self._executable.run(bindings, self._workers, constants)
         for tensor, result in copies:

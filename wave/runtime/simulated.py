@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
 from ..ir import core
 from ..ir.launch import constant_bytes
+from ..simulator.chips import chip_named
+from ..simulator.meter import Meter, Tally
 from ..simulator.program import Buffer, Program
 from ..targets.gpu import GpuTarget
 from .compiler import dumps
-from .executable import Binding
+from .executable import SCRATCH, Binding
 
 _DEBUG_SCOPE = """\
 #debug_file = #llvm.di_file<"kernel" in "">
@@ -28,6 +32,19 @@ _SCOPED_LOCATION = (
     r'file = #llvm.di_file<\2 in "">, discriminator = 0>>[\1])'
 )
 
+_tally: ContextVar[Tally | None] = ContextVar("tally", default=None)
+
+
+@contextmanager
+def counting() -> Iterator[Tally]:
+    """Counts this thread's simulated launches, and has them look for races on global memory."""
+    tally = Tally()
+    token = _tally.set(tally)
+    try:
+        yield tally
+    finally:
+        _tally.reset(token)
+
 
 class SimulatedExecutable:
     """Takes CPU tensors. `threads` is the size of a workgroup.
@@ -38,6 +55,7 @@ class SimulatedExecutable:
     def __init__(
         self, mlir: str, target: GpuTarget, threads: int, constants: Sequence[core.Buffer] = ()
     ) -> None:
+        self._architecture = target.architecture
         self._constants = [
             Buffer(x.name, np.frombuffer(constant_bytes(x), np.uint8), False) for x in constants
         ]
@@ -64,6 +82,11 @@ class SimulatedExecutable:
         )
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
-        if self._program is not None:
-            buffers = [Buffer(name, data.numpy().view(np.uint8), written) for name, data, written in bindings]
-            self._program.run([*buffers, *self._constants], workgroups, words)
+        if self._program is None:
+            return
+        buffers = [
+            Buffer(x.name, x.data.numpy().view(np.uint8), x.is_written, x.name == SCRATCH) for x in bindings
+        ]
+        tally = _tally.get()
+        meter = Meter(chip_named(self._architecture), tally) if tally else None
+        self._program.run([*buffers, *self._constants], workgroups, words, meter)
