@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from .codegen import cpu, gpu
 from .expansion.dots import use_dots
 from .expansion.expand import expand
+from .expansion.gpu_addresses import GpuAddresses
 from .expansion.gpu_staging import accumulate_in_place, stage_for_threads
 from .expansion.packing import pack_operands
+from .expansion.shared import pipeline_within_budget
 from .expansion.slots import protect_slots
 from .expansion.staging import stage_values
 from .expansion.storage import Memories
+from .expansion.swizzle import choose_swizzles
 from .expansion.tile import tile
 from .ir.core import Buffer, Program
 from .ir.launch import Interface, Work
@@ -30,13 +33,18 @@ from .schedule.plan import Plan
 from .targets.cpu import CpuTarget
 from .targets.gpu import GpuTarget
 from .targets.target import Target
+from .transforms.absorbed_nans import pass_over_absorbed_nans
 from .transforms.barriers import place_barriers
 from .transforms.bounds import lower_bounds
 from .transforms.canonicalize import canonicalize, remove_dead_code
+from .transforms.early_loads import load_early
+from .transforms.exponents import fold_exponents
 from .transforms.implicit_loops import add_implicit_loops
-from .transforms.launches import cut_into_launches
+from .transforms.lane_sums import keep_sums_in_lanes
+from .transforms.launches import Launch, cut_into_launches
 from .transforms.lookups import use_lookups
 from .transforms.narrow import narrow_positions
+from .transforms.realign import realign_operands
 from .transforms.reciprocals import multiply_by_reciprocals
 from .transforms.reshapes import lower_reshapes
 from .transforms.sink import sink_loads
@@ -82,6 +90,7 @@ def lower(
 ) -> list[Lowered]:
     """One for each launch, in order."""
     stages: Stages = {"trace": trace}
+    shapes = shapes.under_ceilings()
     program = stages["canonicalize"] = canonicalize(trace)
     if reciprocal_division:
         program = stages["reciprocals"] = multiply_by_reciprocals(program)
@@ -96,9 +105,12 @@ def lower(
         assert isinstance(target, GpuTarget)
         return make_gpu_plan(program, shapes, requests, staging, target)
 
+    copies: list[Launch] = []
+    if target.aligns_vectors:
+        copies, program, shapes = realign_operands(program, shapes)
     launches, shapes = cut_into_launches(program, shapes, requests, planner)
     lowered = []
-    for program, requests, partials in launches:
+    for program, requests, partials in (*copies, *launches):
         plan = planner(program, shapes, requests)
         stages |= {"launches": program, "schedule": plan}
         interface, mlir = _lower_launch(stages, _to_plain_tiles(stages, program, plan), plan)
@@ -118,7 +130,9 @@ def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interfa
         program = stages["stage"] = stage_values(protect_slots(program, plan), plan)
         program, memories = tile(program, plan)
         stages["tile"] = program
-        program, interface = _to_pieces(stages, program, plan, memories, work)
+        program = stages["expand"] = expand(program)
+        program = stages["lookups"] = use_lookups(program, plan.target)
+        program, interface = _finished(stages, program, plan, memories, {}, work)
         return interface, cpu.emit_module(program, interface, plan.target)
 
     assert isinstance(plan, GpuPlan)
@@ -126,19 +140,32 @@ def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interfa
     program = stages["accumulate"] = remove_dead_code(accumulate_in_place(program, plan))
     program = stages["stage"] = protect_slots(stage_for_threads(program, plan), plan)
     program, memories = tile(program, plan)
-    stages["tile"] = program
+    program = stages["tile"] = remove_dead_code(program)
+    program = stages["lane_sums"] = keep_sums_in_lanes(program)
+    swizzles = choose_swizzles(program, plan.target)
+    program, shared = pipeline_within_budget(program, plan, memories.shared)
+    stages["pipelining"] = program
     # Workers are few where each needs a share of the workspace.
     if memories.workspace or plan.may_exceed_grid:
         program = stages["workgroup_loop"] = loop_over_workgroups(program)
-    program = stages["barriers"] = place_barriers(remove_dead_code(program))
-    program, interface = _to_pieces(stages, program, plan, memories)
-    return interface, gpu.emit_module(program, interface, plan.target)
+    program = stages["barriers"] = place_barriers(program, shared.overlapping, shared.rotating)
+    if plan.target.puts_off_loads:
+        program = stages["early_loads"] = load_early(program)
+    program = stages["expand"] = expand(
+        program, lambda builder: GpuAddresses(builder, plan.threads, swizzles)
+    )
+    program, interface = _finished(stages, program, plan, memories, shared.places)
+    return interface, gpu.emit_module(program, interface, plan.target, plan.shapes)
 
 
 def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:
     program = stages["steps"] = fix_steps(program, plan)
-    program = stages["bounds"] = lower_bounds(program, plan)
+    if isinstance(plan, GpuPlan):
+        program = stages["exponents"] = remove_dead_code(fold_exponents(program, plan.shapes))
+        if plan.target.maximum_drops_nan:
+            program = stages["absorbed_nans"] = pass_over_absorbed_nans(program)
     program = stages["implicit_loops"] = add_implicit_loops(program, plan)
+    program = stages["bounds"] = lower_bounds(program, plan)
     return program
 
 
@@ -147,12 +174,14 @@ def _narrowed(stages: Stages, program: Program, plan: Plan) -> Program:
     return program
 
 
-def _to_pieces(
-    stages: Stages, program: Program, plan: Plan, memories: Memories, work: Work = ()
+def _finished(
+    stages: Stages,
+    program: Program,
+    plan: Plan,
+    memories: Memories,
+    shared: Mapping[Buffer, range],
+    work: Work = (),
 ) -> tuple[Program, Interface]:
-    program = stages["expand"] = expand(program, plan.threads)
-    if isinstance(plan, CpuPlan):
-        program = stages["lookups"] = use_lookups(program, plan.target)
     program = stages["canonicalize_pieces"] = canonicalize(program)
     program = stages["sink"] = sink_loads(program)
     buffers = program.buffers()
@@ -163,6 +192,6 @@ def _to_pieces(
         grid=plan.grid,
         threads=plan.threads,
         workspace=memories.workspace,
-        shared={buffer: size for buffer, size in memories.shared.items() if buffer in buffers},
+        shared={buffer: place for buffer, place in shared.items() if buffer in buffers},
         work=work,
     )

@@ -13,6 +13,7 @@ from wave_dsl.errors import WaveError
 from wave_dsl.ir.core import NO_VALUE, Block, Buffer, Program, Type
 from wave_dsl.ir.dtypes import NAMES, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
 from wave_dsl.ir.launch import Interface, Spread
+from wave_dsl.ir.shapes import Alignment, Shapes
 from wave_dsl.ops.elementwise import cast, elementwise
 from wave_dsl.ops.leaves import WorkgroupId, constant
 from wave_dsl.ops.pieces import LoadPiece, StorePiece, piece_type
@@ -73,8 +74,9 @@ class Pieces:
     def emit(self):
         program, grid = Program("pieces", Block(tuple(self.ops))), [Spread("grid", 1, 1, 1)]
         interface = Interface(program.buffers(), program.written(), {}, grid, self.threads, [], {}, [])
-        backend = cpu if self.threads == 1 else gpu
-        return backend.emit_module(program, interface, self.target), interface
+        if self.threads == 1:
+            return cpu.emit_module(program, interface, self.target), interface
+        return gpu.emit_module(program, interface, self.target, Shapes({}, {}, {}, Alignment())), interface
 
     def run(self):
         sizes = {buffer.name: len(tensor) for buffer, tensor in self.tensors.items()}

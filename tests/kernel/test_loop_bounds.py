@@ -115,3 +115,24 @@ def test_a_row_with_no_live_position_writes_nothing(assert_same):
     visited = torch.zeros(5)
     mark(torch.empty(5, 30), torch.tensor([0, 1, 8, 9, 99]), visited)
     assert_same(visited, torch.tensor([0.0, 1, 1, 2, 4]))
+
+
+@pytest.mark.parametrize("step", [20, 32])
+def test_a_sliding_window_of_products_over_many_tiles(step, assert_same):
+    """Its first and last tiles are cut, and those between are whole for every row."""
+
+    @wave.kernel([wave.WorkgroupConstraint(M, 24)])
+    def banded(q: Memory[M, K], k: Memory[N, K], v: Memory[N, G]):
+        inits = [Register[M, f32](0), Register[M, G, f32](0)]
+
+        @wave.reduction(N, inits, start=wave.index(M) + 7, stop=wave.index(M) + 130, step=step)
+        def results(total, acc):
+            scores = wave.mma(wave.read(q), wave.read(k), dim=K)
+            return wave.sum(scores, total, dim=N), wave.mma(scores.to(v.dtype), wave.read(v), acc)
+
+        return results
+
+    q, k, v = (torch.randint(-2, 3, (rows, 16)).float() for rows in (50, 170, 170))
+    scores = q @ k.T * between(torch.arange(50) + 7, torch.arange(50) + 130, 170)
+    k[:7] = v[:7] = math.nan
+    assert_same(banded(q.half(), k.half(), v.half()), (scores.sum(1), scores @ v.nan_to_num()))

@@ -43,8 +43,8 @@ def test_constraints_set_the_tiles_and_the_waves(stages):
 
 
 def test_too_much_shared_memory_is_refused_with_the_numbers():
-    with pytest.raises(wave.WaveError, match=r"needs 69632 bytes of shared memory.* has 65536"):
-        tiled(product, group_M=128, group_N=128, step_K=128).compile(SQUARE, SQUARE)
+    with pytest.raises(wave.WaveError, match=r"needs 131072 bytes of shared memory.* has 65536"):
+        tiled(product, group_M=128, group_N=128, step_K=256).compile(SQUARE, SQUARE)
 
 
 def test_too_many_threads_are_refused_with_the_numbers():

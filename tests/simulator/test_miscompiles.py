@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import Memory
+from wave_dsl import Memory, pipeline
 from wave_dsl.ir.layout import Layout
+from wave_dsl.ir.rewrite import Rewriter
 from wave_dsl.jit import options
+from wave_dsl.ops.loop import Reduction
+from wave_dsl.ops.threads import Barrier
 from wave_dsl.targets.names import find_target
-from wave_dsl.transforms import barriers
 
 M, N, K = wave.symbols("M N K")
 TARGETS = ["sim:gfx942", "sim:gfx1100", "sim:sm_80"]
@@ -22,23 +24,28 @@ def product(a: Memory[M, K], b: Memory[N, K]):
 
 
 def is_right(target):
-    a, b = torch.randint(-3, 4, (2, 64, 96)).half()
+    a, b = torch.randint(-3, 4, (2, 64, 320)).half()
     return torch.equal(product.with_options(target=target)(a, b), a.float() @ b.float().T)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dropped", [0, 1])
-def test_each_barrier_of_a_product_is_missed(dropped, target, monkeypatch):
-    """One publishes the staged operands, and one keeps them until every wave has read them."""
-    insert = barriers._Insert
+def test_each_barrier_in_a_products_loop_is_missed(target, monkeypatch, find):
+    place, dropped, inside = pipeline.place_barriers, 0, [None]
 
-    def all_but_one(program, before):
-        assert len(before) == 2
-        return insert(program, {op: kind for i, (op, kind) in enumerate(before.items()) if i != dropped})
+    class Drop(Rewriter):
+        def rewrite(self, op, operands):
+            return op if op is inside[dropped] else super().rewrite(op, operands)
 
-    monkeypatch.setattr(barriers, "_Insert", all_but_one)
-    with pytest.raises(wave.WaveError, match="barrier"):
-        is_right(target)
+    def all_but_one(*arguments):
+        program = place(*arguments)
+        inside[:] = find(find(program, Reduction)[0], Barrier)
+        return Drop(program).run()
+
+    monkeypatch.setattr(pipeline, "place_barriers", all_but_one)
+    while dropped < len(inside):
+        with pytest.raises(wave.WaveError, match="barrier"):
+            is_right(target)
+        dropped += 1
 
 
 @pytest.mark.parametrize("target", TARGETS)

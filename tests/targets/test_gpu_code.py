@@ -23,7 +23,7 @@ def loops(asm):
     """The text from each label to a branch back to it."""
     labels = re.finditer(r"(?m)^(\S*BB\d+_\d+):", asm)
     found = (
-        re.search(rf"(?s).*(?:branch\w*|bra\S*)\s+{re.escape(at[1])}\b", asm[at.end() :]) for at in labels
+        re.match(rf"(?s).*(?:branch\w*|bra\S*)\s+{re.escape(at[1])}\b", asm[at.end() :]) for at in labels
     )
     return [match[0] for match in found if match]
 
@@ -44,6 +44,14 @@ def test_amd_main_loops_use_matrix_instructions_and_do_not_spill(assembly, targe
     assert any(re.search(MATRIX_INSTRUCTION, loop) for loop in loops(asm))
     spills = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", asm)
     assert spills == ["0"] * 3
+
+
+def test_gfx942_spends_few_instructions_on_each_matrix_instruction(assembly):
+    """The bounds are near what Triton reaches. One 32 x 32 x 8 instruction is two units of 16 x 16 x 16."""
+    asm = assembly("rocm:gfx942")
+    found = (re.findall(r"(?m)^\s+([a-z]\w+)", loop) for loop in loops(asm) if "v_mfma" in loop)
+    per_unit = min(len(loop) / (2 * loop.count("v_mfma_f32_32x32x8_f16")) for loop in found)
+    assert per_unit <= (4.1 if "v_exp" in asm else 2)
 
 
 def test_nvidia_main_loops_use_matrix_instructions_and_do_not_spill(assembly, tmp_path):
@@ -74,7 +82,7 @@ def test_narrow_products_use_matrix_instructions_and_f32_does_not(dtype, target)
 @pytest.mark.parametrize(
     ("target", "load", "wide", "shuffle"),
     [
-        ("rocm:gfx942", r"global_load_\w+", "dwordx4", r"ds_swizzle|ds_bpermute|_dpp"),
+        ("rocm:gfx942", r"(?:global|buffer)_load_\w+", "dwordx4", r"ds_swizzle|ds_bpermute|_dpp"),
         ("cuda:sm_80", r"ld\.global\S+", "v4", r"shfl\.sync"),
     ],
 )

@@ -47,7 +47,9 @@ class _Environment:
         return cpu_memory.load(self.out, self._base(buffer), access)
 
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
-        cpu_memory.store(self.out, self._base(buffer), access, value)
+        base = self._base(buffer)
+        with self.out.only_if(access.guard):
+            cpu_memory.store(self.out, base, access, value)
 
     def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
         LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling()).update(function, access, value)

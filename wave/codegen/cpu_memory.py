@@ -51,7 +51,7 @@ def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
 
 
 def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value | None]:
-    dtype, width, offset, stride, mask, _ = access
+    dtype, width, offset, stride, mask = access[:5]
     first = element(out, base, dtype, offset)
     if width == 1 or stride == 1:
         return first, _pointer_type(1), mask

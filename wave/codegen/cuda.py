@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..ir.dtypes import f32
+from ..ir.dtypes import bf16, f32, i32
+from ..ops.pieces import LoadMatrices
 from ..targets.matrix import MatrixInstruction
+from . import elementwise
+from .gpu_memory import Pointer
 from .llvm_atomics import Spelling
-from .math import exponential, floats
-from .mlir import Overrides, Value
+from .math import casts, exponential, floats
+from .math.expr import Expr
+from .mlir import Overrides, Value, Writer, type_of
 from .vendor import Vendor, intrinsic
 
 
@@ -21,6 +25,7 @@ class Cuda(Vendor):
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),
+        casts.round_to_bf16: lambda x: Expr(x.out, _round_to_bf16(x.out, x.value)),
         (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
     }
 
@@ -36,3 +41,33 @@ class Cuda(Vendor):
         text = f"nvgpu.mma.sync ({', '.join(names)}) mmaShape = {shape} : ({', '.join(types)}) -> {types[2]}"
         result = out.op(text, c.dtype, c.width)
         return out.op(f"vector.shape_cast {result} : {types[2]} to {c.type}", c.dtype, c.width)
+
+
+def _round_to_bf16(out: Writer, x: Value) -> Value:
+    """One instruction for each pair."""
+    real = x.type.replace("f32", "bf16")
+    rounded = out.op(f"llvm.fptrunc {x} : {x.type} to {real}", bf16, x.width)
+    return out.op(f"llvm.bitcast {rounded} : {real} to {rounded.type}", bf16, x.width)
+
+
+def load_matrices(out: Writer, op: LoadMatrices, row: Pointer) -> Value:
+    width = op.type.layout.width
+    count = width * op.dtype.itemsize // 4
+    results = f"!llvm.struct<({', '.join(['i32'] * count)})>"
+    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * op.transposed}.b16"
+    loaded = out.op(f'llvm.call_intrinsic "{name}"({row.name}) : ({row.type}) -> {results}', i32, 1)
+    words = out.vector_of(
+        [out.op(f"llvm.extractvalue {loaded}[{i}] : {results}", i32, 1) for i in range(count)]
+    )
+    return out.op(f"llvm.bitcast {words} : {words.type} to {type_of(op.dtype, width)}", op.dtype, width)
+
+
+def start_copy(out: Writer, source: Pointer, target: Pointer, size: int, reads: Value | None) -> None:
+    """Where `reads` is false, the target gets zeros."""
+    # Only 16 bytes at a time can go past L1, where they would not be met again.
+    name = f"llvm.nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}"
+    operands, types = f"{target.name}, {source.name}", f"{target.type}, {source.type}"
+    if reads is not None:
+        length = elementwise.lower(out, "where", [reads, out.constant(size, i32), out.constant(0, i32)])
+        name, operands, types = f"{name}.s", f"{operands}, {length}", f"{types}, i32"
+    out.line(f'llvm.call_intrinsic "{name}"({operands}) : ({types}) -> ()')

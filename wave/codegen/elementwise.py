@@ -40,6 +40,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "quotient": lambda a, b: division.of_addresses(a, "arith.divui", b),
     "remainder": lambda a, b: division.of_addresses(a, "arith.remui", b),
     # Floats only.
+    "fmax": lambda a, b: a.call("llvm.intr.maxnum", b),
     "div": division.divide,
     "reciprocal": lambda x: division.divide(x.like(1), x),
     "sqrt": floats.sqrt,

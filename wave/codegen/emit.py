@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ..ir.core import Block, Buffer, Op, Program
 from ..ir.dtypes import DType, i64
+from ..ir.launch import ALIGNMENT
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise
 from ..ops.leaves import Constant, Index
 from ..ops.loop import GetResult, Reduction
-from ..ops.pieces import LoadPiece, Shuffle, StorePiece
+from ..ops.multiples import Multiples
+from ..ops.pieces import FromBase, LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from . import elementwise
 from .mlir import Value, Writer
-from .multiples import known_multiples
 
 
 class Access(NamedTuple):
@@ -26,10 +28,14 @@ class Access(NamedTuple):
     mask: Value | None
     multiple: int = 1
     """Of elements: the offset is sure to be one."""
+    parts: tuple[Value, Value] | None = None
+    """The offset as what all threads share, and the rest, which is not negative."""
+    guard: Value | None = None
+    """Whether to store at all."""
 
     def elements(self, out: Writer) -> list[tuple[Value, Value | None]]:
         """Each element's offset, and whether it is live."""
-        _, width, offset, stride, mask, _ = self
+        _, width, offset, stride, mask = self[:5]
         if isinstance(stride, Value) and stride.width > 1:
             offsets = [elementwise.lower(out, "add", [offset, out.element(stride, i)]) for i in range(width)]
         else:
@@ -55,9 +61,10 @@ class Environment(Protocol):
 
 
 class Emitter:
-    def __init__(self, out: Writer, environment: Environment, program: Program) -> None:
-        self.out, self.environment = out, environment
-        self.multiples = known_multiples(program)
+    def __init__(self, out: Writer, environment: Environment, program: Program, counter: DType = i64) -> None:
+        """Loops count in `counter`."""
+        self.out, self.environment, self.counter = out, environment, counter
+        self.multiples = Multiples(program)
         self.values: dict[Op, Value] = {}
         self.results: dict[Op, list[Value]] = {}
 
@@ -92,6 +99,8 @@ class Emitter:
                 return self.environment.load(op.buffer, self._access(op, op.buffer, width))
             case Shuffle():
                 a, b = operands
+                if 1 in (a.width, width):
+                    return out.vector_of([out.element(operands[i // a.width], i % a.width) for i in op.picks])
                 return out.op(
                     f"vector.shuffle {a}, {b} {list(op.picks)} : {a.type}, {b.type}", op.dtype, width
                 )
@@ -104,31 +113,39 @@ class Emitter:
     def _store(self, op: StorePiece) -> None:
         value, guard = op.operands[3:]
         access = self._access(op, op.buffer, value.type.layout.width)
-        with self.out.only_if(None if isinstance(guard, Constant) else self.values[guard]):
-            if op.atomic is None:
-                self.environment.store(op.buffer, access, self.values[value])
-            else:
+        guarded = None if isinstance(guard, Constant) else self.values[guard]
+        if op.atomic is None:
+            self.environment.store(op.buffer, access._replace(guard=guarded), self.values[value])
+        else:
+            with self.out.only_if(guarded):
                 self.environment.update(op.buffer, access, self.values[value], op.atomic)
 
     def _access(self, op: Op, buffer: Buffer, width: int) -> Access:
         offset, stride, mask = op.operands[:3]
         known = int(stride.value) if isinstance(stride, Constant) else self.values[stride]
         live = self.values[mask] if mask.dims else None
-        return Access(buffer.dtype, width, self.values[offset], known, live, self.multiples.get(offset, 1))
+        return self.run_at(offset, buffer.dtype, width)._replace(stride=known, mask=live)
+
+    def run_at(self, offset: Op, dtype: DType, width: int) -> Access:
+        multiple, parts = math.gcd(self.multiples.of(offset), ALIGNMENT), None
+        if isinstance(offset, FromBase):
+            parts = self.values[offset.operands[0]], self.values[offset.operands[1]]
+        return Access(dtype, width, self.values[offset], 1, None, multiple, parts)
 
     def _loop(self, loop: Reduction) -> None:
         out = self.out
         assert loop.step is not None
         start, stop, *inits = (self.values[operand] for operand in loop.operands)
+        start, stop = (elementwise.cast(out, bound, self.counter) for bound in (start, stop))
         position, *iter_args = (Value(out.name(), x.dtype, x.width) for x in (start, *inits))
-        self.values.update(zip(loop.body.arguments, (position, *iter_args)))
         name, types = out.name(), ", ".join(init.type for init in inits)
         self.results[loop] = [Value(f"{name}#{i}", init.dtype, init.width) for i, init in enumerate(inits)]
-        head = f"scf.for {position} = {start} to {stop} step {out.constant(loop.step, i64)}"
+        head = f"scf.for {position} = {start} to {stop} step {out.constant(loop.step, self.counter)}"
         if inits:
             pairs = ", ".join(f"{argument} = {init}" for argument, init in zip(iter_args, inits))
             head = f"{name}:{len(inits)} = {head} iter_args({pairs}) -> ({types})"
-        with out.region(f"{head} : i64 {{"):
+        with out.region(f"{head} : {position.type} {{"):
+            self.values.update(zip(loop.body.arguments, (elementwise.cast(out, position, i64), *iter_args)))
             self.block(loop.body)
             if inits:
                 out.line(f"scf.yield {', '.join(self.values[x].name for x in loop.body.yields)} : {types}")

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 
 from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import DType, f32, i1, i32, i64, u32
 from ..ir.launch import Interface, Source
-from ..ops.leaves import Parameter, WorkerId, WorkgroupId
-from ..ops.pieces import StorePiece
-from ..ops.threads import Barrier, Exchange, MatrixMultiply, ThreadId
+from ..ir.shapes import Shapes
+from ..ops.leaves import Parameter, WorkerId, WorkgroupId, constant_value
+from ..ops.pieces import CopyPiece, LoadMatrices, StorePiece
+from ..ops.threads import (
+    AwaitCopies,
+    Barrier,
+    CommitCopies,
+    Exchange,
+    LoadsIssued,
+    MatrixMultiply,
+    ThreadId,
+    Uniform,
+)
 from ..targets.gpu import GpuTarget
 from . import elementwise, gpu_memory
 from .atomics import Atomics
-from .cuda import Cuda
+from .cuda import Cuda, load_matrices, start_copy
 from .emit import Access, Emitter
 from .mlir import BITS, Value, Writer
 from .module import module_text
-from .rocm import Rocm
-from .vendor import Vendor
+from .rocm import Rocm, hold_reads
+from .vendor import GLOBAL, Vendor
 from .vulkan import Vulkan
 
 _VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulkan}
@@ -27,7 +38,9 @@ _VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulka
 class _Environment:
     """It binds the tensors, the workspace once for each dtype, perhaps the parameters, then the constants."""
 
-    def __init__(self, out: Writer, program: Program, interface: Interface, target: GpuTarget) -> None:
+    def __init__(
+        self, out: Writer, program: Program, interface: Interface, target: GpuTarget, small: Container[Buffer]
+    ) -> None:
         self.out, self.interface, self.target = out, interface, target
         self.vendor = _VENDORS[target.family](out, target)
         self.numbers = interface.words()
@@ -41,15 +54,14 @@ class _Environment:
                     self._new_binding(), buffer.dtype
                 )
             else:
-                self.arrays[buffer] = self._bind(buffer.dtype)
+                self.arrays[buffer] = self.vendor.bind(self._new_binding(), buffer.dtype, buffer in small)
         self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
         self.words = self._bind(i32) if interface.binds_words(target.copies_tensors) else None
         self.constants: dict[str, Buffer] = {}
         for buffer in interface.constants:
             self.arrays[buffer] = self._bind(buffer.dtype)
             self.constants[self.bindings[-1]] = buffer
-        for buffer, size in interface.shared.items():
-            self.arrays[buffer] = gpu_memory.allocate_shared(out, buffer.dtype, size // buffer.dtype.itemsize)
+        self.arrays |= self.vendor.allocate_shared(interface.shared)
 
     def load(self, buffer: Buffer, access: Access) -> Value:
         return gpu_memory.load(self.out, self._array(buffer), access)
@@ -74,6 +86,17 @@ class _Environment:
                 return self.vendor.matrix_multiply(op.instruction, *operands)
             case Barrier():
                 self.vendor.barrier(op.orders_global)
+                return None
+            case Uniform():
+                return self.vendor.uniform(*operands)
+            case LoadsIssued():
+                hold_reads(self.out)
+                return None
+            case CommitCopies():
+                self.out.line("nvvm.cp.async.commit.group")
+                return None
+            case AwaitCopies():
+                self.out.line(f"nvvm.cp.async.wait.group {op.pending}")
                 return None
         raise AssertionError(f"a GPU has no {type(op).__name__}")
 
@@ -131,10 +154,41 @@ class _Environment:
         return out.reinterpret(elementwise.cast(out, bits, BITS[dtype.itemsize]), dtype)
 
 
-def emit_module(program: Program, interface: Interface, target: GpuTarget) -> str:
+class _GpuEmitter(Emitter):
+    environment: _Environment
+    _copies: tuple[CopyPiece, ...] = ()
+
+    def _value(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, LoadMatrices):
+            return load_matrices(self.out, op, self._pointer(op.buffer, op.operands[0]))
+        if isinstance(op, CopyPiece):
+            self._copies += (op,)
+            return None
+        if isinstance(op, CommitCopies):
+            self._start_copies()
+        return super()._value(op, operands)
+
+    def _start_copies(self) -> None:
+        """Under one branch, copies share their addresses and differ by immediates."""
+        for guard, copies in itertools.groupby(self._copies, lambda op: op.operands[2]):
+            with self.out.only_if(self.values[guard]):
+                for op in copies:
+                    source, target = map(self._pointer, (op.source, op.target), op.operands)
+                    reads = None if constant_value(op.operands[3]) else self.values[op.operands[3]]
+                    start_copy(self.out, source, target, op.width * op.source.dtype.itemsize, reads)
+        self._copies = ()
+
+    def _pointer(self, buffer: Buffer, offset: Op) -> gpu_memory.Pointer:
+        array = self.environment.arrays[buffer]
+        start = array.pointer(self.out, GLOBAL) if isinstance(array, gpu_memory.Memref) else array
+        assert isinstance(start, gpu_memory.Pointer)
+        return start.at(self.out, self.run_at(offset, buffer.dtype, 1))
+
+
+def emit_module(program: Program, interface: Interface, target: GpuTarget, shapes: Shapes) -> str:
     out = Writer()
-    environment = _Environment(out, program, interface, target)
-    Emitter(out, environment, program).block(program.body)
+    environment = _Environment(out, program, interface, target, shapes.alignment.small)
+    _GpuEmitter(out, environment, program, shapes.counter).block(program.body)
     bindings, constants = environment.bindings, environment.constants
     count = 0 if environment.words else interface.word_count
     words = [f"%word{i}" for i in range(count)]
@@ -147,7 +201,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget) -> st
         f"func.func @kernel({arguments}) attributes {{",
         *(f"    {attribute}," for attribute in environment.vendor.kernel_attributes),
         "    translation_info = #iree_codegen.translation_info<",
-        f"      pipeline = #iree_codegen.no_pipeline {threads}>}} {{",
+        f"      pipeline = #iree_codegen.no_pipeline {threads}{environment.vendor.llvm_attributes()}>}} {{",
         *(f"  {line}" for line in (*out.body(), "return")),
         "}",
         *environment.vendor.declarations(),

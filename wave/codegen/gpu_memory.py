@@ -1,8 +1,8 @@
-"""Loads and stores on flat memrefs. A GPU has no masked vector access, so edges go element by element."""
+"""Loads and stores on flat arrays. A GPU has no masked vector access, so edges go element by element."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..ir.dtypes import DType, i64
 from ..ir.launch import ALIGNMENT
@@ -21,15 +21,89 @@ class Array(Protocol):
     def write(self, out: Writer, offset: Value, x: Value) -> None: ...
 
 
+@runtime_checkable
+class VectorArray(Array, Protocol):
+    """Memory that also takes contiguous runs with no mask. A store heeds the access's guard."""
+
+    def load(self, out: Writer, access: Access) -> Value: ...
+
+    def store(self, out: Writer, access: Access, x: Value) -> None: ...
+
+
 class Memref(NamedTuple):
     name: str
     type: str
+    first: int = 0
 
     def read(self, out: Writer, offset: Value, dtype: DType) -> Value:
-        return out.op(f"memref.load {_element(out, self, offset)} : {self.type}", dtype, 1)
+        return out.op(f"memref.load {self._element(out, offset)} : {self.type}", dtype, 1)
 
     def write(self, out: Writer, offset: Value, x: Value) -> None:
-        out.line(f"memref.store {x}, {_element(out, self, offset)} : {self.type}")
+        out.line(f"memref.store {x}, {self._element(out, offset)} : {self.type}")
+
+    def load(self, out: Writer, access: Access) -> Value:
+        dtype, width = access.dtype, access.width
+        if width == 1:
+            return self.read(out, access.offset, dtype)
+        at = f"{self._element(out, access.offset)} alignment = {alignment(access)}"
+        return out.op(f"vector.load {at} : {self.type}, {type_of(dtype, width)}", dtype, width)
+
+    def store(self, out: Writer, access: Access, x: Value) -> None:
+        with out.only_if(access.guard):
+            if x.width == 1:
+                return self.write(out, access.offset, x)
+            at = f"{self._element(out, access.offset)} alignment = {alignment(access)}"
+            return out.line(f"vector.store {x}, {at} : {self.type}, {x.type}")
+
+    def pointer(self, out: Writer, address_space: int) -> Pointer:
+        index = out.op(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", i64, 1)
+        address, type = (
+            out.op(f"arith.index_cast {index} : index to i64", i64, 1),
+            f"!llvm.ptr<{address_space}>",
+        )
+        return Pointer(out.op(f"llvm.inttoptr {address} : i64 to {type}", i64, 1).name, type)
+
+    def _element(self, out: Writer, offset: Value) -> str:
+        if self.first:
+            offset = elementwise.lower(out, "add", [offset, out.constant(self.first, i64)])
+        return f"{self.name}[{out.op(f'arith.index_cast {offset} : i64 to index', i64, 1)}]"
+
+
+class Pointer(NamedTuple):
+    """One of LLVM's, which has no dtype."""
+
+    name: str
+    type: str
+
+    def moved(self, out: Writer, offset: Value, dtype: DType) -> Pointer:
+        types = f"({self.type}, {offset.type}) -> {self.type}, {ELEMENT_TYPES[stored_dtype(dtype)]}"
+        return Pointer(out.op(f"llvm.getelementptr {self.name}[{offset}] : {types}", i64, 1).name, self.type)
+
+    def read(self, out: Writer, offset: Value, dtype: DType) -> Value:
+        return self.load(out, Access(dtype, 1, offset, 1, None))
+
+    def write(self, out: Writer, offset: Value, x: Value) -> None:
+        self.store(out, Access(x.dtype, 1, offset, 1, None), x)
+
+    def load(self, out: Writer, access: Access) -> Value:
+        dtype, width = access.dtype, access.width
+        return out.op(
+            f"llvm.load {self._at(out, access)} : {self.type} -> {type_of(dtype, width)}", dtype, width
+        )
+
+    def store(self, out: Writer, access: Access, x: Value) -> None:
+        with out.only_if(access.guard):
+            out.line(f"llvm.store {x}, {self._at(out, access)} : {x.type}, {self.type}")
+
+    def at(self, out: Writer, access: Access) -> Pointer:
+        """The thread's own part comes first, as that can leave a loop."""
+        pointer = self
+        for part in reversed(access.parts or (access.offset,)):
+            pointer = pointer.moved(out, part, access.dtype)
+        return pointer
+
+    def _at(self, out: Writer, access: Access) -> str:
+        return f"{self.at(out, access).name} <alignment = {alignment(access)}>"
 
 
 def bind(out: Writer, binding: int, dtype: DType) -> Memref:
@@ -48,12 +122,9 @@ def allocate_shared(out: Writer, dtype: DType, elements: int) -> Memref:
 
 
 def load(out: Writer, array: Array, access: Access) -> Value:
-    dtype, width = stored_dtype(access.dtype), access.width
-    if isinstance(array, Memref) and _is_whole_vector(access):
-        at = _element(out, array, access.offset)
-        value = out.op(
-            f"vector.load {at} {_alignment(access)} : {array.type}, {type_of(dtype, width)}", dtype, width
-        )
+    dtype = stored_dtype(access.dtype)
+    if isinstance(array, VectorArray) and _is_one_run(access):
+        value = array.load(out, access._replace(dtype=dtype))
     else:
         elements = []
         for offset, live in access.elements(out):
@@ -65,28 +136,30 @@ def load(out: Writer, array: Array, access: Access) -> Value:
             )
             elements.append(array.read(out, safe, dtype))
         value = out.vector_of(elements)
-    return value if dtype == access.dtype else elementwise.cast(out, value, access.dtype)
+    return elementwise.cast(out, value, access.dtype)
 
 
 def store(out: Writer, array: Array, access: Access, value: Value) -> None:
-    if stored_dtype(access.dtype) != access.dtype:
-        value = elementwise.cast(out, value, stored_dtype(access.dtype))
-    if isinstance(array, Memref) and _is_whole_vector(access):
-        at = _element(out, array, access.offset)
-        out.line(f"vector.store {value}, {at} {_alignment(access)} : {array.type}, {value.type}")
-        return
+    value = elementwise.cast(out, value, stored_dtype(access.dtype))
+    if isinstance(array, VectorArray) and _is_one_run(access):
+        return array.store(out, access._replace(dtype=value.dtype), value)
     for i, (offset, live) in enumerate(access.elements(out)):
-        with out.only_if(live):
-            array.write(out, offset, out.element(value, i))
+        guard = (
+            elementwise.lower(out, "and", [live, access.guard])
+            if live and access.guard
+            else live or access.guard
+        )
+        if isinstance(array, VectorArray):
+            array.store(out, Access(value.dtype, 1, offset, 1, None, guard=guard), out.element(value, i))
+        else:
+            with out.only_if(guard):
+                array.write(out, offset, out.element(value, i))
+    return None
 
 
-def _is_whole_vector(access: Access) -> bool:
-    return access.width > 1 and access.stride == 1 and access.mask is None
+def alignment(access: Access) -> int:
+    return min(access.multiple * access.dtype.itemsize, ALIGNMENT)
 
 
-def _alignment(access: Access) -> str:
-    return f"alignment = {min(access.multiple * access.dtype.itemsize, ALIGNMENT)}"
-
-
-def _element(out: Writer, memref: Memref, offset: Value) -> str:
-    return f"{memref.name}[{out.op(f'arith.index_cast {offset} : i64 to index', i64, 1)}]"
+def _is_one_run(access: Access) -> bool:
+    return access.width == 1 or (access.stride == 1 and access.mask is None)

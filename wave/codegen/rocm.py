@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..ir.dtypes import f32
+from ..ir.dtypes import DType, f32, i32
 from ..targets.matrix import MatrixInstruction
+from . import gpu_memory
 from .llvm_atomics import Spelling
 from .math import exponential
-from .mlir import Overrides, Value
-from .vendor import Vendor, intrinsic
+from .math.expr import Expr
+from .mlir import Overrides, Value, Writer
+from .rocm_buffers import CDNA_FLAGS, RDNA_FLAGS, BufferResource
+from .vendor import GLOBAL, Vendor, intrinsic
 
 
 class Rocm(Vendor):
@@ -23,7 +26,28 @@ class Rocm(Vendor):
         (exponential.exp2, f32): intrinsic("amdgcn.exp2.f32"),
     }
 
+    def bind(self, binding: int, dtype: DType, is_small: bool) -> gpu_memory.Array:
+        memref = gpu_memory.bind(self.out, binding, dtype)
+        flags = CDNA_FLAGS if self.target.threads_per_wave == 64 else RDNA_FLAGS
+        return (
+            BufferResource.of(self.out, memref, memref.pointer(self.out, GLOBAL), flags)
+            if is_small
+            else memref
+        )
+
+    def llvm_attributes(self) -> str:
+        """In IEEE mode, a maximum first has to quiet each operand that might be a signalling NaN."""
+        return ', {llvm_func_attrs = {"amdgpu-ieee" = "false"}}' * self.target.maximum_drops_nan
+
+    def uniform(self, x: Value) -> Value:
+        return Expr(self.out, x).call('llvm.call_intrinsic "llvm.amdgcn.readfirstlane"').value
+
     def matrix_multiply(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         (left, factor), (right, _) = self._factor(a), self._factor(b)
         name = f"amdgpu.{instruction.kind} {'x'.join(map(str, instruction.shape))}"
         return self.out.op(f"{name} {left} * {right} + {c} : {factor}, {factor}, {c.type}", c.dtype, c.width)
+
+
+def hold_reads(out: Writer) -> None:
+    mask = out.constant(0, i32)  # of the kinds of instruction that may cross
+    out.line(f'llvm.call_intrinsic "llvm.amdgcn.sched.barrier"({mask}) : (i32) -> ()')

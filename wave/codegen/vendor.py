@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from ..ir.dtypes import DType, bf16, f32, i64
+from ..ir.core import Buffer
+from ..ir.dtypes import DType, bf16, f32, i8, i64
 from ..targets.gpu import GpuTarget
 from ..targets.matrix import MatrixInstruction
 from . import gpu_memory
@@ -14,6 +15,8 @@ from .llvm_atomics import LlvmAtomics, Spelling
 from .math import angles, arithmetic, control, division, exponential, floats
 from .math.expr import Expr
 from .mlir import Overrides, Value, Writer
+
+GLOBAL, _SHARED = 1, 3  # LLVM's address spaces
 
 
 def intrinsic(name: str) -> Callable[[Expr], Expr]:
@@ -61,12 +64,27 @@ class Vendor:
             "gpu.barrier" if orders_global else "gpu.barrier memfence [#gpu.address_space<workgroup>]"
         )
 
+    def bind(self, binding: int, dtype: DType, is_small: bool) -> gpu_memory.Array:
+        return gpu_memory.bind(self.out, binding, dtype)
+
     def bind_for_atomics(self, binding: int, dtype: DType) -> tuple[gpu_memory.Array, Atomics]:
-        out, memref = self.out, gpu_memory.bind(self.out, binding, dtype)
-        address = self.id(f"memref.extract_aligned_pointer_as_index {memref.name} : {memref.type} -> index")
-        base = out.name()
-        out.line(f"{base} = llvm.inttoptr {address} : i64 to {self.atomic_spelling.pointer}")
-        return memref, LlvmAtomics(out, self.target.atomic_bytes, base, self.atomic_spelling)
+        memref = gpu_memory.bind(self.out, binding, dtype)
+        base = memref.pointer(self.out, GLOBAL).name
+        return memref, LlvmAtomics(self.out, self.target.atomic_bytes, base, self.atomic_spelling)
+
+    def allocate_shared(self, places: Mapping[Buffer, range]) -> dict[Buffer, gpu_memory.Array]:
+        if not places:
+            return {}
+        out, size = self.out, max(place.stop for place in places.values())
+        base = gpu_memory.allocate_shared(out, i8, size).pointer(out, _SHARED)
+        return {buffer: base.moved(out, out.constant(x.start, i64), i8) for buffer, x in places.items()}
+
+    def uniform(self, x: Value) -> Value:
+        return x
+
+    def llvm_attributes(self) -> str:
+        """What ends the kernel's `translation_info`."""
+        return ""
 
     def variables(self) -> list[str]:
         """What precedes the kernel's function in its module."""

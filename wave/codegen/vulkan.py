@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 
+from ..ir.core import Buffer
 from ..ir.dtypes import DType, f32, f64, i64, u32
 from ..targets.gpu import GpuTarget
 from . import elementwise
 from .atomics import Atomics
-from .gpu_memory import Array
+from .gpu_memory import Array, allocate_shared
 from .math import arithmetic, casts, division, exponential, expr, floats
 from .mlir import Overrides, Value, Writer
 from .spirv_atomics import SpirvAtomics
@@ -67,6 +69,16 @@ class Vulkan(Vendor):
         atomics = SpirvAtomics(self.out, self.target.atomic_bytes, binding)
         self._atomics.append(atomics)
         return atomics, atomics
+
+    def allocate_shared(self, places: Mapping[Buffer, range]) -> dict[Buffer, Array]:
+        arrays: dict[Buffer, Array] = {}
+        for dtype in dict.fromkeys(buffer.dtype for buffer in places):
+            own = {buffer: place for buffer, place in places.items() if buffer.dtype == dtype}
+            arena = allocate_shared(
+                self.out, dtype, max(place.stop for place in own.values()) // dtype.itemsize
+            )
+            arrays |= {buffer: arena._replace(first=x.start // dtype.itemsize) for buffer, x in own.items()}
+        return arrays
 
     def variables(self) -> list[str]:
         return [line for atomics in self._atomics for line in atomics.variables.values()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..ir.builder import Builder
@@ -12,6 +12,7 @@ from ..ir.layout import Digit, Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, cast, elementwise
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Index, constant, constant_value
+from ..ops.multiples import Multiples
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece, piece_type
 from ..ops.threads import ThreadId
 
@@ -28,9 +29,12 @@ class Address(NamedTuple):
     """Whether the piece's row is inside its limits."""
 
 
+Stores = Iterable[tuple[Coordinates, Address]]
+
+
 class Addresses:
-    def __init__(self, builder: Builder, threads: int) -> None:
-        self.builder, self.threads = builder, threads
+    def __init__(self, builder: Builder, threads: int = 1) -> None:
+        self.builder, self.threads, self.multiples = builder, threads, Multiples()
         self.thread = as_int(builder, builder.add(ThreadId(Type((), i64), ()))) if threads > 1 else 0
         self.true = builder.add(constant(True, i1))
         self._thread_positions: dict[tuple[Digit, ...], Int] = {}
@@ -55,7 +59,7 @@ class Addresses:
     def below(self, layout: Layout, dim: Dim, at: Coordinates, limit: Int) -> Op:
         """Which of a piece's elements come before `limit` along `dim`."""
         add, start = self.builder.add, self.start(layout, dim, at)
-        if dim != layout.vector_dim:
+        if dim != layout.vector_dim or self._cuts_between_vectors(layout, limit):
             return add(elementwise("lt", as_op(self.builder, start), as_op(self.builder, limit)))
         # A limit is within its register tile, so the comparison fits 32 bits.
         left = add(cast(as_op(self.builder, greatest(limit - start, 0)), i32))
@@ -67,7 +71,9 @@ class Addresses:
             )
         )
 
-    def of(self, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool) -> Address:
+    def of(
+        self, buffer: Buffer, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool
+    ) -> Address:
         """`operands` are a Load's. With `clamp`, a row past its limit is the last again: no branch."""
         builder, rank = self.builder, len(layout.dims)
         offset, strides, limits = operands[0], operands[1 : 1 + rank], operands[1 + rank :]
@@ -79,17 +85,19 @@ class Addresses:
         for dim, stride, limit in zip(layout.dims, strides, limits):
             last = layout.last_position(dim, at[dim])
             inside = last == 0 or (isinstance(limit, int) and last < limit)
-            if dim == layout.vector_dim:
-                element_stride = stride * layout.element_step
-                mask = mask if inside else self.below(layout, dim, at, limit)
+            is_vector = dim == layout.vector_dim
+            element_stride = stride * layout.element_step if is_vector else element_stride
+            if not inside and is_vector and not self._cuts_between_vectors(layout, limit):
+                mask = self.below(layout, dim, at, limit)
             elif not inside and clamp:
-                moving = moving + least(self.start(layout, dim, at), limit - 1) * stride
+                last_start = limit - (layout.width if is_vector else 1)
+                moving = moving + least(self.start(layout, dim, at), last_start) * stride
                 continue
             elif not inside:
                 guard = builder.add(elementwise("and", guard, self.below(layout, dim, at, limit)))
             moving = moving + self._thread_position(layout, dim) * stride
             fixed = fixed + layout.position(dim, {Owner.COPY: at[dim]}) * stride
-        return Address(as_op(builder, offset + moving + fixed), as_op(builder, element_stride), mask, guard)
+        return Address(*self._sum(buffer, layout, offset, moving, fixed, element_stride), mask, guard)
 
     def narrowed(self, address: Address, allowed: Op) -> Address:
         """Less the elements for which a scalar or a vector is false."""
@@ -125,6 +133,9 @@ class Addresses:
         if constant_value(address.guard) is not False:
             self.builder.add(StorePiece(NO_VALUE, (*address[:3], value, address.guard), buffer, atomic))
 
+    def in_order(self, buffer: Buffer, stores: Stores) -> Stores:
+        return stores
+
     def is_first_replica(self, layout: Layout) -> Op:
         """Threads that differ only in digits that the layout leaves unclaimed hold the same elements."""
         if layout.threads == self.threads:
@@ -134,6 +145,16 @@ class Addresses:
         return self.builder.add(
             elementwise("eq", as_op(self.builder, self.thread), as_op(self.builder, claimed))
         )
+
+    def _cuts_between_vectors(self, layout: Layout, limit: Int) -> bool:
+        """Whether each vector is inside the limit or outside it as a whole, and best taken so."""
+        return False
+
+    def _sum(
+        self, buffer: Buffer, layout: Layout, offset: Int, moving: Int, fixed: Int, stride: Int
+    ) -> tuple[Op, Op]:
+        """An Address's offset and stride."""
+        return as_op(self.builder, offset + moving + fixed), as_op(self.builder, stride)
 
     def _both(self, mask: Op, vector: Op) -> Op:
         return self.builder.add(elementwise("and", mask, vector)) if mask.dims else vector

@@ -19,6 +19,8 @@ from ..ops.mma import Mma, word_of
 from ..ops.reduce import Contraction, Reduce, combining_function, identity
 from ..ops.words import in_words
 from ..schedule.plan import TileShape
+from ..targets.gpu import GpuTarget
+from .fragments import as_fragments
 from .sweep import Axis, Span, Spans, View, counted_loop, sweep, without_padding
 from .wave import Wave
 
@@ -74,16 +76,35 @@ class InnerLoops:
             views = [
                 View(spans, self.use.operand_unit(fragment, unit)) for fragment in self.use.fragments[:2]
             ]
-            values = [self.evaluate([factor], view)[0] for factor, view in zip(factors, views)]
+            values = [self._factor(*x) for x in zip(factors, views, self.use.fragments)]
         self.builder.location = op.location
-        values = [
-            without_padding(self.builder, x, view, op.contracted, identity(self.function, x.dtype))
-            for x, view in zip(values, views)
-        ]
+        for i, (factor, x, view) in enumerate(zip(factors, values, views)):
+            padded = [dim for dim in op.contracted if not self._is_neutral_past_end(factor, dim, spans[dim])]
+            values[i] = without_padding(self.builder, x, view, padded, identity(self.function, x.dtype))
         if isinstance(op, Mma):
             return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, op.dot))]
         x = self._reduced(values[0], folded) if folded else values[0]
         return [self._spread(x, self.carried) if total is self.nothing else self._combined(total, x)]
+
+    def _is_neutral_past_end(self, factor: Op, dim: Dim, span: Span) -> bool:
+        wave = self.wave
+        if (storage := wave.stored.get(factor)) is not None:
+            return storage.zeroed == dim and storage.limit(dim, span) == span.size
+        # A row's bounds mask the padding too, if that is in registers and lies only past the loop's end.
+        return (
+            factor in wave.registers
+            and (self.op.operands.index(factor), dim) in self.op.masked
+            and wave.steps[dim] == span.size
+            and wave.memories.multiples.divides(span.size, wave.tiles[dim].origin)
+        )
+
+    def _factor(self, factor: Op, view: View, fragment: Layout) -> Op:
+        (value,), target = self.evaluate([factor], view), self.wave.plan.target
+        assert self.use is not None and isinstance(target, GpuTarget)
+        load = target.loads_fragments and as_fragments(
+            value, fragment, self.use.k, self.wave.memories.multiples
+        )
+        return self.builder.add(load) if load else value
 
     def _sum_in_parts(self, axes: Sequence[Axis], outer: Spans, start: Op) -> Op:
         """A long float sum is a sum of shorter ones, or small terms would vanish beside the total."""

@@ -9,38 +9,41 @@ and GetResults all consult: N iter_args take N expansions, and results cannot be
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 
 from ..ir.builder import Builder
-from ..ir.core import Block, Op, Program
-from ..ir.layout import Dim, Layout, Owner, Piece
-from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, elementwise, uniform_value
-from ..ops.integers import Int, as_int
-from ..ops.leaves import Index
+from ..ir.core import NO_VALUE, Block, Op, Program, without
+from ..ir.dtypes import i32, i64
+from ..ir.layout import Dim, Owner, Piece
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
+from ..ops.integers import Int, as_int, as_op
+from ..ops.leaves import Index, constant
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
 from ..ops.mma import Mma
-from ..ops.pieces import ELEMENTS, Shuffle, piece_type
+from ..ops.pieces import ELEMENTS, CopyPiece, Shuffle, assemble, piece_type
 from ..ops.reduce import Reduce
-from ..ops.registers import Below, Load, Relayout, Store, Swap
-from ..ops.threads import Exchange
+from ..ops.registers import Below, Load, LoadFragments, Place, Relayout, Store, Swap, as_copy
+from ..ops.threads import Exchange, Uniform
 from ..ops.words import Dot, Words
 from .addresses import Address, Addresses, Coordinates
-from .matrix import matrix_pieces
+from .fragments import fragment_pieces
+from .matrix import matrix_pieces, own_elements, regrouped
 from .transpose import transposed
 
 Slots = dict[tuple[int, Piece], int]
 
 
-def expand(program: Program, threads: int = 1) -> Program:
-    expansion = Expansion(program, threads)
+def expand(program: Program, addresses: Callable[[Builder], Addresses] = Addresses) -> Program:
+    expansion = Expansion(program, addresses)
     expansion.block(program.body)
     return Program(program.name, expansion.builder.finish())
 
 
 class Expansion:
-    def __init__(self, program: Program, threads: int = 1) -> None:
+    def __init__(self, program: Program, addresses: Callable[[Builder], Addresses] = Addresses) -> None:
         self.builder = Builder(program.written())
-        self.addresses = Addresses(self.builder, threads)
+        self.addresses = addresses(self.builder)
         self.pieces: dict[tuple[Op, Piece], Op] = {}
         self.loops: dict[Op, tuple[Op, Slots]] = {}
 
@@ -51,14 +54,18 @@ class Expansion:
                 self._loop(op)
             elif isinstance(op, Store):
                 self._store(op)
-            elif isinstance(op, Relayout):
+            elif isinstance(op, Relayout) and self.addresses.threads == 1:
                 self._transpose(op)
             elif isinstance(op, Mma) and op.use is not None:
-                for at, result in matrix_pieces(self.builder, op, op.use, self._at):
-                    self.pieces[op, tuple(at[dim] for dim in op.dims)] = result
+                self._keep(op, matrix_pieces(self.builder, op, op.use, self._at))
+            elif isinstance(op, LoadFragments):
+                self._keep(op, fragment_pieces(self.addresses, op, [*map(self._int, op.operands[2:])]))
             else:
                 for piece in op.type.layout.pieces():
                     self.pieces[op, piece] = self._piece(op, piece, dict(zip(op.dims, piece)))
+
+    def _keep(self, op: Op, pieces: Iterable[tuple[Coordinates, Op]]) -> None:
+        self.pieces.update(((op, tuple(at[dim] for dim in op.dims)), piece) for at, piece in pieces)
 
     def _at(self, value: Op, at: Coordinates) -> Op:
         return self.pieces[value, tuple([at[dim] for dim in value.dims])]
@@ -79,6 +86,7 @@ class Expansion:
 
         def body(position: Op, *iter_args: Op) -> list[Op]:
             self.pieces[loop.body.arguments[0], ()] = position
+            self.addresses.multiples.enter(position, bounds[0], loop.step or 1)
             for (res_idx, piece), slot in slots.items():
                 self.pieces[loop.iter_args[res_idx], piece] = iter_args[slot]
             self.block(loop.body)
@@ -98,6 +106,8 @@ class Expansion:
                 return add(get_result(loop, slots[op.res_idx, piece]))
             case Broadcast():
                 return self._widened(op.operands[0], at, width)
+            case Elementwise(function="lt" | "le" | "gt" | "ge") if _compared_index(op) is not None:
+                return self._compare_position(op, at)
             case Elementwise() | Cast() | Bitcast():
                 return add(
                     op.replace(type=type, operands=tuple(self._widened(x, at, width) for x in op.operands))
@@ -111,15 +121,41 @@ class Expansion:
             case Reduce():
                 return self._reduce(op, at)
             case Load():
-                return self.addresses.load(op.buffer, type, self._address(op, layout, op.operands, at))
+                return self.addresses.load(op.buffer, type, self._address(op, at))
+            case Relayout(operands=(source,)):
+                return regrouped(self.builder, source, own_elements(layout, at), self._at)
             case Swap():
                 return self._swap(op, at)
             case Below():
-                return self.addresses.below(layout, op.dims[0], at, self._int(*op.operands))
+                live = self.addresses.below(layout, op.dims[0], at, self._int(*op.operands))
+                return add(Broadcast(type, (live,)))
+            case Index(dims=(dim,), operands=(first,)):
+                start = add(Broadcast(type, (self._first_position(op, first),)))
+                copy = layout.position(dim, {Owner.COPY: at[dim]})
+                return add(elementwise("add", start, self.addresses.positions(layout, dim, copy, op.dtype)))
             case Index(dims=(dim,)):
                 return self.addresses.positions(layout, dim, self.addresses.start(layout, dim, at), op.dtype)
         assert not op.dims, f"{op.__class__.__name__} cannot be expanded"
         return add(op.replace(operands=tuple(self.pieces[x, ()] for x in op.operands)))
+
+    def _first_position(self, index: Op, first: Op) -> Op:
+        """This thread's."""
+        (dim,), add = index.dims, self.builder.add
+        own = as_op(self.builder, self.addresses.start(index.type.layout, dim, {dim: 0}))
+        return add(elementwise("add", add(cast(own, index.dtype)), self.pieces[first, ()]))
+
+    def _compare_position(self, op: Elementwise, at: Coordinates) -> Op:
+        """The bound moves instead of the positions, which are then immediates and take no registers."""
+        add, side, layout = self.builder.add, _compared_index(op) or 0, op.type.layout
+        index, bound = op.operands[side], self._at(op.operands[1 - side], at)
+        (dim,), type = index.dims, piece_type(index.dtype, layout.width)
+        first = add(Broadcast(bound.type, (self._first_position(index, *index.operands),)))
+        # No position is negative, so the clamp changes no answer. It keeps the difference from wrapping.
+        floor = add(Broadcast(bound.type, (add(constant(-1, index.dtype)),)))
+        bound = add(elementwise("sub", add(elementwise("maximum", bound, floor)), first))
+        own = self.addresses.positions(layout, dim, layout.position(dim, {Owner.COPY: at[dim]}), index.dtype)
+        sides = [add(Broadcast(type, (x,))) for x in (own, bound)]
+        return add(elementwise(op.function, sides[side], sides[1 - side]))
 
     def _multiply_add(self, op: Mma, at: Coordinates) -> Op:
         a, b, acc = op.operands
@@ -136,38 +172,58 @@ class Expansion:
         """Over copies, pairwise to keep the chain short; then over elements; then over lanes."""
         add, (x,) = self.builder.add, op.operands
         parts = [self._at(x, inner) for inner in _along(x, op.contracted, at)]
+        if op.function == "fmax" and x.type.layout.vector_dim in op.contracted:
+            # In one chain, two steps make one instruction of three operands.
+            elements = (
+                assemble(self.builder, [(part, i)]) for part in parts for i in range(x.type.layout.width)
+            )
+            parts = [reduce(lambda a, b: add(elementwise("fmax", a, b)), elements)]
         while len(parts) > 1:
             odd_one = parts[len(parts) // 2 * 2 :]
             parts = [add(elementwise(op.function, *pair)) for pair in zip(parts[::2], parts[1::2])] + odd_one
         (total,) = parts
-        if x.type.layout.vector_dim in op.contracted:
+        if x.type.layout.vector_dim in op.contracted and total.dims:
             total = add(Reduce(piece_type(op.dtype, 1), (total,), (ELEMENTS,), op.function))
-        for owner, radix, stride in (digit for dim in op.contracted for digit in x.type.layout.along(dim)):
+        met = without(op.contracted, op.dims)
+        for owner, radix, stride in (digit for dim in met for digit in x.type.layout.along(dim)):
             # A butterfly: every lane ends with the same bits.
             for level in range(radix.bit_length() - 1 if owner == Owner.LANE else 0):
                 total = add(
                     elementwise(op.function, total, add(Exchange(total.type, (total,), stride << level)))
                 )
+        has_lanes = any(op.type.layout.among(dim, Owner.LANE) > 1 for dim in op.dims)
+        if self.addresses.threads > 1 and op.dtype in (i32, i64) and not has_lanes and not total.dims:
+            return add(Uniform(total.type, (total,)))
         return total
 
     def _store(self, op: Store) -> None:
-        (value, *address), layout = op.operands, op.layout
+        value, layout = op.operands[0], op.layout
         is_first = self.addresses.is_first_replica(layout)
-        for piece in layout.pieces():
-            at = dict(zip(layout.dims, piece))
-            place = self.addresses.narrowed(self._address(op, layout, address, at), is_first)
-            self.addresses.store(op.buffer, self._widened(value, at, layout.width), place, op.atomic)
+        pieces = (dict(zip(layout.dims, piece)) for piece in layout.pieces())
+        places = ((at, self.addresses.narrowed(self._address(op, at), is_first)) for at in pieces)
+        for at, place in self.addresses.in_order(op.buffer, places):
+            if op.is_async:
+                self._copy(op, at, place)
+            else:
+                self.addresses.store(op.buffer, self._widened(value, at, layout.width), place, op.atomic)
 
-    def _address(self, op: Op, layout: Layout, operands: Sequence[Op], at: Coordinates) -> Address:
-        mask, displacement, *numbers = operands
+    def _copy(self, op: Store, at: Coordinates, target: Address) -> None:
+        load, live = as_copy(op.operands[0]) or (None, None)
+        assert load is not None
+        reads = self._at(live, at) if live else self.addresses.true
+        reads = reads.operands[0] if isinstance(reads, Broadcast) else reads
+        operands = self._address(load, at).offset, target.offset, target.guard, reads
+        self.builder.add(CopyPiece(NO_VALUE, operands, load.buffer, op.buffer, op.layout.width))
+
+    def _address(self, op: Load | Store, at: Coordinates) -> Address:
+        place = Place.of(op)
         # A mask or a displacement is that of the row itself, and says nothing of the last one.
-        plain = uniform_value(mask) is True and uniform_value(displacement) == 0
-        clamp = plain and isinstance(op, Load)
-        address = self.addresses.of(layout, [self._int(number) for number in numbers], at, clamp)
-        if plain:
+        clamp = place.is_plain and isinstance(op, Load)
+        address = self.addresses.of(op.buffer, place.layout, [*map(self._int, place.operands[2:])], at, clamp)
+        if place.is_plain:
             return address
-        address = self.addresses.narrowed(address, self._at(mask, at))
-        return self.addresses.displaced(address, self._at(displacement, at))
+        address = self.addresses.narrowed(address, self._at(place.mask, at))
+        return self.addresses.displaced(address, self._at(place.displacement, at))
 
     def _swap(self, op: Swap, at: Coordinates) -> Op:
         (source,), add, left = op.operands, self.builder.add, op.distance
@@ -206,3 +262,11 @@ def _along(value: Op, dims: Sequence[Dim], at: Coordinates) -> Iterator[Coordina
     """The coordinates of each of the value's pieces along `dims`."""
     copies = (range(value.type.layout.among(dim, Owner.COPY)) for dim in dims)
     return ({**at, **dict(zip(dims, inner))} for inner in itertools.product(*copies))
+
+
+def _compared_index(op: Elementwise) -> int | None:
+    """Which operand is a GPU's positions, if the other is the same along them."""
+    for side, (index, other) in enumerate((op.operands, op.operands[::-1])):
+        if isinstance(index, Index) and index.operands and set(index.dims).isdisjoint(other.dims):
+            return side
+    return None

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from ..errors import WaveError
-from ..ir.core import Op, Program, without
+from ..ir.core import Op, Program, uses, without
+from ..ir.layout import Owner
 from ..ir.rewrite import Rewriter
 from ..ops.elementwise import Elementwise, cast
+from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage
-from ..ops.mma import Mma
+from ..ops.mma import MatrixUse, Mma
 from ..ops.reduce import Contraction
 from ..schedule.footprint import touched
 from ..schedule.gpu.plan import GpuPlan
 from ..schedule.workload import sites
 from .contraction import LONGEST_CHAIN
+from .shared import SharedBudget
 from .storage import staged_bytes
 from .trees import inlined
 
@@ -36,19 +38,25 @@ class _Stage(Rewriter):
         self.plan = plan
         self.sites = {site.op: site for site in sites(program.body)}
         self.factors = {operand for op in self.sites if isinstance(op, Mma) for operand in op.operands[:2]}
-        self.staged: dict[Op, int] = {}
+        self.budget = SharedBudget(plan)
         self.users_tiles: dict[Op, int] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         plan = self.plan
+        if isinstance(op, Reduction):
+            outer = self.users_tiles.copy()
+            with self.budget.scope():
+                loop = super().rewrite(op, operands)
+            self.users_tiles = outer
+            return loop
         if isinstance(op, Mma):
-            operands = (*(self._factor(op, operand) for operand in operands[:2]), *operands[2:])
+            operands = (*(self._factor(op, *pair) for pair in zip(op.operands[:2], operands)), *operands[2:])
         new = super().rewrite(op, operands)
         changes = isinstance(op, Read) and op.buffer in plan.written
         if (changes or isinstance(op, Contraction)) and not plan.is_resident(new):
             return self.builder.add(Stage(new.type, (new,)))
         if isinstance(op, Read) and not changes and op not in self.factors and self._is_transposed(op):
-            stage = Stage(new.type, (new,), along=touched(op, plan.shapes).unit_dim)
+            stage = Stage(new.type, (new,), along=plan.vector_dims[0])
             return self._if_it_fits(stage, op, plan.staging.get(op.buffer))
         return new
 
@@ -59,30 +67,53 @@ class _Stage(Rewriter):
         crosses = unit_dim is not None and unit_dim not in lead and set(lead) <= set(read.dims)
         return crosses and not plan.roles and plan.waves.get(unit_dim or "", 1) >= 8
 
-    def _factor(self, op: Mma, operand: Op) -> Op:
+    def _factor(self, op: Mma, old: Op, operand: Op) -> Op:
         """Many threads use each element of a product's operand, so they fetch it once, together."""
         plan, use = self.plan, self.plan.matrix_use(op)
-        reads = [value.buffer for value in inlined(plan, operand) if isinstance(value, Read)]
-        asked = next((plan.staging[buffer] for buffer in reads if buffer in plan.staging), None)
+        reads = [value for value in inlined(plan, operand) if isinstance(value, Read)]
+        asked = next((plan.staging[x.buffer] for x in reads if x.buffer in plan.staging), None)
+        largest = max(reads, key=lambda x: len(x.dims), default=None)
+        unit_dim = largest and touched(largest, plan.shapes).unit_dim
+        if use and (
+            plan.is_chained(op, old) or (not asked and unit_dim == use.k and self._stays(op, old, use))
+        ):
+            return operand
         if not plan.is_uniform(operand) and (asked or plan.result_axes(op) is not None):
-            rows = without(operand.dims, op.contracted)
-            along = use.k if use else next((dim for dim in rows if dim in plan.roles), None)
-            operand = self._if_it_fits(Stage(operand.type, (operand,), along=along), op, asked)
+            if use is None:
+                along = next((dim for dim in without(operand.dims, op.contracted) if dim in plan.roles), None)
+            elif plan.target.loads_fragments and operand.dtype.itemsize == 2 and unit_dim in (use.m, use.n):
+                along = unit_dim
+            else:
+                along = use.k
+            stage = Stage(operand.type, (operand,), along=along, zeroed=use and use.k)
+            operand = self._if_it_fits(stage, op, asked)
         return operand if use else self.builder.add(cast(operand, op.dtype))
 
+    def _stays(self, op: Mma, operand: Op, use: MatrixUse) -> bool:
+        """Whether it is the same in every trip, and each wave can keep a part of its own in registers."""
+        plan, site = self.plan, self.sites[op]
+        shape = plan.contraction_shape(op, plan.extents(site.steps))
+        if not site.loops or site.looped[-1] in operand.dims or not shape.held.issuperset(operand.dims):
+            return False
+        size = math.prod(shape.sizes[dim] for dim in operand.dims) * operand.dtype.itemsize
+        is_shared = any(shape.unit.among(dim, Owner.WAVE) > 1 for dim in without(op.dims, operand.dims))
+        room = plan.threads * plan.target.registers  # the bytes in a quarter of them
+        return not is_shared and size * use.instruction.replicas < room
+
     def _if_it_fits(self, stage: Stage, user: Op, asked: bool | None) -> Op:
-        plan, (value,), steps = self.plan, stage.operands, self.sites[user].steps
-        size = staged_bytes(plan, stage, steps)
+        plan, (value,), site = self.plan, stage.operands, self.sites[user]
+        size = staged_bytes(plan, stage, site.steps)
         if asked is False or size is None:
             return value
-        bounded = plan.resident | plan.waves.keys() | steps.keys()
+        bounded = plan.resident | plan.waves.keys() | site.steps.keys()
         sized_by_user = bounded.issuperset(value.dims) and not plan.sized_by_user.isdisjoint(value.dims)
         if sized_by_user and (asked or isinstance(user, Mma)):
             self._check_users_tile(stage, user)
         limit = plan.target.shared_bytes * (1 if asked or sized_by_user else _SHARE_FOR_CHOICES)
-        if sum((self.staged | {value: size}).values()) > limit:
-            return value
-        self.staged[value] = size
+        if value not in self.budget.sizes:
+            if not self.budget.has_room(value.dtype, size, limit):
+                return value
+            self.budget.take(value, value.dtype, size)
         return self.builder.add(stage)
 
     def _check_users_tile(self, stage: Stage, user: Op) -> None:
@@ -111,8 +142,7 @@ class _Accumulate(Rewriter):
         super().__init__(program)
         self.plan = plan
         self.sites = {site.op: site for site in sites(program.body)}
-        yields = (value for op in self.sites if op.region for value in op.region.yields)
-        self.users = Counter([*yields, *(operand for op in self.sites for operand in op.operands)])
+        self.users = uses(program.body)
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, Elementwise) and op.function == "add":

@@ -4,54 +4,75 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 from ..ir.builder import Builder
 from ..ir.core import Op, without
-from ..ir.layout import Layout, Owner
+from ..ir.layout import Dim, Layout, Owner
 from ..ops.mma import MatrixUse, Mma
-from ..ops.pieces import Shuffle, piece_type
+from ..ops.pieces import assemble
 from ..ops.threads import MatrixMultiply
 from .addresses import Coordinates
 
+PieceOf = Callable[[Op, Coordinates], Op]
+
+
+def own_count(layout: Layout, dim: Dim) -> int:
+    """How many positions along `dim` one thread holds."""
+    return layout.among(dim, Owner.COPY) * layout.among(dim, Owner.ELEMENT)
+
+
+def own_elements(layout: Layout, at: Coordinates) -> list[Coordinates]:
+    """Those of a piece, each counted among the positions that its thread holds."""
+    dim, width = layout.vector_dim, layout.width
+    return [at] if dim is None else [{**at, dim: at[dim] * width + i} for i in range(width)]
+
+
+def regrouped(builder: Builder, value: Op, elements: Sequence[Coordinates], piece_of: PieceOf) -> Op:
+    """One piece of the given elements of this thread's, wherever its pieces have them."""
+    dim, width = value.type.layout.vector_dim, value.type.layout.width
+    if dim is None:
+        return assemble(builder, [(piece_of(value, at), 0) for at in elements])
+    return assemble(
+        builder, [(piece_of(value, {**at, dim: at[dim] // width}), at[dim] % width) for at in elements]
+    )
+
 
 def matrix_pieces(
-    builder: Builder, op: Mma, use: MatrixUse, piece_of: Callable[[Op, Coordinates], Op]
+    builder: Builder, op: Mma, use: MatrixUse, piece_of: PieceOf
 ) -> Iterator[tuple[Coordinates, Op]]:
-    """Each piece of the result. An instruction takes a fragment of each operand: one piece, or a few."""
-    (a, b, acc), (a_fragment, b_fragment, c_fragment) = op.operands, use.fragments
+    """Each piece of the result. An instruction takes a fragment of each operand: a run of a thread's own."""
+    (a, _, acc), fragments = op.operands, use.fragments
 
-    def fragments(value: Op, fragment: Layout, dims: Sequence[str]) -> list[Coordinates]:
-        layout = value.type.layout
-        counts = [layout.among(dim, Owner.COPY) // fragment.among(dim, Owner.COPY) for dim in dims]
+    def places(value: Op, fragment: Layout, dims: Sequence[Dim]) -> list[Coordinates]:
+        counts = [own_count(value.type.layout, dim) // own_count(fragment, dim) for dim in dims]
         return [dict(zip(dims, at)) for at in itertools.product(*map(range, counts))]
 
-    def members(fragment: Layout, at: Coordinates) -> Iterator[Coordinates]:
-        for piece in fragment.pieces():
-            inner = {
-                dim: at[dim] * fragment.among(dim, Owner.COPY) + i for dim, i in zip(fragment.dims, piece)
-            }
-            yield {**at, **inner}
+    def members(fragment: Layout, at: Coordinates) -> list[Coordinates]:
+        pieces = (dict(zip(fragment.dims, piece)) for piece in fragment.pieces())
+        return [
+            {**at, **{dim: at[dim] * own_count(fragment, dim) + i for dim, i in inner.items()}}
+            for piece in pieces
+            for inner in own_elements(fragment, piece)
+        ]
 
-    def joined(value: Op, fragment: Layout, at: Coordinates) -> Op:
-        parts = [piece_of(value, member) for member in members(fragment, at)]
-        while len(parts) > 1:
-            width = 2 * parts[0].type.layout.width
-            pairs = zip(parts[::2], parts[1::2])
-            parts = [
-                builder.add(Shuffle(piece_type(value.dtype, width), pair, tuple(range(width))))
-                for pair in pairs
-            ]
-        return parts[0]
+    @cache
+    def fragment_at(operand: int, place: tuple[int, ...]) -> Op:
+        value = op.operands[operand]
+        return regrouped(builder, value, members(fragments[operand], dict(zip(value.dims, place))), piece_of)
 
-    results = fragments(acc, c_fragment, op.dims)
-    totals = [joined(acc, c_fragment, at) for at in results]
+    def fragment_of(operand: int, at: Coordinates) -> Op:
+        return fragment_at(operand, tuple(at[dim] for dim in op.operands[operand].dims))
+
+    results = places(acc, fragments[2], op.dims)
+    totals = [fragment_of(2, at) for at in results]
     # Depth goes outermost, so that an operand's fragment is soon done with.
-    for depth in fragments(a, a_fragment, without(a.dims, op.dims)):
+    for depth in places(a, fragments[0], without(a.dims, op.dims)):
         for i, at in enumerate(results):
-            factors = joined(a, a_fragment, {**at, **depth}), joined(b, b_fragment, {**at, **depth})
+            factors = (fragment_of(operand, {**at, **depth}) for operand in range(2))
             totals[i] = builder.add(MatrixMultiply(totals[i].type, (*factors, totals[i]), use.instruction))
-    width = c_fragment.width
+    dim, width = fragments[2].vector_dim or "", fragments[2].width
     for at, total in zip(results, totals):
-        for i, member in enumerate(members(c_fragment, at)):
-            picks = tuple(range(i * width, (i + 1) * width))
-            yield member, builder.add(Shuffle(piece_type(op.dtype, width), (total, total), picks))
+        for i, first in enumerate(members(fragments[2], at)[::width]):
+            piece = assemble(builder, [(total, i * width + j) for j in range(width)])
+            yield {**first, dim: first[dim] // width}, piece

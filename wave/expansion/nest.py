@@ -75,6 +75,8 @@ class Nest:
                 for source in self._reads(self.values):
                     prefetch(self.wave, self._storage_of(source), spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
             value, *others = self._evaluate(self.values, view)
+            if target.storage.zeroed is not None:
+                value = without_padding(self.builder, value, view, [target.storage.zeroed], 0)
             mask = allowed and self.builder.add(elementwise("and", others[0], allowed))
             extras = Extras(mask, target.displacement(self.builder, others[1:]))
             self.wave.memories.store(target.storage, value, view, extras, atomic)
@@ -160,6 +162,8 @@ class Nest:
                 first = add(
                     cast(as_op(self.builder, wave.tiles[dim].origin + view.spans[dim].offset), op.dtype)
                 )
+                if self.plan.threads > 1:
+                    return add(Index(view.type(op.dims, op.dtype), (first,)))
                 return add(elementwise("add", add(Index(view.type(op.dims, op.dtype), ())), first))
             case Contraction():
                 inner = (value for value in tree(op.operands, self._is_kept) if value in self.cores)

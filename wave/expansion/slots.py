@@ -44,4 +44,4 @@ class _ProtectSlots(Rewriter):
                 overwritten.add(iter_args[slot])
             return yields
 
-        return add_loop(self.builder, operands[:2], op.step, operands[2:], body, op.body.dim)
+        return add_loop(self.builder, operands[:2], op.step, operands[2:], body, op.body.dim, op.is_edge)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,13 +17,16 @@ from ..ops.elementwise import Broadcast
 from ..ops.integers import Int, as_int, as_op
 from ..ops.leaves import WorkerId, constant, parameter, size
 from ..ops.memory import Stage
+from ..ops.multiples import Multiples
 from ..ops.registers import Load, Relayout, Store
 from ..ops.words import Word
 from ..schedule.footprint import Touched
 from ..schedule.plan import Plan
+from .shared import SharedBudget
 from .sweep import Span, Spans, Tile, View
 
 _VECTORS_OF_PADDING = 8  # in a row whose length comes with the call: the most that a register tile has
+_SMALL = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Storage:
     """For a dimension packed in strips: the stride by which a strip's first position counts."""
     word: Word | None = None
     """What each element stands for, if it holds `Words`."""
+    zeroed: Dim | None = None
+    """Along this, all the room past the tile's end holds zeros."""
 
     def moved(self, tiles: Mapping[Dim, Tile], sign: int = 1) -> Storage:
         """From the whole's first element to the current tile's, or back."""
@@ -56,6 +62,8 @@ class Storage:
         fits = room and (
             room % span.size == 0 or (isinstance(span.offset, int) and span.offset + span.size <= room)
         )
+        if not fits and room and self.buffer.space == "shared" and isinstance(span.offset, int):
+            return room - span.offset
         return span.size if fits else span.limit
 
 
@@ -111,26 +119,35 @@ class Memories:
     def __init__(self, builder: Builder, plan: Plan) -> None:
         self.builder, self.plan = builder, plan
         self.workspace: list[Scratch] = []
-        self.shared: dict[Buffer, int] = {}
-        """The bytes of each buffer that is on chip."""
+        self.shared = SharedBudget(plan)
+        self.multiples = Multiples()
         self._reusable: dict[Op, Storage] = {}
 
+    @contextmanager
+    def loop_body(self) -> Iterator[None]:
+        """The shared memory that is allocated inside is free again afterwards."""
+        reusable = self._reusable.copy()
+        with self.shared.scope():
+            yield
+        self._reusable = reusable
+
     def size(self, dim: Dim) -> Int:
-        static = self.plan.shapes.static_size(dim)
-        return self._value(size(dim)) if static is None else static
+        shapes = self.plan.shapes
+        if (static := shapes.static_size(dim)) is not None:
+            return static
+        return self._known(size(dim), shapes.size_multiple(dim), shapes.largest(dim) < _SMALL)
 
     def tensor(self, buffer: Buffer) -> Storage:
         """The whole of it."""
         shapes = self.plan.shapes
-        # Rounding a stride down to what it is a multiple of changes nothing, but makes that known.
         multiple = ALIGNMENT // buffer.dtype.itemsize if buffer in shapes.alignment.rows else 1
+        is_small = buffer in shapes.alignment.small
         strides = {
-            dim: self._value(parameter("stride", buffer.name, axis)) // multiple * multiple
-            if stride is None
-            else stride
-            for axis, (dim, stride) in enumerate(zip(buffer.dims, shapes.strides[buffer]))
+            dim: self._known(parameter("stride", buffer.name, axis), multiple, is_small) if n is None else n
+            for axis, (dim, n) in enumerate(zip(buffer.dims, shapes.strides[buffer]))
         }
-        first = self._value(parameter("offset", buffer.name)) if buffer in shapes.alignment.shifted else 0
+        is_shifted = buffer in shapes.alignment.shifted
+        first = self._known(parameter("offset", buffer.name), 1, True) if is_shifted else 0
         return Storage(buffer, buffer.dims, first, strides, shapes.unit_dim(buffer))
 
     def allocate(
@@ -170,8 +187,8 @@ class Memories:
 
     def load_tile(self, storage: Storage, view: View, extras: Extras = _NO_EXTRAS) -> Op:
         type = view.type(storage.dims, storage.buffer.dtype)
-        operands = self._address(storage, view.spans, type.layout, extras)
-        return self.builder.add(Load(type, operands, storage.buffer))
+        address = self._address(storage, view.spans, type.layout, extras)
+        return self.builder.add(Load(type, address, storage.buffer))
 
     def store(
         self, storage: Storage, value: Op, view: View, extras: Extras = _NO_EXTRAS, atomic: str | None = None
@@ -206,9 +223,11 @@ class Memories:
     def view_in_memory(self, storage: Storage | Touched, view: View) -> View:
         """Within one thread, whole vectors along the memory's unit stride and a transpose beat a gather."""
         unit_dim, vector_dim, width = storage.unit_dim, view.unit.vector_dim, view.unit.width
-        if unit_dim is None or unit_dim == vector_dim or vector_dim not in storage.dims:
+        if unit_dim is None or unit_dim == vector_dim:
             return view
-        if self.plan.threads > 1 or view.spans[unit_dim].size % width:
+        if self.plan.threads > 1:
+            return view.along_own_run(unit_dim)
+        if vector_dim not in storage.dims or view.spans[unit_dim].size % width:
             return view
         return view.along(unit_dim, width)
 
@@ -221,11 +240,11 @@ class Memories:
     ) -> Storage:
         """On chip while there is room there, and otherwise in this worker's share of the workspace."""
         scratch = _scratch(self.plan, type.dtype, lengths, padding)
-        name, fixed_bytes = f"scratch {len(self.workspace) + len(self.shared)}", scratch.fixed_bytes()
+        name, fixed_bytes = f"scratch {len(self.workspace) + len(self.shared.sizes)}", scratch.fixed_bytes()
         base: Int = 0
-        if fixed_bytes and sum(self.shared.values()) + fixed_bytes <= self.plan.on_chip_bytes:
+        if fixed_bytes and self.shared.has_room(type.dtype, fixed_bytes, self.plan.on_chip_bytes):
             buffer = Buffer(name, type.dims, type.dtype, "shared")
-            self.shared[buffer] = fixed_bytes
+            self.shared.take(buffer, type.dtype, fixed_bytes)
         else:
             buffer = Buffer(name, type.dims, type.dtype, "workspace")
             worker = self._value(WorkerId(Type((), i64), ()))
@@ -244,13 +263,23 @@ class Memories:
     def _address(self, storage: Storage, spans: Spans, layout: Layout, extras: Extras) -> tuple[Op, ...]:
         builder = self.builder
         strides = [storage.strides.get(dim, 0) for dim in layout.dims]
-        limits = [storage.limit(dim, spans[dim]) for dim in layout.dims]
-        numbers = (as_op(builder, value) for value in (storage.offset(spans), *strides, *limits))
+        offset, limits = storage.offset(spans), {dim: storage.limit(dim, spans[dim]) for dim in layout.dims}
+        if storage.buffer.is_padded and (dim := storage.dims[-1]) == layout.vector_dim:
+            is_run = layout.element_step == 1 and layout.width * storage.buffer.dtype.itemsize <= ALIGNMENT
+            if is_run and self.multiples.divides(layout.width, offset):
+                limits[dim] = round_up(limits[dim], layout.width)
+        numbers = (as_op(builder, value) for value in (offset, *strides, *limits.values()))
         return (
             extras.mask or builder.add(constant(True, i1)),
             extras.displacement or as_op(builder, 0),
             *numbers,
         )
+
+    def _known(self, op: Op, multiple: int, is_small: bool) -> Int:
+        """Clearing bits that are clear changes nothing, but makes that known. A GPU then computes in 32."""
+        if self.plan.threads == 1 or (multiple == 1 and not is_small):
+            return self._value(op)
+        return self._value(op) & ((_SMALL if is_small else 1 << 62) - multiple)
 
     def _value(self, op: Op) -> Int:
         return as_int(self.builder, self.builder.add(op))

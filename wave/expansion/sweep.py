@@ -63,6 +63,19 @@ class View(NamedTuple):
         """The same register tile in one thread's vectors along `dim`."""
         return View(self.spans, Layout.of({dim: [Digit(Owner.ELEMENT, width)]}))
 
+    def along_own_run(self, dim: Dim) -> View:
+        """With the neighbours along `dim` that each thread holds, if it does, as its vectors."""
+        *outer, run = self.unit.along(dim) or [None]
+        if run is None or run.owner != Owner.COPY:
+            return self
+        digits = {
+            name: [x._replace(owner=Owner.COPY) if x.owner == Owner.ELEMENT else x for x in digits]
+            for name, digits in self.unit.digits
+        }
+        return View(
+            self.spans, Layout.of(digits | {dim: [*filter(None, outer), Digit(Owner.ELEMENT, run.radix)]})
+        )
+
     def in_words(self, word: Word | None) -> View:
         if word is None:
             return self

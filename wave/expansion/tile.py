@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Block, Op, Program, Type, without
@@ -43,21 +44,22 @@ class _Tiler:
         self.builder = Builder(program.written())
         memories = Memories(self.builder, plan)
         sizes = {dim: memories.size(dim) for dim in plan.shapes.sizes}
-        tiles = {dim: Tile(0, size, size if isinstance(size, int) else 1) for dim, size in sizes.items()}
+        tiles = {dim: Tile(0, size, memories.multiples.of(size)) for dim, size in sizes.items()}
         indexed = {op.buffer for op in program.body.walk() if isinstance(op, Gather | Scatter)}
         in_order = [buffer for buffer in program.buffers() if buffer not in indexed]
         self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(in_order))
         self.results: dict[Op, dict[int, Op | Storage]] = {}
 
     def run(self) -> Block:
-        workgroup = as_int(self.builder, self.builder.add(WorkgroupId(Type((), i64), ())))
+        builder, grid = self.builder, self.plan.grid
+        sizes = {spread.dim: self.wave.memories.size(spread.dim) for spread in grid}
+        lengths = {s.dim: s.workgroup or as_int(builder, builder.add(parameter("tile", s.dim))) for s in grid}
+        workgroup = as_int(builder, builder.add(WorkgroupId(Type((), i64), ())))
+        counts = {dim: ceil_div(sizes[dim], length) for dim, length in lengths.items()}
         ranges: dict[Dim, tuple[Int, Int]] = {}
-        for spread in reversed(self.plan.grid):
-            size = self.wave.memories.size(spread.dim)
-            length = spread.workgroup or as_int(self.builder, self.builder.add(parameter("tile", spread.dim)))
-            count = ceil_div(size, length)
-            begin, workgroup = workgroup % count * length, workgroup // count
-            ranges[spread.dim] = begin, least(begin + length, size)
+        for dim, number in self.plan.order.tiles(workgroup, counts).items():
+            begin = number * lengths[dim]
+            ranges[dim] = begin, least(begin + lengths[dim], sizes[dim])
         self._waves(self.plan.grid, ranges)
         return self.builder.finish()
 
@@ -113,6 +115,12 @@ class _Tiler:
         storage = wave.memories.allocate(op.type, wave.steps, along, op.panel, word)
         if op.deferred:
             wave.deferred[op] = storage
+        elif op.zeroed is not None and not isinstance(value, Scan):
+            nest = Nest(wave, [value], value.dims, storage)
+            if op.zeroed in nest.shape.held and nest.shape.sizes[op.zeroed] >= storage.room[op.zeroed]:
+                storage = replace(storage, zeroed=op.zeroed)
+            nest.store(Located(storage))
+            wave.stored[op] = storage
         else:
             self._store(value, storage, op.panel)
             wave.stored[op] = storage
@@ -159,12 +167,16 @@ class _Tiler:
         carried = [slot for slot in range(len(loop.init_args)) if slot not in homes]
         start, stop = (as_int(self.builder, wave.registers[bound]) for bound in loop.bounds)
         whole = wave.tiles[dim]
-        known = isinstance(start, int) and isinstance(stop, int)
-        multiple = math.gcd(step, start, stop) if known else 1  # type: ignore[arg-type]
+        multiples = wave.memories.multiples
+        multiple, is_aligned = (
+            math.gcd(step, multiples.of(start), multiples.of(stop)),
+            multiples.divides(step, start),
+        )
 
         def body(position: Op, *iter_args: Op) -> list[Op]:
             at = as_int(self.builder, position)
-            origin = at if isinstance(start, int) and start % step == 0 else greatest(at, start)
+            multiples.enter(position, bounds[0], step)
+            origin = at if is_aligned else greatest(at, start)
             extent = step if multiple == step else least(at + step, stop) - origin
             if self.plan.shapes.largest(dim) == 1:
                 origin, extent = 0, 1
@@ -181,7 +193,8 @@ class _Tiler:
             del wave.steps[dim]
             return carried_on
 
-        bounds = as_op(self.builder, start // step * step), as_op(self.builder, stop)
+        bounds = as_op(self.builder, start if is_aligned else start // step * step), as_op(self.builder, stop)
         inits = [self._in_registers(loop.init_args[slot]) for slot in carried]
-        results = add_results(self.builder, add_loop(self.builder, bounds, step, inits, body))
-        self.results[loop] = homes | dict(zip(carried, results))
+        with wave.memories.loop_body():
+            new = add_loop(self.builder, bounds, step, inits, body, is_edge=loop.is_edge)
+        self.results[loop] = homes | dict(zip(carried, add_results(self.builder, new)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -43,6 +44,8 @@ class Buffer(NamedTuple):
     space: Literal["tensor", "workspace", "shared"] = "tensor"
     contents: bytes | None = None
     """A constant's elements, in row-major order."""
+    is_padded: bool = False
+    """Whether each row is followed by unused elements, up to a whole number of 16 bytes."""
 
     @property
     def is_scratch(self) -> bool:
@@ -141,6 +144,13 @@ class Program:
         """What the program touches, in order of first use."""
         touched = (op.reads or op.writes for op in self.body.walk())
         return tuple(dict.fromkeys(buffer for buffer in touched if buffer is not None))
+
+
+def uses(block: Block) -> Counter[Op]:
+    """How often each value is an operand or is yielded, in the block or deeper."""
+    ops = list(block.walk())
+    blocks = (block, *filter(None, (op.region for op in ops)))
+    return Counter([*(x for inner in blocks for x in inner.yields), *(x for op in ops for x in op.operands)])
 
 
 def union(*groups: Sequence[Dim]) -> tuple[Dim, ...]:

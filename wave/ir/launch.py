@@ -90,6 +90,13 @@ def constant_bytes(buffer: Buffer) -> bytes:
     return contents + bytes(-len(contents) % 4)
 
 
+def padded_shape(buffer: Buffer, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """What is allocated for a buffer of these sizes. None is not known before the call."""
+    if not buffer.is_padded or sizes[-1] is None:
+        return tuple(sizes)
+    return *sizes[:-1], round_up(sizes[-1], ALIGNMENT // buffer.dtype.itemsize)
+
+
 def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
@@ -111,8 +118,8 @@ class Interface:
     threads: int
     """In a workgroup."""
     workspace: Sequence[Scratch]
-    shared: Mapping[Buffer, int]
-    """The bytes of each buffer in a GPU's shared memory."""
+    shared: Mapping[Buffer, range]
+    """Each buffer's bytes in a GPU's shared memory. Where that is typed, each dtype has its own."""
     work: Work
 
     @property

@@ -22,7 +22,7 @@ def show(program: Program) -> str:
             attributes = [
                 f"{name}={_spell(value)}"
                 for name, value in op.attributes().items()
-                if value is not None and not isinstance(value, Block)
+                if value is not None and value is not False and value != () and not isinstance(value, Block)
             ]
             call = f"{type(op).__name__}({', '.join(filter(None, [listed(op.operands), *attributes]))})"
             if op.region is not None:

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from .core import Buffer
+from .dtypes import DType, i32, i64
+from .launch import ALIGNMENT
 from .layout import Dim
+from .tile_sizes import LARGEST_TILE
 
 Size = TypeVar("Size", bound=int | None)
 
 
 class Alignment(NamedTuple):
-    """Where tensors stand towards 16-byte boundaries. It matters only to a GPU's vector accesses."""
+    """What a GPU's code takes for granted of tensors' addresses, beyond the class of their sizes."""
 
     shifted: frozenset[Buffer] = frozenset()
-    """These begin off a boundary."""
+    """These begin off a 16-byte boundary."""
 
     rows: frozenset[Buffer] = frozenset()
     """Every stride of these but 1 is a whole number of 16 bytes."""
+
+    whole: frozenset[Buffer] = frozenset()
+    """So is the length of these, along their stride of 1."""
+
+    small: frozenset[Buffer] = frozenset()
+    """An offset into these fits 31 bits, counted in bytes."""
+
+    ceilings: frozenset[tuple[Dim, int]] = frozenset()
+    """The most that these dynamic dimensions can be, which lets their rows stay in registers."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,20 @@ class Shapes:
 
     def largest(self, dim: Dim) -> int:
         return self.dynamic.get(dim, self.sizes[dim])
+
+    def under_ceilings(self) -> Shapes:
+        ceilings = dict(self.alignment.ceilings)
+        return replace(self, sizes={**self.sizes, **ceilings}, dynamic={**self.dynamic, **ceilings})
+
+    @property
+    def counter(self) -> DType:
+        """What holds any position, with a step to spare."""
+        return i32 if all(self.largest(dim) < LARGEST_TILE // 2 for dim in self.sizes) else i64
+
+    def size_multiple(self, dim: Dim) -> int:
+        """What the size of a dynamic dimension is sure to be a multiple of."""
+        rows = (buffer for buffer in self.alignment.whole if self.unit_dim(buffer) == dim)
+        return max((ALIGNMENT // buffer.dtype.itemsize for buffer in rows), default=1)
 
     def unit_dim(self, buffer: Buffer) -> Dim | None:
         """The dimension along which neighbours are adjacent in memory, if there is one."""

@@ -22,6 +22,7 @@ from ..runtime.fresh import allocator, ask_for_huge_pages, wants_huge_pages
 from ..runtime.geometry import Geometry
 from ..runtime.launcher import Launcher
 from ..schedule.constraints import Choices, Requests
+from ..schedule.workload import Workload
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
@@ -47,9 +48,9 @@ def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometr
 
 
 def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
-    sizes = {**more_sizes, **geometry.sizes}
-    strides = {buffer: contiguous_strides([sizes[dim] for dim in buffer.dims]) for buffer in buffers}
-    return geometry._replace(sizes=sizes, strides={**geometry.strides, **strides})
+    geometry = geometry._replace(sizes={**more_sizes, **geometry.sizes})
+    strides = {buffer: contiguous_strides(geometry.shape(buffer)) for buffer in buffers}
+    return geometry._replace(strides={**geometry.strides, **strides})
 
 
 class Lowering(NamedTuple):
@@ -119,12 +120,20 @@ class CompiledKernel:
         lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
         return CompiledKernel(self._signature, self._key, self._shapes, self._returned, lowering)
 
+    @cached_property
+    def _revisited(self) -> list[Dim]:
+        shapes = self._shapes
+        return [
+            dim for dim in Workload(self._lowering.trace, shapes.sizes).revisited if dim in shapes.dynamic
+        ]
+
     def _fits(self, layouts: Layouts) -> bool:
         return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
 
     def _aligned_as(self, layouts: Layouts) -> CompiledKernel:
         """A GPU's code depends on where tensors and their rows begin, so each case has a sibling."""
-        alignment = alignment_of(geometry_of(layouts, self._returned, self._target), self._target)
+        geometry = geometry_of(layouts, self._returned, self._target)
+        alignment = alignment_of(geometry, self._target, self._revisited)
         if alignment == self._shapes.alignment:
             return self
         if alignment not in self._siblings:

@@ -201,7 +201,8 @@ class Kernel:
 
         trace = tracer.program(signature.name)
         dynamic = self._dynamic_dims(trace, tracer, layouts, any_size) - requests.sizes_used
-        shapes = shapes_for(geometry_of(layouts, returned, target), target, dynamic, any_stride=any_size)
+        geometry, revisited = geometry_of(layouts, returned, target), Workload(trace, tracer.sizes).revisited
+        shapes = shapes_for(geometry, target, dynamic, revisited, any_stride=any_size)
         spaces = {name: signature.memories[name].address_space for name in layouts.buffers}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
         key = version_key(call, layouts)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from ..ir.core import Buffer
@@ -10,6 +11,7 @@ from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..ir.shapes import Alignment, Shapes
 from ..runtime.geometry import Geometry
+from ..schedule.gpu.streams import LONGEST_HELD_ROW
 from ..targets.target import Target
 from ..tracing.size_rules import LARGEST_SIZE
 
@@ -30,6 +32,8 @@ _CLASSES = (
     _SizeClass(LARGEST_SIZE, 1 << 24),
 )
 
+_LEAST_CEILING = 256
+
 Strides = Mapping[Buffer, tuple[int, ...]]
 
 
@@ -42,18 +46,38 @@ def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
     return tuple(map(class_of, sizes.values())), units
 
 
-def alignment_of(geometry: Geometry, target: Target) -> Alignment:
+def alignment_of(geometry: Geometry, target: Target, revisited: Iterable[Dim]) -> Alignment:
+    """`revisited` are the dynamic dimensions along which the kernel passes more than once."""
     if not target.aligns_vectors:
         return Alignment()
-    rows = (
-        buffer
-        for buffer, strides in geometry.strides.items()
-        if all(stride == 1 or stride * buffer.dtype.itemsize % ALIGNMENT == 0 for stride in strides)
+
+    def in_whole_vectors(buffer: Buffer, lengths: Iterable[int]) -> bool:
+        return all(n * buffer.dtype.itemsize % ALIGNMENT == 0 for n in lengths)
+
+    rows, whole, small = set(), set(), set()
+    for buffer, strides in geometry.strides.items():
+        shape = geometry.shape(buffer)
+        if in_whole_vectors(buffer, (stride for stride in strides if stride != 1)):
+            rows.add(buffer)
+            if in_whole_vectors(buffer, (n for n, stride in zip(shape, strides) if stride == 1 and n > 1)):
+                whole.add(buffer)
+        # So that a padded copy of it is small too.
+        if max(geometry.span(buffer), 2 * math.prod(shape)) * buffer.dtype.itemsize + ALIGNMENT < 1 << 31:
+            small.add(buffer)
+    ceilings = frozenset(
+        (dim, max(_LEAST_CEILING, 1 << (size - 1).bit_length()))
+        for dim in revisited
+        if _CLASSES[2].largest < (size := geometry.sizes[dim]) <= LONGEST_HELD_ROW
+        and any(dim in b.dims and strides[b.dims.index(dim)] == 1 for b, strides in geometry.strides.items())
     )
-    return Alignment(frozenset(geometry.misalignments), frozenset(rows))
+    return Alignment(
+        frozenset(geometry.misalignments), frozenset(rows), frozenset(whole), frozenset(small), ceilings
+    )
 
 
-def shapes_for(geometry: Geometry, target: Target, dynamic: Collection[Dim], any_stride: bool) -> Shapes:
+def shapes_for(
+    geometry: Geometry, target: Target, dynamic: Collection[Dim], revisited: Iterable[Dim], any_stride: bool
+) -> Shapes:
     sizes, strides = geometry.sizes, geometry.strides
     classes = {dim: class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
 
@@ -67,7 +91,7 @@ def shapes_for(geometry: Geometry, target: Target, dynamic: Collection[Dim], any
         sizes={dim: classes[dim].typical if dim in classes else size for dim, size in sizes.items()},
         dynamic={dim: size_class.largest for dim, size_class in classes.items()},
         strides={buffer: known(buffer) for buffer in strides},
-        alignment=alignment_of(geometry, target),
+        alignment=alignment_of(geometry, target, (dim for dim in revisited if dim in classes)),
     )
 
 

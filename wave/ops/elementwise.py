@@ -51,6 +51,7 @@ FUNCTIONS: dict[str, Function] = {
     "abs": Function(torch.abs, "number"),
     "maximum": Function(torch.maximum, "any", 2),
     "minimum": Function(torch.minimum, "any", 2),
+    "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
     "where": Function(torch.where, "any"),
     "and": Function(torch.bitwise_and, "bits"),
     "or": Function(torch.bitwise_or, "bits"),
@@ -88,7 +89,10 @@ _INTEGER_FOLDS: dict[str, Callable[[Any, Any], Number]] = {
     "maximum": max,
     "minimum": min,
     "and": operator.and_,
+    "xor": operator.xor,
     "lt": operator.lt,
+    "quotient": lambda a, b: a // (b or 1),
+    "remainder": lambda a, b: a % (b or 1),
 }
 _INTEGER_IDENTITIES = {"add": 0, "mul": 1}
 
@@ -203,3 +207,7 @@ def broadcast(x: Op, dims: Sequence[Dim]) -> Broadcast:
 
 def pointwise_cost(op: Op) -> int:
     return FUNCTIONS[op.function].cost if isinstance(op, Elementwise) else int(isinstance(op, Cast))
+
+
+def is_call(op: Op, *functions: str) -> bool:
+    return isinstance(op, Elementwise) and op.function in functions

@@ -46,6 +46,12 @@ class Unknown:
     def __rmod__(self, other: int) -> Int:
         return self.apply("remainder", other, self)
 
+    def __and__(self, other: Int) -> Int:
+        return self.apply("and", self, other)
+
+    def __xor__(self, other: Int) -> Int:
+        return self.apply("xor", self, other)
+
     __radd__ = __add__
     __rmul__ = __mul__
 

@@ -30,7 +30,10 @@ class Parameter(Op):
 
 @dataclass(frozen=True, eq=False)
 class Index(Op):
-    """The position along the type's one dimension; with a layout, within the register tile."""
+    """The position along the type's one dimension; with a layout, within the register tile.
+
+    An operand is added to it. Done so, no position is worth keeping in a register across a loop.
+    """
 
 
 @dataclass(frozen=True, eq=False)

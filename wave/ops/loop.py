@@ -27,6 +27,9 @@ class Reduction(Op):
     step: int | None = None
     """None leaves the step to the schedule."""
 
+    is_edge: bool = False
+    """It takes the one ragged tile that a loop over whole tiles leaves, if there is one."""
+
     @property
     def region(self) -> Block:
         return self.body
@@ -84,9 +87,10 @@ def add_loop(
     init_args: Sequence[Op],
     body: Callable[..., Sequence[Op]],
     dim: Dim | None = None,
+    is_edge: bool = False,
 ) -> Op:
     block = builder.block([POSITION, *(init.type for init in init_args)], body, dim)
-    return builder.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step))
+    return builder.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step, is_edge))
 
 
 def add_results(builder: Builder, loop: Op) -> list[Op]:

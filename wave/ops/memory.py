@@ -52,6 +52,9 @@ class Stage(Op):
     deferred: bool = False
     """The first loop nest that uses the value computes it, and stores it on the way."""
 
+    zeroed: Dim | None = None
+    """A product sums along this, and would rather find zeros past the tile's end than mask them."""
+
     def simplify(self) -> Op:
         (source,) = self.operands
         plain = self.along is None and self.panel is None

@@ -11,7 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Op, Type, union, without
 from ..ir.dtypes import DType, bf16, f16, f32, i8, i16, i32, u8
-from ..ir.layout import Dim, Layout, Owner
+from ..ir.layout import Digit, Dim, Layout, Owner
 from ..targets.dots import DotInstruction
 from ..targets.matrix import MatrixInstruction
 from .reduce import Contraction
@@ -28,6 +28,9 @@ class MatrixUse(NamedTuple):
     n: Dim
     k: Dim
 
+    depth: tuple[Digit, ...]
+    """The operands' digits along k. A sum does not mind its order, so only their lanes are prescribed."""
+
     @property
     def fragments(self) -> list[Layout]:
         """Those of A, B and C, by the kernel's own names."""
@@ -39,8 +42,9 @@ class MatrixUse(NamedTuple):
         waves = {
             dim: [digit for digit in digits if digit.owner == Owner.WAVE] for dim, digits in result.digits
         }
+        lanes = dict(fragment.digits) | {self.k: self.depth}
         return Layout.of(
-            {dim: [*waves.get(dim, ()), *fragment.along(dim)] for dim in union(result.dims, fragment.dims)}
+            {dim: [*waves.get(dim, ()), *lanes.get(dim, ())] for dim in union(result.dims, fragment.dims)}
         )
 
     def __str__(self) -> str:

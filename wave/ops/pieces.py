@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
 
+from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, Type
 from ..ir.dtypes import DType
 from ..ir.layout import Digit, Layout, Owner
+from .elementwise import Elementwise
 
 ELEMENTS = "element"
 """The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
@@ -51,8 +54,45 @@ class StorePiece(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class FromBase(Elementwise):
+    """An offset, as what all threads share plus this thread's own part, which is not negative."""
+
+
+@dataclass(frozen=True, eq=False)
+class CopyPiece(Op):
+    """Starts a copy into shared memory.
+
+    Operands: the source's offset, the target's, whether to write at all, and whether to read or write zeros.
+    """
+
+    source: Buffer
+    target: Buffer
+    width: int
+
+    has_effect: ClassVar[bool] = True
+
+    @property
+    def reads(self) -> Buffer:
+        return self.source
+
+    @property
+    def writes(self) -> Buffer:
+        return self.target
+
+
+@dataclass(frozen=True, eq=False)
+class LoadMatrices(LoadPiece):
+    """Eight lanes each point to a row of 16 bytes, and the wave shares that matrix out, four bytes a lane.
+
+    The next eight point to the next matrix, for as many as the type holds.
+    """
+
+    transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Shuffle(Op):
-    """Picks elements from two vectors laid end to end."""
+    """Picks elements from two vectors, or scalars, laid end to end."""
 
     picks: tuple[int, ...]
 
@@ -64,3 +104,23 @@ class Shuffle(Op):
 @dataclass(frozen=True, eq=False)
 class Lookup(Op):
     """Operands: sixteen values, and integers whose low four bits pick among them."""
+
+
+def assemble(builder: Builder, elements: Sequence[tuple[Op, int]]) -> Op:
+    """A piece of a power of two elements, each given as a piece and a place in that."""
+    elements = [_origin(*element) for element in elements]
+    sources = list(dict.fromkeys(piece for piece, _ in elements))
+    first, last, count = sources[0], sources[-1], len(elements)
+    if len(sources) <= 2 and first.type == last.type:
+        picks = tuple(i if piece is first else first.type.layout.width + i for piece, i in elements)
+    else:
+        first, last = assemble(builder, elements[: count // 2]), assemble(builder, elements[count // 2 :])
+        picks = tuple(range(count))
+    return builder.add(Shuffle(piece_type(first.dtype, count), (first, last), picks))
+
+
+def _origin(piece: Op, place: int) -> tuple[Op, int]:
+    while isinstance(piece, Shuffle):
+        operand, place = divmod(piece.picks[place], piece.operands[0].type.layout.width)
+        piece = piece.operands[operand]
+    return piece, place

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -19,6 +19,9 @@ class Contraction(Op):
 
     contracted: tuple[Dim, ...]
 
+    masked: tuple[tuple[int, Dim], ...] = field(default=(), kw_only=True)
+    """Operands, each with a dimension, that per-row bounds have already made neutral past its tile's end."""
+
     @property
     def space(self) -> tuple[Dim, ...]:
         return union(self.dims, self.contracted)
@@ -26,7 +29,10 @@ class Contraction(Op):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Contraction):
-    """`function` is add, mul, maximum or minimum. An init is an elementwise op on the result."""
+    """`function` is add, mul, maximum, fmax or minimum. An init is an elementwise op on the result.
+
+    A register tile that keeps a contracted dimension holds each lane's own part.
+    """
 
     function: str
 
@@ -50,7 +56,7 @@ def combining_function(op: Contraction) -> str:
 
 def identity(function: str, dtype: DType) -> Number:
     least, greatest = limits(dtype)
-    return {"add": 0, "mul": 1, "maximum": least, "minimum": greatest}[function]
+    return {"add": 0, "mul": 1, "maximum": least, "fmax": least, "minimum": greatest}[function]
 
 
 def reduce(function: str, x: Op, dims: Sequence[Dim], gained: Sequence[Dim] = ()) -> Reduce:

@@ -35,3 +35,31 @@ class MatrixMultiply(Op):
     """One matrix instruction. Operands: this lane's elements of A, B and C, each as one vector."""
 
     instruction: MatrixInstruction
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform(Op):
+    """The operand, which all lanes of a wave hold alike. Said so, it can live in a scalar register."""
+
+
+@dataclass(frozen=True, eq=False)
+class CommitCopies(Op):
+    """Makes a group of the asynchronous copies that this thread has started since the last."""
+
+    has_effect: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitCopies(Op):
+    """Waits until no more than the last `pending` of this thread's groups of copies are in flight."""
+
+    pending: int
+
+    has_effect: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, eq=False)
+class LoadsIssued(Op):
+    """The back end may not put off the reads of shared memory that come before this."""
+
+    has_effect: ClassVar[bool] = True

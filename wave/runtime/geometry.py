@@ -11,7 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, f32, f64, i8
-from ..ir.launch import Interface, Source, scratch_bytes
+from ..ir.launch import Interface, Source, padded_shape, scratch_bytes
 from ..ir.layout import Dim
 
 
@@ -33,7 +33,7 @@ class Geometry(NamedTuple):
         return {Source("size", dim): size for dim, size in self.sizes.items()} | strides
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
-        return tuple(self.sizes[dim] for dim in buffer.dims)
+        return padded_shape(buffer, [self.sizes[dim] for dim in buffer.dims])
 
     def span(self, buffer: Buffer) -> int:
         """The elements from a tensor's first to its last."""

@@ -81,6 +81,8 @@ class Requests:
     waves: dict[Dim, Request] = field(default_factory=dict)
     steps: dict[Dim, Request] = field(default_factory=dict)
     vector_shapes: dict[Dim, Request] = field(default_factory=dict)
+    stages: dict[Dim, Request] = field(default_factory=dict)
+    """How deeply a GPU pipelines. Only the tuner asks."""
     unspread: set[Dim] = field(default_factory=set)
     """Dimensions whose workgroup tile is their own size."""
     sizes_used: set[Dim] = field(default_factory=set)

@@ -19,8 +19,10 @@ from ..ops.words import Word
 from ..targets.target import Target
 from .constraints import Choices
 from .footprint import Touched
+from .order import Order
 
 _LARGEST_FIXED_CAPACITY = 1024
+_ROW_MAJOR = Order()
 
 
 class TileShape(NamedTuple):
@@ -116,6 +118,8 @@ class Plan(ABC):
 
     windows: tuple[Window, ...] = ()
 
+    order: Order = _ROW_MAJOR
+
     @property
     def threads(self) -> int:
         """In one workgroup."""
@@ -152,6 +156,10 @@ class Plan(ABC):
 
     def matrix_use(self, op: Op) -> MatrixUse | None:
         return None
+
+    def peels(self, dim: Dim, step: int) -> bool:
+        """Whether an innermost loop is cut into one over whole tiles, with no masks, and its edges."""
+        return False
 
     def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         """The tensors whose next rows are worth fetching ahead."""
@@ -200,6 +208,10 @@ class Plan(ABC):
 
     def alternatives(self) -> list[Choices]:
         """Requests that would give a plan of another kind, with tiles of its own."""
+        return []
+
+    def variations(self) -> list[Choices]:
+        """Requests that would keep its tiles, and change how they are worked on."""
         return []
 
     @abstractmethod

@@ -72,6 +72,13 @@ class Workload:
     def footprints(self, shapes: Shapes, kind: Any = Read | Write) -> list[Touched]:
         return [touched(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]
 
+    @property
+    def revisited(self) -> tuple[Dim, ...]:
+        """In a kernel with no product: those that it reduces, and then reduces again or writes along."""
+        passes = [site.op.space for site in self.sites if isinstance(site.op, Contraction | Write)]
+        again = (dim for dim in self.contracted if sum(dim in space for space in passes) > 1)
+        return () if self.mmas else without(tuple(again), self.scanned)
+
     def held_dims(self) -> tuple[Dim, ...]:
         """Dimensions that some loop takes whole in every trip, such as the widths of attention's heads."""
         held: list[Dim] = []

@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..ir.dtypes import DType
 from .matrix import MatrixInstruction
 from .target import Target
+
+
+class Banks(NamedTuple):
+    """Shared memory serves as many consecutive lanes at once as fill its banks, of four bytes each."""
+
+    width: int
+    """The bytes of all banks together."""
+
+    wide_readers: tuple[int, ...] = ()
+    """The lanes that are served with lane 0 when each reads 16 bytes, where those are not consecutive."""
+
+    def width_for(self, reads: bool) -> int:
+        """Where there are more than 32 banks, only reads use them all."""
+        return self.width if reads else min(self.width, 128)
+
+    def served_together(self, size: int, reads: bool) -> tuple[int, ...]:
+        if reads and size == 16 and self.wide_readers:
+            return self.wide_readers
+        return tuple(range(self.width_for(reads) // max(size, 4)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +47,21 @@ class GpuTarget(Target):
     """What IREE's HIP and CUDA drivers take."""
 
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
-    """They all lay their result out alike."""
+    """The largest first."""
+
+    banks: Banks | None = None
+    """None where they are not known."""
+
+    registers: int = 128
+    """What a thread can use while two workgroups of four waves share a processor."""
+
+    processors: int = 128
+
+    chiplets: int = 1
+    """They take workgroups in turn, and each has its own L2 cache."""
+
+    maximum_drops_nan: bool = False
+    """Whether it has only an instruction that passes over NaN."""
 
     lacks: frozenset[DType] = frozenset()
 
@@ -51,3 +84,23 @@ class GpuTarget(Target):
     @property
     def aligns_vectors(self) -> bool:
         return self.vector_bytes > 0
+
+    @property
+    def copies_asynchronously(self) -> bool:
+        """From global to shared memory, past the registers."""
+        return self.family == "cuda"
+
+    @property
+    def loads_fragments(self) -> bool:
+        """Whether one instruction loads a product's fragment from shared memory, in either order."""
+        return self.family == "cuda"
+
+    @property
+    def puts_off_loads(self) -> bool:
+        """Whether its back end moves a read of shared memory down to its use, unless it is told not to."""
+        return self.family == "rocm"
+
+    @property
+    def has_untyped_memory(self) -> bool:
+        """Whether buffers of different dtypes can take turns in the same shared memory."""
+        return self.family != "vulkan"

@@ -24,6 +24,11 @@ class MatrixInstruction(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.c.extent("m"), self.c.extent("n"), self.a.extent("k")
 
+    @property
+    def replicas(self) -> int:
+        """How many lanes hold each element of an operand."""
+        return self.c.threads // self.a.threads
+
     def __str__(self) -> str:
         return f"{self.kind} {'x'.join(map(str, self.shape))}"
 
@@ -50,6 +55,21 @@ def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
     return _amd("mfma", dtype, k=[_lanes(4, 16), _elements(depth // 4)], m=[_lanes(4, 16), _elements(4)])
 
 
+def _large_mfma(dtype: DType, depth: int) -> MatrixInstruction:
+    """The hardware gives a lane runs of four rows of C. With two bits of A's row swapped, they are eight."""
+    k, m = [_lanes(2, 32), _elements(depth // 2)], [_lanes(2, 16), _lanes(2, 4), _lanes(2, 8), _lanes(4)]
+    a, b = Layout.of({"m": m, "k": k}), Layout.of({"n": [_lanes(32)], "k": k})
+    c = Layout.of({"n": [_lanes(32)], "m": [_TWICE, _lanes(2, 32), _elements(8)]})
+    return MatrixInstruction("mfma", dtype, a, b, c)
+
+
+def _cdna(half_depth: int, byte_depth: int) -> tuple[MatrixInstruction, ...]:
+    """The depths are those of the 16 x 16 instructions."""
+    depths = {f16: half_depth, bf16: half_depth, i8: byte_depth}
+    large = (_large_mfma(dtype, depth // 2) for dtype, depth in depths.items())
+    return (*large, *(_mfma(dtype, depth) for dtype, depth in depths.items()))
+
+
 def _mma_sync(dtype: DType) -> MatrixInstruction:
     """Lanes go in groups of four: a group to a row, and a 32-bit register to each of its lanes."""
     m, k = [_TWICE, _lanes(8, 4)], [_TWICE, _lanes(4), _elements(4 // dtype.itemsize)]
@@ -57,9 +77,7 @@ def _mma_sync(dtype: DType) -> MatrixInstruction:
     return MatrixInstruction("mma.sync", dtype, a, b, Layout.of({"m": m, "n": [_lanes(4), _elements(2)]}))
 
 
-CDNA2 = (_mfma(f16, 16), _mfma(bf16, 16), _mfma(i8, 16))
-CDNA3 = (_mfma(f16, 16), _mfma(bf16, 16), _mfma(i8, 32))
-CDNA4 = (_mfma(f16, 32), _mfma(bf16, 32), _mfma(i8, 64))
+CDNA2, CDNA3, CDNA4 = _cdna(16, 16), _cdna(16, 32), _cdna(32, 64)
 
 # Both halves of a wave hold all of A and B, and take turns at the rows of C.
 RDNA3 = tuple(_amd("wmma", t, k=[_elements(16)], m=[_elements(8), _lanes(2, 16)]) for t in (f16, bf16, i8))

@@ -6,15 +6,18 @@ from functools import cache
 
 from ..errors import WaveError
 from . import matrix
-from .gpu import GpuTarget
+from .gpu import Banks, GpuTarget
 
-# Lanes in a wave, KiB of shared memory, matrix instructions.
+_BANKS = Banks(128, (*range(4), *range(20, 24)))
+_WIDE_BANKS = Banks(256, (*range(4), *range(12, 16), *range(20, 28)))
+
+# Lanes in a wave, KiB of shared memory, its banks, the largest chip's processors and chiplets, instructions.
 ARCHITECTURES = {
-    "gfx90a": (64, 64, matrix.CDNA2),
-    "gfx942": (64, 64, matrix.CDNA3),
-    "gfx950": (64, 160, matrix.CDNA4),
-    "gfx1100": (32, 64, matrix.RDNA3),
-    "gfx1201": (32, 64, matrix.RDNA4),
+    "gfx90a": (64, 64, _BANKS, 110, 1, matrix.CDNA2),
+    "gfx942": (64, 64, _BANKS, 304, 8, matrix.CDNA3),
+    "gfx950": (64, 160, _WIDE_BANKS, 256, 8, matrix.CDNA4),
+    "gfx1100": (32, 64, _BANKS, 96, 1, matrix.RDNA3),
+    "gfx1201": (32, 64, Banks(128), 64, 1, matrix.RDNA4),
 }
 
 
@@ -24,7 +27,7 @@ def rocm_target(architecture: str) -> GpuTarget:
         raise WaveError(
             f"unknown AMD architecture `{architecture}`", f"Choose one of {', '.join(ARCHITECTURES)}."
         )
-    lanes, shared_kib, instructions = ARCHITECTURES[architecture]
+    lanes, shared_kib, banks, processors, chiplets, instructions = ARCHITECTURES[architecture]
     return GpuTarget(
         name=f"rocm:{architecture}",
         family="rocm",
@@ -36,4 +39,9 @@ def rocm_target(architecture: str) -> GpuTarget:
         most_threads=1024,
         most_workgroups=(1 << 22) - 1,  # HIP counts a launch's threads in 32 bits
         matrix_instructions=instructions,
+        banks=banks,
+        maximum_drops_nan=architecture not in ("gfx950", "gfx1201"),
+        registers=256,
+        processors=processors,
+        chiplets=chiplets,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from ..ir.core import NO_VALUE, Block, Buffer, Op, Program
@@ -14,17 +14,12 @@ class _Access(NamedTuple):
     op: Op
     buffer: Buffer
 
-    def conflicts(self, other: _Access) -> bool:
-        # A store that runs again gives each address to the same thread, or comes with its own barrier.
-        return (
-            self.buffer == other.buffer
-            and self.op is not other.op
-            and bool(self.op.writes or other.op.writes)
-        )
 
-
-def place_barriers(program: Program) -> Program:
-    placement = _Placement(program)
+def place_barriers(
+    program: Program, overlapping: Container[tuple[Buffer, Buffer]], rotating: Container[Buffer]
+) -> Program:
+    """`rotating` buffers have the barriers that their own accesses need."""
+    placement = _Placement(program, overlapping, rotating)
     placement.visit(program.body, set())
     return _Insert(program, placement.before).run()
 
@@ -32,8 +27,10 @@ def place_barriers(program: Program) -> Program:
 class _Placement:
     """Follows the accesses made since the last barrier. All threads take every loop together."""
 
-    def __init__(self, program: Program) -> None:
-        self.written = program.written()
+    def __init__(
+        self, program: Program, overlapping: Container[tuple[Buffer, Buffer]], rotating: Container[Buffer]
+    ) -> None:
+        self.written, self.overlapping, self.rotating = program.written(), overlapping, rotating
         self.before: dict[Op, bool] = {}
         """The ops that get a barrier ahead of them, and whether it must order global memory too."""
 
@@ -41,15 +38,19 @@ class _Placement:
         for op in block.ops:
             # Ahead of a loop, one barrier serves every trip.
             accesses = self._accesses([op] if op.region is None else op.region.walk())
-            hazards = {
-                access.buffer for access in accesses if any(access.conflicts(other) for other in pending)
-            }
+            hazards = {a.buffer for a in accesses if any(self._conflict(a, other) for other in pending)}
             if hazards:
                 self.before[op] = self.before.get(op, False) or any(b.space != "shared" for b in hazards)
-            if op in self.before:
-                pending = set() if self.before[op] else {a for a in pending if a.buffer.space != "shared"}
+            orders_global = op.orders_global if isinstance(op, Barrier) else self.before.get(op)
+            if orders_global is not None:
+                pending = set() if orders_global else {a for a in pending if a.buffer.space != "shared"}
             pending = pending | (set(accesses) if op.region is None else self._visit_loop(op.region))
         return pending
+
+    def _conflict(self, a: _Access, b: _Access) -> bool:
+        # A store that runs again gives each address to the same thread, or comes with its own barrier.
+        same = a.buffer == b.buffer and a.op is not b.op and a.buffer not in self.rotating
+        return bool(a.op.writes or b.op.writes) and (same or (a.buffer, b.buffer) in self.overlapping)
 
     def _visit_loop(self, body: Block) -> set[_Access]:
         """The second visit starts from what the first leaves, as the next trip does."""

@@ -2,23 +2,28 @@
 
 Afterwards a loop's start and stop are scalars within its dimension. Its tiles are cut to that
 range, so bounds that do not differ among a wave's rows need no mask at all.
+
+Where the plan asks, a loop is peeled: the tiles that are whole for every row get a loop of their
+own, with no masks, between one for the tiles before them and one for those after.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..ir.core import Op, Program, union, without
 from ..ir.dtypes import Number, i64
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Cast, broadcast, cast, elementwise
+from ..ops.elementwise import Broadcast, Cast, Elementwise, broadcast, cast, elementwise
 from ..ops.leaves import constant, constant_value, index, size
-from ..ops.loop import Reduction, add_loop
+from ..ops.loop import Reduction, add_loop, add_results
 from ..ops.memory import Write
 from ..ops.mma import Mma
-from ..ops.reduce import Contraction, Reduce, identity, reduce
+from ..ops.multiples import Multiples
+from ..ops.reduce import Contraction, combining_function, identity, reduce
 from ..schedule.plan import Plan
 
 
@@ -42,47 +47,98 @@ class _LowerBounds(Rewriter):
         super().__init__(program)
         self.plan = plan
         self.open: list[_Bounds] = []
+        self.multiples = Multiples()
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if isinstance(op, Reduction) and not op.covers_dim:
+        if isinstance(op, Reduction) and (not op.covers_dim or self._is_peeled(op)):
             return self._loop(op, operands)
-        if isinstance(op, Reduce):
-            operands = (self._masked(operands[0], op, op.space, identity(op.function, op.dtype)),)
-        elif isinstance(op, Mma):
-            operands = self._masked_factors(op, *operands)
+        if isinstance(op, Contraction):
+            kept = self._kept_by_factors(op) if isinstance(op, Mma) else [op.space]
+            neutral = identity(combining_function(op), op.dtype)
+            operands = tuple(self._masked(x, op, dims, neutral) for x, dims in zip(operands, kept))
+            pairs = (
+                (i, bounds) for i in range(len(kept)) for bounds in self.open if bounds.dim in op.contracted
+            )
+            op = op.replace(
+                masked=tuple((i, bounds.dim) for i, bounds in pairs if self._live(bounds, kept[i]))
+            )
         elif isinstance(op, Write):
             operands = operands[0], self._write_mask(op, operands[1]), *operands[2:]
         return super().rewrite(op, operands)
 
+    def _is_peeled(self, loop: Reduction) -> bool:
+        dim, step = loop.body.dim or "", loop.step or 1
+        size = self.plan.shapes.static_size(dim)
+        is_whole = loop.covers_dim and size is not None and size % step == 0
+        return not is_whole and self.plan.peels(dim, step) and not any(op.region for op in loop.body.ops)
+
     def _loop(self, loop: Reduction, operands: tuple[Op, ...]) -> Op:
-        dim, step = loop.body.dim, loop.step
+        dim, step, add = loop.body.dim, loop.step, self.builder.add
         assert dim is not None and step is not None
-        zero, whole = self.builder.add(constant(0, i64)), self.builder.add(size(dim))
+        zero, whole, length = add(constant(0, i64)), add(size(dim)), add(constant(step, i64))
         start, stop = (
             self._apply("minimum", self._apply("maximum", bound, zero), whole) for bound in operands[:2]
         )
         some = self._apply("lt", start, stop)
         start, stop = self._apply("where", some, start, whole), self._apply("where", some, stop, zero)
+        start, stop = (zero, whole) if loop.covers_dim else (start, stop)
         rows_differ = any(self.plan.extents({})[row] != 1 for row in loop.bound_dims)
+        bounds = _Bounds(dim, start, stop, constant_value(operands[0]) == 0, None)
 
-        def body(position: Op, *iter_args: Op) -> list[Op]:
-            end = self._apply("add", position, self.builder.add(constant(step, i64)))
-            live = self._apply(
-                "lt", self._apply("maximum", start, position), self._apply("minimum", stop, end)
-            )
-            self.open.append(
-                _Bounds(dim, start, stop, constant_value(operands[0]) == 0, live if rows_differ else None)
-            )
-            yields = self.copy_block(loop.body, position, *iter_args)
-            self.open.pop()
-            if not rows_differ:
-                return yields
-            kept = (self._apply("where", live, new, old) for new, old in zip(yields, iter_args))
-            return [self.builder.add(broadcast(value, old.dims)) for value, old in zip(kept, iter_args)]
+        def tiles(first: Op, last: Op, inits: Sequence[Op], masks: bool, is_edge: bool = False) -> Op:
+            body = partial(self._body, loop, bounds, masks)
+            return add_loop(self.builder, (first, last), step, inits, body, dim, is_edge)
+
+        def rounded_down(position: Op) -> Op:
+            return self._apply("mul", self._apply("quotient", position, length), length)
 
         first, last = self._widest(start, stop, ())
-        first = zero if constant_value(operands[0]) == 0 else first
-        return add_loop(self.builder, (first, last), step, operands[2:], body, dim)
+        first, inits = zero if bounds.starts_at_zero else first, list(operands[2:])
+        if not self._is_peeled(loop):
+            return tiles(first, last, inits, rows_differ)
+        earliest_stop, latest_start = self._widest(stop, start, ())
+        begin = self._apply("add", latest_start, add(constant(step - 1, i64)))
+        begin = zero if bounds.starts_at_zero else rounded_down(begin)
+        end = self._apply("maximum", begin, rounded_down(earliest_stop))
+        if not bounds.starts_at_zero and (rows_differ or not self.multiples.divides(step, operands[0])):
+            head = tiles(first, self._apply("minimum", begin, last), inits, rows_differ, not rows_differ)
+            inits = add_results(self.builder, head)
+        inits = add_results(self.builder, tiles(begin, end, inits, masks=False))
+        return tiles(end, last, inits, rows_differ, not rows_differ)
+
+    def _body(self, loop: Reduction, bounds: _Bounds, masks: bool, position: Op, *iter_args: Op) -> list[Op]:
+        end = self._apply("add", position, self.builder.add(constant(loop.step or 1, i64)))
+        live = self._apply(
+            "lt", self._apply("maximum", bounds.start, position), self._apply("minimum", bounds.stop, end)
+        )
+        self.open.append(bounds._replace(row_is_live=live if masks else None))
+        yields = self.copy_block(loop.body, position, *iter_args)
+        self.open.pop()
+        if not masks:
+            return yields
+        kept = (self._unless_dead(bounds, live, new, old) for new, old in zip(yields, iter_args))
+        return [self.builder.add(broadcast(value, old.dims)) for value, old in zip(kept, iter_args)]
+
+    def _unless_dead(self, bounds: _Bounds, live: Op, new: Op, old: Op) -> Op:
+        """A product adds nothing to a row with no live position, so it can go on accumulating in place."""
+        total = new.operands[0] if isinstance(new, Broadcast) else new
+        if self.plan.threads > 1 and isinstance(total, Elementwise) and total.function == "add":
+            rest, product = total.operands
+            if (
+                isinstance(product, Mma)
+                and bounds.dim in product.contracted
+                and {*live.dims} <= {*product.dims}
+            ):
+                return self._apply("add", self._unless_dead(bounds, live, rest, old), product)
+        if (
+            self.plan.threads > 1
+            and isinstance(new, Elementwise)
+            and new.function == "mul"
+            and old is new.operands[0]
+        ):
+            one = self.builder.add(constant(1, new.dtype))
+            return self._apply("mul", old, self._apply("where", live, new.operands[1], one))
+        return self._apply("where", live, new, old)
 
     def _widest(self, start: Op, stop: Op, kept: Sequence[Dim]) -> tuple[Op, Op]:
         """The bounds that cover every row along the dimensions that are not kept."""
@@ -116,12 +172,14 @@ class _LowerBounds(Rewriter):
                     x = self._apply("where", live, x, self.builder.add(constant(neutral, x.dtype)))
         return x
 
-    def _masked_factors(self, op: Mma, a: Op, b: Op) -> tuple[Op, Op]:
+    def _kept_by_factors(self, op: Mma) -> list[tuple[Dim, ...]]:
         """One operand takes every row's bounds; the other is masked as far as its dimensions allow."""
+        a, b = op.operands
         rows = union(*(bounds.start.dims for bounds in self.open if bounds.dim in op.contracted))
-        first = len(without(rows, a.dims)) <= len(without(rows, b.dims))
-        return self._masked(a, op, op.space if first else a.dims, 0), self._masked(
-            b, op, b.dims if first else op.space, 0
+        return (
+            [op.space, b.dims]
+            if len(without(rows, a.dims)) <= len(without(rows, b.dims))
+            else [a.dims, op.space]
         )
 
     def _write_mask(self, op: Write, mask: Op) -> Op:

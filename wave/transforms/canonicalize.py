@@ -56,7 +56,7 @@ class _Fold(Rewriter):
             values = [inits[i] if _is_unchanged(loop, i) else arg for i, arg in enumerate(iter_args)]
             return self.copy_block(loop.body, position, *values)
 
-        return add_loop(self.builder, operands[:2], loop.step, inits, body, loop.body.dim)
+        return add_loop(self.builder, operands[:2], loop.step, inits, body, loop.body.dim, loop.is_edge)
 
     def _power(self, base: Op, exponent: Op) -> Op | None:
         """The exponents for which PyTorch, too, does not call pow."""

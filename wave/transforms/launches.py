@@ -27,6 +27,7 @@ _WORTH_A_LAUNCH = 1 << 18
 _WORTH_A_PART = 1 << 14
 
 _PARTS_PER_PROCESSOR = 4
+_READS_PER_RESULT = 8
 _MOST_REQUESTED_PARTS = 1024
 _MUCH_SMALLER = 16
 _PARTS = "parts of "
@@ -100,7 +101,7 @@ class _Cutter:
         buffers = self._buffers(values)
         first = computing(self.program, buffers, loop)
         elements = self._elements_read(first, dim)
-        count, granule = self._as_requested(dim) if requested else self._as_needed(elements, dim)
+        count, granule = self._as_requested(dim) if requested else self._as_needed(elements, values, dim)
         if count < 2 and not requested:
             return False
         workload = Workload(first, self.shapes.sizes)
@@ -134,7 +135,7 @@ class _Cutter:
         tile = self.requests.workgroups[dim].tile or _WORTH_A_PART
         return min(max(ceil_div(self.shapes.sizes[dim], tile), 1), _MOST_REQUESTED_PARTS), tile
 
-    def _as_needed(self, elements: int, dim: Dim) -> tuple[int, int]:
+    def _as_needed(self, elements: int, values: Sequence[Op], dim: Dim) -> tuple[int, int]:
         """How many parts, and what their length is a multiple of."""
         if elements < _WORTH_A_LAUNCH:
             return 1, 1
@@ -143,7 +144,10 @@ class _Cutter:
         if workgroups >= plan.processors or elements < _WORTH_A_LAUNCH * workgroups:
             return 1, 1
         granule = 1 << (_WORTH_A_PART * workgroups * size // elements).bit_length()
-        return min(_PARTS_PER_PROCESSOR * plan.processors // workgroups, ceil_div(size, granule)), granule
+        count = min(_PARTS_PER_PROCESSOR * plan.processors // workgroups, ceil_div(size, granule))
+        # The parts' results are written and read again, which must cost less than the reading itself.
+        results = sum(math.prod(self.shapes.sizes[name] for name in x.dims) for x in values)
+        return min(count, max(2, elements // (_READS_PER_RESULT * max(results, 1)))), granule
 
     def _elements_read(self, program: Program, dim: Dim) -> int:
         reads = (op for op in program.body.walk() if isinstance(op, Read) and dim in op.dims)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir.core import Op, Program
+from ..ir.core import Block, Op, Program
 from ..ir.dtypes import i1, i32, i64, limits
 from ..ir.rewrite import Rewriter
 from ..ir.shapes import Shapes
@@ -59,6 +59,12 @@ class _Narrow(Rewriter):
             self.ranges[widened], self.twins[widened] = self.ranges[new], self.twins[new]
             return widened
         return new
+
+    def copy_block(self, block: Block, *arguments: Op) -> list[Op]:
+        if block.dim is not None and (largest := self.shapes.largest(block.dim)) <= limits(i32)[1]:
+            position = arguments[0]
+            self.ranges[position], self.twins[position] = (0, largest), self.builder.add(cast(position, i32))
+        return super().copy_block(block, *arguments)
 
     def _at_corners(self, function: Callable[[Any, Any], Any], operands: Sequence[Op]) -> list[Any]:
         left, right = (self.ranges.get(x, _ANY) for x in operands)

@@ -6,11 +6,10 @@ from there the kernel is one like any other.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ..ir.core import Block, Buffer, Op, Program, Type, union, without
+from ..ir.core import Block, Buffer, Op, Program, Type, union, uses, without
 from ..ir.dtypes import i1, i64
 from ..ir.layout import Dim
 from ..ir.rewrite import Rewriter
@@ -33,17 +32,13 @@ class Parts(NamedTuple):
 
 def slot_functions(loop: Reduction) -> list[str] | None:
     """How each slot takes in its tiles; None unless all do only that, so that their order is free."""
-    ops = list(loop.body.walk())
-    yields = (
-        value for block in (loop.body, *filter(None, (op.region for op in ops))) for value in block.yields
-    )
-    uses = Counter([*yields, *(operand for op in ops for operand in op.operands)])
+    counts = uses(loop.body)
     functions = []
     for slot, yielded in zip(loop.iter_args, loop.body.yields):
         step = yielded.operands[0] if isinstance(yielded, Broadcast) else yielded
         if not isinstance(step, Elementwise) or step.function not in REFERENCES or slot not in step.operands:
             return None
-        if {uses[slot], uses[step], uses[yielded]} != {1}:
+        if {counts[slot], counts[step], counts[yielded]} != {1}:
             return None
         functions.append(step.function)
     return functions

@@ -26,6 +26,7 @@ _TABLES = {
     "wave tile": "waves",
     "step": "steps",
     "vector shape": "vector_shapes",
+    "pipeline stages": "stages",
 }
 
 

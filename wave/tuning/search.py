@@ -78,6 +78,8 @@ class Search:
         choices, plans = self.best.choices, self.best.plans
         if not self.requests.vector_shapes:
             yield from (alternative for plan in plans for alternative in plan.alternatives())
+        if not self.requests.waves:
+            yield from ({**choices, **variation} for plan in plans for variation in plan.variations())
         for factor in (2, 4):
             for plan in plans:
                 sizes = plan.shapes.sizes

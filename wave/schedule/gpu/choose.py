@@ -15,9 +15,12 @@ from ...ir.shapes import Shapes
 from ...targets.gpu import GpuTarget
 from ..constraints import Requests, tiles_of
 from ..dimensions import by_contiguity, spread_dims
+from ..order import Order
 from ..workload import Workload
-from .arrangement import Givens, arrange
+from .arrangement import Givens
 from .plan import GpuPlan
+from .products import arrange_products
+from .streams import arrange_streams
 
 _MOST_COPIES_WITHOUT_THREADS = 4
 
@@ -44,9 +47,9 @@ def make_gpu_plan(
     scalar_dims = frozenset(dim for dim, shape in vector_shapes.items() if shape == 1)
     wave_counts = {dim: count for dim, count in wave_counts.items() if shapes.sizes[dim] > 1}
 
-    bits, fixed, roles, tiles = arrange(
-        Givens(target, shapes, workload, spread, order, width, asked, wave_counts, scalar_dims)
-    )
+    givens = Givens(target, shapes, workload, spread, order, width, asked, wave_counts, scalar_dims)
+    bits, fixed, roles, tiles, instructions = arrange_products(givens) or arrange_streams(givens)
+    sides = [dim for dim in spread if dim in roles]
     tiles |= asked
     plan = GpuPlan(
         target=target,
@@ -64,6 +67,9 @@ def make_gpu_plan(
         scalar_dims=scalar_dims,
         sized_by_user=frozenset(asked.keys() - {loop.body.dim for loop in workload.loops if loop.step}),
         written=program.written(),
+        instructions=instructions,
+        order=Order((sides[0], sides[1]) if len(sides) == 2 else None, target.chiplets if roles else 1),
+        stages=max(tiles_of(requests.stages).values(), default=None),
     )
     return _with_residents(plan, workload)
 
@@ -94,7 +100,7 @@ def _check_threads(wave_counts: Mapping[Dim, int], requests: Requests, target: G
 
 def _with_residents(plan: GpuPlan, workload: Workload) -> GpuPlan:
     """Every dimension with a bounded tile, less those that would make some value too large for registers."""
-    fixed, most = plan.fixed, 64 if plan.target.vector_bytes else 32
+    fixed, most = plan.fixed, round_up(plan.target.registers, 64) // (2 if plan.instructions else 4)
     capacities = {dim: 1 for dim in plan.shapes.sizes if plan.shapes.largest(dim) == 1}
     for site in workload.sites:
         tiles = plan.waves | {
@@ -110,7 +116,7 @@ def _with_residents(plan: GpuPlan, workload: Workload) -> GpuPlan:
 
     def is_candidate(dim: Dim) -> bool:
         if fixed.along(dim):
-            return per_thread(dim) <= most
+            return bool(per_thread(dim) <= most)
         return sizes[dim] <= (_MOST_COPIES_WITHOUT_THREADS if dim in plan.waves else 1)
 
     resident = set(filter(is_candidate, sizes))

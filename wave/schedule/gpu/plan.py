@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...ir.core import Argument, Buffer, Op, Type, without
 from ...ir.launch import ceil_div, round_up
@@ -16,13 +18,29 @@ from ...ops.reduce import Contraction
 from ...ops.scan import Scan
 from ...targets.gpu import GpuTarget
 from ...targets.matrix import MatrixInstruction
+from ..constraints import Choices
+from ..footprint import Touched
 from ..plan import Plan, Pointwise, TileShape
 from .threads import Claims
 
 _PIECES_IN_FLIGHT = 4
 _PIECES_OF_A_COPY = 8
-_DEEPEST_UNROLLED = 64
-_PROCESSORS = 128  # large GPUs have from 80 to 300
+_PIECES_OF_AN_OPERAND = 16
+_LINE_BYTES = 128
+_UNROLLED_PART = 64
+DEEPEST_UNROLLED = 256
+LONGEST_SIDE = 128  # of a product's tile: a longer one saves little, and idles more at edges and diagonals
+
+
+class _Run(NamedTuple):
+    """Neighbours along `dim` that one thread holds. Lanes first cover a `line` of the source."""
+
+    dim: Dim = ""
+    length: int = 1
+    line: int = 1
+
+
+_NO_RUN = _Run()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +66,11 @@ class GpuPlan(Plan):
 
     written: frozenset[Buffer]
 
+    instructions: tuple[MatrixInstruction, ...]
+
+    stages: int | None
+    """How many tiles a pipelined loop has under way. None is as many as leave room for a second workgroup."""
+
     _in_registers: dict[Op, bool] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -56,7 +79,13 @@ class GpuPlan(Plan):
 
     @property
     def processors(self) -> int:
-        return _PROCESSORS
+        return self.target.processors
+
+    @property
+    def workgroups(self) -> int:
+        """A product's tiles count as large: shrinking them to fill the chip has each read more."""
+        tiles = {dim: max(tile, LONGEST_SIDE * (dim in self.roles)) for dim, tile in self.waves.items()}
+        return math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in tiles.items())
 
     @property
     def on_chip_bytes(self) -> int:
@@ -94,16 +123,23 @@ class GpuPlan(Plan):
             and not self.resident & set(op.contracted)
         )
 
+    def peels(self, dim: Dim, step: int) -> bool:
+        return self.shapes.sizes[dim] > 2 * step
+
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
         use = self.matrix_use(op)
         shape = self._shape(op.dims if use else op.space, extents, self.width, _PIECES_IN_FLIGHT)
         if use is None:
             return shape
-        k, depth = use.k, use.instruction.a.extent("k")
-        sizes = dict.fromkeys(op.contracted, 1) | {
-            k: round_up(max(1, min(extents[k], _DEEPEST_UNROLLED)), depth)
-        }
-        return shape._replace(sizes=shape.sizes | sizes)
+        k, most = use.k, self._most_seen(use.k, extents)
+        is_chained = any(self.is_chained(op, x) for x in op.operands[:2])
+        depth = max(use.instruction.a.extent("k"), math.prod(digit.radix for digit in use.depth))
+        length = round_up(max(1, most if most <= DEEPEST_UNROLLED else _UNROLLED_PART), depth)
+        sizes = dict.fromkeys(op.contracted, 1) | {k: self.held_sizes[k] if is_chained else length}
+        held = {dim for dim in op.contracted if 0 < self._most_seen(dim, extents) <= sizes[dim]}
+        return shape._replace(
+            sizes=shape.sizes | sizes, held=shape.held | held | ({k} if is_chained else set())
+        )
 
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         """A copy into scratch is laid out for its source, so that neighbouring lanes read neighbours."""
@@ -116,28 +152,58 @@ class GpuPlan(Plan):
                 nest.space, extents, self.width, 1, widest.unit_dim or nest.scanned, nest.scanned
             )
         width = self.target.vector_bytes // widest.buffer.dtype.itemsize
-        return self._shape(nest.space, extents, width, _PIECES_OF_A_COPY, widest.unit_dim)
+        run = self._transposed_run(nest.memories[0], widest, extents, width)
+        shape = self._shape(nest.space, extents, width, _PIECES_OF_A_COPY, widest.unit_dim, run=run)
+        # An operand that is one register tile takes no loop, and so can be fetched ahead.
+        whole = {dim: round_up(self._most_seen(dim, extents), shape.unit.extent(dim)) for dim in nest.space}
+        pieces = math.prod(whole.values()) // (shape.unit.threads * shape.unit.width)
+        if self.roles and 0 < pieces <= _PIECES_OF_AN_OPERAND:
+            return TileShape(shape.unit, whole, frozenset(whole))
+        return shape
 
     def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
         if dim in self.resident:
             return self.held_sizes[dim]
-        return int(round_up(capacity, self.fixed.extent(dim)))
+        is_depth = self.instructions and is_row and dim in self.steps
+        depth = self.instructions[0].a.extent("k") if is_depth else 1
+        return int(round_up(capacity, math.lcm(depth, self.fixed.extent(dim))))
 
     def row_padding(self, length: int, type: Type) -> int:
-        """One vector more keeps rows aligned, and puts consecutive ones in different banks."""
-        return (
-            max(1, self.target.vector_bytes // type.dtype.itemsize)
-            if length * type.dtype.itemsize % 32 == 0
-            else 0
-        )
+        """One vector more keeps rows aligned, and puts consecutive ones in different banks.
+
+        Where the length is a power of two, a swizzle does as much and takes no room.
+        """
+        if length * type.dtype.itemsize % 32 or (self.target.banks and length.bit_count() == 1):
+            return 0
+        return max(1, self.target.vector_bytes // type.dtype.itemsize)
 
     def matrix_use(self, op: Op) -> MatrixUse | None:
-        instruction = matrix_instruction(self.target, op)
-        axes = self.result_axes(op) if isinstance(op, Mma) and instruction else None
-        if not isinstance(op, Mma) or instruction is None or axes is None:
+        use = self._plain_use(op)
+        if use is None:
             return None
-        k = max(op.contracted, key=self.shapes.sizes.__getitem__)
-        return MatrixUse(instruction, axes["m"], axes["n"], k)
+        if any(self.is_chained(op, x) for x in op.operands[:2]):
+            return use._replace(depth=self.fixed.along(use.k))
+        # Where an instruction takes less than a vector from each lane, one load serves several.
+        *lanes, elements = use.depth
+        width = self.target.vector_bytes // use.instruction.dtype.itemsize
+        deeper = (*lanes, Digit(Owner.ELEMENT, max(width, elements.radix)))
+        depth = min(self.shapes.sizes[use.k], self.steps.get(use.k, 0))
+        is_filled = depth % math.prod(digit.radix for digit in deeper) == 0
+        return use._replace(depth=deeper) if is_filled and not self.target.loads_fragments else use
+
+    def is_chained(self, op: Op, operand: Op) -> bool:
+        """Whether an operand that is in registers lies there as the matrix instruction can take it."""
+        use = self._plain_use(op)
+        if use is None or operand.dtype.itemsize != 2 or not self.is_resident(operand):
+            return False
+        a, b, c = use.fragments
+        fragment, own = (a, use.m) if use.m in operand.dims else (b, use.n)
+        threads = [[x for x in digits if x.is_thread] for digits in (self.fixed.along(use.k), use.depth)]
+        return (
+            fragment.along(own) == c.along(own)
+            and threads[0] == threads[1]
+            and self.held_sizes[use.k] % fragment.extent(use.k) == 0
+        )
 
     def result_axes(self, op: Mma) -> dict[str, Dim] | None:
         """The product's "m" and "n", if one is each operand's own and both have their fixed digits."""
@@ -153,9 +219,49 @@ class GpuPlan(Plan):
         tables = {"workgroups": self.waves, "steps": self.steps}
         return {(table, dim): tile for table, tiles in tables.items() for dim, tile in tiles.items()}
 
+    def variations(self) -> list[Choices]:
+        """Other depths of pipelining, and other ways for four or eight waves to share a product's result."""
+        if not self.roles:
+            return []
+        looped = max(self.steps, key=self.shapes.sizes.__getitem__)
+        found: list[Choices] = [{("stages", looped): n} for n in (2, 3, 4) if n != self.stages]
+        sides = {dim: tile for dim, tile in self.waves.items() if dim in self.roles}
+        for counts in itertools.product((1, 2, 4, 8), repeat=len(sides)):
+            if math.prod(counts) in (4, 8) and all(
+                n % count == 0 for n, count in zip(sides.values(), counts)
+            ):
+                waves = {("waves", dim): sides[dim] // count for dim, count in zip(sides, counts)}
+                found.append(waves | {("workgroups", dim): tile for dim, tile in sides.items()})
+        return found
+
     def describe(self) -> list[str]:
         waves = self.threads // self.target.threads_per_wave
         return [f"{waves} wave(s) of {self.target.threads_per_wave} lanes", f"layout: {self.fixed}"]
+
+    def _plain_use(self, op: Op) -> MatrixUse | None:
+        instruction = matrix_instruction(self.instructions, op)
+        axes = self.result_axes(op) if isinstance(op, Mma) and instruction else None
+        if not isinstance(op, Mma) or instruction is None or axes is None:
+            return None
+        k = max(op.contracted, key=self.shapes.sizes.__getitem__)
+        return MatrixUse(instruction, axes["m"], axes["n"], k, instruction.a.along("k"))
+
+    def _most_seen(self, dim: Dim, extents: Mapping[Dim, int]) -> int:
+        """`extents` are those of a typical call."""
+        return extents[dim] if extents[dim] < self.shapes.sizes[dim] else self.shapes.largest(dim)
+
+    def _transposed_run(
+        self, target: Touched, source: Touched, extents: Mapping[Dim, int], width: int
+    ) -> _Run:
+        """Where a copy transposes, a thread takes vectors from neighbouring rows, and stores columns."""
+        dim, lead = target.unit_dim, source.unit_dim
+        if dim is None or dim == lead or dim in self.scalar_dims or width < 2:
+            return _NO_RUN
+        vectors = math.prod(extents[x] for x in target.dims) // (self.threads * width)
+        most = min(vectors, extents[dim], self.target.vector_bytes // target.buffer.dtype.itemsize, 8)
+        if most < 2:
+            return _NO_RUN
+        return _Run(dim, 1 << most.bit_length() - 1, _LINE_BYTES // source.buffer.dtype.itemsize)
 
     def _decide_residence(self, op: Op) -> bool:
         if isinstance(op, Stage | Scan) or not self.holds(op.dims):
@@ -180,6 +286,7 @@ class GpuPlan(Plan):
         pieces: int,
         lead: Dim | None = None,
         in_one_wave: Dim | None = None,
+        run: _Run = _NO_RUN,
     ) -> TileShape:
         """Dimensions take their fixed digits, unless there is a `lead`; the rest share what is left."""
         claims = Claims(self.bits)
@@ -195,6 +302,11 @@ class GpuPlan(Plan):
                 continue
             if dim == rest[0] and claims.free:
                 claims.vectorize(dim, extents[dim], width)
+                if run.dim in rest[1:]:
+                    claims.claim(run.dim, [Digit(Owner.COPY, run.length)])
+                    claims.cover(dim, min(extents[dim], run.line), [Owner.LANE])
+                    claims.cover(run.dim, extents[run.dim], [Owner.LANE])
+                    pieces //= run.length
             claims.cover(dim, extents[dim], [Owner.LANE, *waves])
         held = frozenset(dim for dim in placed if dim in self.resident)
         sizes = {dim: self.held_sizes[dim] for dim in held}
@@ -207,9 +319,9 @@ class GpuPlan(Plan):
         return TileShape(claims.layout(), sizes, held)
 
 
-def matrix_instruction(target: GpuTarget, op: Op) -> MatrixInstruction | None:
+def matrix_instruction(instructions: Iterable[MatrixInstruction], op: Op) -> MatrixInstruction | None:
     if not isinstance(op, Mma):
         return None
     a, b = op.operands[:2]
     suits = a.dtype == b.dtype and op.dtype == accumulator_dtype(a.dtype)
-    return next((ins for ins in target.matrix_instructions if suits and ins.dtype == a.dtype), None)
+    return next((ins for ins in instructions if suits and ins.dtype == a.dtype), None)

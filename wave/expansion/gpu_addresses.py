@@ -1,0 +1,87 @@
+"""Addresses as a GPU wants them: whole vectors, swizzled, and with a thread's own part kept apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..ir.builder import Builder
+from ..ir.core import Buffer, Op, tree
+from ..ir.layout import Layout
+from ..ops.elementwise import Elementwise
+from ..ops.integers import Int, Unknown, as_op
+from ..ops.leaves import Parameter, constant_value
+from ..ops.pieces import FromBase, assemble
+from .addresses import Address, Addresses, Coordinates, Stores
+from .swizzle import Swizzle
+
+
+class GpuAddresses(Addresses):
+    def __init__(self, builder: Builder, threads: int, swizzles: Mapping[Buffer, Swizzle]) -> None:
+        super().__init__(builder, threads)
+        self.swizzles = swizzles
+        self._never_carries = False
+        """In the access at hand: whether each digit of a position has bits of the offset to itself."""
+        self._registers: dict[Op, int] = {}
+        """Swizzled offsets with the same number here differ only by an immediate."""
+
+    def in_order(self, buffer: Buffer, stores: Stores) -> Stores:
+        """AMD's back end joins two stores that share a register, but only if they are neighbours."""
+        if buffer not in self.swizzles:
+            return stores
+        return sorted(stores, key=lambda store: self._registers.get(store[1].offset, 0))
+
+    def of(
+        self, buffer: Buffer, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool
+    ) -> Address:
+        self._never_carries = all(
+            isinstance(stride, int) and (stride * layout.extent(dim)).bit_count() == 1
+            for dim, stride in zip(layout.dims, operands[1:])
+            if layout.extent(dim) > 1
+        )
+        address = super().of(buffer, layout, operands, at, clamp)
+        if isinstance(address.offset, FromBase) and not all(
+            map(_is_stride, operands[1 : 1 + len(layout.dims)])
+        ):
+            # A gather may run backwards.
+            whole = Elementwise(address.offset.type, address.offset.operands, "add")
+            return address._replace(offset=self.builder.add(whole))
+        return address
+
+    def _cuts_between_vectors(self, layout: Layout, limit: Int) -> bool:
+        return layout.element_step == 1 and limit != 0 and self.multiples.divides(layout.width, limit)
+
+    def _sum(
+        self, buffer: Buffer, layout: Layout, offset: Int, moving: Int, fixed: Int, stride: Int
+    ) -> tuple[Op, Op]:
+        builder, swizzle = self.builder, self.swizzles.get(buffer)
+        if swizzle is None:
+            return self._from_base(offset, moving + fixed), as_op(builder, stride)
+        inside, outside = (0, offset) if self.multiples.divides(swizzle.period, offset) else (offset, 0)
+
+        def swizzled(fixed: Int) -> Op:
+            assert isinstance(fixed, int)
+            low = fixed & swizzle.bits if self._never_carries and inside == 0 else fixed % swizzle.period
+            whole = self._from_base(outside, swizzle(moving + low + inside) + (fixed - low))
+            self._registers[whole] = low
+            return whole
+
+        if layout.width == 1 or stride == 1:
+            return swizzled(fixed), as_op(builder, 1)
+        each = [(swizzled(fixed + i * stride), 0) for i in range(layout.width)]
+        return as_op(builder, 0), assemble(builder, each)
+
+    def _from_base(self, base: Int, own: Int) -> Op:
+        parts = as_op(self.builder, base), as_op(self.builder, own)
+        return self.builder.add(FromBase(parts[0].type, parts, "add"))
+
+
+def _is_stride(value: Int) -> bool:
+    """Whether it is made of strides, sizes and positive numbers, so that it is not negative."""
+    if not isinstance(value, Unknown):
+        return value >= 0
+    return all(
+        (isinstance(op, Parameter) and op.source.kind in ("stride", "size"))
+        or (isinstance(op, Elementwise) and op.function in ("add", "mul", "quotient", "and"))
+        or (constant_value(op) or 0) > 0
+        for op in tree([value.op], lambda op: not isinstance(op, Elementwise))
+    )

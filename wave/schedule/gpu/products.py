@@ -1,0 +1,210 @@
+"""The arrangement of a kernel with matrix products: the largest tile that leaves a processor room for two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...ir.core import tree, without
+from ...ir.launch import ceil_div, round_up
+from ...ir.layout import Digit, Dim, Layout, Owner
+from ...ops.mma import Mma, own_dims
+from ...ops.reduce import Contraction
+from ...targets.matrix import MatrixInstruction
+from .arrangement import SERIAL_STEP, Arrangement, Givens, wave_digits
+from .plan import DEEPEST_UNROLLED, LONGEST_SIDE, matrix_instruction
+from .threads import thread_bits
+
+_STEP_BYTES = 128  # a cache line of each row
+_BUSY_ENOUGH = 0.8
+_SCALAR_STEP = 16
+_MOST_SCALAR_SUMS = 64
+_WORKING_REGISTERS = 64  # for addresses, and for operands on their way from shared memory
+
+
+def arrange_products(givens: Givens) -> Arrangement | None:
+    """None if no product has two sides."""
+    tilings = [tiling for tiling in _smallest_tilings(givens) if tiling.roles]
+    if not tilings:
+        return None
+    tiling = next((tiling for tiling in tilings if tiling.fits), tilings[-1])
+    enough = _BUSY_ENOUGH * givens.target.processors
+    while (larger := tiling.grown()) and larger.fits and larger.workgroups >= enough:
+        tiling = larger
+    return tiling.arrangement()
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    givens: Givens
+    instructions: tuple[MatrixInstruction, ...]
+    fragment: Layout
+    """What one wave computes at once, along "m" and "n"."""
+    roles: dict[Dim, str]
+    waves: dict[str, int]
+    """By role, or by dimension where the user sets them."""
+    sides: dict[str, int]
+    shallowness: int = 1
+    """What the usual steps are divided by."""
+
+    @property
+    def threads(self) -> int:
+        return self.givens.target.threads_per_wave * math.prod(self.waves.values())
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """Of the dimensions that waves divide, by role."""
+        givens, roles = self.givens, self.roles
+        owners = [dim for dim in roles if dim in givens.spread] or list(roles)
+        return {role: max((givens.extent(d) for d in owners if roles[d] == role), default=0) for role in "mn"}
+
+    @property
+    def tiles(self) -> dict[Dim, int]:
+        givens, workload = self.givens, self.givens.workload
+        tiles = {dim: self.sides[role] for dim, role in self.roles.items() if dim in givens.spread}
+        tiles |= {
+            dim: self._step(dim) for dim in without(workload.contracted + workload.looped, givens.spread)
+        }
+        return tiles | dict(givens.tiles)
+
+    @property
+    def workgroups(self) -> int:
+        tiles, sizes = self.tiles, self.givens.shapes.sizes
+        return math.prod(ceil_div(sizes[dim], tiles.get(dim, 1)) for dim in self.givens.spread)
+
+    @property
+    def sums(self) -> float:
+        """The registers that the products' results take in each thread."""
+        results = (self._elements(op.dims) * op.dtype.itemsize for op in self.givens.workload.mmas)
+        return sum(results) / 4 / self.threads
+
+    @property
+    def fits(self) -> bool:
+        target, staged, kept = self.givens.target, 0, 0
+        replicas = max((instruction.replicas for instruction in self.instructions), default=1)
+        for site in (site for site in self.givens.workload.sites if isinstance(site.op, Mma)):
+            for x in site.op.operands:
+                size = self._elements(x.dims) * x.dtype.itemsize
+                if site.looped and site.looped[-1] not in x.dims:
+                    kept += size * replicas
+                elif not any(isinstance(value, Contraction) for value in tree([x], lambda _: False)):
+                    staged += size
+        # The next tile waits in a second slot, or else in registers.
+        shared, kept = (2 * staged, kept) if target.copies_asynchronously else (staged, kept + staged)
+        return (
+            self.sums + kept / 4 / self.threads + _WORKING_REGISTERS * replicas < target.registers
+            and 2 * shared <= target.shared_bytes
+            and (bool(self.instructions) or self.sums <= min(_MOST_SCALAR_SUMS, 16 * self.givens.width))
+        )
+
+    def grown(self, by_waves: bool = False) -> _Tiling | None:
+        """The shorter side is doubled, since square tiles reuse the most."""
+        sides, extents = self.sides, self.extents
+        short = (
+            role for role in "mn" if sides[role] < min(extents[role], math.inf if by_waves else LONGEST_SIDE)
+        )
+        role = min(short, key=sides.__getitem__, default=None)
+        if role is None:
+            return None
+        waves = self.waves | {role: 2 * self.waves[role]} if by_waves else self.waves
+        return replace(self, sides=sides | {role: 2 * sides[role]}, waves=waves)
+
+    def arrangement(self) -> Arrangement:
+        lanes, roles = self.givens.target.threads_per_wave, self.roles
+        waves = wave_digits(self.waves, lanes)
+        if not self.givens.wave_counts:
+            waves = {dim: waves[role] for dim, role in roles.items()}
+        digits = {
+            dim: [*waves.get(dim, ()), *(self.fragment.along(roles[dim]) if dim in roles else ())]
+            for dim in (*roles, *waves)
+        }
+        bits = thread_bits(lanes, self.waves.values())
+        return Arrangement(bits, Layout.of(digits), roles, self.tiles, self.instructions)
+
+    def _elements(self, dims: tuple[Dim, ...]) -> int:
+        tiles, sizes, spread = self.tiles, self.givens.shapes.sizes, self.givens.spread
+        lengths = {dim: min(sizes[dim], tiles.get(dim, 1 if dim in spread else sizes[dim])) for dim in dims}
+        return math.prod(
+            round_up(n, self.fragment.extent(self.roles.get(dim, ""))) for dim, n in lengths.items()
+        )
+
+    def _step(self, dim: Dim) -> int:
+        workload, largest = self.givens.workload, self.givens.shapes.largest(dim)
+        if dim in workload.held_dims() and 0 < largest <= DEEPEST_UNROLLED:
+            return largest
+        if dim in self.roles:
+            return SERIAL_STEP // (self.shallowness if self.instructions else 2)
+        products = [op for op in workload.mmas if dim in op.contracted]
+        if not products:
+            return 16 * SERIAL_STEP
+        instruction = matrix_instruction(self.instructions, products[0])
+        return _STEP_BYTES // instruction.dtype.itemsize // self.shallowness if instruction else _SCALAR_STEP
+
+
+def _smallest_tilings(givens: Givens) -> Iterator[_Tiling]:
+    """One instruction for each wave. The most wanted comes first, and the most modest last."""
+    usable = [x for x in givens.target.matrix_instructions if _is_used(givens, x)]
+    fragments = list(dict.fromkeys(instruction.c for instruction in usable)) or [_scalar_fragment(givens)]
+    for fragment in fragments:
+        instructions, roles = tuple(x for x in usable if x.c == fragment), _roles(givens, fragment)
+        sides = {role: fragment.extent(role) for role in "mn"}
+        tiling = _with_waves(_Tiling(givens, instructions, fragment, roles, dict.fromkeys("mn", 1), sides))
+        # A large instruction would be mostly padding in a thin tile, or leave too few waves.
+        shares = {dim: givens.extent(dim) // givens.wave_counts.get(dim, 1) for dim in roles}
+        is_filled = all(share >= sides[roles[dim]] for dim, share in shares.items())
+        has_waves = givens.wave_counts or math.prod(tiling.waves.values()) >= givens.usual_waves
+        if fragment is fragments[-1] or (is_filled and has_waves):
+            yield from (tiling, replace(tiling, shallowness=2))
+
+
+def _is_used(givens: Givens, instruction: MatrixInstruction) -> bool:
+    return any(matrix_instruction([instruction], op) for op in givens.workload.mmas)
+
+
+def _with_waves(tiling: _Tiling) -> _Tiling:
+    """The usual number, or more where the user's tiles would not fit their registers."""
+    givens, target = tiling.givens, tiling.givens.target
+    if givens.wave_counts:
+        counts = {
+            role: [n for d, n in givens.wave_counts.items() if tiling.roles.get(d) == role] for role in "mn"
+        }
+        sides = {role: side * max(counts[role], default=1) for role, side in tiling.sides.items()}
+        return replace(tiling, waves=dict(givens.wave_counts), sides=sides)
+
+    def wants_more(tiling: _Tiling) -> bool:
+        is_crowded = bool(givens.tiles) and 2 * tiling.sums > target.registers + 1
+        most = min(target.most_threads, 512) if is_crowded else givens.usual_waves * target.threads_per_wave
+        return tiling.threads < most
+
+    while wants_more(tiling) and (larger := tiling.grown(by_waves=True)):
+        tiling = larger
+    return tiling
+
+
+def _scalar_fragment(givens: Givens) -> Layout:
+    """Without a matrix instruction, a wave is a near-square grid of lanes doing an outer product."""
+    lanes = givens.target.threads_per_wave
+    columns = 1 << lanes.bit_length() // 2
+    n = [Digit(Owner.LANE, columns), Digit(Owner.ELEMENT, min(givens.width, 4))]
+    return Layout.of({"m": [Digit(Owner.LANE, lanes // columns, columns)], "n": n})
+
+
+def _roles(givens: Givens, fragment: Layout) -> dict[Dim, str]:
+    """The dimension that is reduced next, or else the contiguous one, lies along a lane's elements."""
+    inner = fragment.vector_dim or "n"
+    other = {"m": "n", "n": "m"}
+    roles: dict[Dim, str] = {}
+    for op in givens.workload.mmas:
+        pair = [_longest_own(givens, op, operand) for operand in range(2)]
+        dims = sorted(
+            filter(None, pair), key=lambda d: (d not in roles, d in givens.spread, givens.order.index(d))
+        )
+        if len(dims) == 2:
+            roles.setdefault(dims[1], other[roles.setdefault(dims[0], inner)])
+    return roles
+
+
+def _longest_own(givens: Givens, op: Mma, operand: int) -> Dim | None:
+    dims = [dim for dim in own_dims(op, op.operands[operand]) if givens.extent(dim) > 1]
+    return max(without(dims, tuple(givens.scalar_dims)), key=givens.extent, default=None)

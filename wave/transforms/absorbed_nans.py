@@ -1,0 +1,130 @@
+"""Lets a maximum pass over NaN where no output could tell, as in a softmax.
+
+On most AMD chips a maximum that keeps NaN takes three instructions for each element, and one that
+does not takes half of one. Suppose that a row holds a NaN. The two kinds then differ in that row,
+but if everything written from it is NaN with either, as a sum over the same row makes it, they agree.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from ..ir.core import Block, Op, Program
+from ..ir.rewrite import Rewriter
+from ..ops.elementwise import Broadcast, Cast, Elementwise, is_call, uniform_value
+from ..ops.loop import GetResult, Reduction
+from ..ops.reduce import Contraction, Reduce, combining_function
+
+_KEEP_NAN = (
+    "add", "sub", "mul", "fma", "div", "neg", "abs", "reciprocal", "maximum", "minimum", "exp", "exp2", "log",
+)  # fmt: skip
+
+
+class _Row(Enum):
+    """What is known of a value in that row, with one kind of maximum and with the other."""
+
+    SAME = auto()
+    DIFFERENT = auto()
+    NAN_SOMEWHERE = auto()
+    """Both are NaN where the maximum's operand is. Elsewhere they may differ."""
+    NAN = auto()
+
+    def join(self, other: _Row) -> _Row:
+        return self if self is other else _Row.SAME if {self, other} == _AGREEING else _Row.DIFFERENT
+
+
+_AGREEING = {_Row.SAME, _Row.NAN}
+
+
+def pass_over_absorbed_nans(program: Program) -> Program:
+    loops = [op for op in program.body.ops if isinstance(op, Reduction)]
+    blocks = (program.body, *(loop.body for loop in loops))
+    maxima = (op for block in blocks for op in block.ops if _is_float_maximum(op))
+    relaxed: set[Op] = {op for op in maxima if isinstance(op, Reduce) and _Proof(op).holds(program)}
+    return _Relax(program, relaxed | {op for loop in loops for op in _running_maxima(loop, relaxed)}).run()
+
+
+def _running_maxima(loop: Reduction, relaxed: set[Op]) -> Iterator[Op]:
+    """Slots that start from a number and take in nothing else, so that only such a row can make them NaN."""
+    for init, slot, new in zip(loop.init_args, loop.iter_args, loop.body.yields):
+        start = uniform_value(init)
+        if is_call(new, "maximum") and slot in new.operands and start is not None and not math.isnan(start):
+            other = new.operands[new.operands[0] is slot]
+            is_scaled = is_call(other, "mul") and 0 < (uniform_value(other.operands[1]) or 0) < math.inf
+            if (other.operands[0] if is_scaled else other) in relaxed:
+                yield new
+
+
+def _is_float_maximum(op: Op) -> bool:
+    return isinstance(op, Reduce) and op.function == "maximum" and op.dtype.is_floating_point
+
+
+def _adds(op: Op) -> bool:
+    return isinstance(op, Contraction) and combining_function(op) == "add"
+
+
+class _Relax(Rewriter):
+    def __init__(self, program: Program, maxima: set[Op]) -> None:
+        super().__init__(program)
+        self.maxima = maxima
+
+    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
+        return super().rewrite(op.replace(function="fmax") if op in self.maxima else op, operands)
+
+
+class _Proof:
+    def __init__(self, maximum: Reduce) -> None:
+        self.maximum = maximum
+        self.rows: dict[Op, _Row] = {}
+        self.slots: dict[Op, list[_Row]] = {}
+        self.is_seen = False
+
+    def holds(self, program: Program) -> bool:
+        self._visit(program.body, has_nan=self.maximum in program.body.ops)
+        return not self.is_seen
+
+    def _visit(self, block: Block, has_nan: bool) -> None:
+        for op in block.ops:
+            rows = [self._row(x) for x in op.operands]
+            if isinstance(op, Reduction):
+                self.is_seen |= not _AGREEING.issuperset(rows[:2])
+                self._visit_loop(op, rows[2:])
+            elif isinstance(op, GetResult):
+                self.rows[op] = self.slots[op.operands[0]][op.res_idx]
+            else:
+                self.rows[op] = self._follow(op, rows)
+            if has_nan and op is self.maximum.operands[0]:
+                self.rows[op] = _Row.NAN_SOMEWHERE
+
+    def _visit_loop(self, loop: Reduction, slots: list[_Row]) -> None:
+        def trip(slots: list[_Row], has_nan: bool) -> list[_Row]:
+            self.rows.update(zip(loop.iter_args, slots))
+            self._visit(loop.body, has_nan)
+            return [self._row(value) for value in loop.body.yields]
+
+        if self.maximum in loop.body.ops:
+            slots = trip(slots, has_nan=True)  # the first that meets one
+        while (joined := [old.join(new) for old, new in zip(slots, trip(slots, False))]) != slots:
+            slots = joined
+        self.slots[loop] = slots
+
+    def _follow(self, op: Op, rows: list[_Row]) -> _Row:
+        if op is self.maximum:
+            return _Row.DIFFERENT
+        is_pointwise = isinstance(op, Cast | Broadcast) or is_call(op, *_KEEP_NAN)
+        if is_pointwise and op.dtype.is_floating_point:
+            return max(rows, key=lambda row: row.value)
+        stays_in_row = isinstance(op, Contraction) and set(op.contracted).isdisjoint(self.maximum.dims)
+        sums_row = isinstance(op, Contraction) and op.contracted == self.maximum.contracted
+        if sums_row and _Row.NAN_SOMEWHERE in rows and stays_in_row and _adds(op):
+            return _Row.NAN
+        if _AGREEING.issuperset(rows):
+            return _Row.SAME
+        # An effect shows the difference, and anything else might carry it to another row.
+        self.is_seen |= not (stays_in_row or isinstance(op, Elementwise | Cast))
+        return _Row.DIFFERENT
+
+    def _row(self, value: Op) -> _Row:
+        return self.rows.get(value, _Row.SAME)
