@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library lint bench
+.PHONY: demo test test-gpus test-library lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -35,6 +35,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/limits.py
+
+# It needs no GPU, but llvm-mca 17 or later on the PATH.
+bench-gpu: $(READY)
+	$(BIN)/pip install --quiet --editable ".[bench-gpu]"
+	$(BIN)/python benchmarks/gpu_code.py
 
 # -P keeps the folder wave/ from hiding the standard module of that name.
 $(READY): pyproject.toml

@@ -1,43 +1,62 @@
-"""The examples' kernels on a GPU, at sizes that fill one, beside Triton."""
+"""The kernels that are compared on a GPU, each beside Triton's and PyTorch's."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton_kernels
-from case import Case
+from custom_cases import transpose
 from example_cases import attention, gemm, online_softmax, softmax_into, whole_row_softmax
 
-randn = partial(torch.randn, device="cuda")
+import wave_dsl as wave
+from wave_dsl.kernels.normalization import normalize_rows
+
+M, N, K = wave.symbols("M N K")
 
 
-def softmaxes() -> Iterator[Case]:
-    for name, kernel, rows, width in [
-        ("whole-row", whole_row_softmax, 16, 16),
-        ("online", online_softmax, 32768, 4096),
-        ("whole-row", whole_row_softmax, 32768, 4096),
-    ]:
-        tensors = (*randn(2, rows, width),)
-        peers = {"Triton": partial(triton_kernels.softmax, *tensors)}
-        yield Case(
-            f"f32 {rows}x{width}, {name}", 1.0, kernel.with_options(), softmax_into, tensors, more_peers=peers
+class GpuCase(NamedTuple):
+    name: str
+    kernel: wave.Kernel
+    arguments: tuple[Any, ...]
+    triton: triton_kernels.Launch
+    eager: Callable[..., torch.Tensor]
+    tiles: tuple[Any, ...] = ()
+    """The constraints that give Wave the tile of Triton's kernel."""
+
+
+Maker = Callable[..., torch.Tensor]
+"""Makes an f16 tensor of the given sizes."""
+
+
+def gemms(make: Maker, m: int, n: int, k: int) -> Iterator[GpuCase]:
+    tiles = wave.WorkgroupConstraint(M, 128), wave.WorkgroupConstraint(N, 128), wave.TilingConstraint(K, 64)
+    for order, b in [("[K, N]", make(k, n)), ("[N, K]", make(n, k).T)]:
+        a = make(m, k)
+        yield GpuCase(f"GEMM, B as {order}", gemm, (a, b), triton_kernels.matmul(a, b), torch.matmul, tiles)
+
+
+def attentions(make: Maker, heads: int, length: int) -> Iterator[GpuCase]:
+    def eager(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool) -> torch.Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+    tiles = wave.WorkgroupConstraint(M, 128), wave.TilingConstraint(N, 64)
+    for name, is_causal in [("full", False), ("causal", True)]:
+        arguments = (*(make(1, heads, length, 64) for _ in range(3)), is_causal)
+        yield GpuCase(
+            f"attention, {name}", attention, arguments, triton_kernels.attention(*arguments), eager, tiles
         )
 
 
-def gemms() -> Iterator[Case]:
-    for dtype in (torch.float16, torch.float32):
-        tensors = (*randn(2, 8192, 8192, dtype=dtype),)
-        name, peers = f"f{8 * dtype.itemsize} 8192^3", {"Triton": partial(triton_kernels.matmul, *tensors)}
-        yield Case(name, 1.0, gemm.with_options(), torch.matmul, tensors, more_peers=peers)
-
-
-def attentions() -> Iterator[Case]:
-    tensors = (*randn(3, 4, 16, 4096, 64, dtype=torch.float16),)
-    for name, is_causal in [("full", False), ("causal", True)]:
-        sides = attention.with_options(), torch.nn.functional.scaled_dot_product_attention
-        ours, eager = (partial(side, is_causal=is_causal) for side in sides)
-        peers = {"Triton": partial(triton_kernels.attention, *tensors, is_causal)}
-        yield Case(f"f16 {name}, 64x4096x64", 1.0, ours, eager, tensors, more_peers=peers)
-
-
-GROUPS = {"softmax": softmaxes, "GEMM": gemms, "attention": attentions}
+def streams(make: Maker, rows: int, width: int) -> Iterator[GpuCase]:
+    x, out, weight = make(rows, width), make(rows, width), make(width)
+    for name, kernel in [("whole-row", whole_row_softmax), ("online", online_softmax)]:
+        yield GpuCase(f"softmax, {name}", kernel, (x, out), triton_kernels.softmax(x), softmax_into)
+    yield GpuCase(
+        "rms_norm",
+        normalize_rows,
+        (x, 1e-6, False, weight),
+        triton_kernels.rms_norm(x, weight),
+        lambda x, eps, _, weight: F.rms_norm(x, weight.shape, weight, eps),
+    )
+    yield GpuCase("transpose", transpose, (x,), triton_kernels.transpose(x), lambda x: x.T.contiguous())

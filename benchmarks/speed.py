@@ -4,8 +4,7 @@ import argparse
 import json
 import os
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,46 +53,31 @@ def measure(case: Case, threads: int) -> dict[str, Any]:
     }
 
 
-def measure_on_gpu(case: Case, threads: int) -> dict[str, Any]:
-    """Every side is timed from the call until the GPU is done."""
-
-    def finished(call: Callable[[], object]) -> None:
-        call()
-        torch.cuda.synchronize()
-
-    peers = case.peers()
-    sides = {"Wave": case.call_ours, **peers}
-    case.check(sides)
-    return compared(case, race({name: partial(finished, call) for name, call in sides.items()}, 3), peers)
-
-
 def compared(case: Case, times: Mapping[str, float], peers: Mapping[str, object]) -> dict[str, Any]:
     peer = min(peers, key=times.__getitem__)
     ratio, seconds = times[peer] / times["Wave"], {name: times[name] for name in ("Wave", *peers)}
     return {"seconds": seconds, "peer": peer, "ratio": ratio, "met": ratio >= case.goal}
 
 
-def run(
-    groups: Mapping[str, Callable[[], Iterator[Case]]], measure: Callable, match: str, threads: int
-) -> list[dict[str, Any]]:
+def run(match: str, threads: int) -> list[dict[str, Any]]:
     rows = []
-    for group, cases in groups.items():
+    for group, cases in GROUPS.items():
         for case in (case for case in cases() if match in f"{group} {case.name}"):
             row = {"group": group, "case": case.name, "threads": threads, **measure(case, threads)}
-            share = f"{row['roofline']:4.0%} of roofline" if "roofline" in row else ""
+            share = f"{row['roofline']:4.0%} of roofline"
             print(
                 f"{group:14} {case.name:34} {row['seconds']['Wave'] * 1e3:8.2f} ms {row['ratio']:5.2f}x "
                 f"{row['peer']:14} {share}   {'met' if row['met'] else 'MISSED'}",
                 flush=True,
             )
             rows.append(row)
-    for title, names in [("own kernels", ["own kernels"]), ("the table", groups.keys() - {"examples"})]:
+    for title, names in [("own kernels", ["own kernels"]), ("the table", GROUPS.keys() - {"examples"})]:
         if ratios := [row["ratio"] for row in rows if row["group"] in names]:
             print(f"geometric mean of {title}: {statistics.geometric_mean(ratios):.2f}x")
     return rows
 
 
-def run_on_cpu(match: str, thread_counts: list[int]) -> list[dict[str, Any]]:
+def run_on_each(match: str, thread_counts: list[int]) -> list[dict[str, Any]]:
     for pool in threadpoolctl.threadpool_info():
         if pool["internal_api"] == "openblas":
             print(f"OpenBLAS {pool['version']} with its {pool['architecture']} kernels")
@@ -103,32 +87,24 @@ def run_on_cpu(match: str, thread_counts: list[int]) -> list[dict[str, Any]]:
         torch.manual_seed(0)
         torch.set_num_threads(threads)
         with threadpoolctl.threadpool_limits(threads, user_api="blas"):
-            rows += run(GROUPS, measure, match, threads)
+            rows += run(match, threads)
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("match", nargs="?", default="", help="run only the cases whose name contains this")
-    parser.add_argument(
-        "--target", default="cpu", help="cpu, a named one such as cpu:x86-64-v3, cuda or rocm"
-    )
+    parser.add_argument("--target", default="cpu", help="cpu, or a named one such as cpu:x86-64-v3")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
     parser.add_argument("--out", type=Path, default=Path("build"), help="folder for speed.json and speed.svg")
     options = parser.parse_args()
     os.environ["WAVE_TARGET"] = options.target
-    on_gpu = options.target in ("cuda", "rocm")
-    if not (torch.cuda.is_available() if on_gpu else options.target.startswith("cpu")):
-        parser.error(f"--target {options.target} is no CPU, nor a GPU that PyTorch sees")
-    chip = torch.cuda.get_device_name() if on_gpu else torch.cpu.get_capabilities()["cpu_name"]
+    if not options.target.startswith("cpu"):
+        parser.error(f"--target {options.target} is no CPU; gpu_code.py measures GPUs")
+    chip = torch.cpu.get_capabilities()["cpu_name"]
     machine = f"{chip}, target {options.target}, PyTorch {torch.__version__}"
     print(machine)
-    if on_gpu:
-        import gpu_cases  # Triton comes only with PyTorch's GPU builds
-
-        rows = run(gpu_cases.GROUPS, measure_on_gpu, options.match, 1)
-    else:
-        rows = run_on_cpu(options.match, options.threads)
+    rows = run_on_each(options.match, options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "speed.json").write_text(json.dumps({"machine": machine, "cases": rows}, indent=1) + "\n")
     draw(machine, rows, options.out / "speed.svg")
