@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import wave_dsl as wave
-from wave_dsl import Memory, Register, f32, i32, read
+from wave_dsl import SHARED, Memory, Register, f16, f32, i32, read
 from wave_dsl.ops.loop import Reduction
 from wave_dsl.ops.registers import Store
 
@@ -80,6 +80,23 @@ def test_a_pipelined_loop_inside_another():
 
     a, b = whole_numbers(2, 3, 64, 4 * STEP)
     assert torch.equal(squares.simulate(a, b).result, (a.float() @ b.float().mT).square().sum(0))
+
+
+def test_shared_memory_that_is_too_full_to_fetch_ahead():
+    @wave.kernel([wave.WorkgroupConstraint(M, 64), wave.WorkgroupConstraint(G, 128)])
+    def chain(a: Memory[M, K, SHARED, f16], b: Memory[K, N, SHARED, f16], c: Memory[N, G, SHARED, f16]):
+        @wave.reduction(N, [Register[M, G, f32](0)], step=64)
+        def total(so_far):
+            @wave.reduction(K, [Register[M, N, f32](0)], step=224)
+            def product(acc):
+                return wave.mma(read(a), read(b), acc)
+
+            return wave.mma(product.to(f16), read(c), so_far)
+
+        return total
+
+    a, b, c = whole_numbers(64, 448), whole_numbers(448, 128), whole_numbers(128, 128)
+    assert torch.equal(chain(a, b, c), a.float() @ b.float() @ c.float())
 
 
 def test_what_the_loop_writes_is_not_read_ahead():

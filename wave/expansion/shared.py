@@ -82,7 +82,8 @@ def pipeline_within_budget(
     bodies = (op.region.ops for op in program.body.walk() if op.region)
     usual = 3 if is_async or all(sum(isinstance(x, Mma) for x in ops) < 2 for ops in bodies) else 2
     deepest = (plan.stages, is_async, whole) if plan.stages else (usual, is_async, whole // 2)
-    for stages, copies, limit in (deepest, (2, is_async, whole), (2, False, whole)):
+    # Even with no more slots it may not fit: stores move to the head of a trip, so their buffers live longer.
+    for stages, copies, limit in (deepest, (2, is_async, whole), (2, False, whole), (1, False, whole)):
         pipelined, slots = pipeline_loops(program, stages, sizes, copies, plan.shapes.counter)
         memory = _lay_out(pipelined, plan, sizes, slots)
         if memory.total <= limit:
