@@ -10,7 +10,7 @@ import wave_dsl as wave
 from wave_dsl import Memory, Register, f32, kernels, read
 from wave_dsl.ops.reduce import Reduce
 
-M, N = wave.symbols("M N")
+M, N, K = wave.symbols("M N K")
 
 
 def attend(q, k, v, scale):
@@ -22,6 +22,39 @@ def test_a_scale_of_any_sign_and_size():
     for scale in (0.03, -0.03, 0.0, 2.0**20, -(2.0**100)):
         got = kernels.scaled_dot_product_attention(q, k, v, scale=scale)
         assert_close(got.double(), attend(q, k, v, scale), rtol=2e-3, atol=8e-3)
+
+
+@pytest.mark.parametrize("scale", [None, 0.3])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.half, 2.0**12), (torch.bfloat16, 2.0**55)])
+def test_huge_scores_with_a_scale_that_rounds(scale, dtype, size):
+    q, k, v = torch.randint(-15, 16, (3, 1, 100, 32)).to(dtype)
+    got = kernels.scaled_dot_product_attention(q * size, k * size, v, scale=scale)
+    assert_close(got, attend(q * size, k * size, v, scale or 32**-0.5).to(dtype))
+
+
+def test_a_scale_of_zero_leaves_nothing():
+    @wave.kernel
+    def best(a: Memory[M, K], b: Memory[N, K], scale: float):
+        @wave.reduction(N, [Register[M, f32](-math.inf)], step=32)
+        def peak(so_far):
+            return wave.max(wave.mma(read(a), read(b), dim=K) * scale, so_far, dim=N)
+
+        return peak
+
+    a, b = torch.full((16, 16), 2.0**61).bfloat16(), torch.full((100, 16), 2.0**61).bfloat16()
+    assert best(a, b, 0.0).tolist() == [0] * 16
+
+
+def test_a_negative_scale_on_a_product_of_a_value_with_itself():
+    @wave.kernel
+    def nearest(step: Memory[M, K], trips: Memory[N], scale: float):
+        @wave.reduction(N, [Register[M, K, wave.f16](1), Register[f32](-math.inf)], step=1)
+        def state(x, so_far):
+            return x + read(step), wave.max(wave.mma(x, x, dim=K) * scale, so_far, dim=M)
+
+        return state[1]
+
+    assert nearest(torch.ones(16, 16).half(), torch.empty(3), -0.5).item() == -8
 
 
 def test_nan_and_infinite_scores_spoil_their_own_rows(example):
@@ -44,6 +77,12 @@ def test_a_maximum_passes_over_nan_only_where_nothing_shows_it(returns_peak, tar
     assert_close(logsumexp(x), x.amax(1) if returns_peak else x.logsumexp(1), equal_nan=True)
     is_relaxed = any(op.function == "fmax" for op in find(stages(logsumexp, x)["tile"], Reduce))
     assert is_relaxed == (target == "sim:gfx942" and not returns_peak)
+
+
+@pytest.mark.parametrize("width", [16, 32], ids=["exact scale", "scale that rounds"])
+def test_attention_passes_over_nan_at_any_scale(width, target, example, stages, find):
+    program = stages(example("attention").attention, *torch.rand(3, 1, 1, 200, width).half())["tile"]
+    assert any(op.function == "fmax" for op in find(program, Reduce)) == (target == "sim:gfx942")
 
 
 @pytest.mark.parametrize("factor", [None, math.inf])

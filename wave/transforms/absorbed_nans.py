@@ -13,7 +13,7 @@ from enum import Enum, auto
 
 from ..ir.core import Block, Op, Program
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, Cast, Elementwise, is_call, uniform_value
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, is_call, uniform_value
 from ..ops.loop import GetResult, Reduction
 from ..ops.reduce import Contraction, Reduce, combining_function
 
@@ -123,7 +123,7 @@ class _Proof:
         if _AGREEING.issuperset(rows):
             return _Row.SAME
         # An effect shows the difference, and anything else might carry it to another row.
-        self.is_seen |= not (stays_in_row or isinstance(op, Elementwise | Cast))
+        self.is_seen |= not (stays_in_row or isinstance(op, Elementwise | Cast | Bitcast))
         return _Row.DIFFERENT
 
     def _row(self, value: Op) -> _Row:

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import math
+import struct
 
 import torch
 
 from ..ir.core import Op, Program, tree, uses
-from ..ir.dtypes import HALVES, f32
+from ..ir.dtypes import HALVES, f32, u32
 from ..ir.rewrite import Rewriter
 from ..ir.shapes import Shapes
-from ..ops.elementwise import FUNCTIONS, POINTWISE, Cast, Elementwise, broadcast, cast, elementwise, is_call
+from ..ops.elementwise import (
+    FUNCTIONS,
+    POINTWISE,
+    Cast,
+    Elementwise,
+    bitcast,
+    broadcast,
+    cast,
+    elementwise,
+    is_call,
+)
 from ..ops.leaves import Parameter, constant, constant_value
 from ..ops.mma import Mma
 from ..ops.reduce import Reduce
 from ..schedule.workload import sites
 
 _COARSE = 2.0**24  # from here on, neighbouring floats are at least 2 apart
+_LEAST_FACTOR = 2.0**-20  # times the least base, it is still a normal number
+_EXPONENT_BITS = 0xFF << 23
 
 
 def fold_exponents(program: Program, shapes: Shapes) -> Program:
@@ -58,35 +71,59 @@ class _Fold(Rewriter):
 
     def _factors(self, x: Op, factor: Op) -> tuple[Op, Op] | None:
         value = None if factor.dims else _static_value(factor, self.shapes)
-        if value is not None and 1 / _COARSE < value < _COARSE:
+        if value is not None and _LEAST_FACTOR < value < _COARSE:
             return self.new[x], self.builder.add(constant(value, f32))
         if not factor.dims and isinstance(x, Mma) and self.users[x] == 1 and (looped := self.sites[x].looped):
             # Its sign comes with the call, and goes to the operand that is the same in every trip.
             steady = next((operand for operand in x.operands if looped[-1] not in operand.dims), None)
             if steady is not None:
-                zero, wide = self.builder.add(constant(0, f32)), self.builder.add(cast(self.new[steady], f32))
-                negated = self.builder.add(cast(self._apply("neg", wide), steady.dtype))
-                signed = self._apply(
-                    "where", self._apply("lt", self.new[factor], zero), negated, self.new[steady]
-                )
-                operands = tuple(signed if operand is steady else self.new[operand] for operand in x.operands)
-                # Never zero, or a masked score would become NaN.
-                least = self.builder.add(constant(torch.finfo(f32).tiny, f32))
-                size = self._apply("maximum", self._apply("abs", self.new[factor]), least)
-                return self.builder.add(x.replace(operands=operands)), size
+                sign, size = self._sign_and_size(self.new[factor])
+                signed = self._apply("mul", self.builder.add(cast(self.new[steady], f32)), sign)
+                operands = [self.new[operand] for operand in x.operands]
+                operands[x.operands.index(steady)] = self.builder.add(cast(signed, steady.dtype))
+                return self.builder.add(x.replace(operands=tuple(operands))), size
         return None
 
+    def _sign_and_size(self, factor: Op) -> tuple[Op, Op]:
+        """The size is never zero, or a masked score would become NaN. The sign is, in its place."""
+        zero, one, minus_one, least = (
+            self.builder.add(constant(x, f32)) for x in (0, 1, -1, torch.finfo(f32).tiny)
+        )
+        size = self._apply("abs", factor)
+        vanishes = self._apply("lt", size, least)
+        sign = self._apply("where", self._apply("lt", factor, zero), minus_one, one)
+        return self._apply("where", vanishes, zero, sign), self._apply("where", vanishes, one, size)
+
     def _exp(self, score: Op, peak: Op) -> Op:
-        """Where the peak is too large to be scaled, a score is equal to it or far away, in either base."""
-        one, log2_e, coarse = (self.builder.add(constant(x, f32)) for x in (1, 1 / math.log(2), _COARSE))
-        base = self._apply("where", self._apply("lt", self._apply("abs", peak), coarse), log2_e, one)
         x, factor = self.factors.get(score, (score, None))
+        is_exact = factor is None or math.frexp(constant_value(factor) or 0)[0] == 0.5
+        base = self._base(peak) if is_exact else self._shrinking_base(peak)
         slope = base if factor is None else self._apply("mul", base, factor)
         shift = self._apply("neg", self._apply("mul", peak, base))
         return self._apply("exp2", self._apply("fma", x, slope, shift))
 
+    def _base(self, peak: Op) -> Op:
+        """Where the peak is too large to be scaled, a score is equal to it or far away, in either base."""
+        one, log2_e, coarse = (self.builder.add(constant(x, f32)) for x in (1, 1 / math.log(2), _COARSE))
+        return self._apply("where", self._apply("lt", self._apply("abs", peak), coarse), log2_e, one)
+
+    def _shrinking_base(self, peak: Op) -> Op:
+        """log2(e), or the power of two that brings a larger peak down to the binade of `_COARSE`.
+
+        The peak is a rounded product and the multiply-add's is not, so at the peak itself they differ by
+        up to half an ulp. Left at full size, that would overflow `exp2`, or make all of a row's weights zero.
+        """
+        add = self.builder.add
+        exponent = self._apply("and", add(bitcast(peak, u32)), add(constant(_EXPONENT_BITS, u32)))
+        power = self._apply("sub", add(constant(_bits(_COARSE) + _bits(1), u32)), exponent)
+        return add(bitcast(self._apply("minimum", power, add(constant(_bits(1 / math.log(2)), u32))), f32))
+
     def _apply(self, function: str, *operands: Op) -> Op:
         return self.builder.add(elementwise(function, *operands))
+
+
+def _bits(x: float) -> int:
+    return int.from_bytes(struct.pack("<f", x), "little")
 
 
 def _is_maximum(op: Op) -> bool:
