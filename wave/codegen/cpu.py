@@ -89,7 +89,7 @@ def emit_module(program: Program, interface: Interface, target: CpuTarget) -> st
     functions = [
         *_worker(out, program, interface, target),
         *_start_team(target),
-        *_entry(interface, constants),
+        *_entry(interface, constants, target),
     ]
     names = {"%binding": "the workspace"} | {binding: buffer.name for binding, buffer in constants}
     return module_text(program.name, names, out, functions, ["%binding"], ["%binding"], constants=constants)
@@ -116,16 +116,20 @@ def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarg
 @contextmanager
 def _flushing_subnormals(out: Writer, target: CpuTarget) -> Iterator[None]:
     """IREE does this for the calling thread. The team's threads must compute the same numbers."""
-    mode = target.assembly
-
-    def assembly(text: str, constraints: str, operands: str, types: str) -> str:
-        return f"llvm.inline_asm has_side_effects {quoted(text)}, {quoted(constraints)} {operands} : {types}"
-
-    saved = out.op(assembly(mode.read_float_mode, "=r", "", "() -> i64"), i64, 1)
-    flushing = out.op(f"arith.ori {saved}, {out.constant(mode.flush_bits, i64)} : i64", i64, 1)
-    out.line(assembly(mode.write_float_mode, "r,~{memory}", flushing.name, "(i64) -> ()"))
+    saved = out.op(_read_mode(target), i64, 1)
+    flushing = out.op(f"arith.ori {saved}, {out.constant(target.assembly.flush_bits, i64)} : i64", i64, 1)
+    out.line(_write_mode(target, flushing.name))
     yield
-    out.line(assembly(mode.write_float_mode, "r,~{memory}", saved.name, "(i64) -> ()"))
+    out.line(_write_mode(target, saved.name))
+
+
+def _read_mode(target: CpuTarget) -> str:
+    return f'llvm.inline_asm has_side_effects {quoted(target.assembly.read_float_mode)}, "=r" : () -> i64'
+
+
+def _write_mode(target: CpuTarget, mode: str) -> str:
+    text = quoted(target.assembly.write_float_mode)
+    return f'llvm.inline_asm has_side_effects {text}, "r,~{{memory}}" {mode} : (i64) -> ()'
 
 
 def _start_team(target: CpuTarget) -> list[str]:
@@ -140,7 +144,7 @@ def _start_team(target: CpuTarget) -> list[str]:
     ]
 
 
-def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]]) -> list[str]:
+def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]], target: CpuTarget) -> list[str]:
     body = [
         "%zero = arith.constant 0 : index",
         f"%length = arith.constant {_UNBOUNDED} : index",
@@ -167,7 +171,13 @@ def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]]) -> lis
         "  %work = llvm.mlir.addressof @worker : !llvm.ptr",
         "  %threads = arith.trunci %workers : i64 to i32",
         "  %flags = arith.constant 0 : i32",
+        # A thread that the team starts now inherits this one's mode for good, and will work for PyTorch too.
+        f"  %flushing = {_read_mode(target)}",
+        f"  %others = arith.constant {~target.assembly.flush_bits} : i64",
+        "  %exact = arith.andi %flushing, %others : i64",
+        f"  {_write_mode(target, '%exact')}",
         f"  llvm.call @start_team(%work, %workspace, %threads, %flags, %team) : ({_TEAM_ARGUMENTS}) -> ()",
+        f"  {_write_mode(target, '%flushing')}",
         "}",
         "return",
     ]
