@@ -10,7 +10,7 @@ import torch
 
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
-from wave_dsl.jit import compiled
+from wave_dsl.jit import version
 
 
 def pytest_addoption(parser):
@@ -44,7 +44,7 @@ def _same_start(monkeypatch):
 @pytest.fixture(autouse=True)
 def lowerings(monkeypatch):
     """The name of each kernel lowered so far in this test. Every stage of each is verified."""
-    names, lower = [], compiled.lower
+    names, lower = [], version.lower
 
     def verified(trace, *rest):
         lowered = lower(trace, *rest)
@@ -58,7 +58,7 @@ def lowerings(monkeypatch):
         names.append(trace.name)
         return lowered
 
-    monkeypatch.setattr(compiled, "lower", verified)
+    monkeypatch.setattr(version, "lower", verified)
     return names
 
 

@@ -8,7 +8,7 @@ if __name__ == "wave":
 
 from .errors import WaveError
 from .ir.dtypes import bf16, f8e4m3, f8e5m2, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
-from .jit.compiled import CompiledKernel
+from .jit.compiled import CompiledKernel, load
 from .jit.kernel import Kernel, kernel
 from .schedule.constraints import HardwareConstraint, TilingConstraint, WaveConstraint, WorkgroupConstraint
 from .simulator.counts import Counts
@@ -92,6 +92,7 @@ __all__ = [
     "i64",
     "index",
     "kernel",
+    "load",
     "log",
     "log2",
     "max",

@@ -8,6 +8,8 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+import torch
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -35,8 +37,10 @@ class WaveError(Exception):
     """A mistake in a kernel, its constraints or a call: the cause, the user's line and a way out."""
 
     def __init__(self, cause: str, way_out: str, location: Location | None = None) -> None:
+        if torch.compiler.is_dynamo_compiling():  # it has no frames, and may trace code that catches this
+            location = Location("", 0)
         self.location = location or user_location()
-        super().__init__(cause, way_out, self.location)
+        self.args = cause, way_out, self.location
 
     def at(self, location: Location | None, context: str = "") -> WaveError:
         """The same mistake, blamed on another line."""

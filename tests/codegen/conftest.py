@@ -22,7 +22,7 @@ from wave_dsl.codegen.module import module_text
 from wave_dsl.codegen.rocm import Rocm
 from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.errors import WaveError
-from wave_dsl.runtime.compiler import assembly
+from wave_dsl.runtime.compiler import assembly, compile_module
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.simulated import SimulatedExecutable
 from wave_dsl.runtime.vulkan import VulkanExecutable
@@ -180,7 +180,7 @@ class GpuBatch:
         executable = (
             SimulatedExecutable(self.mlir(), self.target, THREADS)
             if self.target.simulated
-            else VulkanExecutable(self.mlir(), self.target)
+            else VulkanExecutable(compile_module(self.mlir(), self.target))
         )
         bindings = [Binding(str(dtype), data.view(torch.int8), True) for dtype, data in buffers.items()]
         executable.run(bindings, self.workgroups, [])

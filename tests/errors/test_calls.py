@@ -8,7 +8,6 @@ from wave_dsl import Memory, f32, i8
 
 M, N = wave.symbols("M N")
 X, BIAS = torch.ones(3, 5), torch.ones(5)
-META = X.to("meta"), BIAS.to("meta"), torch.empty(3, 5, device="meta")
 
 
 @wave.kernel
@@ -23,12 +22,11 @@ MISTAKES = {
     "dimension N has size 5 in `x` but 4 in `bias`": lambda out: add(X, BIAS[:4], out),
     "dimension M has size 1 in `x` but 3 in `out`": lambda out: add(X[:1], BIAS, out),
     "`x` is on device cpu but `bias` is on meta": lambda out: add(X, BIAS.to("meta"), out),
-    "the tensors are on device meta": lambda out: add(*META),
-    "`x` must be a torch.Tensor, not ndarray": lambda out: add(X.numpy(), BIAS, out),
-    "`bias` must be a torch.Tensor, not NoneType": lambda out: add(X, None, out),
+    "`x` must be a tensor or an array, not list": lambda out: add(X.tolist(), BIAS, out),
+    "`bias` must be a tensor or an array, not NoneType": lambda out: add(X, None, out),
     "`x` is not a dense tensor": lambda out: add(X.to_sparse(), BIAS, out),
     "`x` is a lazily negated view": lambda out: add(X.to(torch.complex64).conj().imag, BIAS, out),
-    "`x` has no memory of its own": lambda out: torch.func.grad(lambda x: add(x, BIAS, out))(X),
+    "cannot run under a transform of torch.func": lambda out: torch.func.grad(lambda x: add(x, BIAS, out))(X),
     "missing a required argument: 'out'": lambda out: add(X, out),
     "unexpected keyword argument 'm'": lambda out: add(X, BIAS, out, m=1),
     "`n` is a scalar of type i8, but got 1.5": lambda out: add(X, BIAS, out, 1.5),

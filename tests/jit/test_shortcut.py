@@ -5,6 +5,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, WaveError, read
+from wave_dsl.jit import kernel
 
 M, N = wave.symbols("M N")
 
@@ -27,13 +28,13 @@ def tensors():
 @pytest.fixture
 def checks(monkeypatch):
     """The target of each call that has had the full check."""
-    targets, check = [], wave.Kernel._check
+    targets, check = [], kernel.check_call
 
-    def counted(self, args, kwargs, target):
+    def counted(signature, args, kwargs, target):
         targets.append(target)
-        return check(self, args, kwargs, target)
+        return check(signature, args, kwargs, target)
 
-    monkeypatch.setattr(wave.Kernel, "_check", counted)
+    monkeypatch.setattr(kernel, "check_call", counted)
     return targets
 
 
@@ -73,10 +74,10 @@ def test_calls_that_repeat_a_tensor_leave_room_for_others(axpy, tensors, checks)
     axpy(x, y, out)
     for _ in range(20):
         axpy(x, x, out)
-    axpy(torch.nn.Parameter(x), y, out)
+    axpy(torch.nn.Parameter(x, requires_grad=False), y, out)
     checks.clear()
     axpy(x, y, out)
-    axpy(torch.nn.Parameter(x), y, out)
+    axpy(torch.nn.Parameter(x, requires_grad=False), y, out)
     assert not checks
 
 
@@ -91,7 +92,7 @@ def test_bad_calls_are_still_refused(axpy, tensors):
         ("no memory", (views[0], y, out, 2.0)),
         ("no memory", (views[1], y, out, 2.0)),
         ("negated", (torch._neg_view(x), y, out, 2.0)),
-        ("must be a torch.Tensor", (x.numpy(), y, out, 2.0)),
+        ("must be a tensor", (x.tolist(), y, out, 2.0)),
         ("is a scalar", (x, y, out, "2")),
     ]:
         with pytest.raises(WaveError, match=message):

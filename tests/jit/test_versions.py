@@ -97,9 +97,10 @@ def test_with_options_leaves_the_original_alone(scale):
 def test_a_compiled_kernel_runs_on_its_own_shapes_and_refuses_others(scale):
     x = torch.randn(20, 30)
     version = scale.with_options(dynamic=[M]).compile(x)
-    assert torch.equal(version(x[:18]), 2 * x[:18])
-    for arguments in [(x[:, :29],), (x[:1],), (x.double(),), (x.T.contiguous().T,), (x, 3)]:
-        with pytest.raises(wave.WaveError, match="compiled for other sizes"):
+    for rows in (18, 3, 1):
+        assert torch.equal(version(x[:rows]), 2 * x[:rows])
+    for arguments in [(x[:, :29],), (x[:0],), (x.double(),), (x.T.contiguous().T,), (x, 3)]:
+        with pytest.raises(wave.WaveError, match="`scale` was compiled for"):
             version(*arguments)
 
 
@@ -122,8 +123,8 @@ def test_a_dimension_made_in_the_kernel_varies_with_what_it_is_made_of(lowerings
     assert windows.compile(torch.empty(100), 999) is first
     assert dynamic_dims(windows.compile(torch.empty(200), 20)) == {"width", "N", "half"}
     assert len(lowerings) == 2
-    with pytest.raises(wave.WaveError, match="compiled for other sizes"):
-        first(torch.empty(100), 1)
+    with pytest.raises(wave.WaveError, match="compiled for width of size 1 to 65536, not 0"):
+        first(torch.empty(100), 0)
 
 
 def test_which_optional_tensor_is_missing_is_part_of_the_version():

@@ -158,6 +158,7 @@ SOFTMAXES = {
     "empty": call(normal(3, 0), 1),
 }
 
+FUNCTIONS = [name for name in kernels.__all__ if name != "accelerate"]
 CASES = {
     "matmul": {
         "ragged": call(normal(3, 37, 70), normal(3, 70, 45)),
@@ -361,19 +362,19 @@ def short(value):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("dtype", [f32, f16, bf16], ids=short)
-@pytest.mark.parametrize("name,case", [(name, case) for name in kernels.__all__ for case in CASES[name]])
+@pytest.mark.parametrize("name,case", [(name, case) for name in FUNCTIONS for case in CASES[name]])
 def test_dense_input(name, case, dtype, target):
     check_accuracy(name, case, dtype)
 
 
 @pytest.mark.parametrize("dtype", [f32, f16, bf16], ids=short)
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_strided_input(name, dtype, target):
     check_accuracy(name, "ragged", dtype, strided)
 
 
 @pytest.mark.parametrize("where,dtype", [("cpu", f32), ("vulkan", f32), ("sim:gfx942", f16)], ids=short)
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_compiled(name, where, dtype, run_on, pytestconfig):
     if pytestconfig.getoption("targets"):
         pytest.skip("--targets runs the whole matrix")
@@ -381,7 +382,7 @@ def test_compiled(name, where, dtype, run_on, pytestconfig):
     check_accuracy(name, "ragged", dtype)
 
 
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_float64_is_computed_in_float64(name, target):
     args, kwargs = CASES[name]["ragged"]
     args = [draw(f64) if callable(draw) else draw for draw in args]
@@ -390,7 +391,7 @@ def test_float64_is_computed_in_float64(name, target):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, strided], ids=["dense", "strided"])
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_outside_its_kernels_a_function_only_allocates_and_makes_views(name, layout, monkeypatch, run_on):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

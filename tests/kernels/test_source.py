@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import wave_dsl as wave
 from wave_dsl import kernels
-from wave_dsl.kernels import attention, products
+from wave_dsl.kernels import attention, layers, products
 
 
 def with_helpers(function):
@@ -24,7 +24,7 @@ def with_helpers(function):
 
 
 @pytest.mark.parametrize(
-    "kernel,limit", [(products.gemm, 15), (products.fused_linear, 15), (attention.flash_attention, 35)]
+    "kernel,limit", [(products.gemm, 15), (layers.fused_linear, 15), (attention.flash_attention, 35)]
 )
 def test_a_kernel_and_its_helpers_are_short(kernel, limit):
     lines = [line for f in with_helpers(kernel) for line in inspect.getsourcelines(f)[0] if line.strip()]

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import wave_dsl as wave
 from wave_dsl import Memory
@@ -66,9 +65,16 @@ def test_compiling_and_calling_print_nothing(capfd):
 
 
 def test_a_call_leaves_subnormals_working_in_its_threads(set_threads):
+    def first_use_of_a_team():
+        """Each thread has a team of its own, which this call starts."""
+        torch.set_num_threads(2)
+        shift(X, 1.0, out)
+        return (torch.full((1 << 18,), 1e-38) / 4).view(torch.int32).all()
+
     set_threads(2)
-    assert shifts_correctly(shift, 1)
-    assert (torch.full((1 << 18,), 1e-38) / 4).view(torch.int32).all()
+    out = torch.empty_like(X)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(first_use_of_a_team).result()
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret"])
@@ -142,23 +148,6 @@ def test_only_the_argument_that_is_written_matters_to_autograd(target, monkeypat
     assert torch.equal(weights, X + 1)
     with pytest.raises(wave.WaveError, match="`out` requires grad"):
         shift(weights.data, 1.0, weights)
-
-
-def shifted(x):
-    out = torch.empty_like(x)
-    shift(x + 1, 1.0, out)
-    return out + 1
-
-
-def test_torch_compile_runs_a_kernel_between_its_graphs():
-    assert torch.equal(torch.compile(shifted, backend="eager")(X), X + 3)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("record", [lambda: make_fx(shifted)(X), lambda: torch.jit.trace(shifted, X)])
-def test_a_recorder_that_would_miss_the_kernel_is_refused(record):
-    with pytest.raises(wave.WaveError, match="recording a graph"):
-        record()
 
 
 def test_a_used_kernel_can_be_copied_and_pickled():

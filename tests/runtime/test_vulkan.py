@@ -15,7 +15,7 @@ import wave_dsl as wave
 from wave_dsl.errors import WaveError
 from wave_dsl.jit import options
 from wave_dsl.runtime import vulkan as runtime
-from wave_dsl.runtime.compiler import run_compiler
+from wave_dsl.runtime.compiler import compile_module, run_compiler
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.vulkan import VulkanExecutable
 from wave_dsl.targets.vulkan import VulkanDevice, choose, describe, vulkan_device, vulkan_target
@@ -146,7 +146,7 @@ def target():
 
 @pytest.fixture(scope="module")
 def executable(target):
-    return VulkanExecutable(module(target, "f32"), target)
+    return VulkanExecutable(compile_module(module(target, "f32"), target))
 
 
 def in_new_process(script, **environment):
@@ -167,7 +167,7 @@ def in_new_process(script, **environment):
 def test_loads_stores_arithmetic_shuffles_and_barriers(target, dtype):
     if dtype in target.lacks:
         pytest.skip(f"{vulkan_device().name} lacks {dtype}")
-    check(VulkanExecutable(module(target, TYPES[dtype]), target), dtype)
+    check(VulkanExecutable(compile_module(module(target, TYPES[dtype]), target)), dtype)
 
 
 @pytest.mark.parametrize("element", ["i8", "i16", "i64", "f16", "f64"])
@@ -265,7 +265,7 @@ def test_a_modest_device_runs_what_it_can_and_names_what_it_cannot(target, monke
 
 def test_a_forked_child_is_refused_and_both_exit_cleanly(target):
     output = in_new_process("""
-executable = VulkanExecutable(module(vulkan_target(), "f32"), vulkan_target())
+executable = VulkanExecutable(compile_module(module(vulkan_target(), "f32"), vulkan_target()))
 check(executable, torch.float32)
 if os.fork() == 0:
     try:

@@ -50,11 +50,15 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def races(monkeypatch):
     """The nearer a step is to 512, the faster it is. Gives the steps that have raced as the newcomer."""
-    steps, newcomers, runner = {}, [], autotune.Runner
+    plans, steps, newcomers, runner, make_version = {}, {}, [], autotune.Runner, autotune.Version.__init__
 
-    def spying_runner(version, *rest):
-        made = runner(version, *rest)
-        steps[made.run] = version._launches[0].stages["schedule"].steps["N"]
+    def spying_version(version, *rest):
+        make_version(version, *rest)
+        plans[id(version._compilation)] = version._launches[0].stages["schedule"]
+
+    def spying_runner(compilation, *rest):
+        made = runner(compilation, *rest)
+        steps[made.run] = plans[id(compilation)].steps["N"]
         return made
 
     def speedup(old, new):
@@ -62,6 +66,7 @@ def races(monkeypatch):
         times = [step / 512 + 512 / step for step in (steps[old.func], steps[new.func])]
         return times[0] / times[1]
 
+    monkeypatch.setattr(autotune.Version, "__init__", spying_version)
     monkeypatch.setattr(autotune, "Runner", spying_runner)
     monkeypatch.setattr(search, "speedup", speedup)
     return newcomers

@@ -33,6 +33,14 @@ class Alignment(NamedTuple):
     ceilings: frozenset[tuple[Dim, int]] = frozenset()
     """The most that these dynamic dimensions can be, which lets their rows stay in registers."""
 
+    def implies(self, other: Alignment, sizes: Mapping[Dim, int]) -> bool:
+        """Whether code that takes `other` for granted is right for tensors aligned so, of these sizes."""
+        return (
+            self.shifted <= other.shifted
+            and (self.rows >= other.rows and self.whole >= other.whole and self.small >= other.small)
+            and all(sizes[dim] <= ceiling for dim, ceiling in other.ceilings)
+        )
+
 
 @dataclass(frozen=True)
 class Shapes:

@@ -16,14 +16,14 @@ from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..targets.names import DETECTED
 from ..tracing.memory import MemoryType
-from ..tracing.session import Inputs
+from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature
 from ..tracing.size_rules import Sizes
 from ..tracing.symbols import LEADING, with_leading
 from .dependencies import locate_constants
 from .overlap import aliases
 
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.5, torch.SymBool: False}
 _PLAIN = (type(None), bool, int, str, torch.dtype)
 
 
@@ -39,18 +39,14 @@ class Call(NamedTuple):
     """Equal for two calls that differ only in their tensors' addresses and their scalars' values."""
 
 
-def is_recording() -> bool:
-    return bool(torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY))
-
-
 def check_call(
     signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
 ) -> Call:
     """Written for speed: plain loops, and no check that can wait."""
-    if is_recording():
+    if is_tracing():
         raise WaveError(
-            f"PyTorch is recording a graph, and would leave kernel `{signature.name}` out of it",
-            "Call the kernel outside torch.jit.trace, torch.export and make_fx. torch.compile works.",
+            f"kernel `{signature.name}` is called inside another kernel",
+            "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
         )
     values = signature.bind(args, kwargs)
     tensors, scalars, constexprs, keys, layouts = {}, {}, {}, [], []
@@ -84,22 +80,18 @@ class Layouts:
     def __init__(self, signature: Signature, call: Call) -> None:
         for name, tensor in call.tensors.items():
             _check_tensor(name, tensor)
-        self.sizes, self.scalars = Sizes(), call.scalars
-        self.leading = _leading_dims(signature, call.tensors)
+        self.kernel, self.sizes, self.scalars = signature.name, Sizes(), call.scalars
+        self.leading, own_buffers = _buffers(signature, call.tensors)
         self.buffers: dict[str, Buffer] = {}
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
         self.device = call.device
         self._roots = signature.function, *call.constexprs.values()
-        _check_devices(call.tensors, call.device)
         same_as = dict(aliases(signature, call.tensors))
         for name, tensor in call.tensors.items():
-            type = signature.memories[name]
-            dims = with_leading(type.dims, self.leading)
-            _check_type(name, tensor, type, len(dims))
-            for dim, size in zip(dims, tensor.shape):
+            buffer = self.buffers[name] = own_buffers[same_as.get(name, name)]
+            for dim, size in zip(buffer.dims, tensor.shape):
                 self.sizes.give(dim, size, f"`{name}`")
-            buffer = self.buffers[name] = Buffer(same_as.get(name, name), dims, tensor.dtype)
             # A dimension of size 1 has any stride that PyTorch happened to leave there.
             self.strides[buffer] = tuple(n * (size > 1) for size, n in zip(tensor.shape, tensor.stride()))
             if lead := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
@@ -107,6 +99,35 @@ class Layouts:
 
     def inputs(self, subs: Mapping[str, int]) -> Inputs:
         return Inputs(self.sizes, self.scalars, self.leading, subs, partial(locate_constants, self._roots))
+
+
+def check_types(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[Dim, ...], dict[str, Buffer]]:
+    """The arguments may have no data, and symbolic sizes. Gives what `...` stands for, and the buffers."""
+    tensors = {
+        name: values[name]
+        for name in signature.memories
+        if values[name] is not None or name not in signature.optional
+    }
+    for name, tensor in tensors.items():
+        _check_dense(name, tensor)
+    for name, scalar in signature.scalars.items():
+        value = values[name]
+        if isinstance(value, torch.Tensor) and not value.dim():
+            value = 0.5 if value.is_floating_point() else 0
+        checked_scalar(name, _STAND_INS.get(type(value), value), scalar.dtype)
+    return _buffers(signature, tensors)
+
+
+def _buffers(
+    signature: Signature, tensors: Mapping[str, torch.Tensor]
+) -> tuple[tuple[Dim, ...], dict[str, Buffer]]:
+    _check_devices(tensors)
+    leading, buffers = _leading_dims(signature, tensors), {}
+    for name, tensor in tensors.items():
+        type = signature.memories[name]
+        buffers[name] = Buffer(name, with_leading(type.dims, leading), tensor.dtype)
+        _check_type(name, tensor, type, len(buffers[name].dims))
+    return leading, buffers
 
 
 def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[Dim, ...]:
@@ -118,14 +139,18 @@ def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> 
     return ()
 
 
-def _check_tensor(name: str, value: object) -> None:
+def _check_dense(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise WaveError(
-            f"`{name}` must be a torch.Tensor, not {type(value).__name__}",
-            "Pass a tensor; torch.as_tensor makes one of a list or an array.",
+            f"`{name}` must be a tensor or an array, not {type(value).__name__}",
+            "Pass a tensor; torch.tensor makes one of a list.",
         )
     if value.layout != torch.strided or value.is_nested:
         raise WaveError(f"`{name}` is not a dense tensor", "Convert it with .to_dense().")
+
+
+def _check_tensor(name: str, value: Any) -> None:
+    _check_dense(name, value)
     if value.is_neg():
         raise WaveError(f"`{name}` is a lazily negated view", f"Pass {name}.resolve_neg().")
     # Compiled code trusts the address, so a tensor that only pretends to have elements must stop here.
@@ -134,7 +159,10 @@ def _check_tensor(name: str, value: object) -> None:
     except RuntimeError:
         has_memory = False
     if not has_memory:
-        raise WaveError(f"`{name}` has no memory of its own to pass", "Pass a plain torch.Tensor.")
+        raise WaveError(
+            f"`{name}` has no memory of its own to pass",
+            "Pass a plain torch.Tensor. In place of torch.vmap, give the kernel a `...`.",
+        )
 
 
 def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
@@ -200,7 +228,8 @@ def _device_of(target: str | None) -> torch.device:
     return torch.device("cpu")
 
 
-def _check_devices(tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+def _check_devices(tensors: Mapping[str, torch.Tensor]) -> None:
+    device = next((tensor.device for tensor in tensors.values()), None)
     for name, tensor in tensors.items():
         if tensor.device != device:
             raise WaveError(

@@ -21,11 +21,12 @@ from ..tuning import records
 from ..tuning.sandbox import Sandbox
 from ..tuning.search import Candidate, Search
 from .arguments import Call, Layouts
-from .compiled import CompiledKernel, Runner
+from .runner import Runner
 from .shape_classes import class_of
+from .version import Version
 
 
-def tune(default: CompiledKernel, call: Call, layouts: Layouts, seconds: float) -> Choices:
+def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Choices:
     start, signature, requests = time.monotonic(), default._signature, default._lowering.requests
     sandbox = Sandbox(call.tensors, default._returned.written)
     call = call._replace(tensors=sandbox.tensors)
@@ -38,9 +39,9 @@ def tune(default: CompiledKernel, call: Call, layouts: Layouts, seconds: float) 
         plans = [plan for launch in version._launches if isinstance(plan := launch.stages["schedule"], Plan)]
         return Candidate(choices, plans, version.mlir, partial(load, version))
 
-    def load(version: CompiledKernel) -> Callable[[], object] | None:
+    def load(version: Version) -> Callable[[], object] | None:
         try:
-            run = partial(Runner(version, call, layouts).run, call.tensors.copy(), call.scalars)
+            run = partial(Runner(version._compilation, call, layouts).run, call.tensors.copy(), call.scalars)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch
             if version is default:

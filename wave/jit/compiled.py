@@ -1,187 +1,124 @@
-"""One compiled version of a kernel."""
+"""A kernel's compiled code for one class of arguments, whether it was just made or is read from a file."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Buffer, Program
-from ..ir.dtypes import Number
-from ..ir.layout import Dim
-from ..ir.printer import show
-from ..ir.shapes import Alignment, Shapes, contiguous_strides
-from ..ops.memory import Write
-from ..pipeline import lower
+from ..interop.contract import Contract, Values
+from ..interop.custom_op import call_as_op
+from ..interop.operator import Operator
+from ..ir.core import Type
+from ..ir.shapes import Alignment
 from ..runtime import compiler
-from ..runtime.fresh import allocator, ask_for_huge_pages, wants_huge_pages
+from ..runtime.compilation import Compilation
 from ..runtime.geometry import Geometry
-from ..runtime.launcher import Launcher
-from ..schedule.constraints import Choices, Requests
-from ..schedule.workload import Workload
-from ..targets.target import Target
-from ..tracing.run import Returned
-from ..tracing.signature import Signature
-from ..tracing.size_rules import all_sizes, sizing_scalars
-from .arguments import Call, Layouts, check_call
-from .overlap import WriteCheck
-from .shape_classes import alignment_of, fits, shape_class
-
-MOST_REMEMBERED_CALLS = 1024
+from ..saved import manifest
+from ..saved.archive import as_path
+from ..tracing.size_rules import sizing_scalars
+from .arguments import Layouts, check_call, check_types, constexpr_key
+from .runner import Runner, geometry_of, remember
+from .shape_classes import alignment_of
 
 
-def version_key(call: Call, layouts: Layouts) -> Hashable:
-    """Equal for calls that one version can serve, if it is dynamic enough."""
-    return tuple(layouts.buffers.items()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
-
-
-def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
-    """That of the arguments, the constants and the results."""
-    sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
-    misalignments = layouts.misalignments if target.aligns_vectors else {}
-    arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
-    return _with_fresh(arguments, (*returned.constants, *returned.buffers), {})
-
-
-def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
-    geometry = geometry._replace(sizes={**more_sizes, **geometry.sizes})
-    strides = {buffer: contiguous_strides(geometry.shape(buffer)) for buffer in buffers}
-    return geometry._replace(strides={**geometry.strides, **strides})
-
-
-class Lowering(NamedTuple):
-    """What `lower` takes beside the shapes."""
-
-    trace: Program
-    requests: Requests
-    staging: Mapping[Buffer, bool]
-    target: Target
-    reciprocal_division: bool
-
-
-class CompiledKernel:
+class CompiledKernel(Operator):
     """A kernel compiled for arguments like those given to `Kernel.compile`. Call it as the kernel."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        key: Hashable,
-        shapes: Shapes,
-        returned: Returned,
-        lowering: Lowering,
-    ) -> None:
-        self._signature, self._key, self._shapes = signature, key, shapes
-        self._returned, self._lowering, self._target = returned, lowering, lowering.target
-        self._launches = lower(lowering.trace, shapes, *lowering[1:])
-        self._launchers = [Launcher(launch.mlir, launch.interface, self._target) for launch in self._launches]
-        self._sizing = sizing_scalars(returned.rules)
-        self._siblings: dict[Alignment, CompiledKernel] = {}
+    def __init__(self, saved: manifest.Saved) -> None:
+        self._signature, self._admission, self._compilations, self._iree = saved
+        self._target, self._returned = self._compilations[0][:2]
+        self._sizing = sizing_scalars(self._returned.rules)
         self._runners: dict[Hashable, Runner] = {}
+        self._backwards = {}
 
     @property
     def mlir(self) -> str:
         """The module that IREE is given; one after another if there are several launches."""
-        return "// -----\n".join(launch.mlir for launch in self._launches)
+        return "// -----\n".join(launcher.mlir for launcher in self._compilations[0].launchers)
 
     @cached_property
     def asm(self) -> str:
         """The machine code, as text: assembly, PTX or SPIR-V."""
-        return "".join(compiler.assembly(launch.mlir, self._target) for launch in self._launches)
+        return "".join(compiler.assembly(x.mlir, self._target) for x in self._compilations[0].launchers)
 
-    @cached_property
+    @property
     def stages(self) -> Mapping[str, str]:
-        """The IR after each pass, in order, as text. The stage `schedule` is the plan."""
-        prefixes = [*(f"launch {i}: " for i in range(1, len(self._launches))), ""]
-        return {
-            prefix + name: show(stage) if isinstance(stage, Program) else str(stage)
-            for prefix, launch in zip(prefixes, self._launches)
-            for name, stage in launch.stages.items()
-        }
+        """The IR after each pass, in order, as text. The stage `schedule` is the plan. A file holds none."""
+        return {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which `wave.load` runs with neither the kernel's source nor IREE's compiler."""
+        file = as_path(path)
+        manifest.write(file, manifest.Saved(self._signature, self._admission, self._to_save(), self._iree))
+
+    def __repr__(self) -> str:
+        return f"<wave kernel {self._signature.name}, compiled for {self._target.name}>"
+
+    def __deepcopy__(self, memo: object) -> CompiledKernel:
+        return self
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         call = check_call(self._signature, args, kwargs, self._target.name)
         key = call.geometry, torch.get_num_threads(), *map(call.scalars.get, self._sizing)
         runner = self._runners.get(key)
         if runner is None:
+            if call.device.type == "meta":
+                return call_as_op(self, self._signature.bind(args, kwargs))
             layouts = Layouts(self._signature, call)
-            if version_key(call, layouts) != self._key or not self._fits(layouts):
-                raise WaveError(
-                    f"`{self._signature.name}` was compiled for other sizes, strides, dtypes or constexprs",
-                    "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
-                )
-            runner = remember(self._runners, key, Runner(self._aligned_as(layouts), call, layouts))
+            self._check_kinds(layouts.buffers, call.constexprs)
+            if layouts.buffers != self._admission.buffers:
+                raise self._refusal("a call in which other arguments were the same tensor")
+            geometry = geometry_of(layouts, self._returned, self._target)
+            if misfit := self._admission.misfit(geometry):
+                raise self._refusal(misfit)
+            runner = remember(self._runners, key, Runner(self._compilation_for(geometry), call, layouts))
         return runner.run(call.tensors, call.scalars)
 
-    def _with_choices(self, choices: Choices) -> CompiledKernel:
-        lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
-        return CompiledKernel(self._signature, self._key, self._shapes, self._returned, lowering)
+    def _contract(self, values: Values) -> Contract:
+        _, buffers = check_types(self._signature, values)
+        self._check_kinds(buffers, values)
+        return Contract(buffers, self._returned, frozenset(buffers), ())
 
-    @cached_property
-    def _revisited(self) -> list[Dim]:
-        shapes = self._shapes
-        return [
-            dim for dim in Workload(self._lowering.trace, shapes.sizes).revisited if dim in shapes.dynamic
-        ]
-
-    def _fits(self, layouts: Layouts) -> bool:
-        return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
-
-    def _aligned_as(self, layouts: Layouts) -> CompiledKernel:
-        """A GPU's code depends on where tensors and their rows begin, so each case has a sibling."""
-        geometry = geometry_of(layouts, self._returned, self._target)
-        alignment = alignment_of(geometry, self._target, self._revisited)
-        if alignment == self._shapes.alignment:
-            return self
-        if alignment not in self._siblings:
-            shapes = replace(self._shapes, alignment=alignment)
-            self._siblings[alignment] = CompiledKernel(
-                self._signature, self._key, shapes, self._returned, self._lowering
+    def _check_kinds(self, buffers: Mapping[str, Any], values: Values) -> None:
+        for name, value in self._admission.constexprs.items():
+            if constexpr_key(name, values[name]) != constexpr_key(name, value):
+                raise self._refusal(f"{name}={value!r}, not {values[name]!r}")
+        for name in self._signature.memories:
+            wanted, given = (
+                Type(group[name].dims, group[name].dtype) if name in group else None
+                for group in (self._admission.buffers, buffers)
             )
-        return self._siblings[alignment]
+            if wanted != given:
+                raise self._refusal(f"`{name}` as {wanted}, not {given}")
+
+    def _refusal(self, compiled_for: str) -> WaveError:
+        return WaveError(
+            f"`{self._signature.name}` was compiled for {compiled_for}",
+            "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
+        )
+
+    def _compilation_for(self, geometry: Geometry) -> Compilation:
+        alignment = self._alignment_of(geometry)
+        return next(x for x in self._compilations if alignment.implies(x.alignment, geometry.sizes))
+
+    def _alignment_of(self, geometry: Geometry, revisited: Sequence[str] = ()) -> Alignment:
+        """Code for a dynamic size takes a row to be whole vectors long, where a call's has one element."""
+        if any(n == 1 and self._admission.sizes[dim][-1] > 1 for dim, n in geometry.sizes.items()):
+            return self._any_alignment()
+        return alignment_of(geometry, self._target, revisited)
+
+    def _any_alignment(self) -> Alignment:
+        return Alignment(frozenset(self._admission.buffers.values() if self._target.aligns_vectors else ()))
+
+    def _to_save(self) -> Sequence[Compilation]:
+        return self._compilations
 
 
-class Runner:
-    """Runs a version on calls of one geometry, at one thread count."""
-
-    def __init__(self, version: CompiledKernel, call: Call, layouts: Layouts) -> None:
-        self._returned, launches = version._returned, version._launches
-        self.ignores_alignment = not version._target.aligns_vectors
-        touched = {buffer for launch in launches for buffer in launch.interface.bindings}
-        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
-        partials = [buffer for launch in launches for buffer in launch.partials]
-        geometry = geometry_of(layouts, self._returned, version._target)
-        geometry = _with_fresh(geometry, partials, launches[-1].shapes.sizes)
-        self._fresh = [
-            (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
-            for b in (*self._returned.buffers, *partials)
-        ]
-        filled = {op.writes for op in version._lowering.trace.body.walk() if type(op) is Write and op.writes}
-        self._huge = [buffer.name for buffer in filled if wants_huge_pages(geometry, buffer)]
-        self._launches = [launcher.prepare(geometry) for launcher in version._launchers]
-
-    def run(self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number]) -> Any:
-        """It adds the results to `tensors`."""
-        written = self._check.written
-        if written:
-            self._check(tensors)
-        for name, allocate in self._fresh:
-            tensors[name] = allocate()
-        for name in self._huge:
-            ask_for_huge_pages(tensors[name])
-        for launch in self._launches:
-            launch.run(tensors, scalars)
-        if written:
-            torch.autograd.graph.increment_version([tensors[name] for name in written])
-        return self._returned.pack(tensors)
-
-
-def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:
-    """Runners are cheap to make again, so a full table is simply emptied."""
-    if len(runners) >= MOST_REMEMBERED_CALLS:
-        runners.clear()
-    runners[key] = runner
-    return runner
+def load(path: str | os.PathLike[str]) -> CompiledKernel:
+    """The kernel that `CompiledKernel.save` wrote. It holds machine code, so load only what you trust."""
+    return CompiledKernel(manifest.read(as_path(path)))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ..errors import WaveError
 from ..schedule.constraints import requested_step, resolve
 from ..tracing.interpreter import Interpreter
 from ..tracing.run import run
@@ -19,10 +18,6 @@ from .overlap import WriteCheck
 
 def interpret(signature: Signature, options: Options, call: Call) -> Any:
     layouts = Layouts(signature, call)
-    if layouts.device.type == "meta":
-        raise WaveError(
-            "the tensors are on device meta, so they have no values", "Pass tensors that hold data."
-        )
     step_of = partial(requested_step, options.constraints, options.subs)
     session = Interpreter(layouts.inputs(options.subs), step_of, call.tensors, layouts.device)
     with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):

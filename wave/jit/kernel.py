@@ -17,7 +17,13 @@ from typing import Any, overload
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Program
+from ..interop.arrays import with_arrays_as_tensors
+from ..interop.contract import Contract, Values, on_real_tensors
+from ..interop.custom_op import call_as_op
+from ..interop.operator import Operator
+from ..interop.parallel import parallel_dims
+from ..interop.references import offer_name
+from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
@@ -26,20 +32,22 @@ from ..simulator.counts import Counts
 from ..targets.names import INTERPRET
 from ..targets.target import Target
 from ..tracing.memory import SHARED
-from ..tracing.run import run
-from ..tracing.session import is_tracing
+from ..tracing.run import Returned, run
+from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature
-from ..tracing.size_rules import sizing_scalars, varying_dims
+from ..tracing.size_rules import Sizes, fixed_dims, sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
-from ..tracing.tracer import Tracer
-from .arguments import Call, Layouts, check_call, is_recording
-from .compiled import CompiledKernel, Lowering, Runner, geometry_of, remember, version_key
-from .dependencies import Dependencies
+from ..tracing.tracer import SizelessTracer, Tracer
+from .arguments import Call, Layouts, check_call, check_types, constexpr_key
+from .compiled import CompiledKernel
+from .dependencies import Dependencies, locate_constants
 from .interpret import interpret
 from .options import Options, target_for
+from .runner import Runner, geometry_of, remember
 from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
 from .simulation import real_name, simulator_for
+from .version import Lowering, Origin, Version, version_key
 
 _WIDEST_SPECIALISED = 256
 _MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
@@ -56,20 +64,17 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-class Kernel:
+class Kernel(Operator):
     """A function over named dimensions. Calling it traces, compiles and caches what the call needs."""
 
     def __init__(self, signature: Signature, options: Options, original: Kernel | None = None) -> None:
         self._original = original
         functools.update_wrapper(self, signature.function, updated=())
         self._signature, self._options = signature, options
+        self._backwards = {} if original is None else original._backwards
         self._forget()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            # torch.compile cannot see into a kernel, so it breaks its graph here and runs the call as it is.
-            return torch.compiler.disable(self._call)(args, kwargs)  # type: ignore[no-untyped-call]
-        return self._call(args, kwargs)
+        if original is None:
+            offer_name(self, f"{signature.function.__module__}.{signature.function.__qualname__}")
 
     def simulate(self, /, *args: Any, **kwargs: Any) -> Counts:
         """Makes the call in the simulator of the kernel's target, and counts what it asks of the memory.
@@ -77,26 +82,29 @@ class Kernel:
         The call's own result is the `.result`. A race on global memory is an error here.
         """
         target = simulator_for(self._options.target_name())
+        arguments = self._as_tensors(args, kwargs)
         with counting() as tally:
-            return tally.counts(self._call(args, kwargs, target))
+            return tally.counts(self._run(*arguments, target))
 
-    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
         target, is_stale = target or self._options.target_name(), self._dependencies.changed()
         form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs)), args
-        if not (is_stale or is_tracing() or is_recording()):
+        if not (is_stale or is_tracing()):
             if kwargs:
                 values += tuple(kwargs.values())
             for shortcut in self._shortcuts.get(form, ()):
                 if (result := shortcut.run(values)) is not NO_MATCH:
                     return result
-        call = self._check(args, kwargs, target)
+        call = check_call(self._signature, args, kwargs, target)
+        if call.device.type == "meta":
+            return call_as_op(self, self._signature.bind(args, kwargs))
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
         runner = None if is_stale else self._runners.get(self._runner_key(call, target))
         if runner is None:
             with _tracing:
                 layouts = Layouts(self._signature, call)
-                runner = Runner(self._version(call, layouts, target), call, layouts)
+                runner = Runner(self._version(call, layouts, target)._compilation, call, layouts)
                 remember(self._runners, self._runner_key(call, target), runner)
                 self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
         if runner.ignores_alignment and len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS:
@@ -115,12 +123,14 @@ class Kernel:
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
         target = self._options.target_name()
-        call = self._check(args, kwargs, target)
+        call = check_call(self._signature, *self._as_tensors(args, kwargs), target)
         with _tracing:
             return self._version(call, Layouts(self._signature, call), target)
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""
+        if torch.compiler.is_dynamo_compiling():  # a graph cannot hold the making of a kernel
+            return torch.compiler.disable(self.with_options)(**options)  # type: ignore[no-untyped-call, no-any-return]
         return self._with(self._options.changed(options))
 
     def autotune(self, /, *args: Any, seconds: float = 30, **kwargs: Any) -> Kernel:
@@ -133,8 +143,8 @@ class Kernel:
         if not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
             raise WaveError(f"autotune cannot search for {seconds!r} seconds", "Pass a number, such as 30.")
         name = self._options.target_name()
-        call, untuned = self._check(args, kwargs, name), self._with(replace(self._options, tuned={}))
-        layouts = Layouts(self._signature, call)
+        call = check_call(self._signature, *self._as_tensors(args, kwargs), name)
+        layouts, untuned = Layouts(self._signature, call), self._with(replace(self._options, tuned={}))
         if name == INTERPRET or getattr(target_for(name, call.device), "simulated", False):
             return self.with_options()  # their time says nothing of a schedule
         with _tracing:
@@ -158,13 +168,38 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<wave kernel {self._signature.name}>"
 
-    def _check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None) -> Call:
-        if is_tracing():
-            raise WaveError(
-                f"kernel `{self._signature.name}` is called inside another kernel",
-                "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
+    def _as_tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        return self._signature.unbind(with_arrays_as_tensors(self, self._signature.bind(args, kwargs)))
+
+    def _contract(self, values: Values) -> Contract:
+        signature, subs = self._signature, self._options.subs
+        leading, buffers = check_types(signature, values)
+        constexprs = {name: values[name] for name in signature.constexprs}
+        key = *buffers.values(), *[constexpr_key(name, value) for name, value in constexprs.items()]
+        if key in (contracts := self._contracts) and not self._dependencies.changed():
+            return contracts[key]
+        with _tracing, on_real_tensors():
+            if self._dependencies.changed():
+                self._forget()
+            sizes, roots = Sizes(), (signature.function, *constexprs.values())
+            sizes.update((dim, 0) for buffer in buffers.values() for dim in buffer.dims)
+            tracer = SizelessTracer(
+                Inputs(sizes, {}, leading, subs, functools.partial(locate_constants, roots))
             )
-        return check_call(self._signature, args, kwargs, target)
+            returned = self._trace(tracer, buffers, constexprs)
+            trace = tracer.program(signature.name)
+            read = frozenset(op.reads.name for op in trace.body.walk() if op.reads)
+            contract = Contract(buffers, returned, read, parallel_dims(trace, buffers, returned.rules, subs))
+            self._contracts[key] = contract
+        return contract
+
+    def _trace(
+        self, tracer: Tracer, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
+    ) -> Returned:
+        returned = run(tracer, self._signature, buffers, constexprs)
+        self._traced_with |= {id(x): x for x in (*constexprs.values(), *tracer.constants.values())}
+        self._dependencies = Dependencies(self._signature.function, *self._traced_with.values())
+        return returned
 
     def _runner_key(self, call: Call, target: str | None) -> Hashable:
         return call.geometry, target, torch.get_num_threads(), *map(call.scalars.get, self._sizing)
@@ -172,14 +207,15 @@ class Kernel:
     def _forget(self) -> None:
         self._runners: dict[Hashable, Runner] = {}
         self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
-        self._versions: dict[Hashable, list[CompiledKernel]] = {}
+        self._versions: dict[Hashable, list[Version]] = {}
+        self._contracts: dict[Hashable, Contract] = {}
         self._traced_with: dict[int, object] = {}
         """The constexprs and the constants' tensors."""
         self._sizing: tuple[str, ...] = ()
         """The scalar arguments that size a dimension in some version. It only grows."""
         self._dependencies = Dependencies()
 
-    def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> CompiledKernel:
+    def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> Version:
         if self._dependencies.changed():
             self._forget()
         target = target_for(target_name, layouts.device)
@@ -188,16 +224,14 @@ class Kernel:
         if version is None:
             version = self._compile(call, layouts, target, any_size=bool(versions))
             versions.append(version)
-        return version._aligned_as(layouts)
+        return version._aligned_as(geometry_of(layouts, version._returned, target))
 
-    def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> CompiledKernel:
+    def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> Version:
         signature, options = self._signature, self._options
         tracer = Tracer(layouts.inputs(options.subs))
-        returned = run(tracer, signature, layouts.buffers, call.constexprs)
+        returned = self._trace(tracer, layouts.buffers, call.constexprs)
         requests = resolve(options.constraints, options.subs, tracer.sizes, signature.optional_dims)
         self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(returned.rules)))
-        self._traced_with |= {id(x): x for x in (*call.constexprs.values(), *tracer.constants.values())}
-        self._dependencies = Dependencies(signature.function, *self._traced_with.values())
 
         trace = tracer.program(signature.name)
         dynamic = self._dynamic_dims(trace, tracer, layouts, any_size) - requests.sizes_used
@@ -206,13 +240,14 @@ class Kernel:
         spaces = {name: signature.memories[name].address_space for name in layouts.buffers}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
         key = version_key(call, layouts)
+        origin = Origin(signature, self._backwards, key, layouts.buffers, call.constexprs, returned)
         lowering = Lowering(trace, requests, staging, target, options.reciprocal_division)
         if choices := options.tuned.get((key, real_name(target))):
             # They were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 tuned = lowering._replace(requests=replace(requests, choices=choices))
-                return CompiledKernel(signature, key, shapes, returned, tuned)
-        return CompiledKernel(signature, key, shapes, returned, lowering)
+                return Version(origin, shapes, tuned)
+        return Version(origin, shapes, lowering)
 
     def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops take whole, such as a head width, is worth a version each."""
@@ -224,7 +259,7 @@ class Kernel:
             )
         held = {dim for dim in Workload(trace, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED}
         varying = varying_dims(tracer.rules, layouts.sizes, {*asked, *(layouts.sizes if any_size else ())})
-        return (varying - held | set(asked)) - self._options.subs.keys()
+        return (varying - held | set(asked)) - self._options.subs.keys() - fixed_dims(tracer.rules)
 
 
 def _with_options(original: Kernel, options: Options) -> Kernel:

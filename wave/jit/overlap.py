@@ -58,12 +58,6 @@ class WriteCheck:
                 )
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name in self.written:
-            if tensors[name].requires_grad and torch.is_grad_enabled():
-                raise WaveError(
-                    f"`{name}` requires grad, and autograd would not see the kernel write to it",
-                    "Call the kernel under torch.no_grad(), or pass a detached tensor.",
-                )
         for a, a_length, b, b_length in self._pairs:
             near = -a_length < tensors[a].data_ptr() - tensors[b].data_ptr() < b_length
             if near and a_length and b_length and _share_elements(tensors[a], tensors[b]):

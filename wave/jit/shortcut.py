@@ -10,7 +10,7 @@ import torch
 
 from ..tracing.signature import Signature
 from .arguments import Call, checked_scalar, constexpr_key
-from .compiled import Runner
+from .runner import Runner
 
 # torch.compile's own check of tensors: their type, dispatch keys, dtype, device, sizes and strides.
 _GUARDS = getattr(torch._C._dynamo.guards, "TensorGuards", None)

@@ -13,15 +13,14 @@ from .. import WaveError, bf16, f16, f32, f64, i8, i16, i32, i64, u8
 FLOATS = (f32, f16, bf16, f64)
 NUMBERS = (*FLOATS, i8, u8, i16, i32, i64)
 INDICES = (i64, i32)
-_ANY_SHAPE = (...,)
-_INTEGERS, _REALS = (int, numbers.Integral), (float, numbers.Real)
+_INTEGERS, _REALS = (int, numbers.Integral, torch.SymInt), (float, numbers.Real, torch.SymFloat)
 
 
 def check(
     name: str,
     tensor: object,
     dtypes: Collection[torch.dtype],
-    shape: Sequence[int | str | EllipsisType] = _ANY_SHAPE,
+    shape: Sequence[int | str | EllipsisType] | None = None,
 ) -> None:
     """In `shape`, a name stands for any size, and a leading `...` for any number of dimensions."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
@@ -29,13 +28,14 @@ def check(
         raise WaveError(f"`{name}` must be a dense torch.Tensor, not {kind}", "Pass such a tensor.")
     if tensor.dtype not in dtypes:
         raise WaveError(f"`{name}` has dtype {tensor.dtype}", f"Convert it to {_either(dtypes)}.")
-    if shape is _ANY_SHAPE:
+    if shape is None:
         return
-    last = shape[1:] if shape and shape[0] is ... else shape
-    sizes = tensor.shape if last is shape else tensor.shape[max(tensor.dim() - len(last), 0) :]
+    is_open = len(shape) > 0 and shape[0] is ...
+    last = shape[1:] if is_open else shape
+    sizes = tensor.shape[max(tensor.dim() - len(last), 0) :] if is_open else tensor.shape
     fits = len(sizes) == len(last)
     for size, asked in zip(sizes, last):
-        fits = fits and (size == asked or type(asked) is str)
+        fits = fits and (type(asked) is str or size == asked)
     if not fits:
         wanted = ", ".join("..." if size is ... else str(size) for size in shape)
         raise WaveError(f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor of shape [{wanted}].")
@@ -122,7 +122,7 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
     One long dimension schedules better than several, and calls of any rank then share compiled versions.
     None stays None.
     """
-    if rank == 1:
+    if rank == 1 or (rank and not _may_fold(tensors[0])):
         return list(tensors)
     strides = [tensor.stride() for tensor in tensors if tensor is not None]
     sizes: list[int] = []
@@ -135,6 +135,26 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
                 sizes.append(size)
             outer = inner
     return [None if x is None else x.view(*(sizes or [1]), *x.shape[rank:]) for x in tensors]
+
+
+def _may_fold(tensor: Tensor) -> bool:
+    """Merging a sharded dimension with another would move a DTensor's data."""
+    return type(tensor) is Tensor or not hasattr(tensor, "placements")
+
+
+def around(dim: int, tensor: Tensor) -> tuple[Tensor, int]:
+    """A view in which the dimensions on each side of `dim` are folded, and the place of `dim` in it."""
+    after = tensor.dim() - 1 - dim
+    (view,) = folded(dim, tensor if tensor.dim() else tensor[None])
+    place = view.dim() - 1 - max(after, 0)
+    if after > 1 and view.is_contiguous() and _may_fold(view):
+        view = view.flatten(place + 1)
+    return view, place
+
+
+def is_transposed(tensor: Tensor) -> bool:
+    """Whether [..., heads, tokens, width] is stored as [..., tokens, heads, width], as in most models."""
+    return tensor.dim() > 2 and tensor.shape[-2] > 1 and tensor.stride(-2) > tensor.stride(-3) > 0
 
 
 def rows_along(dim: int, *tensors: Tensor) -> list[Tensor]:

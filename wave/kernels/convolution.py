@@ -1,13 +1,13 @@
 """Convolution as a matrix product over shifted reads."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from .. import Kernel, Memory, WaveError, constexpr, index, kernel, mma, read, symbols, write
+from .. import Memory, WaveError, constexpr, dim, index, kernel, mma, read, symbols, write
 from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
+from .autocast import narrowed
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 
@@ -15,20 +15,18 @@ B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 @kernel
 def convolve(
     input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW], out: Memory[B, G, F, OH, OW],
-    stride: constexpr, padding: constexpr, dilation: constexpr, bias: Memory[G, F] | None = None,
+    stride: constexpr, padding: constexpr, dilation: constexpr, layer: constexpr,
+    bias: Memory[G, F] | None = None,
 ) -> None:  # fmt: skip
+    # A model has few shapes of weight, and the best schedule depends on them.
+    for symbol, size in zip(weight.dims, layer):
+        dim(symbol.name, size)
     window = {
         H: index(OH) * stride[0] + index(KH) * dilation[0] - padding[0],
         W: index(OW) * stride[1] + index(KW) * dilation[1] - padding[1],
     }
     y = mma(read(input, at=window), read(weight), dim=(C, KH, KW))
     write(y if bias is None else y + read(bias), out)
-
-
-@lru_cache(maxsize=256)
-def _for_layer(*sizes: int) -> Kernel:
-    """A model has few shapes of weight, and the best schedule depends on them."""
-    return convolve.with_options(subs={dim: size for dim, size in zip((G, F, C, KH, KW), sizes) if size})
 
 
 def conv2d(
@@ -41,6 +39,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`. The result is channels-last if `input` or `weight` is."""
+    input, weight, bias = narrowed(input, weight, bias)
     check("input", input, FLOATS)
     if input.dim() == 3:
         return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
@@ -69,14 +68,13 @@ def conv2d(
 
     format = torch.channels_last if _is_channels_last(input) or _is_channels_last(weight) else None
     out = torch.empty(
-        len(input), filters, *sizes, dtype=input.dtype, device=input.device, memory_format=format
+        input.shape[0], filters, *sizes, dtype=input.dtype, device=input.device, memory_format=format
     )
     ins, outs = (groups, channels), (groups, filters // groups)
     grouped = torch.unflatten(input, 1, ins), torch.unflatten(weight, 0, outs), torch.unflatten(out, 1, outs)
     before = margins[0] // 2, margins[1] // 2
-    _for_layer(groups, *grouped[1].shape[1:])(
-        *grouped, stride, before, dilation, None if bias is None else bias.view(outs)
-    )
+    layer = (*outs, *weight.shape[1:])
+    convolve(*grouped, stride, before, dilation, layer, None if bias is None else bias.view(outs))
     return out
 
 

@@ -4,8 +4,24 @@ from math import nan
 
 from torch import Tensor
 
-from .. import Memory, Register, WaveError, constexpr, i64, kernel, read, sum, symbols, u8, where
+from .. import (
+    Memory,
+    Register,
+    WaveError,
+    constexpr,
+    exp,
+    i64,
+    index,
+    kernel,
+    max,
+    read,
+    sum,
+    symbols,
+    u8,
+    where,
+)
 from .arguments import FLOATS, INDICES, check, check_choice, check_optional, folded, integer, real, refuse
+from .autocast import widened
 from .common import log_normalizer, read_wide, working
 
 C, M = symbols("C M")
@@ -21,8 +37,28 @@ def class_losses(
     share = 1.0 if weight is None else read_wide(weight, at={C: label})
     loss = (peak - read_wide(input, at={C: label}, fill=nan) + rest) * share
     if is_smoothed:  # otherwise a logit of -inf would make 0 * inf
-        loss = (1 - smoothing) * loss + smoothing / C * _weighted_sum(peak - row + rest, weight)
+        loss = (1 - smoothing) * loss + smoothing / C * sum(_weighted(peak - row + rest, weight), dim=C)
     return where(label == ignored, 0, loss).to(dtype), where(label == ignored, 0, share).to(row.dtype)
+
+
+@kernel
+def class_losses_backward(
+    grad0: Memory[...], input: Memory[..., C], target: Memory[...], ignored: int, smoothing: float,
+    is_smoothed: constexpr, weight: Memory[C] | None = None,
+) -> Register:  # fmt: skip
+    row, label = read_wide(input), read(target).to(i64)
+    share = Register[..., row.dtype](1) if weight is None else read_wide(weight, at={C: label})
+    share = where((label >= 0) & (label < C), share, nan)
+    wanted, total = where(index(C) == label, share, 0), share
+    if is_smoothed:
+        weights = Register[C, row.dtype](1) if weight is None else read_wide(weight)
+        wanted = (1 - smoothing) * wanted + smoothing / C * weights
+        total = (1 - smoothing) * total + smoothing / C * sum(weights, dim=C)
+    slopes = _scaled_softmax(row, total) - wanted
+    return where(label == ignored, 0, slopes * read_wide(grad0)).to(input.dtype)
+
+
+class_losses.register_backward(class_losses_backward, "input")
 
 
 @kernel
@@ -32,11 +68,40 @@ def probability_losses(
 ) -> Register:  # fmt: skip
     row, wanted = read_wide(input), read_wide(target) * (1 - smoothing) + smoothing / C
     peak, rest = log_normalizer(row, C)
-    return _weighted_sum((peak - row + rest) * wanted, weight).to(dtype)
+    return sum(_weighted((peak - row + rest) * wanted, weight), dim=C).to(dtype)
 
 
-def _weighted_sum(losses: Register, weight: Memory[C] | None) -> Register:
-    return sum(losses if weight is None else losses * read(weight), dim=C)
+@kernel
+def probability_input_gradient(
+    grad: Memory[...], input: Memory[..., C], target: Memory[..., C], smoothing: float,
+    weight: Memory[C] | None = None,
+) -> Register:  # fmt: skip
+    wanted = _weighted(read_wide(target) * (1 - smoothing) + smoothing / C, weight)
+    return ((_scaled_softmax(read_wide(input), sum(wanted, dim=C)) - wanted) * read_wide(grad)).to(
+        input.dtype
+    )
+
+
+@kernel
+def probability_target_gradient(
+    grad: Memory[...], input: Memory[..., C], smoothing: float, weight: Memory[C] | None = None
+) -> Register:
+    row = read_wide(input)
+    peak, rest = log_normalizer(row, C)
+    return (_weighted(peak - row + rest, weight) * (read_wide(grad) * (1 - smoothing))).to(input.dtype)
+
+
+probability_losses.register_backward(probability_input_gradient, "input")
+probability_losses.register_backward(probability_target_gradient, "target")
+
+
+def _scaled_softmax(row: Register, total: Register) -> Register:
+    powers = exp(row - max(row, dim=C))
+    return powers * (total / sum(powers, dim=C))
+
+
+def _weighted(values: Register, weight: Memory[C] | None) -> Register:
+    return values if weight is None else values * read(weight)
 
 
 @kernel
@@ -47,6 +112,17 @@ def total_loss(
     if mean:
         total /= M if shares is None else sum(read(shares), dim=M)
     return total.to(dtype)
+
+
+@kernel
+def total_loss_backward(
+    grad: Memory[()], losses: Memory[M], mean: constexpr, shares: Memory[M] | None = None
+) -> Register:
+    each = read(grad).to(losses.dtype)
+    return each / (M if shares is None else sum(read(shares), dim=M)) if mean else each
+
+
+total_loss.register_backward(total_loss_backward, "losses")
 
 
 def cross_entropy(
@@ -61,6 +137,7 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`. A class out of range has a loss of NaN."""
     refuse(size_average=size_average, reduce=reduce)
+    input, target, weight = widened(input, target, weight, on_cpu=True)
     check("input", input, FLOATS, (..., "classes"))
     check("target", target, [*INDICES, u8, input.dtype])
     logits = input.movedim(1, -1) if input.dim() > 1 else input
@@ -84,7 +161,7 @@ def cross_entropy(
     else:
         rows = folded(len(shape), logits, target)
         losses, shares = class_losses(*rows, ignored, smoothing, smoothing > 0, dtype, weight)
-        shares = shares.view(-1)
+        shares = shares.detach().view(-1)
     if reduction == "none":
         return losses.view(shape)
     return total_loss(losses.view(-1), reduction == "mean", input.dtype, shares)

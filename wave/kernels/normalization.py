@@ -1,79 +1,27 @@
-"""Softmaxes and norms: each row is scaled by its own statistics."""
+"""Norms: each row is scaled by its own statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import torch
 from torch import Tensor
 
-from .. import (
-    Kernel,
-    Memory,
-    Register,
-    WaveError,
-    constexpr,
-    exp,
-    f32,
-    i1,
-    kernel,
-    max,
-    read,
-    rsqrt,
-    sum,
-    symbols,
-    write,
-)
-from .arguments import (
-    FLOATS,
-    NUMBERS,
-    axis,
-    check,
-    check_choice,
-    check_optional,
-    folded,
-    integer,
-    real,
-    rows_along,
-    viewed,
-)
-from .common import log_normalizer, read_wide, working
+from .. import Memory, Register, WaveError, constexpr, f32, kernel, read, rsqrt, sum, symbols
+from .arguments import FLOATS, check, check_optional, folded, integer, real, viewed
+from .autocast import widened
+from .common import read_wide, working
+from .layers import bias_gradient
 
 (N,) = symbols("N")
 
 
-@kernel
-def softmax_rows(input: Memory[..., N], out: Memory[..., N]) -> None:
-    row = read(input).to(out.dtype).to(working(out.dtype))
-    weights = exp(row - max(row, dim=N))
-    write(weights * (1 / sum(weights, dim=N)), out)
-
-
-@kernel
-def log_softmax_rows(input: Memory[..., N], out: Memory[..., N]) -> None:
-    row = read(input).to(out.dtype).to(working(out.dtype))
-    peak, rest = log_normalizer(row, N)
-    write(row - peak - rest, out)
-
-
-def softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-) -> Tensor:
-    """`torch.nn.functional.softmax`. `dim` must be given."""
-    return _along(softmax_rows, input, dim, dtype)
-
-
-def log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-) -> Tensor:
-    """`torch.nn.functional.log_softmax`. `dim` must be given."""
-    return _along(log_softmax_rows, input, dim, dtype)
-
-
-def _along(rows: Kernel, input: Tensor, dim: int | None, dtype: torch.dtype | None) -> Tensor:
-    check_choice("dtype", dtype, (None, *FLOATS))
-    check("input", input, FLOATS if dtype is None else (*NUMBERS, i1))
-    out = input.new_empty(input.shape, dtype=dtype)
-    rows(*rows_along(axis(dim, input), input, out))
-    return out
+def standardized(input: Memory[..., N], eps: float, centre: bool) -> tuple[Register, Register, Register]:
+    """The rows less their means and times their scales, then those two."""
+    row = read_wide(input)
+    mean = sum(row, dim=N) / N if centre else Register[..., row.dtype](0)
+    if centre:
+        row -= mean
+    scale = rsqrt(sum(row * row, dim=N) / N + eps)
+    return row * scale, mean, scale
 
 
 @kernel
@@ -81,13 +29,45 @@ def normalize_rows(
     input: Memory[..., N], eps: float, centre: constexpr, weight: Memory[N] | None = None,
     bias: Memory[N] | None = None,
 ) -> Register:  # fmt: skip
-    row = read_wide(input)
-    if centre:
-        row -= sum(row, dim=N) / N
-    row *= rsqrt(sum(row * row, dim=N) / N + eps)
+    row, _, _ = standardized(input, eps, centre)
     if weight is not None:
         row *= read(weight)
     return (row if bias is None else row + read(bias)).to(input.dtype)
+
+
+@kernel
+def norm_input_gradient(
+    grad: Memory[..., N],
+    input: Memory[..., N],
+    eps: float,
+    centre: constexpr,
+    weight: Memory[N] | None = None,
+) -> tuple[Register, ...]:
+    row, mean, scale = standardized(input, eps, centre)
+    pull = read_wide(grad) if weight is None else read_wide(grad) * read(weight)
+    along_row = row * (sum(pull * row, dim=N) / N)
+    if centre:
+        pull -= sum(pull, dim=N) / N
+    return ((pull - along_row) * scale).to(input.dtype), mean, scale
+
+
+@kernel
+def norm_weight_gradient(
+    grad: Memory[..., N], input: Memory[..., N], mean: Memory[...], scale: Memory[...]
+) -> Register:
+    return sum(read_wide(grad) * (read_wide(input) - read(mean)) * read(scale), dim=...)
+
+
+@normalize_rows.register_backward
+def _norm_backward(
+    grad: Tensor, input: Tensor, eps: float, centre: bool, weight: Tensor | None, needed: Set[str]
+) -> tuple[Tensor | None, ...]:
+    of_input, mean, scale = norm_input_gradient(grad, input, eps, centre, weight)
+    return (
+        of_input,
+        norm_weight_gradient(grad, input, mean, scale) if "weight" in needed else None,
+        bias_gradient(grad) if "bias" in needed else None,
+    )
 
 
 def layer_norm(
@@ -119,6 +99,7 @@ def _normalized(
     if not isinstance(sizes, tuple | list) or not sizes:
         raise WaveError(f"`normalized_shape` cannot be {sizes!r}", "List the last sizes of `input`.")
     shape = [integer("normalized_shape", size, 0) for size in sizes]
+    input, weight, bias = widened(input, weight, bias, on_cpu=False)
     check("input", input, FLOATS, (..., *shape))
     check_optional("weight", weight, [input.dtype, f32], shape)
     check_optional("bias", bias, [input.dtype, f32], shape)

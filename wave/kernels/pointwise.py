@@ -1,10 +1,25 @@
 """Fused operations on each element, or each pair of them."""
 
-import torch
 from torch import Tensor
 
-from .. import Memory, Register, WaveError, constexpr, dim, exp, f32, kernel, split, symbols, write
-from .arguments import FLOATS, check, expanded, folded
+from .. import (
+    Memory,
+    Register,
+    WaveError,
+    constexpr,
+    dim,
+    exp,
+    f32,
+    index,
+    kernel,
+    merge,
+    permute,
+    split,
+    symbols,
+    where,
+)
+from .activations import ACTIVATIONS, SLOPES
+from .arguments import FLOATS, check, expanded, folded, is_transposed, viewed
 from .common import read_wide
 
 D, PAIRS = symbols("D PAIRS")
@@ -16,24 +31,54 @@ def gated(gate: Memory[...], up: Memory[...]) -> Register:
     return (x / (1 + exp(-x)) * read_wide(up)).to(gate.dtype)
 
 
+@gated.register_backward
+@kernel
+def gated_backward(grad: Memory[...], gate: Memory[...], up: Memory[...]) -> tuple[Register, Register]:
+    x, pull = read_wide(gate), read_wide(grad)
+    of_gate, of_up = pull * read_wide(up) * SLOPES["silu"](x), pull * ACTIVATIONS["silu"](x)
+    return of_gate.to(gate.dtype), of_up.to(gate.dtype)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, of two tensors of one shape."""
     check("gate", gate, FLOATS)
     check("up", up, [gate.dtype], gate.shape)
-    return gated(*folded(gate.dim(), gate, up)).view(gate.shape)
+    return viewed(gated(*folded(gate.dim(), gate, up)), gate.shape)
+
+
+def pairs_of(features: Memory[..., D], interleaved: bool) -> tuple[Register, Register]:
+    side = dim("side", 2)
+    sides = split(features, D, (PAIRS, side) if interleaved else (side, PAIRS))
+    return read_wide(sides, at={side: 0}), read_wide(sides, at={side: 1})
 
 
 @kernel
 def rotate(
-    input: Memory[..., D], cos: Memory[..., PAIRS], sin: Memory[..., PAIRS], out: Memory[..., D],
-    interleaved: constexpr,
-) -> None:  # fmt: skip
-    side = dim("side", 2)
+    input: Memory[..., D], cos: Memory[..., PAIRS], sin: Memory[..., PAIRS], interleaved: constexpr,
+    backwards: constexpr = False,
+) -> Register:  # fmt: skip
+    (x, y), side = pairs_of(input, interleaved), dim("side", 2)
+    c, s = read_wide(cos), -read_wide(sin) if backwards else read_wide(sin)
     factors = (PAIRS, side) if interleaved else (side, PAIRS)
-    x, y = (read_wide(split(input, D, factors), at={side: i}) for i in range(2))
-    c, s = read_wide(cos), read_wide(sin)
-    write(x * c - y * s, split(out, D, factors), at={side: 0})
-    write(y * c + x * s, split(out, D, factors), at={side: 1})
+    turned = permute(where(index(side) == 0, x * c - y * s, y * c + x * s), (..., *factors))
+    return merge(turned, factors, D).to(input.dtype)
+
+
+@kernel
+def angle_gradients(
+    grad: Memory[..., D], input: Memory[..., D], cos: Memory[..., PAIRS], interleaved: constexpr,
+    backwards: constexpr,
+) -> tuple[Register, Register]:  # fmt: skip
+    (x, y), (dx, dy) = pairs_of(input, interleaved), pairs_of(grad, interleaved)
+    return dx * x + dy * y, dx * y - dy * x if backwards else dy * x - dx * y
+
+
+def _rotate_back(grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
+    return rotate(grad, cos, sin, interleaved, not backwards)
+
+
+rotate.register_backward(_rotate_back, "input")
+rotate.register_backward(angle_gradients, "cos", "sin")
 
 
 def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -42,14 +87,16 @@ def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) 
     Feature i pairs with i + D / 2, or if `interleaved`, 2i with 2i + 1.
     """
     check("input", input, FLOATS, (..., "features"))
-    pairs, odd = divmod(input.shape[-1], 2)
-    if odd:
+    pairs = input.shape[-1] // 2
+    if input.shape[-1] % 2:
         raise WaveError(
             f"`input` has {input.shape[-1]} features, which make no pairs", "Pass an even number."
         )
     check("cos", cos, [input.dtype, f32], (..., pairs))
     check("sin", sin, [input.dtype, f32], (..., pairs))
-    shape, out = (*input.shape[:-1], pairs), torch.empty_like(input)
-    cos, sin = expanded("cos", cos, shape), expanded("sin", sin, shape)
-    rotate(*folded(input.dim() - 1, input, cos, sin, out), bool(interleaved))
-    return out
+    shape, is_swapped = (*input.shape[:-1], pairs), is_transposed(input)
+    tensors = [input, expanded("cos", cos, shape), expanded("sin", sin, shape)]
+    if is_swapped:
+        tensors = [x.transpose(-2, -3) for x in tensors]
+    out = viewed(rotate(*folded(input.dim() - 1, *tensors), bool(interleaved)), tensors[0].shape)
+    return out.transpose(-2, -3) if is_swapped else out

@@ -1,8 +1,7 @@
-"""Matrix products: plain, fused, grouped and quantized."""
+"""Matrix products: plain, grouped and quantized."""
 
-from collections.abc import Callable
-from math import nan, pi, sqrt
-from typing import Literal
+from collections.abc import Set
+from math import nan
 
 import torch
 from torch import Tensor
@@ -13,18 +12,15 @@ from .. import (
     WaveError,
     constexpr,
     dim,
-    erf,
     f32,
     i8,
     i32,
     index,
     kernel,
-    maximum,
     mma,
     read,
     reduction,
     rescale,
-    sigmoid,
     split,
     sum,
     symbols,
@@ -38,25 +34,16 @@ from .arguments import (
     NUMBERS,
     batch_shape,
     check,
-    check_choice,
     check_optional,
-    expanded,
     folded,
     integer,
     refuse,
     viewed,
 )
+from .autocast import narrowed
 from .common import EDGES, read_wide, segments, working
 
 M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
-
-ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
-    None: lambda y: y,
-    "relu": lambda y: maximum(y, 0),
-    "gelu": lambda y: 0.5 * y * (1 + erf(y * sqrt(0.5))),
-    "gelu_tanh": lambda y: y * sigmoid(sqrt(8 / pi) * y * (1 + 0.044715 * y * y)),
-    "silu": lambda y: y * sigmoid(y),
-}
 
 
 @kernel
@@ -64,9 +51,18 @@ def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
     return mma(read(input), read(other), dim=K).to(input.dtype)
 
 
+@gemm.register_backward
+def _gemm_backward(grad: Tensor, input: Tensor, other: Tensor, needed: Set[str]) -> tuple[Tensor | None, ...]:
+    return (
+        gemm(grad, other.mT) if "input" in needed else None,
+        gemm(input.mT, grad) if "other" in needed else None,
+    )
+
+
 def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
     """`torch.matmul`."""
     refuse(out=out)
+    input, other = narrowed(input, other)
     check("input", input, NUMBERS, (..., "K"))
     a, b, shape = _matrices(input, other, [input.dtype])
     return viewed(gemm(a, b), shape)
@@ -93,34 +89,6 @@ def _matrices(
 
 
 @kernel
-def fused_linear(
-    input: Memory[..., K], weight: Memory[N, K], activation: constexpr, bias: Memory[N] | None = None
-) -> Register:
-    y = mma(read(input), read(weight), dim=K)
-    return ACTIVATIONS[activation](y if bias is None else y + read(bias)).to(input.dtype)
-
-
-def linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None,
-) -> Tensor:
-    """`torch.nn.functional.linear`, and then `activation` on the unrounded result."""
-    check("input", input, FLOATS, (..., "in_features"))
-    check("weight", weight, [input.dtype])
-    matrix = weight[None] if weight.dim() == 1 else weight
-    check("weight", matrix, [input.dtype], ("out_features", input.shape[-1]))
-    check_choice("activation", activation, ACTIVATIONS)
-    if bias is not None:
-        check("bias", bias, [input.dtype])
-        bias = expanded("bias", bias, matrix.shape[:1])
-    rows = fused_linear(*folded(input.dim() - 1, input), matrix, activation, bias)
-    return viewed(rows, input.shape[:-1] + weight.shape[:-1])
-
-
-@kernel
 def grouped_gemm(
     input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], out: Memory[M, N]
 ) -> None:
@@ -138,10 +106,10 @@ def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """
     check("input", input, FLOATS, ("rows", "K"))
     check("weight", weight, [input.dtype], ("experts", input.shape[1], "N"))
-    check("offsets", offsets, INDICES, (len(weight) + 1,))
-    if len(input) and not len(weight):
+    check("offsets", offsets, INDICES, (weight.shape[0] + 1,))
+    if input.shape[0] and not weight.shape[0]:
         raise WaveError("`weight` has no experts for the rows of `input`", "Pass at least one.")
-    out = input.new_empty(len(input), weight.shape[2])
+    out = input.new_empty(input.shape[0], weight.shape[2])
     grouped_gemm(input, weight, offsets, out)
     return out
 

@@ -29,6 +29,7 @@ from .. import (
 from .. import cumsum as running_sum
 from .. import topk as greatest
 from .arguments import INDICES, NUMBERS, axis, check, check_choice, folded, integer, refuse, rows_along
+from .autocast import widened
 from .common import read_wide
 
 N, K, V = symbols("N K V")
@@ -78,6 +79,8 @@ def cumsum_rows(input: Memory[..., N], out: Memory[..., N]) -> None:
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: None = None) -> Tensor:
     """`torch.cumsum`."""
     refuse(out=out)
+    if dtype is None:
+        (input,) = widened(input, on_cpu=False)
     check("input", input, (*NUMBERS, i1))
     check_choice("dtype", dtype, (None, *NUMBERS))
     sums = input.new_empty(input.shape, dtype=dtype or (input.dtype if input.is_floating_point() else i64))

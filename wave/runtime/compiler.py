@@ -80,6 +80,12 @@ def assembly(mlir: str, target: Target) -> str:
     return "".join(line for line in text.splitlines(keepends=True) if not _DEBUG_LINE.match(line))
 
 
+def compiler_version() -> str:
+    found = re.search(r'^VERSION = "(.*)"', _version(), re.MULTILINE)
+    assert found is not None
+    return found[1]
+
+
 def _key(mlir: str, target: Target, *more: str) -> str:
     """The flags may say only "host", and machines may share a home folder."""
     host = sorted(torch.cpu.get_capabilities().items())

@@ -15,6 +15,7 @@ from ..targets.cpu import CpuTarget
 from ..targets.gpu import GpuTarget
 from ..targets.names import find_target
 from ..targets.target import Target
+from .compiler import compile_module
 from .cpu_launch import CpuLaunch
 from .geometry import Geometry
 from .gpu_launch import GpuLaunch
@@ -33,18 +34,21 @@ _loaded: WeakValueDictionary[tuple[str, Target, torch.device], Any] = WeakValueD
 
 
 class Launcher:
-    """Compiles when it is first asked for a launch, and once for each device."""
+    """Unless it is given the binary, it compiles when it is first asked for a launch."""
 
-    def __init__(self, mlir: str, interface: Interface, target: Target) -> None:
-        self._mlir, self._interface, self._target = mlir, interface, target
+    def __init__(self, mlir: str, interface: Interface, target: Target, binary: bytes | None = None) -> None:
+        self.mlir, self.interface, self._target, self._binary = mlir, interface, target, binary
         self._kept: dict[torch.device, Any] = {}
 
+    def binary(self, meanwhile: Callable[[], object] = lambda: None) -> bytes:
+        return self._binary or compile_module(self.mlir, self._target, meanwhile)
+
     def prepare(self, geometry: Geometry) -> Launch:
-        mlir, interface, target, device = self._mlir, self._interface, self._target, geometry.device
+        mlir, interface, target, device = self.mlir, self.interface, self._target, geometry.device
         if isinstance(target, CpuTarget):
             _check_on_host(target, device)
             return CpuLaunch(
-                self._load(device, lambda: load_module(mlir, target)),
+                self._load(device, lambda: load_module(self.binary, target)),
                 interface,
                 geometry,
                 torch.get_num_threads(),
@@ -57,15 +61,15 @@ class Launcher:
             )
         elif target.copies_tensors:
             _check_on_host(target, device)
-            executable = self._load(device, lambda: VulkanExecutable(mlir, target, interface.constants))
+            executable = self._load(device, lambda: VulkanExecutable(self.binary(), interface.constants))
         else:
             _check_on_gpu(target, device)
-            executable = self._load(device, lambda: StreamExecutable(mlir, target, device))
+            executable = self._load(device, lambda: StreamExecutable(self.binary(), target, device))
         return GpuLaunch(executable, interface, geometry, target)
 
     def _load(self, device: torch.device, load: Callable[[], Any]) -> Any:
         """Kernels that come to the same MLIR share what is loaded, for as long as one of them lives."""
-        key = self._mlir, self._target, device
+        key = self.mlir, self._target, device
         self._kept[device] = _loaded[key] = _loaded.get(key) or load()
         return self._kept[device]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 
 from ..errors import WaveError
 from ..targets.cpu import CpuTarget
-from .compiler import compile_module
 
 
 class _Device:
@@ -62,11 +62,12 @@ class Module:
         self._idle_contexts.append(context)
 
 
-def load_module(mlir: str, target: CpuTarget) -> Module:
+def load_module(binary: Callable[[Callable[[], object]], bytes], target: CpuTarget) -> Module:
+    """`binary` takes what to do while it compiles."""
     if target.missing:
         raise WaveError(
             f"this machine cannot run code for {target.name}: it lacks {', '.join(target.missing)}",
             'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
         )
     # The first time, opening the device takes as long as the compile.
-    return Module(compile_module(mlir, target, meanwhile=_device))
+    return Module(binary(_device))

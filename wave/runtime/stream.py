@@ -19,7 +19,6 @@ import torch
 from ..errors import WaveError
 from ..targets.gpu import GpuTarget
 from . import torch_gpu
-from .compiler import compile_module
 from .dlpack import lend
 from .executable import Binding
 from .gpu_device import Device, LoadedModule, claim_drivers, iree, keep_forever
@@ -38,9 +37,9 @@ _opening = threading.Lock()
 
 
 class StreamExecutable:
-    def __init__(self, mlir: str, target: GpuTarget, device: torch.device) -> None:
+    def __init__(self, binary: bytes, target: GpuTarget, device: torch.device) -> None:
         """`device` is a tensor's, so it has an index."""
-        self._binary = compile_module(mlir, target)
+        self._binary = binary
         self._family = target.family
         self._gpu = device
         self._modules: dict[Device, LoadedModule] = {}

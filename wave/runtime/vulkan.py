@@ -14,9 +14,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.launch import constant_bytes
-from ..targets.gpu import GpuTarget
 from ..targets.vulkan import vulkan_device
-from .compiler import compile_module
 from .executable import Binding
 from .gpu_device import Device, LoadedModule, claim_drivers, iree, keep_forever
 
@@ -28,10 +26,10 @@ _IDLE_SECONDS = 0.05
 
 
 class VulkanExecutable:
-    def __init__(self, mlir: str, target: GpuTarget, constants: Sequence[Buffer] = ()) -> None:
+    def __init__(self, binary: bytes, constants: Sequence[Buffer] = ()) -> None:
         for buffer in constants:
             _check_size(buffer.name, len(constant_bytes(buffer)))
-        self.binary = compile_module(mlir, target)
+        self.binary = binary
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         claim_drivers()

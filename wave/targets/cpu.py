@@ -35,6 +35,8 @@ class CpuTarget(Target):
     rounds_to_bf16: bool
     lookups: Mapping[tuple[int, int], str] = field(hash=False)
     """By an element's bytes and a vector's width, the intrinsic that permutes one by another."""
+    features: tuple[str, ...]
+    """Its architecture, then the extensions that its code may use."""
     missing: tuple[str, ...]
     """What this machine lacks to run the code. It can still compile it."""
 
@@ -94,13 +96,15 @@ def cpu_target(model: str | None) -> CpuTarget:
     """`model` is what follows `cpu:`, or None for the host."""
     host: Mapping[str, Any] = torch.cpu.get_capabilities()
     if model is None:
-        runnable = (isa for isa in _INSTRUCTION_SETS.values() if not _missing(isa, isa.features, host))
+        runnable = (
+            x for x in _INSTRUCTION_SETS.values() if not missing_features(x.architecture, *x.features)
+        )
         isa, flags = next(runnable, None), ["--iree-llvmcpu-target-cpu=host"]
         if isa is None:
             raise WaveError(
                 "Wave does not compile for this CPU: it needs SSE4.2 or NEON", 'Use target="interpret".'
             )
-        features = tuple(filter(host.get, host))
+        features = tuple(name for name, value in host.items() if value is True)
     elif model in _INSTRUCTION_SETS:
         isa = _INSTRUCTION_SETS[model]
         features = isa.features + isa.extras
@@ -123,11 +127,14 @@ def cpu_target(model: str | None) -> CpuTarget:
         dots=tuple(dot for dot in isa.dots if dot.feature in features),
         rounds_to_bf16="avx512_bf16" in features,
         lookups=_LOOKUPS.get(isa.vector_bytes, {}),
-        missing=_missing(isa, features, host),
+        features=(isa.architecture, *features),
+        missing=missing_features(isa.architecture, *features),
     )
 
 
-def _missing(isa: _InstructionSet, features: tuple[str, ...], host: Mapping[str, Any]) -> tuple[str, ...]:
-    if host["architecture"].replace("arm64", "aarch64") != isa.architecture:
-        return (isa.architecture,)
+def missing_features(architecture: str, *features: str) -> tuple[str, ...]:
+    """Those that this machine lacks."""
+    host: Mapping[str, Any] = torch.cpu.get_capabilities()
+    if host["architecture"].replace("arm64", "aarch64") != architecture:
+        return (architecture,)
     return tuple(feature for feature in features if not host.get(feature))

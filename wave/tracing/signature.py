@@ -5,16 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import Location, WaveError
 from ..ir.dtypes import DType, f64, i1, i64
 from .memory import MemoryType
 from .symbols import as_dtype
 
+if TYPE_CHECKING:
+    constexpr: TypeAlias = Any
+else:
 
-class constexpr:
-    """Annotates a parameter whose value, any hashable, is fixed when the kernel is traced."""
+    class constexpr:
+        """Annotates a parameter whose value, any hashable, is fixed when the kernel is traced."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class ScalarType:
     weak: bool = False
 
 
-_PYTHON_SCALARS = {
+PYTHON_SCALARS = {
     type: ScalarType(dtype, weak=True) for type, dtype in ((int, i64), (float, f64), (bool, i1))
 }
 
@@ -49,8 +52,8 @@ class Signature:
                 self.scalars[name] = ScalarType(as_dtype(annotation))
             elif annotation is constexpr:
                 self.constexprs.append(name)
-            elif isinstance(annotation, type) and annotation in _PYTHON_SCALARS:
-                self.scalars[name] = _PYTHON_SCALARS[annotation]
+            elif isinstance(annotation, type) and annotation in PYTHON_SCALARS:
+                self.scalars[name] = PYTHON_SCALARS[annotation]
             else:
                 raise WaveError(
                     f"parameter `{name}` of kernel `{self.name}` has no annotation that Wave understands",
@@ -61,6 +64,8 @@ class Signature:
         self.names = tuple(self.python.parameters)
         parameters = self.python.parameters.values()
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self._positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+        self._keyword_only = self.names[len(self._positional) :]
         self._accepted: set[tuple[Any, ...]] = set()
         """The forms of call that fit: how many arguments go by position, then the keywords."""
 
@@ -78,6 +83,11 @@ class Signature:
         values = {**self._defaults, **kwargs}
         values.update(zip(self.names, args))
         return values
+
+    def unbind(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments that `bind` would make these values of."""
+        args = tuple([values[name] for name in self._positional])
+        return args, {name: values[name] for name in self._keyword_only}
 
     def _evaluated(self, parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> object:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

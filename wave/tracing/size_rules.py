@@ -55,7 +55,7 @@ class Definition(NamedTuple):
         return [value.source for value in _expression(self.size) if isinstance(value, Parameter)]
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
-        size = int(_evaluate(self.size, sizes, scalars))
+        size = int(evaluate(self.size, sizes, scalars))
         if not 0 <= size <= LARGEST_SIZE:
             raise WaveError(
                 f"dimension {self.dim} would have size {size}",
@@ -121,6 +121,11 @@ def sizing_scalars(rules: Sequence[Rule]) -> tuple[str, ...]:
     return tuple(sorted({source.name for source in sources if source.kind == "scalar"}))
 
 
+def fixed_dims(rules: Sequence[Rule]) -> set[Dim]:
+    """Those that the kernel gives a number as their size."""
+    return {rule.dim for rule in rules if isinstance(rule, Definition) and not rule.sources}
+
+
 def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collection[Dim]) -> set[Dim]:
     """`varying`, and the dimensions beyond the `given` whose sizes follow those or a scalar argument."""
     dims = set(varying)
@@ -134,12 +139,12 @@ def _expression(op: Op) -> list[Op]:
     return tree([op], lambda _: False)
 
 
-def _evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:
+def evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:
     if isinstance(op, Constant):
         return torch.tensor(op.value, dtype=op.dtype, device="cpu")
     if isinstance(op, Parameter):
         values = sizes if op.source.kind == "size" else scalars
         return torch.tensor(values[op.source.name], dtype=op.dtype, device="cpu")
-    operands = [computable(_evaluate(operand, sizes, scalars)) for operand in op.operands]
+    operands = [computable(evaluate(operand, sizes, scalars)) for operand in op.operands]
     result = FUNCTIONS[op.function].reference(*operands) if isinstance(op, Elementwise) else operands[0]
     return result.to(op.dtype)

@@ -9,6 +9,7 @@ from ..ir.core import NO_VALUE, Argument, Block, Op, Program
 from ..ir.layout import Dim
 from ..ops.loop import POSITION, Reduction, get_result
 from .session import Inputs, LoopBody, Session
+from .size_rules import Definition, Rule
 
 
 class Tracer(Session):
@@ -45,3 +46,12 @@ class Tracer(Session):
     def program(self, name: str) -> Program:
         (ops,) = self._blocks
         return Program(name, Block(tuple(ops)))
+
+
+class SizelessTracer(Tracer):
+    """For tensors whose sizes may be symbolic. It notes what is asked of sizes, and checks none of it."""
+
+    def require(self, rule: Rule) -> None:
+        if isinstance(rule, Definition):
+            self.sizes.setdefault(rule.dim, 0)
+        self.rules.append(rule)

@@ -15,6 +15,7 @@ import torch
 
 from wave_dsl.errors import WaveError
 from wave_dsl.runtime import stream, torch_gpu
+from wave_dsl.runtime.compiler import compile_module
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.stream import StreamExecutable
 from wave_dsl.targets.cuda import cuda_target
@@ -65,9 +66,13 @@ func.func @main(%x: tensor<?xi8>, %y: tensor<?xi8>, %n: index, %w0: i32, %w1: i3
 }}"""
 
 
+def binary(target):
+    return compile_module(module(target), target)
+
+
 @functools.cache
 def executable(family, gpu):
-    return StreamExecutable(module(TARGETS[family]), TARGETS[family], torch.device("cuda", gpu))
+    return StreamExecutable(binary(TARGETS[family]), TARGETS[family], torch.device("cuda", gpu))
 
 
 def new_bindings():
@@ -145,7 +150,7 @@ def test_a_kernel_runs_on_its_tensors_gpu_and_leaves_the_current_one_alone(stand
 
 def launches_from_new_threads(machine, count):
     target = TARGETS[machine.family]
-    unloaded = StreamExecutable(module(target), target, torch.device("cuda", 0))
+    unloaded = StreamExecutable(binary(target), target, torch.device("cuda", 0))
     machine.pointers, machine.words = 2, 2
     machine.kernel = lambda launch: ctypes.memset(launch.pointers[1], launch.words[1], 1)
 

@@ -8,7 +8,7 @@ import torch
 import wave_dsl as wave
 from wave_dsl import Memory
 from wave_dsl.jit.arguments import Layouts, check_call
-from wave_dsl.jit.compiled import geometry_of
+from wave_dsl.jit.runner import geometry_of
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.gpu_launch import GpuLaunch
 from wave_dsl.runtime.simulated import SimulatedExecutable
@@ -28,7 +28,9 @@ def launch_compiled(compiled, *arguments):
     """Host memory stands in for the GPU's."""
     call, target = check_call(compiled._signature, arguments, {}, None), compiled._target
     geometry = geometry_of(Layouts(compiled._signature, call), compiled._returned, target)
-    executable = StreamExecutable(compiled.mlir, target, torch.device("cuda", 0))
+    executable = StreamExecutable(
+        compiled._compilation.launchers[0].binary(), target, torch.device("cuda", 0)
+    )
     results = {buffer.name: torch.empty_like(arguments[0]) for buffer in compiled._returned.buffers}
     GpuLaunch(executable, compiled._launches[-1].interface, geometry, target).run(
         call.tensors | results, call.scalars
@@ -102,7 +104,9 @@ def launch_twice_with_constants(machine):
     machine.pointers = 4
     machine.kernel = lambda launch: seen.append([ctypes.string_at(at, 20) for at in launch.pointers[2:]])
     compiled = affine.compile(torch.ones(5))
-    executable = StreamExecutable(compiled.mlir, compiled._target, torch.device("cuda", 0))
+    executable = StreamExecutable(
+        compiled._compilation.launchers[0].binary(), compiled._target, torch.device("cuda", 0)
+    )
     for _ in range(2):
         executable.run([Binding("", torch.zeros(20, dtype=torch.int8), i == 1) for i in range(2)], 1, [])
     return seen, [table.numpy().tobytes() for table in tables], machine.log.count(("allocate",))

@@ -1,0 +1,153 @@
+"""Unmodified models under `accelerate`, and training on the library."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from wave_dsl import kernels
+
+X = torch.arange(24.0).view(2, 3, 4).sin()
+
+
+@pytest.fixture(autouse=True)
+def _interpreted(run_on):
+    run_on("interpret")
+
+
+def test_a_language_model_generates_the_same_tokens(example, run_on):
+    import transformers  # slow to import
+
+    run_on("cpu")
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.5
+    )
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), {"input_ids": torch.randint(3, 96, (1, 20))}
+    greedy_tokens = example("smollm").greedy_tokens
+    with kernels.accelerate() as report:
+        tokens = greedy_tokens(model, prompt, 6)
+    assert torch.equal(tokens, greedy_tokens(model, prompt, 6)) and len(tokens.unique()) > 3
+    assert (report.wave["linear"], report.wave["scaled_dot_product_attention"]) == (6 * 15, 6 * 2)
+    assert not {"linear", "scaled_dot_product_attention"} & {name for name, _ in report.pytorch}
+
+
+def test_training_follows_pytorchs_loss(example, run_on):
+    run_on("cpu")
+    training = example("training")
+    models = (
+        training.Transformer(ops, vocabulary=32, width=32, heads=2, layers=2)
+        for ops in (kernels, training.PYTORCH)
+    )
+    steps = [training.trainer(model, batch=2, length=24) for model in models]
+    ours, theirs = (torch.tensor([step() for _ in range(50)]) for step in steps)
+    assert_close(ours, theirs, rtol=1e-4, atol=0)
+    assert ours[-5:].mean() < 0.8 * ours[0]
+
+
+CALLS = {
+    "matmul": [lambda: X @ X.mT, lambda: X.matmul(other=X.mT), lambda: torch.matmul(X, X[0, 0])],
+    "mm": [lambda: X[0].mm(X[1].T)],
+    "bmm": [lambda: torch.bmm(X, mat2=X.mT)],
+    "addmm": [lambda: torch.addmm(X[0, :, 0], X[0], X[1].T)],
+    "softmax": [lambda: X.softmax(1), lambda: torch.softmax(X, 0, torch.float64), lambda: nn.Softmax(2)(X)],
+    "log_softmax": [lambda: X.log_softmax(dim=1), lambda: F.log_softmax(X, -1)],
+    "layer_norm": [lambda: nn.LayerNorm(4)(X)],
+    "rms_norm": [lambda: nn.RMSNorm(4)(X), lambda: torch.rms_norm(X, [4])],
+    "cross_entropy": [lambda: nn.CrossEntropyLoss()(X[0], torch.tensor([0, 3, 1]))],
+    "embedding": [lambda: F.embedding(torch.tensor([2, 0]), X[0])],
+    "conv2d": [lambda: F.conv2d(X, X.view(3, 2, 2, 2), padding=1)],
+    "cumsum": [lambda: X.cumsum(1)],
+    "topk": [lambda: tuple(X.topk(2))],
+}
+
+
+@pytest.mark.parametrize("name,call", [(name, call) for name in CALLS for call in CALLS[name]])
+def test_each_spelling_reaches_the_library(name, call):
+    with kernels.accelerate() as report:
+        got = call()
+    assert report.wave == {name: 1}
+    assert_close(got, call())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+LEFT = {
+    "`dropout_p` is not supported": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=1.0),
+    "`input` has dtype torch.complex64": lambda: X.cfloat() @ X.cfloat().mT,
+    "unexpected keyword argument 'beta'": lambda: torch.addmm(X[0, :, 0], X[0], X[1].T, beta=2),
+    "`bias` has shape [3, 3]": lambda: torch.addmm(X[0, :, :3], X[0], X[1].T),
+    "has no backward": lambda: X.clone().requires_grad_().cumsum(0),
+    "an argument is a Tagged": lambda: X.as_subclass(Tagged).softmax(0).as_subclass(torch.Tensor),
+    "transform of torch.func": lambda: torch.func.grad(lambda x: x.softmax(0)[0, 0, 0])(X),
+    "has no memory of its own": lambda: torch.vmap(lambda x: x.softmax(0))(X),
+    "has no such function": lambda: X.cos(),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_the_rest_is_left_to_pytorch_with_a_reason(reason):
+    with kernels.accelerate() as report:
+        got = LEFT[reason]()
+    assert torch.equal(got, LEFT[reason]())
+    assert not report.wave and any(reason in given for _, given in report.pytorch)
+
+
+def test_pytorchs_errors_stay_its_own():
+    with kernels.accelerate(), pytest.raises(RuntimeError, match="batch2"):
+        torch.bmm(X, X.mT[:1])
+
+
+def test_the_report_as_text():
+    with kernels.accelerate() as report:
+        torch.cumsum(X.softmax(0).softmax(1) + X.shape[0], 0, out=X.clone())
+    assert str(report).splitlines() == [
+        "Wave          2 softmax",
+        "PyTorch       1 cumsum: `out` is not supported",
+        "PyTorch       2 not in the library: add, clone",
+    ]
+
+
+def test_only_this_thread_and_this_block_are_accelerated():
+    with kernels.accelerate() as report:
+        thread = threading.Thread(target=lambda: X.softmax(0))
+        thread.start()
+        thread.join()
+    X.softmax(0)
+    assert not report.wave
+
+
+def test_pytorchs_own_transformer_layer_trains():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+
+    def gradients():
+        return torch.autograd.grad(layer(X).sin().sum(), [*layer.parameters()])
+
+    with kernels.accelerate() as report:
+        got = gradients()
+    assert report.wave == {"linear": 4, "layer_norm": 2, "scaled_dot_product_attention": 1}
+    assert_close(got, gradients())
+
+
+def test_a_compiled_model_is_one_graph_with_the_kernels_in_it():
+    def model(x):
+        return (
+            F.scaled_dot_product_attention(x, x, (x @ x.mT).softmax(1), dropout_p=1.0) + x.softmax(2)[..., :3]
+        )
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with kernels.accelerate():
+        got = compiled(X)
+    assert_close(got, model(X))
+    with (
+        kernels.accelerate(),
+        torch.compiler.set_stance("fail_on_recompile"),
+        torch.profiler.profile() as seen,
+    ):
+        compiled(X)
+    assert sum(event.name == "wave::call_1" for event in seen.events()) >= 3

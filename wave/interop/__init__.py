@@ -1,0 +1,1 @@
+"""What makes a kernel one of PyTorch's ops: graphs, gradients, fake and sharded tensors, and arrays."""

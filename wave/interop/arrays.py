@@ -1,0 +1,67 @@
+"""NumPy's arrays and other DLPack producers as arguments. They are viewed, not copied."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..errors import WaveError
+from .contract import Values
+from .runnable import Runnable
+
+_VERSIONED = b"dltensor_versioned"
+_FLAGS_OFFSET = 24  # in DLManagedTensorVersioned
+_READ_ONLY_OR_COPIED = 0b11
+
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def with_arrays_as_tensors(kernel: Runnable, values: Values) -> Values:
+    arrays = {
+        name: x
+        for name in kernel._signature.memories
+        if not isinstance(x := values[name], torch.Tensor) and hasattr(x, "__dlpack__")
+    }
+    if not arrays:
+        return values
+    usable = {name: x.copy() if _is_awkward(x) else x for name, x in arrays.items()}
+    values = {**values, **{name: _as_tensor(name, x) for name, x in usable.items()}}
+    for name in kernel._contract(values).returned.written & arrays.keys():
+        if usable[name] is not arrays[name]:
+            raise WaveError(
+                f"`{name}` is written, but the array is reversed or its elements are not aligned",
+                f"Pass {name}.copy().",
+            )
+        if _is_read_only(arrays[name]):
+            raise WaveError(f"`{name}` is written, but the array is read-only", "Pass a copy of it.")
+    return values
+
+
+def _is_awkward(array: Any) -> bool:
+    """No tensor can view such an array."""
+    return isinstance(array, numpy.ndarray) and (not array.flags.aligned or min(array.strides, default=0) < 0)
+
+
+def _as_tensor(name: str, array: Any) -> torch.Tensor:
+    try:
+        return from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise WaveError(
+            f"`{name}` cannot be viewed as a tensor: {error}", "Pass an array of plain numbers, or a tensor."
+        ) from None
+
+
+def _is_read_only(array: Any) -> bool:
+    """PyTorch ignores this flag. Before DLPack 1.0 there was none."""
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0))
+        flags = ctypes.c_uint64.from_address(_capsule_address(capsule, _VERSIONED) + _FLAGS_OFFSET)
+    except (TypeError, ValueError):
+        return False
+    return bool(flags.value & _READ_ONLY_OR_COPIED)

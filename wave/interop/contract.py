@@ -1,0 +1,91 @@
+"""What a call does, as far as that can be told from its trace: with no data, and no compiler."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..ir.core import Buffer, Op
+from ..ir.dtypes import i64
+from ..ir.layout import Dim
+from ..ops.elementwise import Elementwise
+from ..ops.leaves import Constant, Parameter, constant
+from ..tracing.run import Returned
+from ..tracing.size_rules import Definition, Sizes, all_sizes, evaluate
+
+Values = Mapping[str, Any]
+"""A call's arguments, by the name of every parameter."""
+
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
+    "maximum": torch.sym_max,
+    "minimum": torch.sym_min,
+}
+
+
+class Contract(NamedTuple):
+    """It holds for any sizes and strides of tensors with the same dtypes and ranks."""
+
+    buffers: Mapping[str, Buffer]
+    returned: Returned
+    read: frozenset[str]
+    parallel: tuple[Dim, ...]
+    """A call on a slice along one of these gives that slice of the results."""
+
+    def blank_results(self, values: Values) -> list[torch.Tensor]:
+        """Tensors of the results' shapes, which may be symbolic."""
+        sizes, tensors = self._sizes(values), [values[name] for name in self.buffers]
+        return [
+            torch.empty(
+                [sizes[dim] for dim in buffer.dims],
+                dtype=buffer.dtype,
+                device=tensors[0].device if tensors else "cpu",
+            )
+            for buffer in self.returned.buffers
+        ]
+
+    def _sizes(self, values: Values) -> Mapping[Dim, Any]:
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+        sizes = Sizes()
+        for name, buffer in self.buffers.items():
+            for dim, size in zip(buffer.dims, values[name].shape):
+                if dim in sizes and not guard_or_false(sizes[dim] != size):
+                    torch._check(sizes[dim] == size)  # type: ignore[no-untyped-call]
+                else:
+                    sizes.give(dim, size, f"`{name}`")
+        if not any(isinstance(x, torch.SymInt) for x in (*sizes.values(), *values.values())):
+            with on_real_tensors():
+                return all_sizes(self.returned.rules, sizes, values)
+        # The rules that only check are left to the call itself.
+        for rule in self.returned.rules:
+            if isinstance(rule, Definition) and rule.dim not in sizes:
+                sizes[rule.dim] = _symbolic(rule.size, sizes, values)
+        return sizes
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Keeps Wave's own use of PyTorch, and a traced function's, from being faked or recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _symbolic(op: Op, sizes: Mapping[Dim, Any], scalars: Values) -> Any:
+    if isinstance(op, Constant):
+        return op.value
+    if isinstance(op, Parameter):
+        return (sizes if op.source.kind == "size" else scalars)[op.source.name]
+    operands = [_symbolic(operand, sizes, scalars) for operand in op.operands]
+    if isinstance(op, Elementwise) and op.function in _SYMBOLIC and op.dtype == i64:
+        return _SYMBOLIC[op.function](*operands)
+    # Anything else makes PyTorch specialise its graph for the sizes involved.
+    numbers = [int(x) if isinstance(x, torch.SymInt) else x for x in operands]
+    with on_real_tensors():
+        known = tuple(constant(x, operand.dtype) for x, operand in zip(numbers, op.operands))
+        return evaluate(op.replace(operands=known), {}, {}).item()

@@ -1,0 +1,94 @@
+"""The ops `wave::call_*`, which stand for any kernel in PyTorch's dispatcher and graphs.
+
+There is one for each number of results, with and without writes: PyTorch can neither functionalise
+nor shard an op that returns a list. One without writes works on copies of `written`, and returns them last.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .contract import Values
+from .gradients import differentiably
+from .runnable import Runnable, listed
+from .site import Operands, as_operands, site_of
+
+_READY_RESULTS = 4
+"""Ops with up to this many exist from the start, so that `torch.export.load` finds them."""
+
+_library = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
+_ops: dict[tuple[int, bool], Any] = {}
+_defining = threading.Lock()
+
+
+def call_as_op(kernel: Runnable, values: Values) -> Any:
+    contract = kernel._contract(values)
+    operands, returned = as_operands(kernel, values, contract), contract.returned
+    results = op_for(len(returned.buffers), bool(operands.written))(*operands)
+    return (*listed(results),) if returned.as_tuple else results
+
+
+def op_for(results: int, writes: bool) -> Any:
+    with _defining:
+        if (results, writes) not in _ops:
+            _ops[results, writes] = _define(results, writes)
+    return _ops[results, writes]
+
+
+def _define(results: int, writes: bool) -> Any:
+    name = f"call{'_writing' * writes}_{results}"  # as overloads of one name, they would abort Python at exit
+    _library.define(  # type: ignore[no-untyped-call]
+        f"{name}(Tensor[] read, Tensor{'(a!)' * writes}[] written, float[] floats, int format, str site, "
+        f"SymInt[] integers) -> ({', '.join(['Tensor'] * results)})",
+        tags=[torch.Tag.pt2_compliant_tag],
+    )
+    op = getattr(torch.ops.wave, name).default
+    _library.impl(name, partial(_run, writes), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, partial(_record, op), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+    torch.library.register_fake(op, partial(_pretend, writes), lib=_library)
+    return op
+
+
+def _run(writes: bool, *arguments: Any) -> Any:
+    operands = Operands(*arguments)
+    copies = [] if writes else [x.clone() for x in operands.written]
+    site = site_of(operands.format, operands.site)
+    values = site.values(operands._replace(written=copies or operands.written))
+    site.contract(values)
+    with torch.no_grad():
+        return _as_returned(listed(site.kernel._run(*site.kernel._signature.unbind(values))) + copies)
+
+
+def _pretend(writes: bool, *arguments: Any) -> Any:
+    operands = Operands(*arguments)
+    copies = [] if writes else [torch.empty_like(x) for x in operands.written]
+    site = site_of(operands.format, operands.site)
+    values = site.values(operands)
+    return _as_returned(site.contract(values).blank_results(values) + copies)
+
+
+def _record(op: Any, keys: Any, *arguments: Any) -> Any:
+    operands = Operands(*arguments)
+    site = site_of(operands.format, operands.site)
+
+    def below_autograd() -> Any:
+        if op._schema.is_mutable:
+            torch.autograd.graph.increment_version(operands.written)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return differentiably(site.kernel, site.values(operands), below_autograd)
+
+
+def _as_returned(results: Sequence[torch.Tensor]) -> Any:
+    return None if not results else results[0] if len(results) == 1 else tuple(results)
+
+
+for _count in range(_READY_RESULTS + 1):
+    op_for(_count, writes=False)
+    op_for(_count, writes=True)

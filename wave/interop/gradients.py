@@ -1,0 +1,183 @@
+"""Records a call for autograd, and runs the backward functions that were attached to its kernel."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import WaveError
+from ..ir.layout import Dim
+from ..tracing.signature import Signature
+from .contract import Contract, Values
+from .missing_gradients import mark_overwritten, missing_gradient
+from .runnable import Backward, Runnable, listed
+
+_NEEDED = "needed"
+_OF_RESULTS = re.compile(r"(grad|result)\d*")
+
+
+def checked_backward(signature: Signature, function: Any, of: Sequence[object]) -> Backward:
+    if not callable(function):
+        raise WaveError(f"a backward cannot be a {type(function).__name__}", "Pass a kernel or a function.")
+    tensors = [*signature.memories, *signature.scalars]
+    for name in of:
+        if name not in tensors or of.count(name) > 1:
+            raise WaveError(
+                f"kernel `{signature.name}` has no gradient of {name!r} to give, or it is named twice",
+                f"Name some of {', '.join(map(repr, tensors))}, once each.",
+            )
+    own = function._signature.python if isinstance(function, Runnable) else inspect.signature(function)
+    parameters = []
+    for name, parameter in own.parameters.items():
+        is_special = name == _NEEDED or bool(_OF_RESULTS.fullmatch(name))
+        by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_special and name in signature.names:
+            raise WaveError(
+                f"`{name}` means one thing to kernel `{signature.name}`, and another to a backward",
+                "Rename the kernel's parameter.",
+            )
+        if by_name and (is_special or name in signature.names):
+            parameters.append(name)
+        elif parameter.default is parameter.empty:
+            raise WaveError(
+                f"kernel `{signature.name}` has nothing to give its backward's parameter `{name}`",
+                f"A backward takes, by name, any of {', '.join(signature.names)}, grad, result and needed. "
+                "With several results, they are grad0, result0 and so on.",
+            )
+    return Backward(function, tuple(parameters), tuple(map(str, of or signature.memories)))
+
+
+def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> Any:
+    """`run` makes the call."""
+    inputs = {name: x for name, x in values.items() if isinstance(x, Tensor) and x.requires_grad}
+    if not inputs or not torch.is_grad_enabled():
+        return run()
+    contract = kernel._contract(values)
+    written = contract.returned.written
+    mark_overwritten(kernel._signature.name, {name: values[name] for name in sorted(written)}, inputs)
+    inputs = {name: x for name, x in inputs.items() if name in contract.read or name not in written}
+    if not inputs or not contract.returned.buffers:
+        with torch.no_grad():
+            return run()
+    return _Recorded.apply(_Call(kernel, values, contract, run, tuple(inputs)), *inputs.values())  # type: ignore[no-untyped-call]
+
+
+class _Call(NamedTuple):
+    kernel: Runnable
+    values: Values
+    contract: Contract
+    run: Callable[[], Any]
+    inputs: tuple[str, ...]
+    """The arguments that require grad."""
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *inputs: Tensor) -> Any:
+        returned = call.run()
+        results, as_tuple = listed(returned), call.contract.returned.as_tuple
+        suffixes = [str(i) if as_tuple else "" for i in range(len(results))]
+        known = {**call.values, **{f"result{suffix}": x for suffix, x in zip(suffixes, results)}}
+        ctx.step = step = _Step(call, suffixes, results)
+        kept = {name: known[name] for b in step.backwards for name in b.parameters if name in known}
+        ctx.saved_names = [name for name, x in kept.items() if isinstance(x, Tensor)]
+        ctx.save_for_backward(*[kept.pop(name) for name in ctx.saved_names])
+        ctx.others = kept
+        ctx.set_materialize_grads(False)
+        return returned
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        known = {**ctx.others, **dict(zip(ctx.saved_names, ctx.saved_tensors))}
+        return None, *ctx.step.gradients(grads, known)
+
+
+class _Step:
+    """One call's part in the backward pass. It keeps no tensor."""
+
+    def __init__(self, call: _Call, suffixes: Sequence[str], results: Sequence[Tensor]) -> None:
+        attached, values, contract = call.kernel._backwards, call.values, call.contract
+        self.name, self.inputs, self.buffers = call.kernel._signature.name, call.inputs, contract.buffers
+        self.attached = {name: attached.get(name) for name in call.inputs}
+        self.backwards = [*{id(b): b for b in self.attached.values() if b is not None}.values()]
+        self.grads = {f"grad{suffix}": (x.shape, x.dtype) for suffix, x in zip(suffixes, results)}
+        self.differentiable = {
+            name: (x.shape, x.dtype)
+            for name, x in values.items()
+            if isinstance(x, Tensor) and x.is_floating_point()
+            if name in contract.read or name not in contract.returned.written
+        }
+
+    def gradients(self, grads: Sequence[Tensor | None], known: dict[str, Any]) -> list[Tensor | None]:
+        given = {name: grad for name, grad in zip(self.grads, grads) if grad is not None}
+        if not given:
+            return [None] * len(self.inputs)
+        found: dict[str, Any] = {}
+        for name in self.inputs:
+            if self.attached[name] is None:
+                cause = f"kernel `{self.name}` has no backward for `{name}`"
+                way_out = f"Attach one with {self.name}.register_backward, or pass {name}.detach()."
+                found[name] = missing_gradient([*given.values()], *self.differentiable[name], cause, way_out)
+        for backward in self.backwards:
+            needed = frozenset(name for name in self.inputs if self.attached[name] is backward)
+            found |= self._run(backward, given, known | {_NEEDED: needed})
+        return [found[name] for name in self.inputs]
+
+    def _run(self, backward: Backward, given: dict[str, Tensor], known: dict[str, Any]) -> dict[str, Tensor]:
+        arguments, any_grad = {}, next(iter(given.values()))
+        for name in backward.parameters:
+            if name in self.grads:
+                shape, dtype = self.grads[name]
+                arguments[name] = given[name] if name in given else any_grad.new_zeros(shape, dtype=dtype)
+            elif name in known:
+                arguments[name] = known[name]
+            else:
+                raise WaveError(
+                    f"the backward of kernel `{self.name}` takes `{name}`, which this call does not have",
+                    f"Its results' gradients are {', '.join(self.grads)}, and the results are named alike.",
+                )
+        returned = listed(backward.function(**arguments))
+        of = backward.of
+        if len(returned) != len(of):
+            of = tuple(name for name in of if name in self.differentiable)
+        if len(returned) != len(of):
+            raise WaveError(
+                f"the backward of kernel `{self.name}` returns {len(returned)} values, "
+                f"for the gradients of {', '.join(of)}",
+                'Return one for each, or name those that it gives: register_backward(backward, "x").',
+            )
+        dims: list[Any] = [None] * len(of)
+        if isinstance(kernel := backward.function, Runnable):
+            contract = kernel._contract(kernel._signature.bind((), arguments))
+            dims = [buffer.dims for buffer in contract.returned.buffers]
+        found = {
+            name: self._fitted(name, *x) for name, *x in zip(of, returned, dims) if name in known[_NEEDED]
+        }
+        if ignored := [name for name in given if name not in backward.parameters]:
+            cause = f"the backward of kernel `{self.name}` does not take {ignored[0]}, which has a gradient"
+            way_out = f"Give it a parameter `{ignored[0]}`, or detach that result."
+            lost = missing_gradient([given[name] for name in ignored], (), any_grad.dtype, cause, way_out)
+            found = {name: x + lost for name, x in found.items()}
+        return found
+
+    def _fitted(self, name: str, gradient: Any, dims: Sequence[Dim] | None) -> Tensor:
+        """A kernel's result is transposed and broadcast by the names of its dimensions."""
+        shape, _ = self.differentiable[name]
+        wanted = self.buffers[name].dims if name in self.buffers else ()
+        if dims is not None and dims != wanted and set(dims) <= set(wanted):
+            ordered = gradient.permute([dims.index(dim) for dim in wanted if dim in dims])
+            sizes = [size if dim in dims else 1 for dim, size in zip(wanted, shape)]
+            if [*ordered.shape] == [size for dim, size in zip(wanted, shape) if dim in dims]:
+                gradient = ordered.view(sizes).expand(shape)
+        if not isinstance(gradient, Tensor) or gradient.shape != shape:
+            got = f"shape {list(gradient.shape)}" if isinstance(gradient, Tensor) else repr(gradient)
+            raise WaveError(
+                f"the backward of kernel `{self.name}` gives {got} for `{name}`, of shape {list(shape)}",
+                "Return a tensor of each argument's shape, in the order of the arguments.",
+            )
+        return gradient

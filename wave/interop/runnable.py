@@ -1,0 +1,49 @@
+"""What this package needs of a kernel."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..tracing.signature import Signature
+from .contract import Contract, Values
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+class Backward(NamedTuple):
+    function: Callable[..., Any]
+    parameters: tuple[str, ...]
+    of: tuple[str, ...]
+    """The kernel's parameters whose gradients it returns."""
+
+
+class Runnable(ABC):
+    _signature: Signature
+    _backwards: dict[str, Backward]
+    """By the parameter whose gradient it gives."""
+
+    @abstractmethod
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """On plain tensors, unseen by autograd."""
+
+    @abstractmethod
+    def _contract(self, values: Values) -> Contract:
+        """Checks all of the arguments that can be checked without their sizes and values."""
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is building a graph, or something else watches its ops."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def listed(results: Any) -> list[Any]:
+    """What a kernel or an op returns, as a list."""
+    return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]

@@ -1,0 +1,84 @@
+"""Runs compiled code on the tensors of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+from ..ir.core import Buffer
+from ..ir.dtypes import Number
+from ..ir.layout import Dim
+from ..ir.shapes import contiguous_strides
+from ..runtime.compilation import Compilation
+from ..runtime.fresh import allocator, ask_for_huge_pages, wants_huge_pages
+from ..runtime.geometry import Geometry
+from ..targets.target import Target
+from ..tracing.run import Returned
+from ..tracing.size_rules import all_sizes
+from .arguments import Call, Layouts
+from .overlap import WriteCheck
+
+MOST_REMEMBERED_CALLS = 1024
+
+
+def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
+    """That of the arguments, the constants and the results."""
+    sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
+    misalignments = layouts.misalignments if target.aligns_vectors else {}
+    arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
+    return _with_fresh(arguments, (*returned.constants, *returned.buffers), {})
+
+
+def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
+    geometry = geometry._replace(sizes={**more_sizes, **geometry.sizes})
+    strides = {buffer: contiguous_strides(geometry.shape(buffer)) for buffer in buffers}
+    return geometry._replace(strides={**geometry.strides, **strides})
+
+
+class Runner:
+    """Runs a compilation on calls of one geometry, at one thread count."""
+
+    def __init__(self, compilation: Compilation, call: Call, layouts: Layouts) -> None:
+        self._returned, launchers, self._name = compilation.returned, compilation.launchers, layouts.kernel
+        self.ignores_alignment = not compilation.target.aligns_vectors
+        touched = {buffer for launcher in launchers for buffer in launcher.interface.bindings}
+        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
+        geometry = geometry_of(layouts, self._returned, compilation.target)
+        geometry = _with_fresh(geometry, compilation.partials, compilation.more_sizes)
+        self._fresh = [
+            (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
+            for b in (*self._returned.buffers, *compilation.partials)
+        ]
+        self._huge = [buffer.name for buffer in compilation.filled if wants_huge_pages(geometry, buffer)]
+        self._launches = [launcher.prepare(geometry) for launcher in launchers]
+
+    def run(
+        self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number], unseen: bool = True
+    ) -> Any:
+        """It adds the results to `tensors`."""
+        if profiler._is_profiler_enabled and unseen:
+            with torch._C._profiler._RecordFunctionFast(f"wave::{self._name}", [*tensors.values()]):
+                return self.run(tensors, scalars, unseen=False)
+        written = self._check.written
+        if written:
+            self._check(tensors)
+        for name, allocate in self._fresh:
+            tensors[name] = allocate()
+        for name in self._huge:
+            ask_for_huge_pages(tensors[name])
+        for launch in self._launches:
+            launch.run(tensors, scalars)
+        if written:
+            torch.autograd.graph.increment_version([tensors[name] for name in written])
+        return self._returned.pack(tensors)
+
+
+def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:
+    """Runners are cheap to make again, so a full table is simply emptied."""
+    if len(runners) >= MOST_REMEMBERED_CALLS:
+        runners.clear()
+    runners[key] = runner
+    return runner

@@ -1,0 +1,132 @@
+"""A kernel that was compiled in this process, and so can be looked into and compiled again."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..interop.contract import Contract, Values
+from ..interop.runnable import Backward
+from ..ir.core import Buffer, Program
+from ..ir.layout import Dim
+from ..ir.printer import show
+from ..ir.shapes import Alignment, Shapes
+from ..ops.memory import Write
+from ..pipeline import lower
+from ..runtime.compilation import Admission, Compilation
+from ..runtime.geometry import Geometry
+from ..runtime.launcher import Launcher
+from ..saved.manifest import Saved
+from ..schedule.constraints import Choices, Requests
+from ..schedule.workload import Workload
+from ..targets.target import Target
+from ..tracing.run import Returned
+from ..tracing.signature import Signature
+from .arguments import Call, Layouts
+from .compiled import CompiledKernel
+from .runner import geometry_of
+from .shape_classes import fits, shape_class
+
+
+def version_key(call: Call, layouts: Layouts) -> Hashable:
+    """Equal for calls that one version can serve, if it is dynamic enough."""
+    return tuple(layouts.buffers.items()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
+
+
+class Origin(NamedTuple):
+    """The kernel and the call that a version was traced for."""
+
+    signature: Signature
+    backwards: dict[str, Backward]
+    key: Hashable
+    buffers: Mapping[str, Buffer]
+    constexprs: Mapping[str, Any]
+    returned: Returned
+
+
+class Lowering(NamedTuple):
+    """What `lower` takes beside the shapes."""
+
+    trace: Program
+    requests: Requests
+    staging: Mapping[Buffer, bool]
+    target: Target
+    reciprocal_division: bool
+
+
+class Version(CompiledKernel):
+    def __init__(self, origin: Origin, shapes: Shapes, lowering: Lowering) -> None:
+        self._origin, self._key, self._shapes, self._lowering = origin, origin.key, shapes, lowering
+        self._launches = launches = lower(lowering.trace, shapes, *lowering[1:])
+        self._siblings: dict[Alignment, Version] = {}
+        self._compilation = Compilation(
+            lowering.target,
+            origin.returned,
+            shapes.alignment,
+            [Launcher(launch.mlir, launch.interface, lowering.target) for launch in launches],
+            [buffer for launch in launches for buffer in launch.partials],
+            launches[-1].shapes.sizes,
+            frozenset(op.buffer for op in lowering.trace.body.walk() if type(op) is Write),
+        )
+        sizes = {
+            dim: range(1 if dim in shapes.dynamic else size, shapes.largest(dim) + 1)
+            for dim, size in shapes.sizes.items()
+        }
+        admission = Admission(origin.buffers, origin.constexprs, sizes, shapes.strides)
+        super().__init__(Saved(origin.signature, admission, [self._compilation], ""))
+        self._backwards = origin.backwards
+
+    @cached_property
+    def stages(self) -> Mapping[str, str]:
+        prefixes = [*(f"launch {i}: " for i in range(1, len(self._launches))), ""]
+        return {
+            prefix + name: show(stage) if isinstance(stage, Program) else str(stage)
+            for prefix, launch in zip(prefixes, self._launches)
+            for name, stage in launch.stages.items()
+        }
+
+    def _contract(self, values: Values) -> Contract:
+        contract = super()._contract(values)
+        return contract._replace(read=contract.read & self._read)
+
+    @cached_property
+    def _read(self) -> set[str]:
+        read = {op.reads for op in self._lowering.trace.body.walk()}
+        return {name for name, buffer in self._origin.buffers.items() if buffer in read}
+
+    def _with_choices(self, choices: Choices) -> Version:
+        lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
+        return Version(self._origin, self._shapes, lowering)
+
+    @cached_property
+    def _revisited(self) -> list[Dim]:
+        shapes = self._shapes
+        return [
+            dim for dim in Workload(self._lowering.trace, shapes.sizes).revisited if dim in shapes.dynamic
+        ]
+
+    def _fits(self, layouts: Layouts) -> bool:
+        return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
+
+    def _aligned_as(self, geometry: Geometry) -> Version:
+        return self._sibling(self._alignment_of(geometry, self._revisited))
+
+    def _compilation_for(self, geometry: Geometry) -> Compilation:
+        return self._aligned_as(geometry)._compilation
+
+    def _to_save(self) -> Sequence[Compilation]:
+        """With no compiler at hand, one for any alignment stands in for all of the siblings."""
+        return [
+            version._compilation for version in dict.fromkeys((self, self._sibling(self._any_alignment())))
+        ]
+
+    def _sibling(self, alignment: Alignment) -> Version:
+        """A GPU's code depends on where tensors and their rows begin, so each case has its own."""
+        if alignment == self._shapes.alignment:
+            return self
+        if alignment not in self._siblings:
+            shapes = replace(self._shapes, alignment=alignment)
+            self._siblings[alignment] = Version(self._origin, shapes, self._lowering)
+        return self._siblings[alignment]

@@ -1,0 +1,32 @@
+"""Activation functions of registers, and their derivatives."""
+
+from collections.abc import Callable
+from math import pi, sqrt
+
+from .. import Register, erf, exp, maximum, sigmoid, where
+
+_CUBIC = 0.044715
+
+ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
+    None: lambda y: y,
+    "relu": lambda y: maximum(y, 0),
+    "gelu": lambda y: 0.5 * y * (1 + erf(y * sqrt(0.5))),
+    "gelu_tanh": lambda y: y * sigmoid(sqrt(8 / pi) * y * (1 + _CUBIC * y * y)),
+    "silu": lambda y: y * sigmoid(y),
+}
+
+
+def _gated_slope(y: Register, gate: Register, gate_slope: Register | float) -> Register:
+    """That of `y * sigmoid(gate)`."""
+    share = sigmoid(gate)
+    return share + y * (share * (1 - share)) * gate_slope
+
+
+SLOPES: dict[str, Callable[[Register], Register]] = {
+    "relu": lambda y: where(y <= 0, 0, 1).to(y.dtype),
+    "gelu": lambda y: 0.5 * (1 + erf(y * sqrt(0.5))) + y * exp(-0.5 * y * y) * sqrt(0.5 / pi),
+    "gelu_tanh": lambda y: _gated_slope(
+        y, sqrt(8 / pi) * y * (1 + _CUBIC * y * y), sqrt(8 / pi) * (1 + 3 * _CUBIC * y * y)
+    ),
+    "silu": lambda y: _gated_slope(y, y, 1.0),
+}

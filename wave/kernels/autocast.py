@@ -1,0 +1,32 @@
+"""Under `torch.autocast`, a function casts its arguments as PyTorch's function of that name does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import f32, f64
+
+
+def narrowed(*tensors: Any) -> tuple[Any, ...]:
+    """To autocast's dtype, as for a product."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    return tuple([x.to(torch.get_autocast_dtype(x.device.type)) if is_cast(x) else x for x in tensors])
+
+
+def widened(*tensors: Any, on_cpu: bool) -> tuple[Any, ...]:
+    """To f32. PyTorch does that for more functions on a GPU than on the CPU."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    return tuple([x.to(f32) if is_cast(x) and (on_cpu or not x.is_cpu) else x for x in tensors])
+
+
+def is_cast(x: object) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.is_floating_point()
+        and x.dtype != f64
+        and x.device.type in ("cpu", "cuda")
+        and torch.is_autocast_enabled(x.device.type)
+    )

@@ -1,0 +1,1 @@
+"""The file that `CompiledKernel.save` writes and `wave.load` reads."""

@@ -1,0 +1,60 @@
+"""A kernel's signature in a manifest."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from ..tracing.literals import dtype_name, dtype_named, from_json, is_literal, to_json
+from ..tracing.memory import MemoryType
+from ..tracing.signature import PYTHON_SCALARS, Signature, constexpr
+
+
+def encode_parameters(signature: Signature, constexprs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A constexpr that cannot be written down, such as a function, is no longer a parameter."""
+    parameters = []
+    for name, parameter in signature.python.parameters.items():
+        entry: dict[str, Any] = {"name": name, "kind": parameter.kind.name}
+        if memory := signature.memories.get(name):
+            entry |= {"memory": memory.dims, "dtype": memory.dtype and dtype_name(memory.dtype)}
+        elif scalar := signature.scalars.get(name):
+            entry |= {"scalar": dtype_name(scalar.dtype), "weak": scalar.weak}
+        elif is_literal(constexprs[name]):
+            entry["constexpr"] = to_json(constexprs[name])
+        else:
+            continue
+        if is_literal(parameter.default):
+            entry["default"] = to_json(parameter.default)
+        parameters.append(entry)
+    return parameters
+
+
+def decode_parameters(name: str, entries: list[dict[str, Any]]) -> tuple[Signature, dict[str, Any]]:
+    """The signature, and the constexprs' values."""
+    parameters = [
+        inspect.Parameter(
+            entry["name"],
+            getattr(inspect.Parameter, entry["kind"]),
+            default=from_json(entry.get("default", inspect.Parameter.empty)),
+            annotation=_annotation(entry),
+        )
+        for entry in entries
+    ]
+
+    def function() -> None:
+        """Stands for the one that was traced."""
+
+    function.__name__ = function.__qualname__ = name
+    vars(function)["__signature__"] = inspect.Signature(parameters, __validate_parameters__=False)
+    constexprs = {entry["name"]: from_json(entry["constexpr"]) for entry in entries if "constexpr" in entry}
+    return Signature(function, {}), constexprs
+
+
+def _annotation(entry: Mapping[str, Any]) -> object:
+    if "memory" in entry:
+        return MemoryType(tuple(entry["memory"]), entry["dtype"] and dtype_named(entry["dtype"]), None)
+    if "scalar" not in entry:
+        return constexpr
+    dtype = dtype_named(entry["scalar"])
+    return {x.dtype: type for type, x in PYTHON_SCALARS.items()}[dtype] if entry["weak"] else dtype
