@@ -39,9 +39,9 @@ def language_model(rounds: int) -> None:
             return run(tokens[:, :PROMPT], logits_to_keep=1).logits
 
     def decode(run, context):
-        cache.crop(PROMPT)
         with context():
             steps = [run(token[None], past_key_values=cache) for token in tokens[0, PROMPT:, None]]
+        cache.crop(-DECODED)
         return torch.cat([step.logits for step in steps])
 
     cache = model(tokens[:, :PROMPT], logits_to_keep=1).past_key_values

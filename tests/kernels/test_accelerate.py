@@ -86,7 +86,6 @@ LEFT = {
     "an argument is a Tagged": lambda: X.as_subclass(Tagged).softmax(0).as_subclass(torch.Tensor),
     "transform of torch.func": lambda: torch.func.grad(lambda x: x.softmax(0)[0, 0, 0])(X),
     "has no memory of its own": lambda: torch.vmap(lambda x: x.softmax(0))(X),
-    "has no such function": lambda: X.cos(),
 }
 
 
@@ -109,7 +108,7 @@ def test_the_report_as_text():
     assert str(report).splitlines() == [
         "Wave          2 softmax",
         "PyTorch       1 cumsum: `out` is not supported",
-        "PyTorch       2 not in the library: add, clone",
+        "PyTorch has the rest, for which the library has no function.",
     ]
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .contract import Values
 from .gradients import differentiably
@@ -20,6 +21,14 @@ from .site import Operands, as_operands, site_of
 
 _READY_RESULTS = 4
 """Ops with up to this many exist from the start, so that `torch.export.load` finds them."""
+
+_PLAIN_KEYS = {
+    (torch._C.DispatchKeySet(device) | torch._C.DispatchKeySet(autograd)).raw_repr()
+    for device, autograd in [
+        (torch._C.DispatchKey.CPU, torch._C.DispatchKey.AutogradCPU),
+        (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.AutogradCUDA),
+    ]
+}
 
 _library = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
 _ops: dict[tuple[int, bool], Any] = {}
@@ -49,7 +58,7 @@ def _define(results: int, writes: bool) -> Any:
     )
     op = getattr(torch.ops.wave, name).default
     _library.impl(name, partial(_run, writes), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    _library.impl(name, partial(_record, op), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+    _library.impl(name, partial(_record, op, writes), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
     torch.library.register_fake(op, partial(_pretend, writes), lib=_library)
     return op
 
@@ -58,10 +67,7 @@ def _run(writes: bool, *arguments: Any) -> Any:
     operands = Operands(*arguments)
     copies = [] if writes else [x.clone() for x in operands.written]
     site = site_of(operands.format, operands.site)
-    values = site.values(operands._replace(written=copies or operands.written))
-    site.contract(values)
-    with torch.no_grad():
-        return _as_returned(listed(site.kernel._run(*site.kernel._signature.unbind(values))) + copies)
+    return _as_returned(listed(site.run(operands._replace(written=copies) if copies else operands)) + copies)
 
 
 def _pretend(writes: bool, *arguments: Any) -> Any:
@@ -72,12 +78,15 @@ def _pretend(writes: bool, *arguments: Any) -> Any:
     return _as_returned(site.contract(values).blank_results(values) + copies)
 
 
-def _record(op: Any, keys: Any, *arguments: Any) -> Any:
+def _record(op: Any, writes: bool, keys: Any, *arguments: Any) -> Any:
+    # A compiled graph's calls are of this kind, and a second dispatch would add half to their cost.
+    if keys.raw_repr() in _PLAIN_KEYS and not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return _run(writes, *arguments)
     operands = Operands(*arguments)
     site = site_of(operands.format, operands.site)
 
     def below_autograd() -> Any:
-        if op._schema.is_mutable:
+        if writes:
             torch.autograd.graph.increment_version(operands.written)
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)

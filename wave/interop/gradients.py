@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..errors import WaveError
 from ..ir.layout import Dim
@@ -54,6 +55,11 @@ def checked_backward(signature: Signature, function: Any, of: Sequence[object]) 
 
 def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> Any:
     """`run` makes the call."""
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, values.values())):
+        raise WaveError(
+            f"kernel `{kernel._signature.name}` has no forward-mode derivative",
+            "Use reverse mode: .backward().",
+        )
     inputs = {name: x for name, x in values.items() if isinstance(x, Tensor) and x.requires_grad}
     if not inputs or not torch.is_grad_enabled():
         return run()
@@ -65,6 +71,10 @@ def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> 
         with torch.no_grad():
             return run()
     return _Recorded.apply(_Call(kernel, values, contract, run, tuple(inputs)), *inputs.values())  # type: ignore[no-untyped-call]
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None  # type: ignore[no-untyped-call]
 
 
 class _Call(NamedTuple):

@@ -26,7 +26,6 @@ _ORDINARY = frozenset(
 )
 _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _any_requires_grad: Any = torch._C._any_requires_grad
-_unpack_dual: Any = forward_ad.unpack_dual
 
 
 class Operator(Runnable):
@@ -64,7 +63,11 @@ def route(kernel: Runnable, values: Values) -> Any:
         values = {**values, **{name: _specialised(values[name]) for name in kernel._signature.constexprs}}
     values = with_arrays_as_tensors(kernel, values)
     tensors = [x for x in values.values() if isinstance(x, torch.Tensor)]
-    _refuse_transforms(kernel, tensors)
+    if torch._C._are_functorch_transforms_active():
+        raise WaveError(
+            f"kernel `{kernel._signature.name}` cannot run under a transform of torch.func",
+            "Use .backward() or torch.autograd.grad, and in place of vmap give the kernel a `...`.",
+        )
     if not is_recording() and not any(map(_dispatches_in_python, tensors)):
         return differentiably(kernel, values, partial(kernel._run, *kernel._signature.unbind(values)))
     distributed = sys.modules.get("torch.distributed.tensor")
@@ -84,14 +87,3 @@ def _specialised(constexpr: Any) -> Any:
 
 def _dispatches_in_python(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def _refuse_transforms(kernel: Runnable, tensors: list[torch.Tensor]) -> None:
-    name = kernel._signature.name
-    if torch._C._are_functorch_transforms_active():
-        raise WaveError(
-            f"kernel `{name}` cannot run under a transform of torch.func",
-            "Use .backward() or torch.autograd.grad, and in place of vmap give the kernel a `...`.",
-        )
-    if forward_ad._current_level >= 0 and any(_unpack_dual(x).tangent is not None for x in tensors):
-        raise WaveError(f"kernel `{name}` has no forward-mode derivative", "Use reverse mode: .backward().")

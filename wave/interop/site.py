@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,7 +32,8 @@ class Operands(NamedTuple):
     integers: Sequence[int]
 
 
-class Site(NamedTuple):
+@dataclass
+class Site:
     kernel: Runnable
     tensors: Mapping[str, int]
     """Each one's place among those read and then those written. One tensor may have two names."""
@@ -39,6 +41,14 @@ class Site(NamedTuple):
     integers: Sequence[str]
     fixed: Values
     effect: str
+    checked_trace: object = None
+
+    def run(self, operands: Operands) -> Any:
+        kernel, values = self.kernel, self.values(operands)
+        if self.checked_trace is None or self.checked_trace is not kernel._current_trace():
+            self.contract(values)
+            self.checked_trace = kernel._current_trace()
+        return kernel._run(*kernel._signature.unbind(values))
 
     def values(self, operands: Operands) -> dict[str, Any]:
         tensors = [*operands.read, *operands.written]

@@ -193,6 +193,9 @@ class Kernel(Operator):
             self._contracts[key] = contract
         return contract
 
+    def _current_trace(self) -> object:
+        return None if self._dependencies.changed() else self._contracts
+
     def _trace(
         self, tracer: Tracer, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
     ) -> Returned:

@@ -90,7 +90,7 @@ def axis(dim: object, tensor: Tensor) -> int:
 def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
     """What the named arguments' leading dimensions broadcast to."""
     first, *others = shapes.values()
-    if all(shape == first for shape in others):
+    if others == [first] * len(others):
         return first
     try:
         return tuple(torch.broadcast_shapes(first, *others))  # type: ignore[no-untyped-call]
@@ -120,9 +120,9 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
     """Views in which the first `rank` dimensions, which the tensors share, are as few as strides allow.
 
     One long dimension schedules better than several, and calls of any rank then share compiled versions.
-    None stays None.
+    None stays None. A batch of one stays too: its calls are the short ones, where a view's cost shows.
     """
-    if rank == 1 or (rank and not _may_fold(tensors[0])):
+    if rank == 1 or (rank and not _may_fold(tensors[0])) or (rank == 2 and tensors[0].shape[0] == 1):
         return list(tensors)
     strides = [tensor.stride() for tensor in tensors if tensor is not None]
     sizes: list[int] = []

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .. import Memory, Register, WaveError, constexpr, f32, i1, index, kernel, permute, read
+from .. import Memory, Register, WaveError, constexpr, dim, f32, i1, index, kernel, permute, read
 from .arguments import FLOATS, batch_shape, check, expanded, folded, is_transposed, real
 from .attention_gradients import attention_backward
 from .autocast import narrowed
@@ -28,12 +28,13 @@ from .online_softmax import (
 def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     attn_mask: Memory[..., G, M, N] | None = None, *, scale: float, window: constexpr, softcap: constexpr,
-    order: constexpr,
+    group: constexpr, order: constexpr,
 ) -> tuple[Register, ...]:  # fmt: skip
     def tile() -> tuple[Register, Register]:
         return masked(score(read(query), read(key), scale, softcap), attn_mask), read(value)
 
-    peak, total, acc = attend((..., G, M), working(query.dtype), tile, *visible(index(M), window))
+    rows = ..., dim("G", group), M
+    peak, total, acc = attend(rows, working(query.dtype), tile, *visible(index(M), window))
     return permute(average(total, acc), [acc.dims[i] for i in order]).to(query.dtype), peak, total
 
 
@@ -84,10 +85,12 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         check("attn_mask", attn_mask, [i1, query.dtype, f32])
         attn_mask = grouped(expanded("attn_mask", attn_mask, (*rows, key.shape[-2])))
-    query = grouped(expanded("query", query, (*rows, query.shape[-1])))
-    key, value = (expanded("key", x, (*shared, *x.shape[-2:])) for x in (key, value))
+    query = grouped(query if query.shape[:-1] == rows else query.expand(*rows, -1))
+    if not key.shape[:-2] == value.shape[:-2] == shared:
+        key, value = key.expand(*shared, -1, -1), value.expand(*shared, -1, -1)
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
-    out, _, _ = flash_attention(*tensors, order=result_order(tensors[0].dim(), 2 * by_token), **options)
+    order = result_order(tensors[0].dim(), 2 * by_token)
+    out, _, _ = flash_attention(*tensors, group=group, order=order, **options)
     if by_token:
         return out.view(*batch[:-1], rows[-1], batch[-1], value.shape[-1]).transpose(-2, -3)
     return out.view(*rows, value.shape[-1])

@@ -3,6 +3,7 @@
 from collections.abc import Set
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
@@ -64,6 +65,8 @@ def linear(
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None,
 ) -> Tensor:
     """`torch.nn.functional.linear`, and then `activation` on the unrounded result."""
+    if activation is None and _is_one_sequence(input, weight, bias):
+        return fused_linear(input, weight, None, bias)
     input, weight, bias = narrowed(input, weight, bias)
     check("input", input, FLOATS, (..., "in_features"))
     check("weight", weight, [input.dtype])
@@ -75,3 +78,19 @@ def linear(
         bias = expanded("bias", bias, matrix.shape[:1])
     rows = fused_linear(*folded(input.dim() - 1, input), matrix, activation, bias)
     return viewed(rows, input.shape[:-1] + weight.shape[:-1])
+
+
+def _is_one_sequence(input: object, weight: object, bias: object) -> bool:
+    """Then the kernel needs no view, and makes the other checks itself. Decoding is mostly such calls."""
+    return (
+        isinstance(input, Tensor)
+        and isinstance(weight, Tensor)
+        and input.dtype == weight.dtype in FLOATS
+        and not (input.is_nested or torch._C._is_any_autocast_enabled())
+        and (input.dim() == 2 or (input.dim() == 3 and input.shape[0] == 1))
+        and weight.dim() == 2
+        and (
+            bias is None
+            or (isinstance(bias, Tensor) and bias.dtype == input.dtype and bias.shape == weight.shape[:1])
+        )
+    )

@@ -48,9 +48,8 @@ def score(queries: Register, keys: Register, scale: float, softcap: Any) -> Regi
     return products * scale if softcap is None else tanh(products * (scale / softcap)) * softcap
 
 
-def visible(position: Register, window: Any) -> tuple[Any, Any]:
-    left, right = window
-    return 0 if left is None else position - left, N if right is None else position + right + 1
+def visible(row: Register, window: Any) -> tuple[Any, Any]:
+    return 0 if window[0] is None else row - window[0], N if window[1] is None else row + window[1] + 1
 
 
 def average(total: Register, acc: Register) -> Register:
@@ -82,13 +81,17 @@ def group_size(query_heads: int, key_heads: int) -> int:
 def score_options(
     query: Tensor, scale: float | None, is_causal: bool, window_size: tuple[int, int], softcap: float | None
 ) -> dict[str, Any]:
+    left, right = (None, None) if window_size == (-1, -1) else _sides(window_size)
+    if softcap is not None and not 0 < (softcap := real("softcap", softcap)) < inf:
+        raise WaveError(f"`softcap` cannot be {softcap}", "Pass a positive number, or None for no cap.")
+    scale = (query.shape[-1] or 1) ** -0.5 if scale is None else real("scale", scale)
+    return {"scale": scale, "window": (left, 0 if is_causal else right), "softcap": softcap}
+
+
+def _sides(window_size: object) -> list[int | None]:
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise WaveError(
             f"`window_size` cannot be {window_size!r}", "Pass (left, right), with -1 for no limit."
         )
     sides = [integer("window_size", side, -1) for side in window_size]
-    left, right = (side if 0 <= side < 2**62 else None for side in sides)  # more would overflow
-    if softcap is not None and not 0 < (softcap := real("softcap", softcap)) < inf:
-        raise WaveError(f"`softcap` cannot be {softcap}", "Pass a positive number, or None for no cap.")
-    scale = (query.shape[-1] or 1) ** -0.5 if scale is None else real("scale", scale)
-    return {"scale": scale, "window": (left, 0 if is_causal else right), "softcap": softcap}
+    return [side if 0 <= side < 2**62 else None for side in sides]  # more would overflow
