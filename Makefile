@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library lint bench bench-gpu
+.PHONY: demo test test-gpus test-library lint bench bench-models bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -35,6 +35,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/limits.py
+
+# It downloads SmolLM2-135M-Instruct from Hugging Face.
+bench-models: $(READY)
+	$(BIN)/python examples/smollm.py
+	$(BIN)/python benchmarks/models.py
 
 # It needs no GPU, but llvm-mca 17 or later on the PATH.
 bench-gpu: $(READY)
