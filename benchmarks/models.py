@@ -40,11 +40,11 @@ def language_model(rounds: int) -> None:
 
     def decode(run, context):
         with context():
-            steps = [run(token[None], past_key_values=cache) for token in tokens[0, PROMPT:, None]]
+            steps = [run(token[None], cache=cache) for token in tokens[0, PROMPT:, None]]
         cache.crop(-DECODED)
         return torch.cat([step.logits for step in steps])
 
-    cache = model(tokens[:, :PROMPT], logits_to_keep=1).past_key_values
+    cache = model(tokens[:, :PROMPT], logits_to_keep=1).cache
     for name, task, per_call in [
         (f"SmolLM2-135M, prefill of {PROMPT} tokens", prefill, 1),
         (f"SmolLM2-135M, each of {DECODED} tokens after those", decode, DECODED),
