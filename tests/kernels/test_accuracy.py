@@ -163,6 +163,7 @@ CASES = {
     "matmul": {
         "ragged": call(normal(3, 37, 70), normal(3, 70, 45)),
         "wide": call(normal(200, 1000), normal(1000, 200)),
+        "one block deep": call(normal(200, 512), normal(512, 200)),
         "deep": call(normal(17, 4099), normal(4099, 19)),
         "broadcast": call(normal(2, 1, 9, 21), normal(3, 21, 10)),
         "vector": call(normal(3, 50, 301), normal(301)),
@@ -380,6 +381,12 @@ def test_compiled(name, where, dtype, run_on, pytestconfig):
         pytest.skip("--targets runs the whole matrix")
     run_on(where)
     check_accuracy(name, "ragged", dtype)
+
+
+@pytest.mark.parametrize("case", ["wide", "one block deep"])
+def test_a_compiled_product_adds_up_in_short_chains(case, run_on):
+    run_on("cpu")
+    check_accuracy("matmul", case, f32)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

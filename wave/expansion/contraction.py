@@ -25,7 +25,7 @@ from .sweep import Axis, Span, Spans, View, counted_loop, sweep, without_padding
 from .wave import Wave
 
 LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
-_FEWEST_PARTS = 3  # fewer would gain less than a bit, and cost a few per cent
+_FEWEST_PARTS = 1.5  # parts cost about 1%, and a chain of 512 already has twice the error of PyTorch's
 _WAVES = "waves"
 
 Evaluate = Callable[[Sequence[Op], View], list[Op]]
