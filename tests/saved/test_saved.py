@@ -218,3 +218,15 @@ def test_what_cannot_be_saved_or_read(tmp_path):
         with pytest.raises(wave.WaveError, match=message):
             mistake()
     assert not [*tmp_path.iterdir(), *tmp_path.parent.glob("*.part")]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:gfx942"])
+def test_dynamic_rows_may_have_one_element(target):
+    @wave.kernel(dynamic=[M, N], target=target)
+    def doubled(x: Memory[M, N]):
+        return wave.permute(wave.read(x) * 2, (N, M))
+
+    compiled = doubled.compile(X)
+    for shape in [(3, 1), (1, 3), (1, 1)]:
+        x = torch.randn(shape)
+        assert torch.equal(compiled(x), x.T * 2)
