@@ -199,3 +199,16 @@ def test_a_mistaken_backward(backward, of, message):
     with pytest.raises(wave.WaveError, match=message):
         matmul.register_backward(backward, *of)
         matmul(leaf(2, 3), leaf(3, 4)).sum().backward()
+
+
+def test_a_refused_write_leaves_its_tensor_as_it_was(ops):
+    x = torch.ones(2, 3, requires_grad=True)
+    with torch.no_grad():
+        frozen_view = torch.zeros(4, 3)[:2]
+    with torch.inference_mode():
+        inferred = torch.zeros(2, 3)
+    for total in (torch.zeros(2, 4), frozen_view, torch.zeros(2, 2, 3).unbind()[0], inferred):
+        with pytest.raises(wave.WaveError, match="`total`"):
+            ops.accumulate(x, total)
+        assert not total.requires_grad and not total.any()
+        assert total is inferred or total._version == 0

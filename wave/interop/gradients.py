@@ -15,7 +15,7 @@ from ..errors import WaveError
 from ..ir.layout import Dim
 from ..tracing.signature import Signature
 from .contract import Contract, Values
-from .missing_gradients import mark_overwritten, missing_gradient
+from .missing_gradients import check_overwritable, mark_overwritten, missing_gradient
 from .runnable import Backward, Runnable, listed
 
 _NEEDED = "needed"
@@ -65,12 +65,15 @@ def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> 
         return run()
     contract = kernel._contract(values)
     written = contract.returned.written
-    mark_overwritten(kernel._signature.name, {name: values[name] for name in sorted(written)}, inputs)
+    floats = {name: values[name] for name in sorted(written) if values[name].is_floating_point()}
+    check_overwritable(floats)
+    with torch.no_grad():
+        returned = run()  # first, so that a refused call leaves no mark
+    mark_overwritten(kernel._signature.name, floats, inputs)
     inputs = {name: x for name, x in inputs.items() if name in contract.read or name not in written}
     if not inputs or not contract.returned.buffers:
-        with torch.no_grad():
-            return run()
-    return _Recorded.apply(_Call(kernel, values, contract, run, tuple(inputs)), *inputs.values())  # type: ignore[no-untyped-call]
+        return returned
+    return _Recorded.apply(_Call(kernel, values, contract, returned, tuple(inputs)), *inputs.values())  # type: ignore[no-untyped-call]
 
 
 def _has_tangent(value: object) -> bool:
@@ -81,7 +84,7 @@ class _Call(NamedTuple):
     kernel: Runnable
     values: Values
     contract: Contract
-    run: Callable[[], Any]
+    returned: Any
     inputs: tuple[str, ...]
     """The arguments that require grad."""
 
@@ -89,7 +92,7 @@ class _Call(NamedTuple):
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Tensor) -> Any:
-        returned = call.run()
+        returned = call.returned
         results, as_tuple = listed(returned), call.contract.returned.as_tuple
         suffixes = [str(i) if as_tuple else "" for i in range(len(results))]
         known = {**call.values, **{f"result{suffix}": x for suffix, x in zip(suffixes, results)}}

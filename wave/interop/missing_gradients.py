@@ -12,6 +12,7 @@ from ..errors import WaveError
 from .runnable import is_recording
 
 _library = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
+_autograd: Any = torch._C._autograd
 
 
 def missing_gradient(
@@ -40,18 +41,26 @@ _library.impl("missing_gradient", _refuse, "CompositeExplicitAutograd")  # type:
 torch.library.register_fake("wave::missing_gradient", _zero, lib=_library)
 
 
-def mark_overwritten(kernel: str, written: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
-    """Tells autograd that each written tensor will depend on the `inputs`, in a way that it cannot follow."""
-    floats = {name: x for name, x in written.items() if x.is_floating_point()}
+def check_overwritable(written: Mapping[str, Tensor]) -> None:
+    """What autograd would refuse once it was too late."""
     way_out = "Call the kernel under torch.no_grad(), or pass a detached tensor."
-    for name, x in floats.items():
+    for name, x in written.items():
         if (base := x if x._base is None else x._base).requires_grad and base.is_leaf:
             raise WaveError(f"`{name}` requires grad and is a leaf, so a kernel cannot write to it", way_out)
-    for name, x in floats.items():
-        try:
-            _Overwritten.apply(x, f"kernel `{kernel}` writes `{name}`", *inputs.values())  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            raise WaveError(f"autograd does not allow a write to `{name}`: {error}", way_out) from None
+        if x.is_inference():
+            raise WaveError(f"autograd does not allow a write to `{name}`, an inference tensor", way_out)
+        if x._is_view() and _autograd._get_creation_meta(x) != _autograd.CreationMeta.DEFAULT:
+            raise WaveError(
+                f"autograd does not allow a write to `{name}`: it is a view that was made without grad, "
+                "by a custom function, or together with others as by `unbind`",
+                way_out,
+            )
+
+
+def mark_overwritten(kernel: str, written: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
+    """Tells autograd that each written tensor depends on the `inputs`, in a way that it cannot follow."""
+    for name, x in written.items():
+        _Overwritten.apply(x, f"kernel `{kernel}` writes `{name}`", *inputs.values())  # type: ignore[no-untyped-call]
 
 
 class _Overwritten(torch.autograd.Function):
