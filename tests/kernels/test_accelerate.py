@@ -1,5 +1,6 @@
 """Unmodified models under `accelerate`, and training on the library."""
 
+import itertools
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from wave_dsl import kernels
 
@@ -150,3 +152,78 @@ def test_a_compiled_model_is_one_graph_with_the_kernels_in_it():
     ):
         compiled(X)
     assert sum(event.name == "wave::call_1" for event in seen.events()) >= 3
+
+
+@pytest.mark.parametrize("how", ["plain", "reentrant", "compiled"])
+def test_a_checkpointed_block_has_pytorchs_gradients(how):
+    def block(a, b):
+        return checkpoint(lambda a, b: (a @ b).softmax(1), a, b, use_reentrant=how == "reentrant")
+
+    def gradients(block):
+        a, b = X[0, :, :3].clone().requires_grad_(), X[1, :, :3].clone().requires_grad_()
+        (block(a, b) @ b).sin().sum().backward()
+        return a.grad, b.grad
+
+    with kernels.accelerate() as report:
+        got = gradients(torch.compile(block, backend="aot_eager") if how == "compiled" else block)
+    assert_close(got, gradients(block))
+    assert report.wave["matmul"] == (2 if how == "reentrant" else 1)
+
+
+@pytest.mark.parametrize("name,call", [(name, CALLS[name][0]) for name in CALLS if name != "topk"])
+def test_a_frozen_layers_result_can_be_changed_in_place(name, call):
+    shift = torch.zeros((), requires_grad=True)
+    with kernels.accelerate(), torch.no_grad():
+        result = call()
+    result.add_(shift).sum().backward()
+    assert shift.grad == result.numel()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda x: (x, x),
+        lambda x: (x, x[..., :2]),
+        lambda x: (x[:1], x[:1]),
+        lambda x: (x[:, :1], x[:, :1]),
+        lambda x: (x[0], x[0]),
+        lambda x: (x, x, torch.ones(4, 4)),
+        lambda x: (x, x, torch.ones(3, 4, 4)),
+        lambda x: (x, x, torch.ones(4, 4, requires_grad=True)),
+    ],
+)
+def test_attention_is_laid_out_as_pytorchs(rest):
+    for order in itertools.permutations(range(4)):
+        x = torch.empty_permuted((2, 3, 4, 5), order).normal_()
+        with kernels.accelerate():
+            got = F.scaled_dot_product_attention(x, *rest(x))
+        assert_close(got, F.scaled_dot_product_attention(x, *rest(x)), check_stride=True)
+
+
+def test_unfused_attention_can_be_changed_in_place_before_its_backward():
+    def gradient(x):
+        return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x).mul_(2).sin().sum(), x)
+
+    with kernels.accelerate():
+        got = gradient(X.clone().requires_grad_())
+    assert_close(got, gradient(X.clone().requires_grad_()))
+
+
+def test_a_compiled_block_inside_a_checkpoint_has_pytorchs_gradients():
+    def gradients(block):
+        a, b = X[0, :, :3].clone().requires_grad_(), X[1, :, :3].clone().requires_grad_()
+        return torch.autograd.grad((block(a, b) * checkpoint(block, a, b, use_reentrant=False)).sum(), (a, b))
+
+    with kernels.accelerate():
+        got = gradients(torch.compile(lambda a, b: a @ b, backend="aot_eager", fullgraph=True))
+    assert_close(got, gradients(torch.matmul))
+
+
+def test_a_model_compiled_for_any_size_is_one_graph():
+    def model(x, k):
+        heads = x.view(*x.shape[:2], 2, 2).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).topk(k, 2).values
+
+    with kernels.accelerate():
+        got = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)(X, 2)
+    assert_close(got, model(X, 2))

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from .. import WaveError
 from .attention import scaled_dot_product_attention
+from .checkpoints import is_checkpointed
 from .convolution import conv2d
 from .layers import linear
 from .losses import cross_entropy
@@ -36,6 +37,36 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     if not mat1.dim() == mat2.dim() == 2:
         raise WaveError("the operands are not of rank 2", "Use linear.")
     return linear(mat1, mat2.T, input)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **more: Any
+) -> Tensor:
+    """A model may view the result, or change it in place, wherever PyTorch's allows that."""
+    result = scaled_dot_product_attention(query, key, value, attn_mask, *rest, **more)
+    if not result.requires_grad and result.shape[0] == 1 and result.is_contiguous():  # as in decoding
+        return result
+    if not _pytorch_fuses(query, key, value, attn_mask, more.get("enable_gqa", False)):
+        if result.requires_grad:  # the backward keeps the original
+            return result.clone(memory_format=torch.contiguous_format)
+        return result.contiguous()
+    strides = query.stride()
+    if query.is_cpu and query.shape[0] > 1 and strides[0] < max(strides[1], strides[2]):
+        return torch.empty_like(query, dtype=result.dtype).copy_(result)
+    return result
+
+
+def _pytorch_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_grouped: bool) -> bool:
+    """Then its result is laid out as the queries are, and is saved for its backward."""
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return False
+    batch, heads, _, width = query.shape
+    return not query.is_cpu or (
+        key.shape == value.shape
+        and (key.shape[0] == batch and key.shape[3] == width and (is_grouped or key.shape[1] == heads))
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+        and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
+    )
 
 
 def _with_dtype_third(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -66,7 +97,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     F.linear: linear,
     F.log_softmax: log_softmax,
     F.rms_norm: rms_norm,
-    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    F.scaled_dot_product_attention: _attention,
     F.softmax: softmax,
 }
 
@@ -113,6 +144,9 @@ class _Accelerator(TorchFunctionMode):
                 result = _LIBRARY[func](*args, **kwargs)
                 if not is_compiling:
                     self._report.wave[func.__name__] += 1
+                    # A view made under no_grad could not be changed in place outside it.
+                    if type(result) is Tensor and not result.requires_grad and result._is_view():
+                        return result.detach()
                 return result
             except (WaveError, TypeError) as error:  # the latter for an argument that only PyTorch takes
                 reason = error.args[0]
@@ -127,10 +161,14 @@ def _obstacle(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> st
     for x in given:
         if type(x) not in _PLAIN and isinstance(x, Tensor) and not torch.compiler.is_exporting():
             return f"an argument is a {type(x).__name__}, which has its own way"
+    if not torch.is_grad_enabled():
+        return None
     if func in _FORWARD_ONLY or func is F.cross_entropy:
         lacking = given if func in _FORWARD_ONLY else (kwargs.get("weight"),)
-        if torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in lacking]):  # noqa: C419
+        if any([isinstance(x, Tensor) and x.requires_grad for x in lacking]):  # noqa: C419
             return "the library has no backward for it"
+    if is_checkpointed():
+        return "a checkpoint will compute it again in PyTorch"
     return None
 
 
