@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -223,3 +224,33 @@ def test_the_profiler_shows_each_kernel_by_name(ops):
         "wave::swap_out": [[4, 6], [4, 6]],
         "wave::scaled_sums": [[4, 6]],
     }
+
+
+@dataclass(frozen=True)
+class Adding:
+    n: int = 0
+
+    def __call__(self, row):
+        return row + self.n
+
+
+def adding_by_closure(n):
+    add = Adding(n)
+    return lambda row: add(row)
+
+
+@pytest.mark.parametrize("adding", [Adding, adding_by_closure])
+def test_a_constexpr_made_in_a_compiled_function_breaks_the_graph(ops, compiled, adding):
+    def run(x, n):
+        return ops.scaled_sums(x, function=adding(n))
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="made outside"):
+        compiled(run)(X, 2)
+    for n in (2, 3):
+        assert_close(torch.compile(run, backend="aot_eager")(X, n), (X + n).sum(1))
+
+
+def test_a_compiled_function_takes_arrays(ops, compiled):
+    total = torch.ones(4, 6)
+    compiled(lambda x, total: ops.accumulate(x, total))(X.numpy(), total.numpy())
+    assert_close(total, X + 1)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import UserDefinedObjectVariable
 
 from .operator import route
 from .references import refer_to, resolve
@@ -16,9 +19,10 @@ _IN_A_GRAPH = (torch.Tensor, type(None), bool, int, float, str, torch.dtype)
 
 def call_in_graph(kernel: Runnable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo traces this."""
-    values = [*args, *kwargs.values()]
+    values = [torch.as_tensor(x) if isinstance(x, numpy.ndarray) else x for x in (*args, *kwargs.values())]
     objects = tuple([place for place, value in enumerate(values) if not _fits_a_graph(value)])
     for place in objects:
+        _check_is_real(values[place])
         id(values[place])  # or Dynamo would take two closures of one function for the same
         values[place] = _reference(values[place])
     return _node(_reference(kernel), tuple(kwargs), objects, *values)
@@ -28,6 +32,25 @@ def _fits_a_graph(value: object) -> bool:
     if type(value) is tuple:
         return all([_fits_a_graph(item) for item in value])  # noqa: C419 (Dynamo prefers a list)
     return isinstance(value, _IN_A_GRAPH)
+
+
+def _check_is_real(value: object) -> None:
+    comptime(_break_unless_real)
+
+
+def _break_unless_real(context: Any) -> None:
+    """Of an object made while it traces, Dynamo has only a blank, without the attributes."""
+    value = context.get_local("value")
+    if not _is_real(value._i_will_not_complain_if_bc_breaks_VariableTracker()):
+        context.graph_break(
+            "a graph cannot hold this constexpr: pass a function or an object made outside the compiled code"
+        )
+
+
+def _is_real(variable: Any) -> bool:
+    if isinstance(variable, UserDefinedObjectVariable):
+        return variable.source is not None
+    return bool(variable.is_python_constant())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
