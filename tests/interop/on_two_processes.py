@@ -1,6 +1,7 @@
 """Run by test_sharding.py under torchrun. Any placement must give the result of one process."""
 
 import itertools
+import os
 import runpy
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 import wave_dsl as wave
-from wave_dsl import Memory
+from wave_dsl import Memory, kernels
 
 M, N = wave.symbols("M N")
 interpreted = wave.kernel(target="interpret")
@@ -70,9 +71,41 @@ def check_that_parallel_work_moves_no_data():
         centred(x, torch.randn(4), 2.0)
 
 
+def check_the_library_on_uneven_shards():
+    os.environ["WAVE_TARGET"] = "interpret"
+    x, w, labels, offsets = (
+        torch.randn(3, 3, 4),
+        torch.randn(3, 4),
+        torch.randint(3, (3, 4)),
+        torch.tensor([0, 3]),
+    )
+    for function, has_backward, *arguments in [
+        (lambda x, w: kernels.layer_norm(x, [3, 4], w), True, (x, Shard(1)), (w, Partial())),
+        (kernels.cross_entropy, True, (x, Shard(0)), (labels, Shard(0))),
+        (kernels.matmul, True, (x, Shard(0)), (w.T[None], Shard(0))),
+        (lambda x: kernels.cumsum(x, 1), False, (x[:2, :2], Partial())),
+        (kernels.conv2d, False, (x[None], Shard(1)), (x[..., None, :2], Shard(0))),
+        (
+            kernels.grouped_matmul,
+            False,
+            (w, Partial()),
+            (torch.randn(1, 4, 4), Shard(1)),
+            (offsets, Replicate()),
+        ),
+    ]:
+        whole, parts = [x.clone() for x, _ in arguments], [placed(*pair) for pair in arguments]
+        leaves = [x.requires_grad_() for x in (*whole, *parts) if has_backward and x.is_floating_point()]
+        got, want = function(*parts).full_tensor(), function(*whole)
+        assert_close(got, want)
+        if leaves:
+            grads, half = torch.autograd.grad(got.sin().sum() + want.sin().sum(), leaves), len(leaves) // 2
+            assert_close([x.full_tensor() for x in grads[half:]], grads[:half])
+
+
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))
 runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharding.py"))["main"](mesh)
 check_every_placement()
 check_that_parallel_work_moves_no_data()
+check_the_library_on_uneven_shards()
 dist.destroy_process_group()

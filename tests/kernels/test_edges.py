@@ -186,3 +186,16 @@ def test_leading_dimensions_of_any_rank_share_a_compiled_version(run_on, lowerin
     lowerings.clear()
     kernels.softmax(torch.randn(2, 1, 3, 4, 7).double(), -1)
     assert not lowerings
+
+
+def test_an_exported_program_does_not_tie_unrelated_sizes(run_on):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = kernels.rope(x, x[0, 0, :, :2], x[0, 0, :, 2:])
+            return kernels.matmul(kernels.scaled_dot_product_attention(y, x[0], x[0]), x[0].mT)
+
+    run_on("interpret")
+    sizes = {dim: torch.export.Dim(name) for dim, name in enumerate(["batch", "heads", "tokens"])}
+    program = torch.export.export(Model(), (torch.randn(2, 3, 5, 4),), dynamic_shapes=(sizes,))
+    x = torch.randn(3, 3, 3, 4)
+    assert_close(program.module()(x), Model()(x))

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .. import Memory, Register, WaveError, constexpr, dim, f32, i1, index, kernel, permute, read
-from .arguments import FLOATS, batch_shape, check, expanded, folded, is_transposed, real
+from .arguments import FLOATS, batch_shape, broadcast, check, expanded, folded, is_transposed, real, same
 from .attention_gradients import attention_backward
 from .autocast import narrowed
 from .common import working
@@ -85,9 +85,9 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         check("attn_mask", attn_mask, [i1, query.dtype, f32])
         attn_mask = grouped(expanded("attn_mask", attn_mask, (*rows, key.shape[-2])))
-    query = grouped(query if query.shape[:-1] == rows else query.expand(*rows, -1))
-    if not key.shape[:-2] == value.shape[:-2] == shared:
-        key, value = key.expand(*shared, -1, -1), value.expand(*shared, -1, -1)
+    query = grouped(query if same(query.shape[:-1], rows) else broadcast(query, (*rows, -1)))
+    if not (same(key.shape[:-2], shared) and same(value.shape[:-2], shared)):
+        key, value = broadcast(key, (*shared, -1, -1)), broadcast(value, (*shared, -1, -1))
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
     order = result_order(tensors[0].dim(), 2 * by_token)
     out, _, _ = flash_attention(*tensors, group=group, order=order, **options)

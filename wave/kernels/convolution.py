@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import Memory, WaveError, constexpr, dim, index, kernel, mma, read, symbols, write
-from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
+from .arguments import FLOATS, check, check_choice, check_optional, gathered, integer, pair
 from .autocast import narrowed
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
@@ -66,15 +66,18 @@ def conv2d(
             "Pass a window that is not empty and, once dilated, no larger than the padded input.",
         )
 
-    format = torch.channels_last if _is_channels_last(input) or _is_channels_last(weight) else None
-    out = torch.empty(
-        input.shape[0], filters, *sizes, dtype=input.dtype, device=input.device, memory_format=format
-    )
+    input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
+    if _is_channels_last(input) or _is_channels_last(weight):
+        out = gathered(input.new_empty(input.shape[0], *sizes, filters), [3]).permute(0, 3, 1, 2).detach()
+    else:
+        out = input.new_empty(input.shape[0], filters, *sizes)
     ins, outs = (groups, channels), (groups, filters // groups)
     grouped = torch.unflatten(input, 1, ins), torch.unflatten(weight, 0, outs), torch.unflatten(out, 1, outs)
     before = margins[0] // 2, margins[1] // 2
     layer = (*outs, *weight.shape[1:])
-    convolve(*grouped, stride, before, dilation, layer, None if bias is None else bias.view(outs))
+    convolve(
+        *grouped, stride, before, dilation, layer, None if bias is None else gathered(bias, [0]).view(outs)
+    )
     return out
 
 

@@ -20,7 +20,18 @@ from .. import (
     u8,
     where,
 )
-from .arguments import FLOATS, INDICES, check, check_choice, check_optional, folded, integer, real, refuse
+from .arguments import (
+    FLOATS,
+    INDICES,
+    check,
+    check_choice,
+    check_optional,
+    folded,
+    integer,
+    real,
+    refuse,
+    reshaped,
+)
 from .autocast import widened
 from .common import log_normalizer, read_wide, working
 
@@ -161,7 +172,11 @@ def cross_entropy(
     else:
         rows = folded(len(shape), logits, target)
         losses, shares = class_losses(*rows, ignored, smoothing, smoothing > 0, dtype, weight)
-        shares = shares.detach().view(-1)
+        shares = _flat(shares.detach())
     if reduction == "none":
         return losses.view(shape)
-    return total_loss(losses.view(-1), reduction == "mean", input.dtype, shares)
+    return total_loss(_flat(losses), reduction == "mean", input.dtype, shares)
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows if rows.dim() == 1 else reshaped(rows, 0, (-1,))

@@ -1,12 +1,13 @@
 """Norms: each row is scaled by its own statistics."""
 
 from collections.abc import Sequence, Set
+from math import prod
 
 import torch
 from torch import Tensor
 
 from .. import Memory, Register, WaveError, constexpr, f32, kernel, read, rsqrt, sum, symbols
-from .arguments import FLOATS, check, check_optional, folded, integer, real, viewed
+from .arguments import FLOATS, check, check_optional, folded, integer, real, reshaped, viewed
 from .autocast import widened
 from .common import read_wide, working
 from .layers import bias_gradient
@@ -105,8 +106,10 @@ def _normalized(
     check_optional("bias", bias, [input.dtype, f32], shape)
     eps = torch.finfo(working(input.dtype)).eps if eps is None else real("eps", eps)
     # This copies only if several dimensions are normalized and no one stride runs through them.
-    rows, weight, bias = (
-        x if x is None or len(shape) == 1 else x.flatten(-len(shape)) for x in (input, weight, bias)
-    )
+    rows = input
+    if len(shape) > 1:
+        rows = reshaped(input, input.dim() - len(shape), [prod(shape)])
+        weight, bias = (x if x is None else reshaped(x, 0, [prod(shape)]) for x in (weight, bias))
     result = normalize_rows(*folded(input.dim() - len(shape), rows), eps, centre, weight, bias)
-    return viewed(result, input.shape)
+    result = viewed(result, rows.shape)
+    return result if len(shape) == 1 else reshaped(result, rows.dim() - 1, shape)

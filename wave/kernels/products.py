@@ -33,9 +33,11 @@ from .arguments import (
     INDICES,
     NUMBERS,
     batch_shape,
+    broadcast,
     check,
     check_optional,
     folded,
+    gathered,
     integer,
     refuse,
     viewed,
@@ -84,7 +86,7 @@ def _matrices(
         (a,) = folded(a.dim() - 1, a)
         batch = a.shape[:-2]
     if batch:
-        a, b = folded(len(batch), a.expand(*batch, -1, -1), b.expand(*batch, -1, -1))
+        a, b = folded(len(batch), broadcast(a, (*batch, -1, -1)), broadcast(b, (*batch, -1, -1)))
     return a, b, shape
 
 
@@ -109,6 +111,7 @@ def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     check("offsets", offsets, INDICES, (weight.shape[0] + 1,))
     if input.shape[0] and not weight.shape[0]:
         raise WaveError("`weight` has no experts for the rows of `input`", "Pass at least one.")
+    input = gathered(input)
     out = input.new_empty(input.shape[0], weight.shape[2])
     grouped_gemm(input, weight, offsets, out)
     return out

@@ -24,7 +24,7 @@ from .. import (
     where,
     write,
 )
-from .arguments import FLOATS, INDICES, check
+from .arguments import FLOATS, INDICES, check, gathered
 from .common import EDGES, segments, working
 from .online_softmax import D, E, G, H, N, attend, average, group_size, score, score_options, visible
 
@@ -88,6 +88,7 @@ def varlen_attention(
     check("key_offsets", key_offsets, INDICES, query_offsets.shape)
     options = score_options(query, scale, is_causal, window_size, softcap)
     heads = key.shape[1], group_size(query.shape[1], key.shape[1])
+    query = gathered(query)
     out = query.new_empty(*query.shape[:2], value.shape[2])
     queries, outs = torch.unflatten(query, 1, heads), torch.unflatten(out, 1, heads)
     packed_attention(queries, key, value, outs, query_offsets, key_offsets, **options)

@@ -28,7 +28,18 @@ from .. import (
 )
 from .. import cumsum as running_sum
 from .. import topk as greatest
-from .arguments import INDICES, NUMBERS, axis, check, check_choice, folded, integer, refuse, rows_along
+from .arguments import (
+    INDICES,
+    NUMBERS,
+    axis,
+    check,
+    check_choice,
+    folded,
+    gathered,
+    integer,
+    refuse,
+    rows_along,
+)
 from .autocast import widened
 from .common import read_wide
 
@@ -83,6 +94,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: No
         (input,) = widened(input, on_cpu=False)
     check("input", input, (*NUMBERS, i1))
     check_choice("dtype", dtype, (None, *NUMBERS))
+    input = gathered(input)
     sums = input.new_empty(input.shape, dtype=dtype or (input.dtype if input.is_floating_point() else i64))
     cumsum_rows(*rows_along(axis(dim, input), input, sums))
     return sums
@@ -117,6 +129,7 @@ def topk(
         shape[dim] = integer("k", k, 0, shape[dim])
     else:
         integer("k", k, 1, 1)
+    input = gathered(input)
     values, indices = input.new_empty(shape), input.new_empty(shape, dtype=i64)
     topk_rows(*rows_along(dim, input, values, indices), bool(largest))
     return torch.return_types.topk((values, indices))
