@@ -199,3 +199,14 @@ def test_an_exported_program_does_not_tie_unrelated_sizes(run_on):
     program = torch.export.export(Model(), (torch.randn(2, 3, 5, 4),), dynamic_shapes=(sizes,))
     x = torch.randn(3, 3, 3, 4)
     assert_close(program.module()(x), Model()(x))
+
+
+def test_an_exported_norm_takes_any_width(run_on):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kernels.layer_norm(x, x.shape[1:])
+
+    run_on("interpret")
+    program = torch.export.export(Model(), (torch.randn(2, 5),), dynamic_shapes=({1: torch.export.Dim("n")},))
+    x = torch.randn(2, 7)
+    assert_close(program.module()(x), F.layer_norm(x, [7]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,7 +100,9 @@ def _normalized(
 ) -> Tensor:
     if not isinstance(sizes, tuple | list) or not sizes:
         raise WaveError(f"`normalized_shape` cannot be {sizes!r}", "List the last sizes of `input`.")
-    shape = [integer("normalized_shape", size, 0) for size in sizes]
+    shape: list[Any] = [
+        n if isinstance(n, torch.SymInt) else integer("normalized_shape", n, 0) for n in sizes
+    ]
     input, weight, bias = widened(input, weight, bias, on_cpu=False)
     check("input", input, FLOATS, (..., *shape))
     check_optional("weight", weight, [input.dtype, f32], shape)
