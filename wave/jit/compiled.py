@@ -74,7 +74,7 @@ class CompiledKernel(Operator):
             if layouts.buffers != self._admission.buffers:
                 raise self._refusal("a call in which other arguments were the same tensor")
             geometry = geometry_of(layouts, self._returned, self._target)
-            if misfit := self._misfit(geometry):
+            if misfit := self._admission.misfit(geometry):
                 raise self._refusal(misfit)
             runner = remember(self._runners, key, Runner(self._compilation_for(geometry), call, layouts))
         return runner.run(call.tensors, call.scalars)
@@ -101,15 +101,6 @@ class CompiledKernel(Operator):
             f"`{self._signature.name}` was compiled for {compiled_for}",
             "Call the kernel itself, which compiles what it needs, or compile with dynamic=[...].",
         )
-
-    def _misfit(self, geometry: Geometry) -> str | None:
-        """Where a dynamic row has one element, rows are 1 apart. Code for any stride is right for that."""
-        strides = dict(geometry.strides)
-        for buffer, given in geometry.strides.items():
-            known = self._admission.strides[buffer]
-            if any(n == 1 and geometry.sizes[dim] == 1 for dim, n in zip(buffer.dims, known)):
-                strides[buffer] = tuple(0 if n is None else stride for n, stride in zip(known, given))
-        return self._admission.misfit(geometry._replace(strides=strides))
 
     def _compilation_for(self, geometry: Geometry) -> Compilation:
         alignment = self._alignment_of(geometry)

@@ -1,9 +1,8 @@
-"""What the functions do before they call a kernel: check their arguments and make views of them."""
+"""The checks of the functions' arguments."""
 
 import numbers
 from collections.abc import Collection, Sequence
 from types import EllipsisType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,115 +84,6 @@ def axis(dim: object, tensor: Tensor) -> int:
     """As in PyTorch, a tensor of no dimensions counts as having one."""
     rank = tensor.dim() or 1
     return integer("dim", dim, -rank, rank - 1) % rank
-
-
-def same(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Tuples compare their items before their lengths, which would tie a graph to unrelated sizes."""
-    return len(a) == len(b) and a == b
-
-
-def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
-    """What the named arguments' leading dimensions broadcast to."""
-    first, *others = shapes.values()
-    if all([same(other, first) for other in others]):  # noqa: C419 (Dynamo prefers a list)
-        return first
-    try:
-        return tuple(torch.broadcast_shapes(first, *others))  # type: ignore[no-untyped-call]
-    except RuntimeError:
-        listed = " and ".join(f"{list(shape)} of `{name}`" for name, shape in shapes.items())
-        raise WaveError(
-            f"the leading dimensions {listed} do not broadcast", "Make them equal, or 1 where they differ."
-        ) from None
-
-
-def expanded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if same(tensor.shape, shape):
-        return tensor
-    if tensor.dim() > len(shape) or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1])):
-        raise WaveError(
-            f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor that broadcasts to {list(shape)}."
-        )
-    return broadcast(tensor, shape)
-
-
-def broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`Tensor.expand`, which a DTensor refuses along a dimension that is sharded."""
-    if _is_sharded(tensor):
-        tensor = gathered(tensor, [dim for dim, size in enumerate(tensor.shape) if size == 1])
-    return tensor.expand(shape)
-
-
-def gathered(tensor: Tensor, dims: Collection[int] = ()) -> Tensor:
-    """A DTensor that is whole along `dims` and no partial sum, and whose gradient is placed as it was."""
-    if not _is_sharded(tensor):
-        return tensor
-    from torch.distributed.tensor import Replicate  # slow to import
-
-    sharded: Any = tensor
-    moved = [x.is_partial() or getattr(x, "dim", None) in dims for x in sharded.placements]
-    placements = [Replicate() if moves else x for x, moves in zip(sharded.placements, moved)]
-    return sharded.redistribute(placements=placements)
-
-
-def reshaped(tensor: Tensor, start: int, shape: Sequence[int]) -> Tensor:
-    """With `shape` for its dimensions from `start` on. A DTensor cannot merge or split uneven shards."""
-    if not _is_sharded(tensor):
-        return tensor.reshape((*tensor.shape[:start], *shape))
-    whole = gathered(tensor, range(start, tensor.dim())).reshape((*tensor.shape[:start], *shape))
-    return gathered(whole, range(start, whole.dim()))
-
-
-def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A view costs as much as a small kernel's work, so none is made that changes nothing."""
-    return tensor if tensor.dim() == len(shape) and tensor.shape == shape else tensor.view(shape)
-
-
-def folded(rank: int, *tensors: Any) -> list[Any]:
-    """Views in which the first `rank` dimensions, which the tensors share, are as few as strides allow.
-
-    One long dimension schedules better than several, and calls of any rank then share compiled versions.
-    None stays None. A batch of one stays too: its calls are the short ones, where a view's cost shows.
-    """
-    if rank == 1 or (rank and _is_sharded(tensors[0])) or (rank == 2 and tensors[0].shape[0] == 1):
-        return list(tensors)
-    strides = [tensor.stride() for tensor in tensors if tensor is not None]
-    sizes: list[int] = []
-    outer = 0
-    for inner, size in enumerate(tensors[0].shape[:rank]):
-        if size != 1:
-            if sizes and all(stride[outer] == size * stride[inner] for stride in strides):
-                sizes[-1] *= size
-            else:
-                sizes.append(size)
-            outer = inner
-    return [None if x is None else x.view(*(sizes or [1]), *x.shape[rank:]) for x in tensors]
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    """A DTensor is not folded: merging a sharded dimension with another would move its data."""
-    return type(tensor) is not Tensor and hasattr(tensor, "placements")
-
-
-def around(dim: int, tensor: Tensor) -> tuple[Tensor, int]:
-    """A view in which the dimensions on each side of `dim` are folded, and the place of `dim` in it."""
-    after = tensor.dim() - 1 - dim
-    (view,) = folded(dim, tensor if tensor.dim() else tensor[None])
-    place = view.dim() - 1 - max(after, 0)
-    if after > 1 and view.is_contiguous() and not _is_sharded(view):
-        view = view.flatten(place + 1)
-    return view, place
-
-
-def is_transposed(tensor: Tensor) -> bool:
-    """Whether [..., heads, tokens, width] is stored as [..., tokens, heads, width], as in most models."""
-    return tensor.dim() > 2 and tensor.shape[-2] > 1 and tensor.stride(-2) > tensor.stride(-3) > 0
-
-
-def rows_along(dim: int, *tensors: Tensor) -> list[Tensor]:
-    """Folded views with `dim` last."""
-    rank = tensors[0].dim()
-    moved = tensors if dim == rank - 1 else [x.movedim(dim, -1) if rank else x[None] for x in tensors]
-    return folded(moved[0].dim() - 1, *moved)
 
 
 def _either(choices: Collection[object]) -> str:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .. import Memory, Register, WaveError, constexpr, dim, f32, i1, index, kernel, permute, read
-from .arguments import FLOATS, batch_shape, broadcast, check, expanded, folded, is_transposed, real, same
+from .arguments import FLOATS, check, real
 from .attention_gradients import attention_backward
 from .autocast import narrowed
 from .common import working
@@ -22,6 +22,7 @@ from .online_softmax import (
     score_options,
     visible,
 )
+from .views import batch_shape, broadcast, expanded, folded, is_transposed, same
 
 
 @kernel

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import Memory, WaveError, constexpr, dim, index, kernel, mma, read, symbols, write
-from .arguments import FLOATS, check, check_choice, check_optional, gathered, integer, pair
+from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
 from .autocast import narrowed
+from .views import gathered
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
 from .activations import ACTIVATIONS, SLOPES
-from .arguments import FLOATS, check, check_choice, expanded, folded, viewed
+from .arguments import FLOATS, check, check_choice
 from .autocast import narrowed
 from .common import read_wide
+from .views import expanded, folded, viewed
 
 N, K = symbols("N K")
 

@@ -20,20 +20,10 @@ from .. import (
     u8,
     where,
 )
-from .arguments import (
-    FLOATS,
-    INDICES,
-    check,
-    check_choice,
-    check_optional,
-    folded,
-    integer,
-    real,
-    refuse,
-    reshaped,
-)
+from .arguments import FLOATS, INDICES, check, check_choice, check_optional, integer, real, refuse
 from .autocast import widened
 from .common import log_normalizer, read_wide, working
+from .views import folded, reshaped
 
 C, M = symbols("C M")
 

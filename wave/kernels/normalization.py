@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import Memory, Register, WaveError, constexpr, f32, kernel, read, rsqrt, sum, symbols
-from .arguments import FLOATS, check, check_optional, folded, integer, real, reshaped, viewed
+from .arguments import FLOATS, check, check_optional, integer, real
 from .autocast import widened
 from .common import read_wide, working
 from .layers import bias_gradient
+from .views import folded, reshaped, viewed
 
 (N,) = symbols("N")
 

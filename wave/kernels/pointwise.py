@@ -19,8 +19,9 @@ from .. import (
     where,
 )
 from .activations import ACTIVATIONS, SLOPES
-from .arguments import FLOATS, check, expanded, folded, is_transposed, viewed
+from .arguments import FLOATS, check
 from .common import read_wide
+from .views import expanded, folded, is_transposed, viewed
 
 D, PAIRS = symbols("D PAIRS")
 

@@ -28,22 +28,10 @@ from .. import (
     where,
     write,
 )
-from .arguments import (
-    FLOATS,
-    INDICES,
-    NUMBERS,
-    batch_shape,
-    broadcast,
-    check,
-    check_optional,
-    folded,
-    gathered,
-    integer,
-    refuse,
-    viewed,
-)
+from .arguments import FLOATS, INDICES, NUMBERS, check, check_optional, integer, refuse
 from .autocast import narrowed
 from .common import EDGES, read_wide, segments, working
+from .views import batch_shape, broadcast, folded, gathered, viewed
 
 M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
 

@@ -24,9 +24,10 @@ from .. import (
     where,
     write,
 )
-from .arguments import FLOATS, INDICES, check, gathered
+from .arguments import FLOATS, INDICES, check
 from .common import EDGES, segments, working
 from .online_softmax import D, E, G, H, N, attend, average, group_size, score, score_options, visible
+from .views import gathered
 
 B, T, P, S, PAGES, PART = symbols("B T P S PAGES PART")
 

@@ -28,20 +28,10 @@ from .. import (
 )
 from .. import cumsum as running_sum
 from .. import topk as greatest
-from .arguments import (
-    INDICES,
-    NUMBERS,
-    axis,
-    check,
-    check_choice,
-    folded,
-    gathered,
-    integer,
-    refuse,
-    rows_along,
-)
+from .arguments import INDICES, NUMBERS, axis, check, check_choice, integer, refuse
 from .autocast import widened
 from .common import read_wide
+from .views import folded, gathered, rows_along
 
 N, K, V = symbols("N K V")
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import Kernel, Memory, Register, constexpr, exp, f32, i1, kernel, max, read, sum
-from .arguments import FLOATS, NUMBERS, around, axis, check, check_choice, viewed
+from .arguments import FLOATS, NUMBERS, axis, check, check_choice
 from .autocast import is_cast
 from .common import log_normalizer, read_wide, working
+from .views import around, viewed
 
 
 @kernel

@@ -47,8 +47,13 @@ class Admission(NamedTuple):
                 span = f"{sizes[0]} to {sizes[-1]}" if sizes[0] < sizes[-1] else sizes[0]
                 return f"{dim} of size {span}, not {size}"
         for buffer, strides in geometry.strides.items():
-            for dim, known, stride in zip(buffer.dims, self.strides[buffer], strides):
-                if geometry.sizes[dim] > 1 and (stride == 1 if known is None else stride != known):
+            axes = [*zip(buffer.dims, self.strides[buffer], strides)]
+            # Where a row has one element, rows are 1 apart. Code for any stride is right for that.
+            has_rows = not any(known == 1 and geometry.sizes[dim] == 1 for dim, known, _ in axes)
+            for dim, known, stride in axes:
+                if geometry.sizes[dim] > 1 and (
+                    has_rows and stride == 1 if known is None else stride != known
+                ):
                     wanted = "other than 1" if known is None else f"of {known}"
                     return f"a stride {wanted} along {dim} of `{buffer.name}`, not {stride}"
         return None
