@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from ..ir.core import Buffer
-from ..ir.dtypes import DType, f32, f64, i64, u32
+from ..ir.dtypes import DType, f32, i64, u32
 from ..targets.gpu import GpuTarget
 from . import elementwise
 from .atomics import Atomics
@@ -43,10 +43,10 @@ class Vulkan(Vendor):
         division.of_addresses: lambda a, op, b: casts.cast(
             casts.cast(a, u32).apply(op, casts.cast(b, u32)), i64
         ),
-        # IREE would expand these two into dozens of instructions.
+        # IREE would expand this into dozens of instructions.
         (exponential.exp2, f32): lambda x: x.apply("spirv.GL.Exp2"),
-        floats.round_to_even: lambda x: x.apply("spirv.GL.RoundEven"),
-        (floats.round_to_even, f64): _round_by_adding,  # lavapipe's own is wrong
+        # Lavapipe's own rounds ties away from zero wherever a subgroup is wider than the CPU's vectors.
+        floats.round_to_even: _round_by_adding,
         casts.freeze: lambda x: x,  # SPIR-V has no poison
     }
 
