@@ -9,11 +9,15 @@ demo: $(READY)
 	$(BIN)/python examples/gemm.py
 	$(BIN)/python examples/attention.py
 
+# Each core has a process of its own, so a spinning thread would only take time from another test.
+test test-gpus test-library: export OMP_WAIT_POLICY := passive
+
 test: $(READY)
 	$(BIN)/pytest -n auto
 
-# The kernel tests on what `make test` leaves out: the other simulated chips and subgroup sizes.
+# The kernel tests in full on every simulated chip and subgroup size.
 test-gpus: $(READY)
+	$(BIN)/pytest -n auto tests/kernel --targets sim:gfx942,sim:sm_80,vulkan
 	$(BIN)/pytest -n auto tests/kernel --targets sim:gfx90a,sim:gfx950,sim:gfx1100,sim:gfx1201
 	LP_NATIVE_VECTOR_WIDTH=128 $(BIN)/pytest -n auto tests/kernel --targets vulkan
 	LP_NATIVE_VECTOR_WIDTH=512 $(BIN)/pytest -n auto tests/kernel --targets vulkan

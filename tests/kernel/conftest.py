@@ -1,4 +1,7 @@
-"""Every test in this folder runs on every target."""
+"""Every test in this folder runs on every target. Unless --targets names them, the GPUs share its cases."""
+
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 import wave_dsl as wave
 from wave_dsl.targets.names import find_target
 
-EVERYWHERE = ["cpu", "interpret", "vulkan", "sim:gfx942", "sim:sm_80"]
+SLOW = ["sim:gfx942", "sim:sm_80", "vulkan"]
+EVERYWHERE = ["cpu", "interpret", *SLOW]
 ON_A_GPU = ["rocm" if torch.version.hip else "cuda"] if torch.cuda.is_available() else []
 
 
@@ -19,6 +23,24 @@ def pytest_generate_tests(metafunc):
     for marker in metafunc.definition.iter_markers("not_on"):
         targets = [name for name in targets if name.partition(":")[0] not in marker.args]
     metafunc.parametrize("target", targets, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test's cases are dealt to the slow targets in turn. Of fewer cases than targets, each gets one."""
+    if config.getoption("targets"):
+        return
+    ours = [item for item in items if item.path.parent == Path(__file__).parent]
+    slow = [(item, item.function, item.callspec.params["target"]) for item in ours]
+    slow = [(item, function, target) for item, function, target in slow if target in SLOW]
+    cases, seen, dropped = Counter((function, target) for _, function, target in slow), Counter(), set()
+    for item, function, target in slow:
+        targets = [name for name in SLOW if cases[function, name]]
+        turns = min(len(targets), cases[function, target])
+        if seen[function, target] % turns != targets.index(target) % turns:
+            dropped.add(item)
+        seen[function, target] += 1
+    config.hook.pytest_deselected(items=[*dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)
