@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import uuid
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from ..errors import WaveError
 
 _named: WeakValueDictionary[str, Any] = WeakValueDictionary()
-_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 # Nothing tells when a graph is gone, so what one refers to is kept.
 _referred: dict[str, Any] = {}
@@ -18,13 +17,13 @@ _references: dict[int, str] = {}
 
 def offer_name(kernel: object, name: str) -> None:
     """Another process that defines the kernel finds it by this name. The first to ask for one has it."""
-    if "<" not in name and _named.setdefault(name, kernel) is kernel:
-        _names[kernel] = name
+    if "<" not in name:
+        _named.setdefault(name, kernel)
 
 
 def refer_to(value: Any) -> str:
     if id(value) not in _references:
-        name = next((name for kernel, name in list(_names.items()) if kernel is value), None)
+        name = next((name for name, kernel in list(_named.items()) if kernel is value), None)
         name = name or f"{getattr(value, '__name__', type(value).__name__)} {uuid.uuid4().hex}"
         _referred[name] = value
         _references[id(value)] = name

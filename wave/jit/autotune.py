@@ -16,6 +16,7 @@ from ..schedule.plan import Plan
 from ..targets.gpu import GpuTarget
 from ..targets.target import Target
 from ..targets.vulkan import vulkan_device
+from ..tracing.literals import dtype_name
 from ..tracing.signature import Signature
 from ..tuning import records
 from ..tuning.sandbox import Sandbox
@@ -78,7 +79,7 @@ def _subject(
         "device": _device_name(target, call.device),
         "tensors": {
             name: {
-                "dtype": str(buffer.dtype).removeprefix("torch."),
+                "dtype": dtype_name(buffer.dtype),
                 "contiguous along": [dim for dim, n in zip(buffer.dims, layouts.strides[buffer]) if n == 1],
             }
             for name, buffer in layouts.buffers.items()

@@ -29,7 +29,7 @@ from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
 from ..schedule.workload import Workload
 from ..simulator.counts import Counts
-from ..targets.names import INTERPRET
+from ..targets.names import INTERPRET, real_name
 from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.run import Returned, run
@@ -46,7 +46,7 @@ from .options import Options, target_for
 from .runner import Runner, geometry_of, remember
 from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
-from .simulation import real_name, simulator_for
+from .simulation import simulator_for
 from .version import Lowering, Origin, Version, version_key
 
 _WIDEST_SPECIALISED = 256

@@ -1,10 +1,8 @@
-"""Which simulator stands for a target, and which GPU for a simulator."""
+"""Which simulator stands for a target."""
 
 from __future__ import annotations
 
 from ..errors import WaveError
-from ..targets.gpu import GpuTarget
-from ..targets.target import Target
 
 
 def simulator_for(name: str | None) -> str:
@@ -16,10 +14,3 @@ def simulator_for(name: str | None) -> str:
             'Name one, as in kernel.with_options(target="sim:sm_80").simulate(...), or "sim:gfx942".',
         )
     return f"sim:{architecture}"
-
-
-def real_name(target: Target) -> str:
-    """The name under which a schedule was tuned, since a simulator is never timed."""
-    if isinstance(target, GpuTarget) and target.simulated:
-        return target.name.replace("sim", target.family, 1)
-    return target.name

@@ -11,7 +11,7 @@ from ..errors import WaveError
 from ..runtime.compiler import compiler_version
 from ..targets.cpu import CpuTarget, missing_features
 from ..targets.gpu import GpuTarget
-from ..targets.names import find_target
+from ..targets.names import find_target, real_name
 from ..targets.target import Target
 
 
@@ -22,7 +22,7 @@ def encode_target(target: Target) -> dict[str, Any]:
     if target.simulated:
         raise WaveError(
             f"{target.name} is a simulator, which has no binary to save",
-            f'Compile for the GPU itself: target="{target.name.replace("sim", target.family, 1)}".',
+            f'Compile for the GPU itself: target="{real_name(target)}".',
         )
     return {"name": target.name, "device": target.module_attributes}
 

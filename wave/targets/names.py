@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..errors import WaveError
 from .cpu import cpu_target
 from .cuda import cuda_target
+from .gpu import GpuTarget
 from .rocm import rocm_target
 from .target import Target
 from .vulkan import vulkan_target
@@ -43,3 +44,10 @@ def find_target(name: object) -> Target:
         'Set target= or WAVE_TARGET to "cpu", "vulkan", "rocm", "cuda" or "interpret", '
         'or name a chip, as in "cpu:x86-64-v3", "rocm:gfx942" or "sim:sm_80".',
     )
+
+
+def real_name(target: Target) -> str:
+    """That of the GPU that a simulator stands for, under which schedules are tuned and kernels saved."""
+    if isinstance(target, GpuTarget) and target.simulated:
+        return target.name.replace("sim", target.family, 1)
+    return target.name
