@@ -136,3 +136,18 @@ def test_a_sliding_window_of_products_over_many_tiles(step, assert_same):
     scores = q @ k.T * between(torch.arange(50) + 7, torch.arange(50) + 130, 170)
     k[:7] = v[:7] = math.nan
     assert_same(banded(q.half(), k.half(), v.half()), (scores.sum(1), scores @ v.nan_to_num()))
+
+
+def test_a_long_product_over_the_rows_of_an_open_loops_bounds(assert_same):
+    """A long product is blocked by a loop of the compiler's, but these bounds lie outside that loop."""
+
+    @wave.kernel
+    def gram(a: Memory[M, K], b: Memory[M, G], x: Memory[N], out: Memory[N, K, G]):
+        @wave.reduction(N, stop=wave.index(M) * 0 + 2)
+        def _():
+            wave.write(wave.mma(wave.read(a) * wave.read(x), wave.read(b), dim=M), out)
+
+    a, b = torch.randint(-2, 3, (2, 1100, 16)).float()
+    out = torch.zeros(3, 16, 16)
+    gram(a, b, torch.ones(3), out)
+    assert_same(out, a.T @ b * torch.tensor([1.0, 1, 0])[:, None, None])

@@ -25,15 +25,16 @@ class _ImplicitLoops(Rewriter):
     def __init__(self, program: Program, plan: Plan) -> None:
         super().__init__(program)
         self.plan = plan
-        self.looped: list[Dim | None] = []
+        self.taken: tuple[Dim | None, ...] = ()
+        """The dimensions of the open loops and of their bounds, over which no further loop may run."""
         self.redone: set[Op] = set()
         """The values that some loop made here already computes."""
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, Reduction):
-            self.looped.append(op.body.dim)
+            outer, self.taken = self.taken, (*self.taken, op.body.dim, *op.bound_dims)
             loop = super().rewrite(op, operands)
-            self.looped.pop()
+            self.taken = outer
             return loop
         if isinstance(op, Contraction) and (dim := self._long_dim(op)):
             inputs = self._inputs(operands, dim)
@@ -46,7 +47,7 @@ class _ImplicitLoops(Rewriter):
         plan = self.plan
         if not plan.blocks(op):
             return None
-        whole = (dim for dim in op.contracted if dim in plan.steps and dim not in (*self.looped, *plan.waves))
+        whole = (dim for dim in op.contracted if dim in plan.steps and dim not in (*self.taken, *plan.waves))
         return next((dim for dim in whole if plan.shapes.largest(dim) > plan.steps[dim]), None)
 
     def _inputs(self, operands: tuple[Op, ...], dim: Dim) -> list[Op] | None:
