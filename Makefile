@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library lint bench bench-models bench-gpu
+.PHONY: demo test test-gpus test-library fuzz lint bench bench-models bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/attention.py
 
 # Each core has a process of its own, so a spinning thread would only take time from another test.
-test test-gpus test-library: export OMP_WAIT_POLICY := passive
+test test-gpus test-library fuzz: export OMP_WAIT_POLICY := passive
 
 test: $(READY)
 	$(BIN)/pytest -n auto
@@ -26,6 +26,12 @@ test-gpus: $(READY)
 test-library: $(READY)
 	$(BIN)/pytest -n auto tests/kernels --targets cpu
 	$(BIN)/pytest -n auto tests/kernels --targets vulkan,sim:gfx942,sim:sm_80 -k "strided_input or test_edges"
+
+# Random programs against the interpreter. A failure is shrunk to a script in .fuzz/.
+MINUTES ?= 10
+TARGETS ?= cpu,sim:gfx942,sim:sm_80
+fuzz: $(READY)
+	$(BIN)/python tests/fuzz/run.py --minutes $(MINUTES) --targets $(TARGETS)
 
 lint: $(READY)
 	$(BIN)/ruff check

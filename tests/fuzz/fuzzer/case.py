@@ -1,0 +1,132 @@
+"""Runs a generated kernel under its schedules, and compares each run with the interpreter's."""
+
+import math
+import runpy
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import wave_dsl as wave
+from wave_dsl.ir.core import Program
+from wave_dsl.ir.verifier import verify
+from wave_dsl.jit import runner
+from wave_dsl.runtime import cpu_launch
+from wave_dsl.targets.cpu import missing_features
+
+from .tensors import POISON, Guarded, Tensor
+
+__all__ = ["Case", "Tensor", "load"]
+
+# Any other refusal of a generated kernel is a fault.
+_OF_A_SCHEDULE = ("cannot be spread", "of shared memory", "waves of")
+_OF_A_TARGET = ("no 64-bit atomics", "buffers, results", "device has no")
+
+
+class Case(NamedTuple):
+    kernel: wave.Kernel
+    arguments: dict
+    """A string names an earlier one that is the same tensor."""
+    errors: dict
+    """For each argument that is written and each result's position, how far a correct run may be off."""
+    schedules: list
+
+    def check(self, target, most=math.inf, is_worth_running=lambda: True):
+        """Gives how many schedules passed, up to `most`. It asks `is_worth_running` after each lowering."""
+        expected, ran = self._run(self.kernel.with_options(target="interpret")), 0
+        for number, schedule in enumerate(self.schedules):
+            try:
+                ran += ran < most and self._check_schedule(target, dict(schedule), expected, is_worth_running)
+            except Exception as error:
+                error.add_note(f"on {target}, under schedule {number}")
+                raise
+        return ran
+
+    def _check_schedule(self, target, options, expected, is_worth_running):
+        model = options.pop("cpu", None)
+        if target == "cpu" and model and not missing_features("x86_64"):
+            target = f"cpu:{model}"
+        kernel = self.kernel.with_options(target=target, **options)
+        try:
+            _verify(kernel.compile(**self._arguments()[0]))
+            if not is_worth_running():
+                return True
+            with _guarding_wave_s_own_memory():
+                got = self._run(kernel, is_simulated=target.startswith("sim:"))
+        except wave.WaveError as error:
+            if any(
+                words in error.args[0]
+                for words in _OF_A_TARGET + _OF_A_SCHEDULE * bool(options["constraints"])
+            ):
+                return False
+            raise
+        for name, error in self.errors.items():
+            label = name if isinstance(name, str) else f"result {name}"
+            _assert_near(got[name], expected[name], 2 * error, label)
+        return True
+
+    def _arguments(self):
+        arguments, memories = {}, {}
+        for name, argument in self.arguments.items():
+            if isinstance(argument, Tensor):
+                arguments[name], memories[name] = argument.guarded()
+                if name not in self.errors:
+                    memories[name].forbid_writes()
+            else:
+                arguments[name] = arguments.get(argument, argument)
+        return arguments, memories
+
+    def _run(self, kernel, is_simulated=False):
+        arguments, memories = self._arguments()
+        results = kernel.simulate(**arguments).result if is_simulated else kernel(**arguments)
+        outputs = dict(enumerate(results))
+        for name in memories.keys() & self.errors.keys():
+            outputs[name] = arguments[name].clone()
+            _bits(arguments[name]).fill_(-1)
+            assert (memories[name].pages == POISON).all(), f"bytes around the elements of {name} have changed"
+        return outputs
+
+
+def load(path):
+    return runpy.run_path(str(path))["CASE"]
+
+
+@contextmanager
+def _guarding_wave_s_own_memory():
+    """Results and scratch get guard pages too, and start as poison."""
+
+    def allocator(shape, dtype, _):
+        size = math.prod(shape) * dtype.itemsize
+        return lambda: (
+            Guarded(size).bytes.view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
+        )
+
+    with (
+        mock.patch.object(runner, "allocator", allocator),
+        mock.patch.object(cpu_launch, "allocate", lambda size, _: Guarded(size).bytes.view(torch.int8)),
+        mock.patch.object(cpu_launch, "_LARGEST_KEPT_WORKSPACE", 0),
+        mock.patch.object(cpu_launch, "_idle", []),
+    ):
+        yield
+
+
+def _verify(compiled):
+    for stage in (stage for launch in compiled._launches for stage in launch.stages.values()):
+        if isinstance(stage, Program):
+            verify(stage)
+
+
+def _bits(tensor):
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
+def _assert_near(got, want, tolerance, label):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{label} has another type or shape"
+    if got.is_floating_point():
+        got, want = got.double(), want.double()
+    else:
+        got, want = _bits(got), _bits(want)
+    torch.testing.assert_close(
+        got, want, rtol=0, atol=tolerance, equal_nan=True, msg=lambda x: f"{label}: {x}"
+    )

@@ -1,0 +1,192 @@
+"""Loops, and the values that they carry."""
+
+import math
+
+from .accesses import write
+from .draft import Loop
+from .folds import accumulator, any_function, factor_dtype, multiplied, reduced
+from .operands import converted, finite, is_reducible, operand, positions, small
+from .values import Value, Wild, capacity, epsilon, points, union, without, working
+
+_STEPS = [4, 1, 2, 3, 7, 8, 16, 17, 32, 64, 100, 256]
+_MOST_TRIPS = 40  # of a nest, as the interpreter takes them one at a time
+_SLOT_SIZE = 128
+
+
+def loop(draft, statements):
+    """`statements` writes a body."""
+    if (head := _head(draft, is_fixed=draft.chance(55))) is None:
+        return
+    opened, options = head
+    count = draft.choose([1, 2, 0, 1, 2, 3, 4, 5])
+    inits = _inits(draft, opened, count)
+    names = [f"v{next(draft.names)}" for _ in range(count + 1)]
+    draft.line(f"@wave.reduction({opened.dim}, init_args=[{', '.join(map(str, inits))}]{options})")
+    draft.line(f"def {names[-1]}({', '.join(names[:-1])}):")
+    with draft.inside(opened):
+        outer, slots = len(draft.pool), [init.but(name) for init, name in zip(inits, names)]
+        if opened.step:
+            slots = [_carried(slot) for slot in slots]
+            draft.pool += slots
+        if draft.chance(70):
+            draft.keep(operand(draft, [opened.dim]))
+        statements(draft, 0, 3)
+        yields = [(_any_yield if opened.step else _folded)(draft, slot, slots) for slot in slots]
+        unused = [x for x in draft.pool[outer:] if x.text not in draft.used and x not in slots]
+        if not slots or (unused and draft.chance(60)):
+            write(draft, unused[-1] if unused else None)
+        draft.line(f"return [{', '.join(map(str, yields))}]")
+    for i, (slot, yielded) in enumerate(zip(slots, yields)):
+        if i == 0 or not draft.chance(20):
+            result = slot if opened.step else yielded
+            draft.pool.append(result.but(f"{names[-1]}[{i - count * draft.chance(20)}]", dims=slot.dims))
+
+
+def softmax(draft):
+    """An average weighted by a running softmax, with which GPUs' passes take liberties."""
+    if (head := _head(draft, is_fixed=draft.chance(20))) is None:
+        return
+    (opened, options), dtype = head, draft.choose(draft.floats)
+    dim, wide = opened.dim, working(dtype)
+    others = without(draft.some(without(draft.sizes, (dim, *opened.rows)), 3, 3), draft.looped)
+    rows = opened.rows or others[2:] or others[:1]
+    depth, width = [*without(others, rows), None, None][:2]
+    columns = tuple(filter(None, [width or depth]))
+    if not depth or draft.sizes[dim] > 1100 or not draft.fits([dim, depth], rows, columns):
+        return
+    peak, total, acc, name = (f"v{next(draft.names)}" for _ in range(4))
+    inits = [_filled(rows, wide, "-3e38"), _filled(rows, wide, 0), _filled(union(rows, columns), wide, 0)]
+    query = small(draft, converted(draft, operand(draft, (*rows, depth), (), exact=True, dtype=dtype), dtype))
+    query, scale = draft.named(query), draft.choose([0.125, 0.3, -0.0625])
+    factor = draft.parameter("float", scale) if draft.chance(40) else scale
+    draft.line(f"@wave.reduction({dim}, init_args=[{', '.join(inits)}]{options})")
+    draft.line(f"def {name}({peak}, {total}, {acc}):")
+    with draft.inside(opened):
+        key, value = (
+            small(draft, converted(draft, operand(draft, dims, (), exact=True, dtype=dtype), dtype))
+            for dims in ((dim, depth), (dim, *columns))
+        )
+        value = finite(draft, value)
+        draft.line(f"score = wave.mma({query}, {key}, dim={depth}) * {factor}")
+        draft.line(f"peak = wave.max(score, {peak}, dim={dim})")
+        draft.line(f"weight, decay = wave.exp(score - peak), wave.exp({peak} - peak)")
+        draft.line(f"total = wave.sum(weight, {total} * decay, dim={dim})")
+        draft.line(f"return peak, total, wave.mma(weight.to(wave.{dtype}), {value}, {acc} * decay)")
+    draft.serial.add(depth)
+    terms, scores = (
+        points(draft.sizes, [dim]),
+        query.size * key.size * points(draft.sizes, [depth]) * abs(scale),
+    )
+    # In f16 a small weight is rounded to a multiple of 2**-24.
+    relative = epsilon(dtype) + epsilon(wide) * (4 * scores + 4 * terms + 64)
+    text = f"{name}[2] / {name}[1]"
+    draft.keep(Value(text, union(rows, columns), wide, value.size + 1, relative * value.size, Wild.NAN))
+
+
+def _head(draft, is_fixed):
+    """The loop, and its options as text. None if there is no room for one."""
+    dims = [dim for dim in without(draft.sizes, draft.looped + draft.rows()) if draft.fits([dim])]
+    if not dims or len(draft.loops) == 3:
+        return None
+    dim = draft.choose(dims)
+    size, trips = draft.sizes[dim], math.prod(_trips(draft, x.dim, x.step) for x in draft.loops)
+    steps = [step for step in _STEPS if trips * _trips(draft, dim, step) <= _MOST_TRIPS]
+    if not steps and trips > 1:
+        return None
+    opened, options = Loop(dim, draft.choose(steps) if is_fixed and steps else None), ""
+    for bound in ("start", "stop"):
+        if draft.chance(30 if bound == "stop" else 18):
+            x = positions(draft, size, without(draft.sizes, [dim]), union([dim], opened.rows))
+            opened.rows, options = union(opened.rows, x.dims), f"{options}, {bound}={x}"
+            opened.start_rows = x.dims if bound == "start" else opened.start_rows
+    return opened, options + (f", step={opened.step}" if opened.step else "")
+
+
+def _trips(draft, dim, step):
+    return max(1, -(-draft.sizes[dim] // (step or max(64, draft.sizes[dim] // 64))))
+
+
+def _inits(draft, opened, count):
+    """Several often have one type, so that they can trade places."""
+    inits, allowed = [], [dim for dim in without(draft.sizes, [opened.dim]) if draft.fits([dim, opened.dim])]
+    for _ in range(count):
+        if inits and draft.chance(50):
+            like = draft.choose(inits)
+            dims, dtype = like.dims, like.dtype
+        else:
+            dims = draft.dims(opened.rows, allowed, least=draft.chance(85), most=2)
+            dims = dims if draft.fits(dims, [opened.dim]) else opened.rows
+            dtype = draft.dtype() if draft.chance(50) else accumulator(factor_dtype(draft))
+        if draft.chance(35):
+            x = small(draft, converted(draft, operand(draft, dims, (), exact=True), dtype))
+            inits.append(draft.named(x.but(x.text, dims=dims)))
+        else:
+            inits.append(
+                Value(_filled(dims, dtype, draft.integer(0, 1 if dtype == "i1" else 4)), dims, dtype, 4)
+            )
+    return inits
+
+
+def _filled(dims, dtype, value):
+    return f"wave.Register[{', '.join([*dims, f'wave.{dtype}'])}]({value})"
+
+
+def _carried(slot):
+    """What holds of it in every trip of a loop with a fixed step."""
+    if slot.is_float:
+        return slot.but(slot.text, size=_SLOT_SIZE, wild=Wild.INFINITE)
+    return slot.but(slot.text, size=capacity(slot.dtype))
+
+
+def _any_yield(draft, slot, slots):
+    kind = draft.choose(["pool", "rotate", "fold", "pool", "rotate", "fold", "same"])
+    if kind == "rotate":
+        return draft.choose([x for x in slots if (set(x.dims), x.dtype) == (set(slot.dims), slot.dtype)])
+    x = slot if kind == "same" else _folded(draft, slot, slots) if kind == "fold" else _from_pool(draft, slot)
+    if x.error:
+        return slot
+    return small(draft, x) if x.is_float and x.size > _SLOT_SIZE else x
+
+
+def _from_pool(draft, slot):
+    def suits(x):
+        return not x.error and is_reducible(draft, without(x.dims, slot.dims), slot.dims)
+
+    if (x := draft.pick(lambda x: suits(x) and draft.fits(x.dims, slot.dims))) is None:
+        return slot
+    if extra := without(x.dims, slot.dims):
+        x = reduced(draft, any_function(draft), x, extra)
+    if x.error:
+        return slot
+    x = converted(draft, x, slot.dtype)
+    if set(x.dims) == set(slot.dims) and draft.chance(50):
+        return x
+    x = small(draft, x) if x.is_float else x
+    if not x.dims:  # it would take the dtype of what it meets
+        return x.but(_filled(slot.dims, slot.dtype, x), dims=slot.dims)
+    return x.but(f"({slot} + {x})", dims=slot.dims, size=slot.size + x.size, wild=max(slot.wild, x.wild))
+
+
+def _folded(draft, slot, _):
+    """The slot with this tile folded in, which comes to the same for any step."""
+    dim = draft.looped[-1]
+    outer_free = without(draft.free, [dim])
+
+    def suits(x):
+        extra = without(x.dims, slot.dims)
+        gains = without(draft.rows(extra), union(slot.dims, extra))
+        return (
+            dim in extra and not gains and set(extra).isdisjoint(outer_free) and draft.fits(x.dims, slot.dims)
+        )
+
+    if draft.chance(8):
+        return slot
+    narrow = [x for x in (*draft.floats, "i8", "u8", "i16") if accumulator(x) == slot.dtype]
+    if narrow and draft.chance(45):
+        return multiplied(draft, (dim,), slot.dims, draft.choose(narrow), slot)
+    x = draft.pick(lambda x: suits(x) and (slot.is_float or not x.error))
+    x = converted(draft, x or operand(draft, [dim], slot.dims, exact=not slot.is_float), slot.dtype)
+    function = any_function(draft)
+    if function == "sum" and slot.dtype != working(slot.dtype):
+        function = "max"  # each trip would round it
+    return reduced(draft, function, x, without(x.dims, slot.dims), slot)

@@ -1,0 +1,109 @@
+"""A seeded slice of `make fuzz`, and proof that it would notice a miscompile."""
+
+import ast
+import re
+from functools import cache
+
+import pytest
+from fuzzer.case import load
+from fuzzer.programs import each_script, outline
+
+import wave_dsl as wave
+from wave_dsl import pipeline
+from wave_dsl.expansion import contraction
+from wave_dsl.ir.rewrite import Rewriter
+from wave_dsl.ops.loop import GetResult
+from wave_dsl.ops.threads import Barrier
+from wave_dsl.targets.names import find_target
+
+SLICE = [*["cpu"] * 6, "vulkan", "sim:gfx942", "sim:sm_80"]
+LARGEST_SIZE = 129
+
+
+@cache
+def scripts(seed):
+    """Distinct ones over small tensors, the longest first."""
+    found = {}
+    each_script(lambda script: found.update({outline(script): script}), seed, count=100)
+    return sorted(filter(is_small, found.values()), key=len, reverse=True)
+
+
+def is_small(script):
+    shapes = re.findall(r"Tensor\('\w+', (\(.*?\))", script)
+    return all(size <= LARGEST_SIZE for shape in shapes for size in ast.literal_eval(shape))
+
+
+@pytest.fixture
+def case(tmp_path):
+    def of(script):
+        (tmp_path / "generated.py").write_text(script)
+        return load(tmp_path / "generated.py")
+
+    return of
+
+
+@pytest.mark.parametrize("number,target", [*enumerate(SLICE)])
+def test_a_generated_program_agrees_with_the_interpreter(number, target, case):
+    try:
+        find_target(target)
+    except wave.WaveError as error:
+        pytest.skip(error.args[0])
+    assert case(scripts(2)[number]).check(target, 2 if target == "cpu" else 1)
+
+
+def swap_results(monkeypatch, planted):
+    real = pipeline.tile
+
+    class Swap(Rewriter):
+        def rewrite(self, op, operands):
+            if isinstance(op, GetResult):
+                alike = [i for i, x in enumerate(operands[0].init_args) if x.type == op.type]
+                planted.append(len(alike) > 1)
+                op = op.replace(res_idx=alike[alike.index(op.res_idx) - 1])
+            return super().rewrite(op, operands)
+
+    monkeypatch.setattr(pipeline, "tile", lambda program, plan: real(Swap(program).run(), plan))
+
+
+def drop_edge_masks(monkeypatch, planted):
+    real = contraction.without_padding
+
+    def without_padding(builder, x, *rest):
+        planted.append(real(builder, x, *rest) is not x)
+        return x
+
+    monkeypatch.setattr(contraction, "without_padding", without_padding)
+
+
+def drop_a_barrier(monkeypatch, planted):
+    real = pipeline.place_barriers
+
+    class DropLast(Rewriter):
+        def rewrite(self, op, operands):
+            return op if op in self.dropped else super().rewrite(op, operands)
+
+    def place_barriers(*arguments):
+        rewriter = DropLast(real(*arguments))
+        rewriter.dropped = [op for op in rewriter.program.body.walk() if isinstance(op, Barrier)][-1:]
+        planted.append(bool(rewriter.dropped))
+        return rewriter.run()
+
+    monkeypatch.setattr(pipeline, "place_barriers", place_barriers)
+
+
+@pytest.mark.parametrize(
+    "plant,needs,target,symptom",
+    [
+        (swap_results, "wave.reduction", "cpu", "not (close|equal)"),
+        (drop_edge_masks, "dim=", "cpu", "not (close|equal)"),
+        (drop_a_barrier, "dim=", "sim:sm_80", "barrier"),
+    ],
+)
+def test_a_planted_miscompile_is_found(plant, needs, target, symptom, case, monkeypatch):
+    planted = []
+    with monkeypatch.context() as patched, pytest.raises((AssertionError, wave.WaveError), match=symptom):
+        plant(patched, planted)
+        for script in (script for seed in range(2, 10) for script in scripts(seed)[::-1] if needs in script):
+            planted.clear()
+            case(script).check(target, 1, is_worth_running=lambda: any(planted))
+    assert case(script).check(target, 1)
