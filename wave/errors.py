@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -22,7 +23,8 @@ class Location(NamedTuple):
 
 
 def is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE)
+    """A context manager of ours has a frame of contextlib's around it."""
+    return file.startswith(_PACKAGE) or file == contextlib.__file__
 
 
 def user_location() -> Location:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .codegen import cpu, gpu
+from .errors import WaveError
 from .expansion.dots import use_dots
 from .expansion.expand import expand
 from .expansion.gpu_addresses import GpuAddresses
@@ -79,6 +80,17 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _owning_up() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, WaveError):
+            error.add_note("The fault is ours, not your kernel's. Please report it with the kernel's source.")
+        raise
+
+
+@_owning_up()
 @_no_garbage_collection()
 def lower(
     trace: Program,

@@ -1,4 +1,5 @@
 import inspect
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -6,6 +7,10 @@ import pytest
 import torch
 
 import wave_dsl as wave
+
+INTERNALS = re.compile(
+    r"(?i:mlir|sympy|iree|llvm)|%\d|object at 0x|<class|Symbol|MemoryType|Results|Relational|Operand|__\w+__"
+)
 
 
 @pytest.fixture(params=["cpu", "interpret"])
@@ -28,6 +33,7 @@ def blamed():
             yield
         cause, place, way_out = str(caught.value).splitlines()
         assert message in f"{cause} {way_out}"
+        assert not INTERNALS.search(f"{cause} {way_out}")
         assert place.strip() == f"{Path(file).name}:{line}    {source[line - 1].strip()}"
 
     return expect

@@ -19,6 +19,7 @@ MISTAKES = {
     "of rank 2, but got a tensor of shape [5]": lambda out: add(BIAS, BIAS, out),
     "`x` is declared f32 but got a tensor of torch.float16": lambda out: add(X.half(), BIAS, out),
     "torch.complex64, which Wave lacks": lambda out: add(X, BIAS.to(torch.complex64), out),
+    "`bias` has dtype torch.complex64": lambda out: add(X, BIAS.to(torch.complex64).conj(), out),
     "dimension N has size 5 in `x` but 4 in `bias`": lambda out: add(X, BIAS[:4], out),
     "dimension M has size 1 in `x` but 3 in `out`": lambda out: add(X[:1], BIAS, out),
     "`x` is on device cpu but `bias` is on meta": lambda out: add(X, BIAS.to("meta"), out),

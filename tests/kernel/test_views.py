@@ -140,3 +140,17 @@ def test_offsets_past_two_to_the_31(strides, dynamic, assert_same):
     values = torch.randint(100, (3, 33), dtype=wave.i8)
     centre.with_options(dynamic=dynamic)(x.copy_(values), out)
     assert_same(out.contiguous(), values - values.amax(1, keepdim=True))
+
+
+@pytest.mark.compiled
+@pytest.mark.not_on("vulkan", "sim")
+def test_more_than_two_to_the_31_elements():
+    @wave.kernel
+    def number(x: Memory[N], out: Memory[N]):
+        wave.write(wave.read(x) + wave.index(N) // 2**26, out)
+        return wave.sum(wave.read(x), dim=N)
+
+    size = 2**31 + 77
+    out = torch.empty(size, dtype=wave.i8)
+    assert number(torch.ones(1, dtype=wave.i8).expand(size), out) == size
+    assert out[2**26 - 1 :: 2**26].tolist() == [*range(1, 33)] and out[2**31 :].eq(33).all()

@@ -1,10 +1,7 @@
-"""Compiled kernels among threads, processes, autograd and the rest of a program."""
+"""Compiled kernels among threads, autograd and the rest of a program."""
 
 import copy
-import multiprocessing
 import pickle
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +10,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory
-from wave_dsl.runtime import compiler, threads
+from wave_dsl.runtime import threads
 from wave_dsl.targets.cpu import cpu_target
 
 M, N = wave.symbols("M N")
@@ -26,36 +23,9 @@ def shift(x: Memory[M, N], by: float, out: Memory[M, N]):
 
 
 def shifts_correctly(kernel, by):
-    """Compares in NumPy, since PyTorch's own threads hang in a forked child."""
     out = torch.empty_like(X)
     kernel(X, by, out)
-    return bool((out.numpy() == X.numpy() + by).all())
-
-
-def test_calls_from_several_threads_compile_once_and_do_not_mix(lowerings):
-    kernel, together = shift.with_options(), threading.Barrier(4)
-
-    def calls(thread):
-        together.wait()
-        return all(shifts_correctly(kernel, 100 * thread + call) for call in range(20))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(calls, range(4)))
-    assert len(lowerings) == 1
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_runs_old_kernels_and_compiles_new_ones(set_threads):
-    def child():
-        assert shifts_correctly(shift, 2) and shifts_correctly(shift.with_options(dynamic=[M]), 3)
-
-    set_threads(2)
-    assert shifts_correctly(shift, 1)
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(120)
-    process.kill()
-    assert process.exitcode == 0
+    return torch.equal(out, X + by)
 
 
 @pytest.mark.filterwarnings("error")
@@ -104,14 +74,6 @@ def test_code_for_a_cpu_that_this_is_not_compiles_but_does_not_run():
     assert not out.any()
 
 
-def test_a_failure_of_iree_is_not_blamed_on_the_user(monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(RuntimeError, match="The fault is ours") as caught:
-        compiler.compile_module("this is no MLIR", cpu_target(None))
-    (report,) = tmp_path.iterdir()
-    assert str(report) in str(caught.value) and report.read_text().endswith("this is no MLIR")
-
-
 def test_plain_threads_finish_before_an_interrupt_is_passed_on():
     interrupted, finished = threading.Event(), []
 
@@ -125,19 +87,6 @@ def test_plain_threads_finish_before_an_interrupt_is_passed_on():
     with pytest.raises(KeyboardInterrupt):
         threads.on_plain_threads(work, 3)
     assert finished == [True, True]
-
-
-def test_a_first_call_works_while_python_exits(tmp_path):
-    script = tmp_path / "late.py"
-    script.write_text(
-        "import atexit, torch, wave_dsl as wave\n"
-        "(N,) = wave.symbols('N')\n"
-        "@wave.kernel\n"
-        "def double(x: wave.Memory[N]): return wave.read(x) * 2\n"
-        "atexit.register(lambda: print(double(torch.ones(2)).tolist()))\n"
-    )
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    assert (result.stdout, result.stderr) == ("[2.0, 2.0]\n", "")
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret"])

@@ -10,7 +10,7 @@ from .core import Buffer
 from .dtypes import DType, i32, i64
 from .launch import ALIGNMENT
 from .layout import Dim
-from .tile_sizes import LARGEST_TILE
+from .limits import LARGEST_TILE
 
 Size = TypeVar("Size", bound=int | None)
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 import sympy
 
 from ..errors import Location, WaveError
-
-LARGEST_TILE = 1 << 30
+from .limits import LARGEST_TILE
 
 
 def tile_size(

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 import torch
 
@@ -50,6 +50,7 @@ from .simulation import simulator_for
 from .version import Lowering, Origin, Version, version_key
 
 _WIDEST_SPECIALISED = 256
+_MOST_VERSIONS = 512  # then all are dropped, and come back from the disk cache as they are needed
 _MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
 
 # One for all kernels: tracing holds the GIL anyway, and a child process has only this one to renew.
@@ -156,6 +157,14 @@ class Kernel(Operator):
     def _with(self, options: Options) -> Kernel:
         return Kernel(self._signature, options, self._original or self)
 
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise WaveError(
+            f"kernel `{self._signature.name}` chooses its own grid",
+            "Call it with its arguments alone. A WorkgroupConstraint sets the tiles.",
+        )
+
+    __iter__ = None  # `__getitem__` does not make it a sequence
+
     def __deepcopy__(self, memo: object) -> Kernel:
         return self
 
@@ -219,7 +228,7 @@ class Kernel(Operator):
         self._dependencies = Dependencies()
 
     def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> Version:
-        if self._dependencies.changed():
+        if self._dependencies.changed() or sum(map(len, self._versions.values())) > _MOST_VERSIONS:
             self._forget()
         target = target_for(target_name, layouts.device)
         versions = self._versions.setdefault((version_key(call, layouts), target), [])

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import WaveError
 from ..ir.core import Buffer
+from ..runtime.pages import is_read_only
 from ..tracing.signature import Signature
 
 _SOLVER_STEPS = 100_000
@@ -58,6 +59,9 @@ class WriteCheck:
                 )
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for name in self.written:
+            if is_read_only(tensors[name]):
+                raise WaveError(f"`{name}` is written, but its memory is read-only", f"Pass {name}.clone().")
         for a, a_length, b, b_length in self._pairs:
             near = -a_length < tensors[a].data_ptr() - tensors[b].data_ptr() < b_length
             if near and a_length and b_length and _share_elements(tensors[a], tensors[b]):

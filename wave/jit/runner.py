@@ -13,8 +13,9 @@ from ..ir.dtypes import Number
 from ..ir.layout import Dim
 from ..ir.shapes import contiguous_strides
 from ..runtime.compilation import Compilation
-from ..runtime.fresh import allocator, ask_for_huge_pages, wants_huge_pages
+from ..runtime.fresh import allocator
 from ..runtime.geometry import Geometry
+from ..runtime.pages import ask_for_huge_pages, wants_huge_pages
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes

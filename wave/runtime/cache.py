@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MOST_BYTES = 512 << 20
+_SWEEPS = 128  # on average, while that much is written: to list a full folder takes as long as a compile
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -33,7 +34,8 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     product = make()
     with suppress(OSError):
         write_whole(path, _digest(name, product) + product)
-        _evict(path.parent)
+        if int(name, 16) % (MOST_BYTES // _SWEEPS) < len(product):
+            _evict(path.parent)
     return product
 
 

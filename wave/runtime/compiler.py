@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import json
+import os
 import re
+import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +27,7 @@ _FLAGS = (
     "--iree-scheduling-optimize-bindings=false",  # it would add offsets, which flat memrefs cannot take
     "--mlir-disable-threading",
 )
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _DEBUG_LINE = re.compile(r"\s*(\.loc\s|\.file\s|\.cfi|\.Ltmp)")
 
 
@@ -35,7 +40,7 @@ def dumps(mlir: str, target: Target, flags: Sequence[str], patterns: Sequence[st
     """For each pattern, the text of such files that the compiler leaves in the flags' `{folder}`."""
 
     def make() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
+        with _needing_temporary_files(), tempfile.TemporaryDirectory() as folder:
             run_compiler(mlir, target, *(flag.format(folder=folder) for flag in flags))
             files = (Path(folder).rglob(pattern) for pattern in patterns)
             texts = ["".join(path.read_text(errors="replace") for path in paths) for paths in files]
@@ -48,7 +53,7 @@ def run_compiler(
     mlir: str, target: Target, *flags: str, meanwhile: Callable[[], object] = lambda: None
 ) -> bytes:
     command = [str(_package() / "_mlir_libs" / "iree-compile"), "-", *_FLAGS, *target.compiler_flags, *flags]
-    with tempfile.TemporaryFile() as source:
+    with _needing_temporary_files(), tempfile.TemporaryFile() as source:
         source.write(mlir.encode())
         source.seek(0)
         with subprocess.Popen(
@@ -59,15 +64,30 @@ def run_compiler(
                 binary, errors = process.communicate()
             finally:
                 process.kill()  # in case of Ctrl-C
-    if process.returncode != 0:
-        with tempfile.NamedTemporaryFile("w", prefix="wave-", suffix=".mlir", delete=False) as file:
-            report = [" ".join(command), *errors.decode(errors="replace").splitlines()]
-            file.write("".join(f"// {line}\n" for line in report) + mlir)
-        raise RuntimeError(
-            f"IREE could not compile what Wave emitted. The fault is ours, not your kernel's; "
-            f"please report it with {file.name}"
-        )
+        if process.returncode != 0:
+            for code in (code for code in _NO_ROOM if os.strerror(code).encode() in errors):
+                raise OSError(code, os.strerror(code))
+            with tempfile.NamedTemporaryFile(prefix="wave-", suffix=".mlir", delete=False) as file:
+                report = [shlex.join(command), *errors.decode(errors="replace").splitlines()]
+                file.write(("".join(f"// {line}\n" for line in report) + mlir).encode(errors="replace"))
+            raise RuntimeError(
+                f"IREE could not compile what Wave emitted. The fault is ours, not your kernel's; "
+                f"please report it with {file.name}"
+            )
     return binary
+
+
+@contextmanager
+def _needing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise WaveError(
+            f"compiling needs temporary files, which could not be written: {error.strerror}",
+            "Make room, or set TMPDIR to a folder that has some.",
+        ) from None
 
 
 def assembly(mlir: str, target: Target) -> str:

@@ -88,6 +88,7 @@ _FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-loop-unrolling",
+    "--verify=false",  # the input is still verified; again after each pass takes a fifth longer
 )
 
 

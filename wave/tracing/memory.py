@@ -14,6 +14,7 @@ from ..errors import WaveError, user_location
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, i64, u8
 from ..ir.layout import Dim
+from ..ir.limits import MOST_CONSTANT_BYTES
 from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
 from .session import Session, current, is_tracing
@@ -99,6 +100,7 @@ def constant(tensor: torch.Tensor, dims: Any) -> Memory:
             f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(names)}]",
             "Give one symbol for each of the tensor's axes.",
         )
+    _check_constant_bytes(tensor.numel() * tensor.itemsize)
     buffers: WeakKeyDictionary[Session, Buffer] = WeakKeyDictionary()
 
     def locate() -> Buffer:
@@ -124,8 +126,17 @@ def _baked(tensor: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
     for buffer, known in session.constants.items():
         if known is tensor and (buffer.dims, buffer.contents) == (dims, contents):
             return buffer
+    _check_constant_bytes(len(contents) + sum(len(buffer.contents or b"") for buffer in session.constants))
     for dim, size in zip(dims, tensor.shape):
         session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
     buffer = Buffer(f"constant {len(session.constants)}", dims, tensor.dtype, contents=contents)
     session.constants[buffer] = tensor
     return buffer
+
+
+def _check_constant_bytes(size: int) -> None:
+    if size > MOST_CONSTANT_BYTES:
+        raise WaveError(
+            f"the kernel's constants take {size:,} bytes, and the limit is {MOST_CONSTANT_BYTES >> 20} MiB",
+            "Pass a large tensor as a Memory argument.",
+        )

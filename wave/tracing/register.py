@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -87,7 +87,7 @@ class Register(Traced):
     def __bool__(self) -> NoReturn:
         raise WaveError(
             "a register has no single truth value, so Python's if, and, or, min and max cannot use it",
-            "Choose per element with wave.where(condition, a, b), or pass the value as a wave.constexpr.",
+            "Join conditions with & and |, choose with wave.where(condition, a, b), or pass a constexpr.",
         )
 
     def __index__(self) -> NoReturn:
@@ -98,8 +98,17 @@ class Register(Traced):
 
     def __getitem__(self, key: object) -> Register:
         raise WaveError(
-            "a register cannot be indexed or unpacked: its dimensions are names, not positions",
+            "a register cannot be indexed: its dimensions are names, not positions",
             "Values broadcast by name. To pick positions, read a memory with at=, or use wave.where.",
+        )
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise WaveError("a register cannot be changed in place", "Write x = wave.where(condition, new, x).")
+
+    def __iter__(self) -> Iterator[Register]:
+        raise WaveError(
+            "a register cannot be unpacked or iterated over: its dimensions are names, not positions",
+            "Reduce it with wave.sum(x, dim=N) and its like, or loop with @wave.reduction(N).",
         )
 
     def __repr__(self) -> str:

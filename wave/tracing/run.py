@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Location, WaveError, is_ours
+from ..errors import WaveError
 from ..ir.core import Buffer, Type
 from ..ir.launch import Source
 from ..ops.leaves import Parameter
 from .accesses import write
+from .habits import explained
 from .loops import SeveralResults
-from .memory import Memory, memory_of
+from .memory import memory_of
 from .promotion import Operand
 from .register import Register, wrap
 from .session import Session
@@ -22,14 +22,6 @@ from .signature import Signature
 from .size_guard import guarded_sizes
 from .size_rules import Rule
 from .values import as_value
-
-# What Python and sympy say when a symbolic size is used as if it were a number.
-_SIZE_AS_NUMBER = (
-    "truth value of Relational",
-    "Cannot convert symbols to int",
-    "Cannot convert expression to float",
-    "object cannot be interpreted as an integer",
-)
 
 
 @dataclass(frozen=True)
@@ -64,10 +56,9 @@ def run(
         try:
             returned = signature.function(*bound.args, **bound.kwargs)
         except (TypeError, ValueError, AttributeError) as error:
-            explained = _explained(error)
-            if explained is None:
+            if (mistake := explained(error)) is None:
                 raise
-            raise explained from error
+            raise mistake from None
         written = frozenset(session.written_arguments)
         as_tuple = isinstance(returned, tuple | list | SeveralResults)
         values = returned if as_tuple else [] if returned is None else [returned]
@@ -83,28 +74,3 @@ def _write_result(position: int, value: object) -> Buffer:
     buffer = Buffer(f"result {position}", op.dims, op.dtype)
     write(wrap(op), memory_of(buffer.name, buffer))
     return buffer
-
-
-def _explained(error: Exception) -> WaveError | None:
-    """Python's own errors, where they come from misreading the language."""
-    message = str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
-    frames = [frame for frame in frames if "sympy" not in frame.filename.replace("\\", "/").split("/")]
-    location = Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None
-    if any(text in message for text in _SIZE_AS_NUMBER) and "'float'" not in message:
-        return WaveError(
-            "a size is symbolic while the kernel is traced, so Python cannot branch on it or count to it",
-            "Use it in an expression (N**-0.5), or pass the number as a wave.constexpr argument.",
-            location,
-        )
-    if "values to unpack" in message:
-        return WaveError(message, "A loop has one result for each of its init_args.", location)
-    if isinstance(error, AttributeError) and isinstance(error.obj, Register | Memory | SeveralResults):
-        return WaveError(
-            f"a kernel's values have no attribute `{error.name}`",
-            "There are .dims, .dtype and .to(); the rest are functions, as in wave.sum(x, dim=N).",
-            location,
-        )
-    if isinstance(error, TypeError):
-        return WaveError(message, "Check the call against docs/language.md.", location)
-    return None

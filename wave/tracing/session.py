@@ -15,6 +15,7 @@ from ..errors import WaveError, user_location
 from ..ir.core import Buffer, Op, union
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
+from ..ir.limits import MOST_DIMS, MOST_NESTED_LOOPS
 from ..ops.elementwise import POINTWISE
 from .size_rules import Rule, Sizes
 
@@ -73,6 +74,12 @@ class Session(ABC):
             self.check_visible(operand)
         for dim in op.dims:
             self.check_sized(dim)
+        if len(op.space) > MOST_DIMS:
+            raise WaveError(
+                f"this runs over {len(op.space)} dimensions, and the limit is {MOST_DIMS}",
+                "Flatten some of the tensors' axes into one.",
+            )
+        self.count()
         if any(operand in self._recorded for operand in op.operands):
             if not isinstance(op, POINTWISE):
                 self.check_not_recording()
@@ -81,6 +88,9 @@ class Session(ABC):
         self.execute(op)
         self.scopes[-1].values.add(op)
         return op
+
+    def count(self) -> None:  # noqa: B027
+        """Comes before each op."""
 
     def require(self, rule: Rule) -> None:
         rule.apply(self.sizes, self.scalars)
@@ -140,6 +150,11 @@ class Session(ABC):
 
     @contextmanager
     def inside(self, dim: Dim, bounds: Sequence[Op], iter_args: Sequence[Op]) -> Iterator[None]:
+        if len(self.scopes) > MOST_NESTED_LOOPS:
+            raise WaveError(
+                f"loops are nested more than {MOST_NESTED_LOOPS} deep",
+                "A reduction needs no loop of its own, and takes several dimensions: dim=(A, B).",
+            )
         self.scopes.append(Scope(dim, bounds, set(iter_args)))
         try:
             yield

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import Location, WaveError
@@ -60,6 +63,12 @@ class Signature:
                     "Use Memory[M, N] for a tensor, a dtype, int or float for a scalar, or wave.constexpr.",
                     self.location,
                 )
+        for name in filter(partial(_is_only_assigned, code), self.memories):
+            raise WaveError(
+                f"kernel `{self.name}` assigns to the name `{name}`, which does not change that tensor",
+                f"Write wave.write(value, {name}).",
+                self.location,
+            )
         self.optional_dims = {dim for name in self.optional for dim in self.memories[name].dims}
         self.names = tuple(self.python.parameters)
         parameters = self.python.parameters.values()
@@ -106,3 +115,12 @@ class Signature:
                 "Define its names at module level, or in the function that defines the kernel.",
                 self.location,
             ) from None
+
+
+def _is_only_assigned(code: CodeType, name: str) -> bool:
+    uses = {
+        step.opname
+        for step in dis.get_instructions(code)
+        if name in (step.argval if isinstance(step.argval, tuple) else (step.argval,))
+    }
+    return uses == {"STORE_FAST"}

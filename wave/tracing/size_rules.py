@@ -140,11 +140,15 @@ def _expression(op: Op) -> list[Op]:
 
 
 def evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:
-    if isinstance(op, Constant):
-        return torch.tensor(op.value, dtype=op.dtype, device="cpu")
-    if isinstance(op, Parameter):
-        values = sizes if op.source.kind == "size" else scalars
-        return torch.tensor(values[op.source.name], dtype=op.dtype, device="cpu")
-    operands = [computable(evaluate(operand, sizes, scalars)) for operand in op.operands]
-    result = FUNCTIONS[op.function].reference(*operands) if isinstance(op, Elementwise) else operands[0]
-    return result.to(op.dtype)
+    values: dict[Op, torch.Tensor] = {}
+    for x in _expression(op):
+        operands = [computable(values[operand]) for operand in x.operands]
+        if isinstance(x, Constant):
+            values[x] = torch.tensor(x.value, dtype=x.dtype, device="cpu")
+        elif isinstance(x, Parameter):
+            known = sizes if x.source.kind == "size" else scalars
+            values[x] = torch.tensor(known[x.source.name], dtype=x.dtype, device="cpu")
+        else:
+            result = FUNCTIONS[x.function].reference(*operands) if isinstance(x, Elementwise) else operands[0]
+            values[x] = result.to(x.dtype)
+    return values[op]

@@ -27,11 +27,16 @@ def symbol(name: str) -> Any:
 
 
 def as_dim(value: object) -> Dim:
-    if not isinstance(value, sympy.Symbol):
-        raise WaveError(
-            f"{value!r} is not a dimension", 'Use a symbol, made with M, N = wave.symbols("M N").'
+    if isinstance(value, sympy.Symbol):
+        return str(value.name)
+    way_out = 'Use a symbol, made with M, N = wave.symbols("M N").'
+    if isinstance(value, tuple) and len(value) == 1:
+        way_out = f'Unpack even a single symbol: {value} = wave.symbols("{value[0]}").'
+    elif isinstance(value, int | sympy.Expr):
+        way_out = (
+            'Name it by a symbol from wave.symbols, or in a kernel give one a size: wave.dim("G", size).'
         )
-    return str(value.name)
+    raise WaveError(f"{value!r} is not a dimension", way_out)
 
 
 def as_dims(values: object) -> tuple[Dim, ...]:

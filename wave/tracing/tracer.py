@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..errors import user_location
+from ..errors import WaveError, user_location
 from ..ir.core import NO_VALUE, Argument, Block, Op, Program
 from ..ir.layout import Dim
+from ..ir.limits import MOST_OPS
 from ..ops.loop import POSITION, Reduction, get_result
 from .session import Inputs, LoopBody, Session
 from .size_rules import Definition, Rule
@@ -16,6 +17,15 @@ class Tracer(Session):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         self._blocks: list[list[Op]] = [[]]
+        self._ops = 0
+
+    def count(self) -> None:
+        self._ops += 1
+        if self._ops > MOST_OPS:
+            raise WaveError(
+                f"the kernel has more than {MOST_OPS:,} operations",
+                "A Python `for` repeats its body. Loop with @wave.reduction, or split the kernel.",
+            )
 
     def execute(self, op: Op) -> None:
         self._blocks[-1].append(op)

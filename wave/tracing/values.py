@@ -52,11 +52,14 @@ def as_operand(value: object) -> Operand:
         return _literal(int(value), i64)
     if isinstance(value, numbers.Real):
         return _literal(float(value), f64)
-    kind = type(value).__name__
+    current()  # outside a kernel, that is the mistake
+    kind = "loop's results" if type(value).__name__ == "SeveralResults" else type(value).__name__
     way_out = {
         "Memory": "Read it first: wave.read(x).",
         "Tensor": "Pass the tensor to the kernel as a Memory argument, and read it.",
-        "SeveralResults": "Take one of the loop's results, by indexing or unpacking.",
+        "ndarray": "Pass the array to the kernel as a Memory argument, and read it.",
+        "function": "Call it. A Register takes its value as in Register[M, f32](0).",
+        "loop's results": "Take one of the loop's results, by indexing or unpacking.",
     }
     raise WaveError(
         f"expected a register or a number, got a {kind}",

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..ir.tile_sizes import LARGEST_TILE
+from ..ir.limits import LARGEST_TILE
 from ..runtime.cache import cache_folder, write_whole
 from .search import Outcome
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...ir.core import union
 from ...ir.launch import Spread, ceil_div, round_up
 from ...ir.layout import Dim
-from ...ir.tile_sizes import LARGEST_TILE
+from ...ir.limits import LARGEST_TILE
 from ...ops.memory import Stage
 from ...ops.mma import Mma, own_dims
 from ...ops.reduce import Contraction

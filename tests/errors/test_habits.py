@@ -1,0 +1,103 @@
+"""Mistakes that come of habits from PyTorch, NumPy, Triton and the first Wave."""
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+
+import wave_dsl as wave
+from wave_dsl import Memory, Register, f32, read
+
+M, N = wave.symbols("M N")
+X = torch.ones(3, 5)
+
+IN_A_KERNEL = {
+    "torch function": ("wave.exp", lambda x, out: torch.exp(read(x))),
+    "torch function that we lack": ("`softmax` is PyTorch's", lambda x, out: torch.softmax(read(x), -1)),
+    "torch layer": ("is PyTorch's", lambda x, out: F.relu(read(x))),
+    "torch function of a memory": ("wave.sum", lambda x, out: torch.sum(x)),
+    "torch tensor of sizes": ("a size is symbolic", lambda x, out: torch.zeros((M, N))),
+    "torch range of a size": ("a size is symbolic", lambda x, out: torch.arange(N)),
+    "tensor on the left": ("as a Memory argument", lambda x, out: torch.ones(5) * read(x)),
+    "numpy function": ("NumPy cannot", lambda x, out: numpy.exp(read(x))),
+    "numpy array": ("as a Memory argument", lambda x, out: read(x) * numpy.ones(5)),
+    "builtin sum": ("wave.sum", lambda x, out: sum(read(x))),
+    "builtin round": ("wave.round", lambda x, out: round(read(x))),
+    "builtin len": ("its symbol", lambda x, out: len(x)),
+    "builtin float": ("no Python number", lambda x, out: float(wave.sum(read(out), dim=M))),
+    "chained comparison": ("&", lambda x, out: 0 < wave.index(N) < 3),
+    "loop over rows": ("`x` is a Memory", lambda x, out: [row for row in x]),  # noqa: C416
+    "shape": ("its symbol", lambda x, out: x.shape[1]),
+    "stride": ("no strides", lambda x, out: x.stride(0)),
+    "transpose": ("by name", lambda x, out: read(x).T),
+    "unsqueeze": ("by name", lambda x, out: read(x).unsqueeze(0)),
+    "cast by method": (".to(wave.f32)", lambda x, out: read(x).float()),
+    "cast of a memory": ("wave.read(x)", lambda x, out: x.to(f32)),
+    "function as a method": ("wave.exp(x", lambda x, out: read(x).exp()),
+    "assignment by mask": ("wave.where", lambda x, out: read(x).__setitem__(read(x) < 0, 0)),
+    "axis": ("wave.sum(x, init=None, *, dim)", lambda x, out: wave.sum(read(x), axis=1)),
+    "keepdim": ("'keepdim'", lambda x, out: wave.sum(read(x), dim=N, keepdim=True)),
+    "dimension by position": ("*, dim)", lambda x, out: wave.sum(read(x), N)),
+    "dimension by string": ("'N' is not a dimension", lambda x, out: wave.sum(read(x), dim="N")),
+    "max of two": ("wave.maximum", lambda x, out: wave.max(read(x), 0)),
+    "other": ("fill=0", lambda x, out: read(x, mask=wave.index(N) < 2, other=1)),
+    "dot": ("wave.mma", lambda x, out: wave.dot(read(x), read(x))),
+    "program id": ("no program ids", lambda x, out: wave.program_id(0)),
+    "zeros": ("Register[", lambda x, out: wave.zeros((M, N), f32)),
+    "misspelled function": ("`sigmoid`", lambda x, out: wave.sigmod(read(x))),
+    "register of fixed size": ("wave.dim", lambda x, out: Register[M, 16, f32](0)),
+    "register never filled": ("f32](0)", lambda x, out: wave.reduction(N, init_args=[Register[M, f32]])),
+    "loop over a range": ("not a dimension", lambda x, out: wave.reduction(range(4))),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_KERNEL)
+def test_in_a_kernel(name, refused_in_a_kernel):
+    message, mistake = IN_A_KERNEL[name]
+    refused_in_a_kernel(mistake, message)
+
+
+@wave.kernel
+def copy(x: Memory[M, N]):
+    return read(x)
+
+
+def assigned_not_written():
+    @wave.kernel  # here
+    def double(x: Memory[M, N], out: Memory[M, N]):
+        out = 2 * read(x)  # noqa: F841
+
+    double(X, X.clone())
+
+
+def annotated_as_a_tensor():
+    @wave.kernel  # here
+    def double(x: torch.Tensor):
+        return 2 * x
+
+
+def one_symbol_not_unpacked():
+    m = wave.symbols("M")
+    Memory[m, N]  # here
+
+
+AROUND_A_KERNEL = {
+    "wave.write(value, out)": assigned_not_written,
+    "Memory[M, N] for a tensor": annotated_as_a_tensor,
+    '(M,) = wave.symbols("M")': one_symbol_not_unpacked,
+    "'f32' is not a dimension": lambda: Memory[M, "f32"],
+    "2*N is not a dimension": lambda: Memory[M, 2 * N],
+    "chooses its own grid": lambda: copy[(4,)](X),
+    "unexpected keyword argument 'BLOCK_M'": lambda: copy(X, BLOCK_M=64),
+    "no option `num_warps`": lambda: copy.with_options(num_warps=4),
+    "unknown target 'gpu'": lambda: copy.with_options(target="gpu"),
+    "0 is not a symbol": lambda: wave.WorkgroupConstraint(0, 64),
+    "is 64.0, which is no tile size": lambda: wave.TilingConstraint(N, 128 / 2),
+    "outside a kernel": lambda: wave.exp(X),
+}
+
+
+@pytest.mark.parametrize("message", AROUND_A_KERNEL)
+def test_around_a_kernel(message, blamed):
+    with blamed(AROUND_A_KERNEL[message], message):
+        AROUND_A_KERNEL[message]()
