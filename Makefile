@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library fuzz lint bench bench-models bench-gpu
+.PHONY: demo test test-gpus test-library fuzz lint bench bench-accuracy bench-models bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -45,6 +45,10 @@ bench: $(READY)
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/growth.py
+
+bench-accuracy: $(READY)
+	$(BIN)/python benchmarks/accuracy.py
 
 # It downloads SmolLM2-135M-Instruct from Hugging Face.
 bench-models: $(READY)

@@ -16,7 +16,7 @@ from fuzzer.case import load
 from fuzzer.programs import each_script, outline
 
 _BATCH = 100  # programs from one seed
-_HANG_SECONDS = 120
+_HANG_SECONDS = 600  # LLVM can take minutes to allocate the registers of a large GPU kernel
 
 
 class Fault(Exception):
