@@ -18,7 +18,7 @@ from machine_code import Code, Estimate, estimate
 from timing import race
 
 import wave_dsl as wave
-from wave_dsl.runtime.compiler import assembly
+from wave_dsl.runtime.listing import assembly
 
 TARGETS = {"gfx942": "rocm:gfx942", "sm_80": "cuda:sm_80"}
 MOST_RAGGED = 1.25

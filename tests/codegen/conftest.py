@@ -22,8 +22,9 @@ from wave_dsl.codegen.module import module_text
 from wave_dsl.codegen.rocm import Rocm
 from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.errors import WaveError
-from wave_dsl.runtime.compiler import assembly, compile_module
+from wave_dsl.runtime.compiler import compile_module
 from wave_dsl.runtime.executable import Binding
+from wave_dsl.runtime.listing import assembly
 from wave_dsl.runtime.simulated import SimulatedExecutable
 from wave_dsl.runtime.vulkan import VulkanExecutable
 from wave_dsl.targets.gpu import GpuTarget

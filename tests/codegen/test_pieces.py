@@ -18,9 +18,10 @@ from wave_dsl.ops.elementwise import cast, elementwise
 from wave_dsl.ops.leaves import WorkgroupId, constant
 from wave_dsl.ops.pieces import LoadPiece, StorePiece, piece_type
 from wave_dsl.ops.threads import ThreadId
-from wave_dsl.runtime.compiler import assembly, run_compiler
+from wave_dsl.runtime.compiler import run_compiler
 from wave_dsl.runtime.geometry import Geometry
 from wave_dsl.runtime.launcher import Launcher
+from wave_dsl.runtime.listing import assembly
 from wave_dsl.targets.cpu import CpuTarget
 from wave_dsl.targets.names import find_target
 

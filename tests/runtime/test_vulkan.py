@@ -13,11 +13,11 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl.errors import WaveError
-from wave_dsl.jit import options
 from wave_dsl.runtime import vulkan as runtime
 from wave_dsl.runtime.compiler import compile_module, run_compiler
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.vulkan import VulkanExecutable
+from wave_dsl.targets import detection
 from wave_dsl.targets.vulkan import VulkanDevice, choose, describe, vulkan_device, vulkan_target
 
 THREADS = 128
@@ -248,7 +248,7 @@ def test_a_modest_device_runs_what_it_can_and_names_what_it_cannot(target, monke
     real = dataclasses.replace(
         vulkan_device(), arithmetic=MODEST.arithmetic, storage=MODEST.storage, most_bindings=3
     )
-    monkeypatch.setattr(options, "find_target", lambda name: describe(real))
+    monkeypatch.setattr(detection, "find_target", lambda name: describe(real))
     (n,) = wave.symbols("N")
 
     @wave.kernel(target="vulkan")

@@ -8,8 +8,8 @@ import torch
 import wave_dsl as wave
 from wave_dsl import Memory
 from wave_dsl.ir.layout import Owner
-from wave_dsl.jit import options
 from wave_dsl.ops.threads import Barrier, Exchange
+from wave_dsl.targets import detection
 from wave_dsl.targets.names import find_target
 
 M, N, K = wave.symbols("M N K")
@@ -86,16 +86,16 @@ def test_a_target_that_cannot_run_these_tensors_says_what_to_choose(name, messag
 
 
 def test_the_tensors_gpu_chooses_the_target(monkeypatch):
-    monkeypatch.setattr(options, "architecture_of", lambda device: ("rocm", "gfx1201"))
+    monkeypatch.setattr(detection, "architecture_of", lambda device: ("rocm", "gfx1201"))
     gpu = torch.device("cuda", 0)
-    assert [options.target_for(name, gpu).name for name in (None, "rocm")] == ["rocm:gfx1201"] * 2
+    assert [detection.target_for(name, gpu).name for name in (None, "rocm")] == ["rocm:gfx1201"] * 2
     with pytest.raises(wave.WaveError, match="no such GPU"):
-        options.target_for("cuda", gpu)
+        detection.target_for("cuda", gpu)
 
 
 def test_a_dtype_that_the_device_lacks_is_named(monkeypatch):
     modest = dataclasses.replace(find_target("cuda:sm_80"), lacks=frozenset([wave.f64]))
-    monkeypatch.setattr(options, "find_target", lambda name: modest)
+    monkeypatch.setattr(detection, "find_target", lambda name: modest)
     with pytest.raises(wave.WaveError, match="has no f64"):
         row_sums.with_options().compile(torch.ones(3, 5, dtype=wave.f64))
 

@@ -9,9 +9,9 @@ import wave_dsl as wave
 from wave_dsl import Memory, pipeline
 from wave_dsl.ir.layout import Layout
 from wave_dsl.ir.rewrite import Rewriter
-from wave_dsl.jit import options
 from wave_dsl.ops.loop import Reduction
 from wave_dsl.ops.threads import Barrier
+from wave_dsl.targets import detection
 from wave_dsl.targets.names import find_target
 
 M, N, K = wave.symbols("M N K")
@@ -55,5 +55,5 @@ def test_a_wrong_lane_layout_gives_wrong_numbers(target, monkeypatch):
     instruction = real.matrix_instructions[0]
     rows_reversed = {dim: digits[::-1] if dim == "m" else digits for dim, digits in instruction.c.digits}
     wrong = dataclasses.replace(real, matrix_instructions=(instruction._replace(c=Layout.of(rows_reversed)),))
-    monkeypatch.setattr(options, "find_target", lambda name: wrong)
+    monkeypatch.setattr(detection, "find_target", lambda name: wrong)
     assert not is_right(target)

@@ -14,7 +14,7 @@ from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..targets.names import DETECTED
+from ..targets.detection import device_for
 from ..tracing.memory import MemoryType
 from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature
@@ -70,7 +70,7 @@ def check_call(
     for name in signature.constexprs:
         constexprs[name] = values[name]
         keys.append(constexpr_key(name, values[name]))
-    device, key = layouts[0][0] if layouts else _device_of(target), tuple(keys)
+    device, key = layouts[0][0] if layouts else device_for(target), tuple(keys)
     return Call(tensors, scalars, constexprs, key, device, (device, key, *layouts))
 
 
@@ -219,13 +219,6 @@ def _check_type(name: str, tensor: torch.Tensor, type: MemoryType, rank: int) ->
         raise WaveError(
             f"`{name}` has dtype {tensor.dtype}, which Wave lacks", f"Use one of {', '.join(NAMES.values())}."
         )
-
-
-def _device_of(target: str | None) -> torch.device:
-    """Where a kernel without tensor arguments puts its results."""
-    if str(target).partition(":")[0] in DETECTED and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def _check_devices(tensors: Mapping[str, torch.Tensor]) -> None:

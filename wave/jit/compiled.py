@@ -15,9 +15,9 @@ from ..interop.custom_op import call_as_op
 from ..interop.operator import Operator
 from ..ir.core import Type
 from ..ir.shapes import Alignment
-from ..runtime import compiler
 from ..runtime.compilation import Compilation
 from ..runtime.geometry import Geometry
+from ..runtime.listing import assembly
 from ..saved import manifest
 from ..saved.archive import as_path
 from ..tracing.size_rules import sizing_scalars
@@ -44,7 +44,7 @@ class CompiledKernel(Operator):
     @cached_property
     def asm(self) -> str:
         """The machine code, as text: assembly, PTX or SPIR-V."""
-        return "".join(compiler.assembly(x.mlir, self._target) for x in self._compilations[0].launchers)
+        return "".join(assembly(x.mlir, self._target) for x in self._compilations[0].launchers)
 
     @property
     def stages(self) -> Mapping[str, str]:

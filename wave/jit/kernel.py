@@ -29,7 +29,8 @@ from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
 from ..schedule.workload import Workload
 from ..simulator.counts import Counts
-from ..targets.names import INTERPRET, real_name
+from ..targets.detection import target_for
+from ..targets.names import INTERPRET, real_name, simulator_for
 from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.run import Returned, run
@@ -42,11 +43,10 @@ from .arguments import Call, Layouts, check_call, check_types, constexpr_key
 from .compiled import CompiledKernel
 from .dependencies import Dependencies, locate_constants
 from .interpret import interpret
-from .options import Options, target_for
+from .options import Options
 from .runner import Runner, geometry_of, remember
 from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
-from .simulation import simulator_for
 from .version import Lowering, Origin, Version, version_key
 
 _WIDEST_SPECIALISED = 256
@@ -146,7 +146,7 @@ class Kernel(Operator):
         name = self._options.target_name()
         call = check_call(self._signature, *self._as_tensors(args, kwargs), name)
         layouts, untuned = Layouts(self._signature, call), self._with(replace(self._options, tuned={}))
-        if name == INTERPRET or getattr(target_for(name, call.device), "simulated", False):
+        if name == INTERPRET or target_for(name, call.device).simulated:
             return self.with_options()  # their time says nothing of a schedule
         with _tracing:
             default = untuned._version(call, layouts, name)

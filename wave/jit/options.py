@@ -7,14 +7,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from ..errors import WaveError
 from ..ir.layout import Dim
-from ..runtime.torch_gpu import architecture_of
 from ..schedule.constraints import Choices, Constraint, checked_constraints, checked_subs
-from ..targets.names import DETECTED, INTERPRET, check_name, find_target
-from ..targets.target import Target
+from ..targets.names import check_name
 from ..tracing.symbols import spelled_dims
 
 _VARIABLE = os.environ.encodekey("WAVE_TARGET")
@@ -67,24 +63,3 @@ def _environment_target() -> str | None:
     """`os.environ.get` raises and catches two exceptions for a missing name, which is a tenth of a call."""
     value = os.environ._data.get(_VARIABLE)  # type: ignore[attr-defined]
     return os.fsdecode(value) if value else None
-
-
-def target_for(name: str | None, device: torch.device) -> Target:
-    """With no name, or no architecture in it, the tensors' device decides."""
-    if name == INTERPRET:
-        raise WaveError(
-            "the interpreter compiles nothing", 'Use .with_options(target="cpu") to see compiled code.'
-        )
-    if device.type == "cuda" and name in (None, *DETECTED):
-        family, architecture = architecture_of(device)
-        if name in (None, family):
-            return find_target(f"{family}:{architecture}")
-    if name in DETECTED:
-        example = "rocm:gfx942" if name == "rocm" else "cuda:sm_80"
-        raise WaveError(
-            f'target "{name}" takes its architecture from the tensors\' GPU, '
-            f"but they are on device {device}, which is no such GPU",
-            f"Move them to one; that needs a {name} build of PyTorch. "
-            f'To compile without one, name it: "{example}".',
-        )
-    return find_target(name or "cpu")

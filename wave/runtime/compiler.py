@@ -28,7 +28,6 @@ _FLAGS = (
     "--mlir-disable-threading",
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_DEBUG_LINE = re.compile(r"\s*(\.loc\s|\.file\s|\.cfi|\.Ltmp)")
 
 
 def compile_module(mlir: str, target: Target, meanwhile: Callable[[], object] = lambda: None) -> bytes:
@@ -88,16 +87,6 @@ def _needing_temporary_files() -> Iterator[None]:
             f"compiling needs temporary files, which could not be written: {error.strerror}",
             "Make room, or set TMPDIR to a folder that has some.",
         ) from None
-
-
-def assembly(mlir: str, target: Target) -> str:
-    """The CPU's or AMD's assembly, NVIDIA's PTX, or SPIR-V as MLIR."""
-    flags = [f"--iree-hal-dump-executable-{kind}-to={{folder}}" for kind in ("intermediates", "binaries")]
-    cpu, *gpus = dumps(mlir, target, flags, ["*.s", "*.rocmasm", "*.ptx", "*.spirv.mlir"])
-    # The first function is the kernel's work. Start-up code and IREE's support library follow it.
-    # A kernel that writes nothing has no code.
-    text = cpu.partition(".Lfunc_end0:")[0] or next(filter(None, gpus), "")
-    return "".join(line for line in text.splitlines(keepends=True) if not _DEBUG_LINE.match(line))
 
 
 def compiler_version() -> str:

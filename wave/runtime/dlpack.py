@@ -11,7 +11,6 @@ from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_ui
 
 import torch
 
-_DEVICE_TYPES = {"cuda": 2, "rocm": 10}
 _CAPSULE_NAME = b"dltensor"
 
 
@@ -43,12 +42,12 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)
 )
 
 
-def lend(data: torch.Tensor, family: str, device_index: int) -> object:
+def lend(data: torch.Tensor, device_type: int, device_index: int) -> object:
     """A capsule of flat int8 `data`, which the caller keeps alive for as long as the GPU uses it."""
     address = _calloc(1, ctypes.sizeof(_Loan))
     loan = _Loan.from_address(address)
     loan.data, loan.length = data.data_ptr(), data.numel()
-    loan.device_type, loan.device_index = _DEVICE_TYPES[family], device_index
+    loan.device_type, loan.device_index = device_type, device_index
     loan.rank, loan.shape = 1, address + _Loan.length.offset
     loan.bits, loan.lanes = 8, 1
     loan.deleter = _free

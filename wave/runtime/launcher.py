@@ -8,12 +8,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..errors import WaveError
 from ..ir.dtypes import Number
 from ..ir.launch import Interface
 from ..targets.cpu import CpuTarget
+from ..targets.detection import check_on_gpu, check_on_host
 from ..targets.gpu import GpuTarget
-from ..targets.names import find_target
 from ..targets.target import Target
 from .compiler import compile_module
 from .cpu_launch import CpuLaunch
@@ -22,7 +21,6 @@ from .gpu_launch import GpuLaunch
 from .module import load_module
 from .simulated import SimulatedExecutable
 from .stream import StreamExecutable
-from .torch_gpu import architecture_of
 from .vulkan import VulkanExecutable
 
 
@@ -46,7 +44,7 @@ class Launcher:
     def prepare(self, geometry: Geometry) -> Launch:
         mlir, interface, target, device = self.mlir, self.interface, self._target, geometry.device
         if isinstance(target, CpuTarget):
-            _check_on_host(target, device)
+            check_on_host(target, device)
             return CpuLaunch(
                 self._load(device, lambda: load_module(self.binary, target)),
                 interface,
@@ -55,15 +53,15 @@ class Launcher:
             )
         assert isinstance(target, GpuTarget)
         if target.simulated:
-            _check_on_host(target, device)
+            check_on_host(target, device)
             executable = self._load(
                 device, lambda: SimulatedExecutable(mlir, target, interface.threads, interface.constants)
             )
         elif target.copies_tensors:
-            _check_on_host(target, device)
+            check_on_host(target, device)
             executable = self._load(device, lambda: VulkanExecutable(self.binary(), interface.constants))
         else:
-            _check_on_gpu(target, device)
+            check_on_gpu(target, device)
             executable = self._load(device, lambda: StreamExecutable(self.binary(), target, device))
         return GpuLaunch(executable, interface, geometry, target)
 
@@ -72,20 +70,3 @@ class Launcher:
         key = self.mlir, self._target, device
         self._kept[device] = _loaded[key] = _loaded.get(key) or load()
         return self._kept[device]
-
-
-def _check_on_host(target: Target, device: torch.device) -> None:
-    if device.type != "cpu":
-        raise WaveError(
-            f"the tensors are on device {device}, but the target is {target.name}", "Move them with .cpu()."
-        )
-
-
-def _check_on_gpu(target: GpuTarget, device: torch.device) -> None:
-    found = ":".join(architecture_of(device)) if device.type == "cuda" else None
-    if found is None or target.architecture != getattr(find_target(found), "architecture", None):
-        raise WaveError(
-            f"the target is {target.name}, but the tensors are on device {device}"
-            + (f", which is {found}" if found else ""),
-            f'Move them to such a GPU, or use target="sim:{target.name.partition(":")[2]}" to simulate one.',
-        )

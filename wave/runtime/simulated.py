@@ -17,20 +17,7 @@ from ..simulator.program import Buffer, Program
 from ..targets.gpu import GpuTarget
 from .compiler import dumps
 from .executable import SCRATCH, Binding
-
-_DEBUG_SCOPE = """\
-#debug_file = #llvm.di_file<"kernel" in "">
-#debug_unit = #llvm.di_compile_unit<id = distinct[0]<>, sourceLanguage = DW_LANG_C, file = #debug_file,
-    isOptimized = true, emissionKind = LineTablesOnly>
-#debug_scope = #llvm.di_subprogram<id = distinct[1]<>, compileUnit = #debug_unit, scope = #debug_unit,
-    name = "kernel", file = #debug_file, subprogramFlags = "Definition|Optimized",
-    type = #llvm.di_subroutine_type<>>
-"""
-_LOCATION = re.compile(r'\bloc\((("[^"]*"):\d+:\d+)\)')
-_SCOPED_LOCATION = (
-    r"loc(fused<#llvm.di_lexical_block_file<scope = #debug_scope, "
-    r'file = #llvm.di_file<\2 in "">, discriminator = 0>>[\1])'
-)
+from .listing import with_scoped_locations
 
 _tally: ContextVar[Tally | None] = ContextVar("tally", default=None)
 
@@ -60,10 +47,9 @@ class SimulatedExecutable:
             Buffer(x.name, np.frombuffer(constant_bytes(x), np.uint8), False) for x in constants
         ]
         flags = ["--iree-hal-dump-executable-intermediates-to={folder}"]
-        if target.family == "rocm":
-            # A location reaches LLVM only if it has a scope. For CUDA, IREE strips them all.
-            mlir = _DEBUG_SCOPE + _LOCATION.sub(_SCOPED_LOCATION, mlir)
-            flags.append("--iree-rocm-emit-debug-info")
+        if target.location_flags is not None:
+            mlir = with_scoped_locations(mlir)
+            flags += target.location_flags
         else:
             # CUDA's shared memory is sized by the launch, so its size is not in the LLVM IR.
             flags += [

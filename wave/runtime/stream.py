@@ -17,17 +17,11 @@ from typing import Any
 import torch
 
 from ..errors import WaveError
-from ..targets.gpu import GpuTarget
+from ..targets.gpu import Driver, GpuTarget
 from . import torch_gpu
 from .dlpack import lend
 from .executable import Binding
 from .gpu_device import Device, LoadedModule, claim_drivers, iree, keep_forever
-
-_INSTALL = {
-    "rocm": "Install AMD's `amdgpu` driver and a ROCm build of PyTorch, which brings libamdhip64.so.",
-    "cuda": "Install NVIDIA's driver. If it gave only libcuda.so.1, "
-    "link libcuda.so to that in a folder on LD_LIBRARY_PATH.",
-}
 
 _MOST_SHARED_STREAMS = 4
 """On one AMD GPU. Each takes a device of IREE's, which pins 128 MiB of the host's memory."""
@@ -39,8 +33,9 @@ _opening = threading.Lock()
 class StreamExecutable:
     def __init__(self, binary: bytes, target: GpuTarget, device: torch.device) -> None:
         """`device` is a tensor's, so it has an index."""
+        assert target.driver is not None
         self._binary = binary
-        self._family = target.family
+        self._driver = target.driver
         self._gpu = device
         self._modules: dict[Device, LoadedModule] = {}
 
@@ -50,10 +45,12 @@ class StreamExecutable:
         with torch_gpu.made_current(self._gpu):
             shared_stream = self._follow_current_stream()
             with _opening:
-                device = _open(self._family, self._gpu.index, shared_stream)
+                device = _open(self._driver, self._gpu.index, shared_stream)
                 if device not in self._modules:
                     self._modules[device] = LoadedModule(self._binary, device)
-            capsules = [lend(binding.data, self._family, self._gpu.index) for binding in bindings]
+            capsules = [
+                lend(binding.data, self._driver.dlpack_device, self._gpu.index) for binding in bindings
+            ]
             views = [device.hal.from_dlpack_capsule(capsule) for capsule in capsules]
             self._modules[device].call(views, workgroups, words)
 
@@ -65,7 +62,7 @@ class StreamExecutable:
                 "Call it outside `torch.cuda.graph`.",
             )
         stream = torch_gpu.current_stream()
-        if self._family == "rocm":
+        if self._driver.takes_streams:
             with _opening:
                 shared = _shared_streams[self._gpu.index]
                 if stream.cuda_stream in shared or len(shared) < _MOST_SHARED_STREAMS:
@@ -76,22 +73,25 @@ class StreamExecutable:
 
 
 @cache
-def _open(family: str, index: int, shared_stream: int | None) -> Device:
+def _open(driver: Driver, index: int, shared_stream: int | None) -> Device:
     """PyTorch never destroys its streams, so a device may keep one for good."""
-    options = {} if shared_stream is None else {"hip_external_stream": str(shared_stream)}
+    options = {} if shared_stream is None else {f"{driver.name}_external_stream": str(shared_stream)}
     try:
-        driver = _hip_driver() if family == "rocm" else iree().get_driver("cuda")
+        loaded = _load(driver)
         # PyTorch and IREE ask the same library, so they number the GPUs alike.
-        device = Device(driver.create_device(driver.query_available_devices()[index], options))
+        device = Device(loaded.create_device(loaded.query_available_devices()[index], options))
     except (RuntimeError, ValueError, IndexError) as error:
-        raise WaveError(f"IREE could not open {family} GPU {index}: {error}", _INSTALL[family]) from None
+        raise WaveError(
+            f"IREE could not open {driver.name} GPU {index}: {error}", driver.how_to_install
+        ) from None
     keep_forever(device)
     return device
 
 
 @cache
-def _hip_driver() -> Any:
-    # PyTorch brings its own copy of HIP. Its streams and pointers would mean nothing to the system's.
-    if loaded := re.search(r"/.*/libamdhip64\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE):
-        iree().flags.parse_flags(f"--hip_dylib_path=file:{loaded[0]}")
-    return iree().get_driver("hip")
+def _load(driver: Driver) -> Any:
+    if driver.library:
+        pattern = rf"/.*/{re.escape(driver.library)}[.\d]*$"
+        if path := re.search(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE):
+            iree().flags.parse_flags(f"--{driver.name}_dylib_path=file:{path[0]}")
+    return iree().get_driver(driver.name)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .fault import unknown
 from .values import Array
 
 BANK_BYTES = 4
@@ -56,13 +55,12 @@ _AMD = {
     "gfx942": _CDNA,
     "gfx950": _CDNA._replace(reads=_in_order(64, 64) | {16: _in_quads(64, 64, *_WIDELY_CROSSED)}),
     "gfx1100": Chip(64, False, _in_order(32, 32) | {16: _in_quads(32, 32, *_CROSSED)}, _in_order(32, 32)),
-    "gfx1201": Chip(64, False, _in_order(32, 32), _in_order(32, 32)),
 }
 
 
 def chip_named(architecture: str) -> Chip:
+    """An AMD chip that is not listed is taken to serve its lanes in order."""
     if architecture.startswith("sm_"):
         return _NVIDIA
-    if architecture not in _AMD:
-        raise unknown(f"how {architecture} serves accesses to memory").at(None)
-    return _AMD[architecture]
+    in_order = _in_order(64 if architecture.startswith("gfx9") else 32, 32)
+    return _AMD.get(architecture, Chip(64, False, in_order, in_order))

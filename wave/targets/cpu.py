@@ -119,6 +119,7 @@ def cpu_target(model: str | None) -> CpuTarget:
     return CpuTarget(
         name="cpu" if model is None else f"cpu:{model}",
         compiler_flags=(*_FLAGS, *flags),
+        location_flags=(),
         vector_bytes=isa.vector_bytes,
         vector_registers=isa.vector_registers,
         l1_bytes=host.get("l1d_cache_size") or 32 << 10,

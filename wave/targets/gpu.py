@@ -29,6 +29,20 @@ class Banks(NamedTuple):
         return tuple(range(self.width_for(reads) // max(size, 4)))
 
 
+class Driver(NamedTuple):
+    """How IREE reaches a GPU that PyTorch has tensors on."""
+
+    name: str
+    dlpack_device: int
+    how_to_install: str
+
+    library: str | None = None
+    """PyTorch brings its own copy of this. Its streams and pointers would mean nothing to the system's."""
+
+    takes_streams: bool = False
+    """Whether it can launch on one of PyTorch's."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(Target):
     family: Literal["vulkan", "rocm", "cuda"]
@@ -74,7 +88,8 @@ class GpuTarget(Target):
     module_attributes: str = ""
     """For a device that IREE's flags cannot describe."""
 
-    simulated: bool = False
+    driver: Driver | None = None
+    """None where PyTorch has no tensors on the device."""
 
     @property
     def copies_tensors(self) -> bool:

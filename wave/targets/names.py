@@ -51,3 +51,14 @@ def real_name(target: Target) -> str:
     if isinstance(target, GpuTarget) and target.simulated:
         return target.name.replace("sim", target.family, 1)
     return target.name
+
+
+def simulator_for(name: str | None) -> str:
+    family, _, architecture = (name or "").partition(":")
+    if family not in ("sim", *DETECTED) or not architecture:
+        found = f'the target is "{name}"' if name else "the kernel has no target"
+        raise WaveError(
+            f"simulate needs to know which GPU to simulate, but {found}",
+            'Name one, as in kernel.with_options(target="sim:sm_80").simulate(...), or "sim:gfx942".',
+        )
+    return f"sim:{architecture}"

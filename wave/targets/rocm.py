@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 from ..errors import WaveError
 from . import matrix
-from .gpu import Banks, GpuTarget
+from .gpu import Banks, Driver, GpuTarget
 
 _BANKS = Banks(128, (*range(4), *range(20, 24)))
 _WIDE_BANKS = Banks(256, (*range(4), *range(12, 16), *range(20, 28)))
 
-# Lanes in a wave, KiB of shared memory, its banks, the largest chip's processors and chiplets, instructions.
+_DRIVER = Driver(
+    "hip",
+    dlpack_device=10,
+    how_to_install="Install AMD's `amdgpu` driver and a ROCm build of PyTorch, which brings libamdhip64.so.",
+    library="libamdhip64.so",
+    takes_streams=True,
+)
+
+
+class _Architecture(NamedTuple):
+    lanes: int
+    shared_kib: int
+    banks: Banks
+    processors: int
+    """Of its largest chip."""
+    chiplets: int
+    instructions: tuple[matrix.MatrixInstruction, ...]
+    maximum_drops_nan: bool
+
+
 ARCHITECTURES = {
-    "gfx90a": (64, 64, _BANKS, 110, 1, matrix.CDNA2),
-    "gfx942": (64, 64, _BANKS, 304, 8, matrix.CDNA3),
-    "gfx950": (64, 160, _WIDE_BANKS, 256, 8, matrix.CDNA4),
-    "gfx1100": (32, 64, _BANKS, 96, 1, matrix.RDNA3),
-    "gfx1201": (32, 64, Banks(128), 64, 1, matrix.RDNA4),
+    "gfx90a": _Architecture(64, 64, _BANKS, 110, 1, matrix.CDNA2, maximum_drops_nan=True),
+    "gfx942": _Architecture(64, 64, _BANKS, 304, 8, matrix.CDNA3, maximum_drops_nan=True),
+    "gfx950": _Architecture(64, 160, _WIDE_BANKS, 256, 8, matrix.CDNA4, maximum_drops_nan=False),
+    "gfx1100": _Architecture(32, 64, _BANKS, 96, 1, matrix.RDNA3, maximum_drops_nan=True),
+    "gfx1201": _Architecture(32, 64, Banks(128), 64, 1, matrix.RDNA4, maximum_drops_nan=False),
 }
 
 
@@ -27,12 +47,14 @@ def rocm_target(architecture: str) -> GpuTarget:
         raise WaveError(
             f"unknown AMD architecture `{architecture}`", f"Choose one of {', '.join(ARCHITECTURES)}."
         )
-    lanes, shared_kib, banks, processors, chiplets, instructions = ARCHITECTURES[architecture]
+    lanes, shared_kib, banks, processors, chiplets, instructions, drops_nan = ARCHITECTURES[architecture]
     return GpuTarget(
         name=f"rocm:{architecture}",
         family="rocm",
         architecture=architecture,
         compiler_flags=("--iree-hal-target-device=hip", f"--iree-rocm-target={architecture}"),
+        location_flags=("--iree-rocm-emit-debug-info",),
+        driver=_DRIVER,
         vector_bytes=16,
         threads_per_wave=lanes,
         shared_bytes=shared_kib << 10,
@@ -40,7 +62,7 @@ def rocm_target(architecture: str) -> GpuTarget:
         most_workgroups=(1 << 22) - 1,  # HIP counts a launch's threads in 32 bits
         matrix_instructions=instructions,
         banks=banks,
-        maximum_drops_nan=architecture not in ("gfx950", "gfx1201"),
+        maximum_drops_nan=drops_nan,
         registers=256,
         processors=processors,
         chiplets=chiplets,

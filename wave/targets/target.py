@@ -15,6 +15,11 @@ class Target:
 
     threads_per_wave: int = 1
 
+    simulated: bool = False
+
+    location_flags: tuple[str, ...] | None = None
+    """What makes IREE pass the user's lines on to LLVM. None if it strips them anyway."""
+
     @property
     def aligns_vectors(self) -> bool:
         """Whether its vector accesses need aligned addresses."""

@@ -59,6 +59,7 @@ def run(
             if (mistake := explained(error)) is None:
                 raise
             raise mistake from None
+        session.location = signature.location
         written = frozenset(session.written_arguments)
         as_tuple = isinstance(returned, tuple | list | SeveralResults)
         values = returned if as_tuple else [] if returned is None else [returned]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import WaveError, user_location
+from ..errors import Location, WaveError, user_location
 from ..ir.core import Buffer, Op, union
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
@@ -53,6 +53,8 @@ class Session(ABC):
         self.constants: dict[Buffer, torch.Tensor] = {}
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
+        self.location: Location | None = None
+        """Where ops belong once the kernel's function has returned."""
         self._recorded: dict[Op, None] = {}
 
     @abstractmethod
@@ -69,7 +71,7 @@ class Session(ABC):
         """What `print` shows of a register."""
 
     def add(self, op: Op) -> Op:
-        op = op.replace(location=user_location())
+        op = op.replace(location=self.location or user_location())
         for operand in op.operands:
             self.check_visible(operand)
         for dim in op.dims:

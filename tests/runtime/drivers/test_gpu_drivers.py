@@ -19,6 +19,7 @@ from wave_dsl.runtime.compiler import compile_module
 from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.stream import StreamExecutable
 from wave_dsl.targets.cuda import cuda_target
+from wave_dsl.targets.detection import architecture_of
 from wave_dsl.targets.rocm import rocm_target
 
 TARGETS = {"rocm": rocm_target("gfx942"), "cuda": cuda_target("sm_80")}
@@ -235,4 +236,4 @@ def test_a_missing_driver_says_what_to_install(family, advice, monkeypatch, capf
 def test_the_architecture_comes_from_the_devices_properties(hip, properties, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
-    assert torch_gpu.architecture_of(torch.device("cuda", 0)) == expected
+    assert architecture_of(torch.device("cuda", 0)) == expected
