@@ -6,120 +6,41 @@ if __name__ == "wave":
         "Write `import wave_dsl as wave`. For the audio module, run from another folder or with `python -P`."
     )
 
-from .errors import WaveError
-from .ir.dtypes import bf16, f8e4m3, f8e5m2, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
-from .jit.compiled import CompiledKernel, load
-from .jit.kernel import Kernel, kernel
-from .schedule.constraints import HardwareConstraint, TilingConstraint, WaveConstraint, WorkgroupConstraint
-from .simulator.counts import Counts
-from .tracing.accesses import atomic_add, atomic_max, atomic_min, read, write
-from .tracing.dimensions import dim, merge, split
-from .tracing.functions import (
-    abs,
-    bitcast,
-    cast,
-    ceil,
-    cos,
-    erf,
-    exp,
-    exp2,
-    floor,
-    index,
-    log,
-    log2,
-    maximum,
-    minimum,
-    permute,
-    reciprocal,
-    rescale,
-    round,
-    rsqrt,
-    sigmoid,
-    sin,
-    sqrt,
-    tanh,
-    where,
-)  # fmt: skip
-from .tracing.loops import reduction
-from .tracing.memory import GLOBAL, SHARED, Memory, constant
-from .tracing.reductions import max, min, mma, prod, sum
-from .tracing.register import Register
-from .tracing.scans import cumsum, scan
-from .tracing.selection import argmax, topk
-from .tracing.signature import constexpr
-from .tracing.symbols import symbols
+import types as _types
+import typing as _typing
 
-__all__ = [
-    "GLOBAL",
-    "SHARED",
-    "CompiledKernel",
-    "Counts",
-    "HardwareConstraint",
-    "Kernel",
-    "Memory",
-    "Register",
-    "TilingConstraint",
-    "WaveConstraint",
-    "WaveError",
-    "WorkgroupConstraint",
-    "abs",
-    "argmax",
-    "atomic_add",
-    "atomic_max",
-    "atomic_min",
-    "bf16",
-    "bitcast",
-    "cast",
-    "ceil",
-    "constant",
-    "constexpr",
-    "cos",
-    "cumsum",
-    "dim",
-    "erf",
-    "exp",
-    "exp2",
-    "f8e4m3",
-    "f8e5m2",
-    "f16",
-    "f32",
-    "f64",
-    "floor",
-    "i1",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "index",
-    "kernel",
-    "load",
-    "log",
-    "log2",
-    "max",
-    "maximum",
-    "merge",
-    "min",
-    "minimum",
-    "mma",
-    "permute",
-    "prod",
-    "read",
-    "reciprocal",
-    "reduction",
-    "rescale",
-    "round",
-    "rsqrt",
-    "scan",
-    "sigmoid",
-    "sin",
-    "split",
-    "sqrt",
-    "sum",
-    "symbols",
-    "tanh",
-    "topk",
-    "u8",
-    "u32",
-    "where",
-    "write",
-]  # fmt: skip
+from . import testing as testing
+from .errors import WaveError as WaveError
+from .explanation.page import Explanation as Explanation
+from .jit.compiled import CompiledKernel as CompiledKernel, load as load
+from .jit.kernel import Kernel as Kernel, kernel as kernel
+from .schedule.constraints import (
+    HardwareConstraint as HardwareConstraint,
+    TilingConstraint as TilingConstraint,
+    WaveConstraint as WaveConstraint,
+    WorkgroupConstraint as WorkgroupConstraint,
+)
+from .simulator.counts import Counts as Counts
+from .tracing.accesses import (
+    atomic_add as atomic_add,
+    atomic_max as atomic_max,
+    atomic_min as atomic_min,
+    read as read,
+    write as write,
+)
+from .tracing.annotations import *  # noqa: F403
+from .tracing.dimensions import dim as dim, merge as merge, split as split
+from .tracing.functions import *  # noqa: F403
+from .tracing.loops import reduction as reduction
+from .tracing.memory import GLOBAL as GLOBAL, SHARED as SHARED, constant as constant
+from .tracing.printing import print as print
+from .tracing.reductions import max as max, min as min, mma as mma, prod as prod, sum as sum
+from .tracing.register import Register as Register
+from .tracing.scans import cumsum as cumsum, scan as scan
+from .tracing.selection import argmax as argmax, topk as topk
+from .tracing.symbols import symbols as symbols
+
+if not _typing.TYPE_CHECKING:
+    __all__ = ["testing"] + [
+        name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _types.ModuleType)
+    ]

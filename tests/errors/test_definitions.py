@@ -4,11 +4,15 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import HardwareConstraint as Hardware
-from wave_dsl import Memory, Register, f32
-from wave_dsl import TilingConstraint as Tiling
-from wave_dsl import WaveConstraint as Wave
-from wave_dsl import WorkgroupConstraint as Workgroup
+from wave_dsl import (
+    HardwareConstraint as Hardware,
+    Memory,
+    Register,
+    TilingConstraint as Tiling,
+    WaveConstraint as Wave,
+    WorkgroupConstraint as Workgroup,
+    f32,
+)
 
 M, N, K, BLOCK = wave.symbols("M N K BLOCK")
 X = torch.ones(8, 40)

@@ -110,6 +110,16 @@ class Layout(NamedTuple):
             weight *= digit.radix
         return position
 
+    def holder(self, at: Mapping[Dim, int]) -> tuple[int, int]:
+        """The first thread that holds the element at these positions, and its place in a vector."""
+        thread = element = 0
+        for dim, left in at.items():
+            for digit in reversed(self.along(dim)):
+                left, value = divmod(left, digit.radix)
+                thread += value * digit.stride * digit.is_thread
+                element += value * (digit.owner == Owner.ELEMENT)
+        return thread, element
+
     def tiled(self, sizes: Mapping[Dim, int]) -> Layout:
         """A larger tile made of copies of this one. Each wave's copies are side by side."""
 

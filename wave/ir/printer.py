@@ -8,6 +8,7 @@ from .core import Block, Op, Program
 
 
 def show(program: Program) -> str:
+    """Each op is tagged with the user's line."""
     names: dict[Op, str] = {}
 
     def define(value: Op) -> str:
@@ -25,16 +26,17 @@ def show(program: Program) -> str:
                 if value is not None and value is not False and value != () and not isinstance(value, Block)
             ]
             call = f"{type(op).__name__}({', '.join(filter(None, [listed(op.operands), *attributes]))})"
+            tag = f"  # {op.location}" if op.location else ""
             if op.region is not None:
                 head = f"{indent}{define(op)} = {call}" + (f" over {op.region.dim}" if op.region.dim else "")
                 arguments = ", ".join(f"{define(value)}: {value.type}" for value in op.region.arguments)
-                yield f"{head} ({arguments}) {{"
+                yield f"{head} ({arguments}) {{{tag}"
                 yield from lines(op.region, indent + "  ")
                 yield indent + "}"
             elif op.has_effect:
-                yield indent + call
+                yield indent + call + tag
             else:
-                yield f"{indent}{define(op)} = {call} : {op.type}"
+                yield f"{indent}{define(op)} = {call} : {op.type}{tag}"
         if block.yields:
             yield f"{indent}yield {listed(block.yields)}"
 

@@ -28,6 +28,7 @@ from .version import Version
 
 
 def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Choices:
+    default._returned.check_silent("tuned")
     start, signature, requests = time.monotonic(), default._signature, default._lowering.requests
     sandbox = Sandbox(call.tensors, default._returned.written)
     call = call._replace(tensors=sandbox.tensors)

@@ -54,6 +54,7 @@ class CompiledKernel(Operator):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `wave.load` runs with neither the kernel's source nor IREE's compiler."""
         file = as_path(path)
+        self._returned.check_silent("saved")
         manifest.write(file, manifest.Saved(self._signature, self._admission, self._to_save(), self._iree))
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, overload
 import torch
 
 from ..errors import WaveError
+from ..explanation.page import Explanation
 from ..interop.arrays import with_arrays_as_tensors
 from ..interop.contract import Contract, Values, on_real_tensors
 from ..interop.custom_op import call_as_op
@@ -123,10 +124,24 @@ class Kernel(Operator):
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
+        return self._version_for(args, kwargs)[0]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What the compiler chooses for these arguments: grid, tiles, lanes, staging, bytes and FLOPs.
+
+        Nothing is run. Print the result, or leave it as a notebook cell's value.
+        """
+        version, layouts = self._version_for(args, kwargs)
+        sizes = geometry_of(layouts, version._returned, version._target).sizes
+        name, dynamic = self._signature.name, version._shapes.dynamic
+        return Explanation(name, version._target.name, version._launches, sizes, dynamic)
+
+    def _version_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Version, Layouts]:
         target = self._options.target_name()
         call = check_call(self._signature, *self._as_tensors(args, kwargs), target)
         with _tracing:
-            return self._version(call, Layouts(self._signature, call), target)
+            layouts = Layouts(self._signature, call)
+            return self._version(call, layouts, target), layouts
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""

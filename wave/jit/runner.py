@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import profiler
 
+from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
@@ -23,6 +26,7 @@ from .arguments import Call, Layouts
 from .overlap import WriteCheck
 
 MOST_REMEMBERED_CALLS = 1024
+_MOST_PRINTED = 1 << 26
 
 
 def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
@@ -30,13 +34,29 @@ def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometr
     sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
     misalignments = layouts.misalignments if target.aligns_vectors else {}
     arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
-    return _with_fresh(arguments, (*returned.constants, *returned.buffers), {})
+    return _with_fresh(arguments, (*returned.constants, *returned.buffers, *returned.printed), {})
 
 
 def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
     geometry = geometry._replace(sizes={**more_sizes, **geometry.sizes})
     strides = {buffer: contiguous_strides(geometry.shape(buffer)) for buffer in buffers}
     return geometry._replace(strides={**geometry.strides, **strides})
+
+
+def _room_to_print(
+    returned: Returned, geometry: Geometry
+) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
+    """Zeros, as a loop's bounds may leave parts unwritten."""
+    for printout in returned.printouts:
+        for buffer in printout.buffers:
+            if (elements := math.prod(shape := geometry.shape(buffer))) > _MOST_PRINTED:
+                raise WaveError(
+                    f"to print this takes {elements:,} elements over [{', '.join(buffer.dims)}], "
+                    f"and the limit is {_MOST_PRINTED:,}",
+                    'Print a reduction of it, pass smaller tensors, or use target="interpret".',
+                    printout.location,
+                )
+            yield buffer.name, partial(torch.zeros, shape, dtype=buffer.dtype, device=geometry.device)
 
 
 class Runner:
@@ -53,6 +73,7 @@ class Runner:
             (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
             for b in (*self._returned.buffers, *compilation.partials)
         ]
+        self._fresh += _room_to_print(self._returned, geometry)
         self._huge = [buffer.name for buffer in compilation.filled if wants_huge_pages(geometry, buffer)]
         self._launches = [launcher.prepare(geometry) for launcher in launchers]
 
@@ -72,6 +93,9 @@ class Runner:
             ask_for_huge_pages(tensors[name])
         for launch in self._launches:
             launch.run(tensors, scalars)
+        for printout in self._returned.printouts:
+            for line in printout.lines(tensors):
+                print(line)
         if written:
             torch.autograd.graph.increment_version([tensors[name] for name in written])
         return self._returned.pack(tensors)

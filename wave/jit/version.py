@@ -26,6 +26,7 @@ from ..tracing.run import Returned
 from ..tracing.signature import Signature
 from .arguments import Call, Layouts
 from .compiled import CompiledKernel
+from .dump import dump, dump_folder
 from .runner import geometry_of
 from .shape_classes import fits, shape_class
 
@@ -77,6 +78,8 @@ class Version(CompiledKernel):
         admission = Admission(origin.buffers, origin.constexprs, sizes, shapes.strides)
         super().__init__(Saved(origin.signature, admission, [self._compilation], ""))
         self._backwards = origin.backwards
+        if folder := dump_folder():
+            dump(folder, origin.signature.name, lowering.target, self.stages, [x.mlir for x in launches])
 
     @cached_property
     def stages(self) -> Mapping[str, str]:

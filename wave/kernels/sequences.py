@@ -13,6 +13,7 @@ from .. import (
     bf16,
     bitcast,
     constexpr,
+    cumsum as running_sum,
     f16,
     f32,
     f64,
@@ -23,11 +24,10 @@ from .. import (
     read,
     sum,
     symbols,
+    topk as greatest,
     where,
     write,
 )
-from .. import cumsum as running_sum
-from .. import topk as greatest
 from .arguments import INDICES, NUMBERS, axis, check, check_choice, integer, refuse
 from .autocast import widened
 from .common import read_wide

@@ -48,7 +48,6 @@ FUNCTIONS: dict[str, Function] = {
     "remainder": Function(torch.remainder, "integer", 20),
     "pow": Function(torch.pow, "number", 50),
     "neg": Function(torch.neg, "number"),
-    "abs": Function(torch.abs, "number"),
     "maximum": Function(torch.maximum, "any", 2),
     "minimum": Function(torch.minimum, "any", 2),
     "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
@@ -65,22 +64,8 @@ FUNCTIONS: dict[str, Function] = {
     "ge": Function(torch.ge, "compare"),
     "eq": Function(torch.eq, "compare"),
     "ne": Function(torch.ne, "compare"),
-    "floor": Function(torch.floor, "number"),
-    "ceil": Function(torch.ceil, "number"),
-    "round": Function(torch.round, "number"),
-    "reciprocal": Function(torch.reciprocal, "float", 6),
-    "sqrt": Function(torch.sqrt, "float", 8),
-    "rsqrt": Function(torch.rsqrt, "float", 14),
-    "exp": Function(torch.exp, "float", 13),
-    "exp2": Function(torch.exp2, "float", 13),
-    "log": Function(torch.log, "float", 25),
-    "log2": Function(torch.log2, "float", 25),
-    "tanh": Function(torch.tanh, "float", 25),
-    "erf": Function(torch.erf, "float", 30),
-    "sigmoid": Function(torch.sigmoid, "float", 20),
-    "sin": Function(torch.sin, "float", 40),
-    "cos": Function(torch.cos, "float", 40),
 }
+"""`tracing/functions.py` adds those that users call by name."""
 
 _INTEGER_FOLDS: dict[str, Callable[[Any, Any], Number]] = {
     "add": operator.add,

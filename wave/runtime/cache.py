@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,8 +36,13 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     with suppress(OSError):
         write_whole(path, _digest(name, product) + product)
         if int(name, 16) % (MOST_BYTES // _SWEEPS) < len(product):
-            _evict(path.parent)
+            _evict()
     return product
+
+
+def stored_modules() -> list[Path]:
+    """What a killed process left counts too, and no one else's files do."""
+    return [*cache_folder().glob("modules/*.wave-module*")]
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -51,14 +57,18 @@ def write_whole(path: Path, data: bytes) -> None:
         Path(unfinished).unlink(missing_ok=True)
 
 
+def as_file_name(name: str) -> str:
+    return re.sub(r"[^\w.]+", "_", name, flags=re.ASCII)[-60:]
+
+
 def _digest(name: str, product: bytes) -> bytes:
     return hashlib.sha256(name.encode() + product).digest()
 
 
-def _evict(folder: Path) -> None:
-    """The least recently used go first. What a killed process left counts too, and no one else's files do."""
+def _evict() -> None:
+    """The least recently used go first."""
     entries = []
-    for path in folder.glob("*.wave-module*"):
+    for path in stored_modules():
         with suppress(FileNotFoundError):
             entries.append((path.stat(), path))
     excess = sum(status.st_size for status, _ in entries) - MOST_BYTES

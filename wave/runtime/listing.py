@@ -23,6 +23,7 @@ _SCOPED_LOCATION = (
     r'file = #llvm.di_file<\2 in "">, discriminator = 0>>[\1])'
 )
 
+_END = "\n    }"  # of a function in the module
 _DEBUG_LINE = re.compile(r"\s*(\.loc\s|\.file\s|\.cfi|\.Ltmp)")
 _FILE = re.compile(r'^\s*\.file\s+(\d+) .*"(.*)"', re.MULTILINE)
 _LINE = re.compile(r"\s*\.loc\s+(\d+) (\d+)")
@@ -38,7 +39,9 @@ def tagged_assembly(mlir: str, target: Target) -> str:
     """With the user's line beside each instruction, where the target keeps them."""
     if target.location_flags is None:
         return assembly(mlir, target)
-    text = _listing(with_scoped_locations(mlir), target, target.location_flags)
+    # The back end lists lines only for a function that is itself their scope.
+    scoped = with_scoped_locations(mlir).replace(_END, f"{_END} loc(fused<#debug_scope>[unknown])", 1)
+    text = _listing(scoped, target, target.location_flags)
     files = {number: name for number, name in _FILE.findall(text) if f'{name}":' in mlir}
     lines, tag = [], ""
     for line in text.splitlines():

@@ -19,7 +19,7 @@ _OTHER_CHIPS = (99, 128)
 _DRIVER = Driver(
     "cuda",
     dlpack_device=2,
-    how_to_install="Install NVIDIA's driver. If it gave only libcuda.so.1, "
+    how_to_install="Install NVIDIA's driver and a CUDA build of PyTorch. If there is only libcuda.so.1, "
     "link libcuda.so to that in a folder on LD_LIBRARY_PATH.",
 )
 

@@ -9,6 +9,8 @@ from .gpu import GpuTarget
 from .names import DETECTED, INTERPRET, find_target, simulator_for
 from .target import Target
 
+_EXAMPLES = {"rocm": "rocm:gfx942", "cuda": "cuda:sm_80"}
+
 
 def target_for(name: str | None, device: torch.device) -> Target:
     """With no name, or no architecture in it, the tensors' device decides."""
@@ -21,12 +23,11 @@ def target_for(name: str | None, device: torch.device) -> Target:
         if name in (None, family):
             return find_target(f"{family}:{architecture}")
     if name in DETECTED:
-        example = "rocm:gfx942" if name == "rocm" else "cuda:sm_80"
         raise WaveError(
             f'target "{name}" takes its architecture from the tensors\' GPU, '
             f"but they are on device {device}, which is no such GPU",
             f"Move them to one; that needs a {name} build of PyTorch. "
-            f'To compile without one, name it: "{example}".',
+            f'To compile without one, name it: "{_EXAMPLES[name]}".',
         )
     return find_target(name or "cpu")
 
@@ -36,6 +37,15 @@ def device_for(name: str | None) -> torch.device:
     if str(name).partition(":")[0] in DETECTED and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def check_present(name: str) -> None:
+    """For a name that stands for the tensors' GPU: that there can be such tensors."""
+    device = device_for(name)
+    if name in DETECTED and (device.type != "cuda" or architecture_of(device)[0] != name):
+        sample = find_target(_EXAMPLES[name])
+        assert isinstance(sample, GpuTarget) and sample.driver
+        raise WaveError(f"PyTorch {torch.__version__} sees no such GPU", sample.driver.how_to_install)
 
 
 def architecture_of(device: torch.device) -> tuple[str, str]:

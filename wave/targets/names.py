@@ -17,6 +17,9 @@ INTERPRET = "interpret"
 DETECTED = ("rocm", "cuda")
 """These stand for the architecture of the GPU that the tensors are on."""
 
+SAMPLES = ("cpu", "vulkan", *DETECTED, "sim:gfx942", "sim:sm_80")
+"""One of each kind."""
+
 
 def check_name(name: object) -> None:
     """As far as that goes without asking a driver."""

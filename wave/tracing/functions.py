@@ -5,43 +5,51 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType, i1, i8, i64, limits
-from ..ops import elementwise as pointwise
-from ..ops import leaves
-from ..ops.elementwise import broadcast, elementwise
+from ..ops import elementwise as pointwise, leaves
+from ..ops.elementwise import FUNCTIONS, Function, broadcast, elementwise
 from .promotion import Operand, category, result_dtype, settled
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
 from .values import apply, as_condition, as_operand, as_value, converted, filler
 
+__all__ = [
+    "abs", "bitcast", "cast", "ceil", "cos", "erf", "exp", "exp2", "floor", "index", "log", "log2", "maximum",
+    "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sin", "sqrt", "tanh",
+    "where",
+]  # fmt: skip
 
-def _unary(name: str, meaning: str) -> Callable[[Any], Register]:
+
+def _unary(name: str, meaning: str, definition: Function) -> Callable[[Any], Register]:
     def function(x: Any) -> Register:
         return Register(apply(name, as_operand(x)))
 
+    FUNCTIONS[name] = definition
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{meaning}, element by element."
     return function
 
 
-exp = _unary("exp", "e to the power of x")
-exp2 = _unary("exp2", "2 to the power of x")
-log = _unary("log", "The natural logarithm")
-log2 = _unary("log2", "The logarithm to base 2")
-sqrt = _unary("sqrt", "The square root")
-rsqrt = _unary("rsqrt", "1 / sqrt(x)")
-tanh = _unary("tanh", "The hyperbolic tangent")
-erf = _unary("erf", "The error function")
-sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))")
-sin = _unary("sin", "The sine")
-cos = _unary("cos", "The cosine")
-abs = _unary("abs", "The absolute value")
-floor = _unary("floor", "The greatest integer not above x")
-ceil = _unary("ceil", "The least integer not below x")
-round = _unary("round", "The nearest integer, halves to even")
-reciprocal = _unary("reciprocal", "1 / x")
+exp = _unary("exp", "e to the power of x", Function(torch.exp, "float", 13))
+exp2 = _unary("exp2", "2 to the power of x", Function(torch.exp2, "float", 13))
+log = _unary("log", "The natural logarithm", Function(torch.log, "float", 25))
+log2 = _unary("log2", "The logarithm to base 2", Function(torch.log2, "float", 25))
+sqrt = _unary("sqrt", "The square root", Function(torch.sqrt, "float", 8))
+rsqrt = _unary("rsqrt", "1 / sqrt(x)", Function(torch.rsqrt, "float", 14))
+tanh = _unary("tanh", "The hyperbolic tangent", Function(torch.tanh, "float", 25))
+erf = _unary("erf", "The error function", Function(torch.erf, "float", 30))
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", Function(torch.sigmoid, "float", 20))
+sin = _unary("sin", "The sine", Function(torch.sin, "float", 40))
+cos = _unary("cos", "The cosine", Function(torch.cos, "float", 40))
+abs = _unary("abs", "The absolute value", Function(torch.abs, "number"))
+floor = _unary("floor", "The greatest integer not above x", Function(torch.floor, "number"))
+ceil = _unary("ceil", "The least integer not below x", Function(torch.ceil, "number"))
+round = _unary("round", "The nearest integer, halves to even", Function(torch.round, "number"))
+reciprocal = _unary("reciprocal", "1 / x", Function(torch.reciprocal, "float", 6))
 
 
 def maximum(a: Any, b: Any) -> Register:

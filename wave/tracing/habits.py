@@ -34,12 +34,17 @@ _ADVICE = {
         "float half double bfloat16 int long type astype": "Cast with .to(wave.f32), or another dtype.",
         "dot matmul mm bmm einsum linear": "Write wave.mma(a, b, dim=K).",
         "zeros ones full zeros_like": "Write Register[M, N, f32](0).",
-        "arange": "wave.index(N) is the position along N.",
+        "arange self_index": "wave.index(N) is the position along N.",
         "load": "Write wave.read(x).",
         "store": "Write wave.write(value, out).",
         "mean": "Write wave.sum(x, dim=N) / N.",
         "relu clamp clip": "Use wave.maximum and wave.minimum.",
         "masked_fill select": "Write wave.where(condition, a, b).",
+        "IndexMapping set_symbol": "Read and write at other positions with at={N: positions}.",
+        "conditional": "Choose with wave.where, and give wave.write a mask.",
+        "MMAType": "Leave it out: each target chooses its own matrix instruction.",
+        "associative_scan": "Write wave.scan(combine, values, dim=N).",
+        "device_print static_print": "Write wave.print(x).",
         "iterate": "Loops are spelled @wave.reduction(K, init_args=[...]).",
     }.items()
     for name in names.split()

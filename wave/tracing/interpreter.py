@@ -54,6 +54,12 @@ class Interpreter(Session):
     def describe(self, op: Op) -> str:
         return f"Register({op.type}, {self._values[op]})" if op in self._values else f"Register({op.type})"
 
+    def value_of(self, op: Op) -> torch.Tensor:
+        return self._values[op]
+
+    def open_tiles(self) -> dict[Dim, range]:
+        return {dim: tile.positions for dim, tile in self._tiles.items()}
+
     def execute(self, op: Op) -> None:
         if isinstance(op, Write):
             self._write(op)

@@ -64,6 +64,7 @@ class Memory:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self._dtype
 
     def _refuse(self, *_: object) -> NoReturn:

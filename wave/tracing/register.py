@@ -27,16 +27,20 @@ def _operator(function: str, reflected: bool = False) -> Callable[..., Register]
     return method
 
 
-class Register(Traced):
-    """A value over named dimensions. `Register[M, N, f32](0)` is one filled with a constant."""
+class _Subscriptable(type):
+    """A type checker would take `__class_getitem__` for a generic class."""
 
-    def __class_getitem__(cls, spelling: Any) -> Callable[[Any], Register]:
+    def __getitem__(cls, spelling: Any) -> Callable[[Any], Register]:
         *symbols, last = spelling if isinstance(spelling, tuple) else (spelling,)
         if not isinstance(last, DType):
             raise WaveError("a Register needs an element type", "Put it last, as in Register[M, N, f32](0).")
         dims, dtype = as_dims(symbols), as_dtype(last)
 
         return lambda value: filled(value, dims, dtype)
+
+
+class Register(Traced, metaclass=_Subscriptable):
+    """A value over named dimensions. `Register[M, N, f32](0)` is one filled with a constant."""
 
     @property
     def dims(self) -> tuple[Any, ...]:
@@ -45,6 +49,7 @@ class Register(Traced):
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self._operand.op.dtype
 
     def to(self, *args: object, **kwargs: object) -> Register:

@@ -15,6 +15,7 @@ from .accesses import write
 from .habits import explained
 from .loops import SeveralResults
 from .memory import memory_of
+from .printouts import Printout
 from .promotion import Operand
 from .register import Register, wrap
 from .session import Session
@@ -35,6 +36,17 @@ class Returned:
     """The arguments that the kernel wrote to, by the names that it used."""
     constants: tuple[Buffer, ...]
     rules: tuple[Rule, ...]
+    printouts: tuple[Printout, ...] = ()
+
+    @property
+    def printed(self) -> list[Buffer]:
+        return [buffer for printout in self.printouts for buffer in printout.buffers]
+
+    def check_silent(self, participle: str) -> None:
+        for printout in self.printouts:
+            raise WaveError(
+                f"a kernel that prints cannot be {participle}", "Take wave.print out.", printout.location
+            )
 
     def pack(self, tensors: Mapping[str, Any]) -> Any:
         """What the call returns, from the tensors by their buffers' names."""
@@ -67,7 +79,8 @@ def run(
             results = tuple(_write_result(i, value) for i, value in enumerate(values))
         except WaveError as error:
             raise error.at(signature.location, f"kernel `{signature.name}` cannot return this: ") from None
-        return Returned(results, as_tuple, written, tuple(session.constants), tuple(session.rules))
+        found = tuple(session.constants), tuple(session.rules), tuple(session.printouts)
+        return Returned(results, as_tuple, written, *found)
 
 
 def _write_result(position: int, value: object) -> Buffer:

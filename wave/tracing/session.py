@@ -17,6 +17,7 @@ from ..ir.dtypes import Number
 from ..ir.layout import Dim
 from ..ir.limits import MOST_DIMS, MOST_NESTED_LOOPS
 from ..ops.elementwise import POINTWISE
+from .printouts import Printout
 from .size_rules import Rule, Sizes
 
 LoopBody = Callable[[Sequence[Op]], Sequence[Op]]
@@ -51,6 +52,7 @@ class Session(ABC):
         _, self.scalars, self.leading, self.subs, self._locate_constants = inputs
         self.rules: list[Rule] = []
         self.constants: dict[Buffer, torch.Tensor] = {}
+        self.printouts: list[Printout] = []
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
         self.location: Location | None = None

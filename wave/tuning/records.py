@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ir.limits import LARGEST_TILE
-from ..runtime.cache import cache_folder, write_whole
+from ..runtime.cache import as_file_name, cache_folder, write_whole
 from .search import Outcome
 
 FORMAT = 1
@@ -38,9 +37,13 @@ class Record(NamedTuple):
 
 def path_of(subject: Mapping[str, Any]) -> Path:
     """`subject` says what was tuned, and has the kernel's name under "kernel"."""
-    name = re.sub(r"[^\w.]+", "_", subject["kernel"], flags=re.ASCII)[-60:]
+    name = as_file_name(subject["kernel"])
     digest = hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
     return cache_folder() / "tuning" / f"{name}-{digest[:16]}.json"
+
+
+def stored_records() -> list[Path]:
+    return [*cache_folder().glob("tuning/*.json")]
 
 
 def load(subject: Mapping[str, Any]) -> Record | None:

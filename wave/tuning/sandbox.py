@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from ..ir.dtypes import f64
+from ..ir.dtypes import computed_in, f64
+from ..tracing.named import computable
 
 
 class Sandbox:
     def __init__(self, tensors: Mapping[str, torch.Tensor], written: Collection[str]) -> None:
         """Whole storages are copied, so that strides, alignment and what shares memory stay as they are."""
-        self._originals = {name: tensors[name].detach() for name in written}
-        storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in self._originals.values()}
+        self._written = sorted(written)
+        storages = {x.data_ptr(): x for x in (tensors[name].untyped_storage() for name in written)}
         copies = {address: storage.clone() for address, storage in storages.items()}  # type: ignore[no-untyped-call]
+        self._pairs = [(copies[address], storage) for address, storage in storages.items()]
 
         def moved(x: torch.Tensor) -> torch.Tensor:
             copy = copies.get(x.untyped_storage().data_ptr())
@@ -23,27 +25,39 @@ class Sandbox:
             return x if copy is None else empty.set_(copy, x.storage_offset(), x.shape, x.stride())
 
         self.tensors = {name: moved(x) for name, x in tensors.items()}
-        self._expected: list[torch.Tensor] | None = None
+        self._expected: dict[str, torch.Tensor] = {}
 
-    def is_right(self, call: Callable[[], Any]) -> bool:
-        """The first call sets what is right."""
-        for name, original in self._originals.items():
-            self.tensors[name].copy_(original)
+    def outputs(self, call: Callable[[], Any]) -> dict[str, torch.Tensor]:
+        """What a call on fresh copies returns and writes."""
+        for copy, original in self._pairs:
+            copy.copy_(original)
         returned = call()
         results: Sequence[torch.Tensor] = (
             returned if isinstance(returned, tuple) else () if returned is None else (returned,)
         )
-        outputs = [*results, *(self.tensors[name] for name in self._originals)]
-        if self._expected is None:
-            self._expected = [x.clone() for x in outputs]
-        return all(map(_agree, outputs, self._expected))
+        written = {f"`{name}`": self.tensors[name].clone() for name in self._written}
+        return {f"result {i}": x for i, x in enumerate(results)} | written
+
+    def is_right(self, call: Callable[[], Any]) -> bool:
+        """The first call sets what is right."""
+        outputs = self.outputs(call)
+        self._expected = self._expected or outputs
+        return not any(mismatch(x, self._expected[name]) for name, x in outputs.items())
 
 
-def _agree(got: torch.Tensor, want: torch.Tensor) -> bool:
+def mismatch(
+    got: torch.Tensor, want: torch.Tensor, rtol: float | None = None, atol: float | None = None
+) -> str | None:
     """A schedule changes the order of sums, whose errors follow the large elements and not each one's own."""
-    if not want.is_floating_point() or not want.numel():
-        return torch.equal(got, want)
-    tolerance = max(4 * torch.finfo(want.dtype).eps, 1e-11 if want.dtype == f64 else 1e-4)
-    got, want = (x if x.dtype == f64 else x.float() for x in (got, want))
-    typical = want.nan_to_num(0, 0, 0).abs().mean().item()
-    return torch.allclose(got, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    least = 1e-11 if want.dtype == f64 else 1e-4
+    rounding = max(4 * torch.finfo(want.dtype).eps, least) if want.is_floating_point() else 0
+    got, want = (computable(x.to(computed_in(x.dtype))) for x in (got, want))
+    typical = want.nan_to_num(0, 0, 0).abs().mean().item() if rounding and want.numel() else 0
+    rtol = rounding if rtol is None else rtol
+    try:
+        torch.testing.assert_close(
+            got, want, rtol=rtol, atol=rtol * typical if atol is None else atol, equal_nan=True
+        )
+    except AssertionError as error:
+        return str(error)
+    return None

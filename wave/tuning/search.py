@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..schedule.constraints import Choices, Requests
 from ..schedule.plan import Plan
+from .timing import best_time
 
 _WORTH_A_CHANGE = 1.03
 _HOPELESS = 1.5
@@ -93,13 +94,7 @@ def speedup(old: Callable[[], object], new: Callable[[], object]) -> float:
     """They take turns, so that both meet the same noise, and each keeps its best time."""
     best = [math.inf, math.inf]
     for _ in range(_ROUNDS):
-        for side, call in enumerate((old, new)):
-            now = time.perf_counter()
-            end = now + _TURN_SECONDS
-            while now < end:
-                call()
-                start, now = now, time.perf_counter()
-                best[side] = min(best[side], now - start)
+        best = [min(so_far, best_time(call, _TURN_SECONDS)) for so_far, call in zip(best, (old, new))]
         if best[1] > _HOPELESS * best[0]:
             break
     return best[0] / best[1]

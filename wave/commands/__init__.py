@@ -1,0 +1,1 @@
+"""The commands of `python -m wave_dsl`. Each gives its exit status."""

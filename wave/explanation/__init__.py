@@ -1,0 +1,1 @@
+"""`Kernel.explain`: what the compiler chose, in the user's names."""

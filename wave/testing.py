@@ -1,0 +1,66 @@
+"""Checking a kernel against the interpreter, and timing it against its peers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from .errors import WaveError
+from .jit.kernel import Kernel
+from .targets.names import INTERPRET
+from .tuning.sandbox import Sandbox, mismatch
+from .tuning.timing import best_time
+
+__all__ = ["bench", "check"]
+
+
+def check(
+    kernel: Kernel, /, *args: Any, rtol: float | None = None, atol: float | None = None, **kwargs: Any
+) -> None:
+    """Raises an AssertionError unless the compiled kernel returns and writes what the interpreter does.
+
+    Both run on copies. Integers must be equal, and floats as near as another order of sums leaves them:
+    `rtol` is 1e-4, or 4 ulp of a narrower type, or 1e-11 in f64, and `atol` that part of the mean magnitude.
+    """
+    if not isinstance(kernel, Kernel):
+        raise WaveError(
+            f"check needs a kernel, not a {type(kernel).__name__}",
+            "Pass what @wave.kernel made, and then its arguments.",
+        )
+    if kernel._options.target_name() == INTERPRET:
+        raise WaveError(
+            "check would compare the interpreter with itself", 'Pass kernel.with_options(target="cpu").'
+        )
+    signature, (args, kwargs) = kernel._signature, kernel._as_tensors(args, kwargs)
+    values, written = signature.bind(args, kwargs), kernel.compile(*args, **kwargs)._returned.written
+    sandbox = Sandbox({x: values[x] for x in signature.memories if values[x] is not None}, written)
+    args, kwargs = signature.unbind(values | sandbox.tensors)
+    with torch.no_grad():
+        got, want = (
+            sandbox.outputs(partial(side, *args, **kwargs))
+            for side in (kernel, kernel.with_options(target=INTERPRET))
+        )
+    for name in want:
+        if found := mismatch(got[name], want[name], rtol, atol):
+            raise AssertionError(f"{name} of `{signature.name}` is not the interpreter's. {found}")
+
+
+def bench(calls: Mapping[str, Callable[[], object]], rounds: int = 5, turn: float = 0.15) -> dict[str, float]:
+    """The best time of each call, in seconds.
+
+    They take turns, so that all meet the same noise. A turn repeats its call at least twice and for `turn`
+    seconds, which outlasts the spinning of the previous one's threads.
+    """
+    if not isinstance(calls, Mapping) or not all(map(callable, calls.values())):
+        raise WaveError("bench takes a dict of functions", 'Write bench({"Wave": lambda: kernel(x), ...}).')
+    if not isinstance(rounds, int) or rounds < 1 or not isinstance(turn, int | float) or not turn < math.inf:
+        raise WaveError(f"bench cannot take {rounds!r} rounds of {turn!r} seconds", "Leave both out.")
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            best[name] = min(best[name], best_time(call, turn, least_calls=2))
+    return best
