@@ -6,13 +6,12 @@ import math
 
 from ..ir.core import Op, Program, Type, without
 from ..ir.dtypes import i8, i32, u8
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import bitcast, broadcast, cast, elementwise
-from ..ops.leaves import constant
+from ..ops.elementwise import bitcast, broadcast, cast
 from ..ops.mma import Mma
 from ..ops.words import Word, Words
 from ..schedule.cpu.plan import CpuPlan
 from ..targets.dots import DotInstruction
+from ..transforms.base import PlannedPass
 
 _TOP_BIT = {u8: 128, i8: -128}
 
@@ -21,11 +20,7 @@ def use_dots(program: Program, plan: CpuPlan) -> Program:
     return _UseDots(program, plan).run()
 
 
-class _UseDots(Rewriter):
-    def __init__(self, program: Program, plan: CpuPlan) -> None:
-        super().__init__(program)
-        self.plan = plan
-
+class _UseDots(PlannedPass[CpuPlan]):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if not isinstance(op, Mma) or (found := self.plan.dot(op)) is None:
             return super().rewrite(op, operands)
@@ -41,11 +36,11 @@ class _UseDots(Rewriter):
         if b.dtype == wanted:
             return self._product(op, dot, word, a, b)
         # Flipping its top bit gives a byte the other signedness by adding c, and ab = a(b + c) - ac.
-        top_bit = add(constant(_TOP_BIT[wanted], wanted))
-        flipped = add(elementwise("xor", add(bitcast(b, wanted)), top_bit))
+        top_bit = self.constant(_TOP_BIT[wanted], wanted)
+        flipped = self.apply("xor", add(bitcast(b, wanted)), top_bit)
         sums = op.replace(type=Type(without(a.dims, op.contracted), op.dtype))
         excess = self._product(sums, dot, word, a, add(broadcast(top_bit, op.contracted)))
-        return add(elementwise("sub", self._product(op, dot, word, a, flipped), excess))
+        return self.apply("sub", self._product(op, dot, word, a, flipped), excess)
 
     def _product(self, op: Mma, dot: DotInstruction, word: Word, a: Op, b: Op) -> Op:
         ordered = (a, b) if a.dtype == dot.factors[0] else (b, a)

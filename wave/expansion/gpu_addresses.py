@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, tree
 from ..ir.layout import Layout
-from ..ops.elementwise import Elementwise
+from ..ops.elementwise import Elementwise, is_call
 from ..ops.integers import Int, Unknown, as_op
 from ..ops.leaves import Parameter, constant_value
 from ..ops.pieces import FromBase, assemble
@@ -39,9 +39,8 @@ class GpuAddresses(Addresses):
             if layout.extent(dim) > 1
         )
         address = super().of(buffer, layout, operands, at, clamp)
-        if isinstance(address.offset, FromBase) and not all(
-            map(_is_stride, operands[1 : 1 + len(layout.dims)])
-        ):
+        strides = operands[1 : 1 + len(layout.dims)]
+        if isinstance(address.offset, FromBase) and not all(map(_is_stride, strides)):
             # A gather may run backwards.
             whole = Elementwise(address.offset.type, address.offset.operands, "add")
             return address._replace(offset=self.builder.add(whole))
@@ -81,7 +80,7 @@ def _is_stride(value: Int) -> bool:
         return value >= 0
     return all(
         (isinstance(op, Parameter) and op.source.kind in ("stride", "size"))
-        or (isinstance(op, Elementwise) and op.function in ("add", "mul", "quotient", "and"))
+        or is_call(op, "add", "mul", "quotient", "and")
         or (constant_value(op) or 0) > 0
         for op in tree([value.op], lambda op: not isinstance(op, Elementwise))
     )

@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 
 from ..errors import WaveError
-from ..ir.core import Op, Program, uses, without
+from ..ir.core import Op, Program, without
 from ..ir.layout import Owner
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Elementwise, cast
+from ..ops.elementwise import cast, is_call
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage
 from ..ops.mma import MatrixUse, Mma
 from ..ops.reduce import Contraction
 from ..schedule.footprint import touched
 from ..schedule.gpu.plan import GpuPlan
-from ..schedule.workload import sites
+from ..transforms.base import PlannedPass
 from .contraction import LONGEST_CHAIN
 from .shared import SharedBudget
 from .storage import staged_bytes
@@ -32,11 +31,9 @@ def accumulate_in_place(program: Program, plan: GpuPlan) -> Program:
     return _Accumulate(program, plan).run()
 
 
-class _Stage(Rewriter):
+class _Stage(PlannedPass[GpuPlan]):
     def __init__(self, program: Program, plan: GpuPlan) -> None:
-        super().__init__(program)
-        self.plan = plan
-        self.sites = {site.op: site for site in sites(program.body)}
+        super().__init__(program, plan)
         self.factors = {operand for op in self.sites if isinstance(op, Mma) for operand in op.operands[:2]}
         self.budget = SharedBudget(plan)
         self.users_tiles: dict[Op, int] = {}
@@ -135,22 +132,16 @@ class _Stage(Rewriter):
             )
 
 
-class _Accumulate(Rewriter):
+class _Accumulate(PlannedPass[GpuPlan]):
     """`acc + mma(a, b)` becomes `mma(a, b, acc)`, which halves the registers that the result takes."""
 
-    def __init__(self, program: Program, plan: GpuPlan) -> None:
-        super().__init__(program)
-        self.plan = plan
-        self.sites = {site.op: site for site in sites(program.body)}
-        self.users = uses(program.body)
-
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if isinstance(op, Elementwise) and op.function == "add":
+        if is_call(op, "add"):
             product = op.operands[1]
             if (
                 isinstance(product, Mma)
                 and len(product.operands) == 2
-                and self.users[product] == 1
+                and self.uses[product] == 1
                 and set(product.dims) == set(op.dims)
                 and self.sites[product].loops == self.sites[op].loops
                 and self.plan.is_resident(product)

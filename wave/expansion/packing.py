@@ -11,7 +11,6 @@ from collections import Counter
 
 from ..ir.core import Op, Program, without
 from ..ir.launch import ceil_div
-from ..ir.rewrite import Rewriter
 from ..ops.elementwise import cast, uniform_value
 from ..ops.indexed import Take
 from ..ops.memory import Read, Stage
@@ -21,7 +20,7 @@ from ..ops.words import in_words
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
 from ..schedule.footprint import touched
-from ..schedule.workload import sites
+from ..transforms.base import PlannedPass
 from .trees import inlined, instructions, is_kept, is_strided
 
 _USES_THAT_REPAY_A_COPY = 3
@@ -34,11 +33,9 @@ def pack_operands(program: Program, plan: CpuPlan) -> Program:
     return _Pack(program, plan).run()
 
 
-class _Pack(Rewriter):
+class _Pack(PlannedPass[CpuPlan]):
     def __init__(self, program: Program, plan: CpuPlan) -> None:
-        super().__init__(program)
-        self.plan = plan
-        self.sites = {site.op: site for site in sites(program.body)}
+        super().__init__(program, plan)
         self.users = Counter(operand for op in self.sites for operand in set(op.operands))
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..ir.core import Op, Program, tree
-from ..ir.rewrite import Rewriter
-from ..ops.loop import Reduction, add_loop
+from ..ops.loop import Reduction
 from ..ops.memory import Stage
 from ..schedule.plan import Plan
+from ..transforms.base import PlannedPass
 from .trees import is_kept
 
 
@@ -23,12 +23,8 @@ def protect_slots(program: Program, plan: Plan) -> Program:
     return _ProtectSlots(program, plan).run()
 
 
-class _ProtectSlots(Rewriter):
+class _ProtectSlots(PlannedPass[Plan]):
     """Slots are updated in place, in turn. A yield that needs an overwritten one is computed first."""
-
-    def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program)
-        self.plan = plan
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if not isinstance(op, Reduction):
@@ -44,4 +40,4 @@ class _ProtectSlots(Rewriter):
                 overwritten.add(iter_args[slot])
             return yields
 
-        return add_loop(self.builder, operands[:2], op.step, operands[2:], body, op.body.dim, op.is_edge)
+        return self.copy_loop(op, operands, body)

@@ -41,8 +41,9 @@ _AGREEING = {_Row.SAME, _Row.NAN}
 def pass_over_absorbed_nans(program: Program) -> Program:
     loops = [op for op in program.body.ops if isinstance(op, Reduction)]
     blocks = (program.body, *(loop.body for loop in loops))
-    maxima = (op for block in blocks for op in block.ops if _is_float_maximum(op))
-    relaxed: set[Op] = {op for op in maxima if isinstance(op, Reduce) and _Proof(op).holds(program)}
+    reductions = (op for block in blocks for op in block.ops if isinstance(op, Reduce))
+    maxima = (op for op in reductions if op.function == "maximum" and op.dtype.is_floating_point)
+    relaxed: set[Op] = {op for op in maxima if _Proof(op).holds(program)}
     return _Relax(program, relaxed | {op for loop in loops for op in _running_maxima(loop, relaxed)}).run()
 
 
@@ -55,10 +56,6 @@ def _running_maxima(loop: Reduction, relaxed: set[Op]) -> Iterator[Op]:
             is_scaled = is_call(other, "mul") and 0 < (uniform_value(other.operands[1]) or 0) < math.inf
             if (other.operands[0] if is_scaled else other) in relaxed:
                 yield new
-
-
-def _is_float_maximum(op: Op) -> bool:
-    return isinstance(op, Reduce) and op.function == "maximum" and op.dtype.is_floating_point
 
 
 def _adds(op: Op) -> bool:

@@ -14,17 +14,17 @@ from functools import partial
 from typing import NamedTuple
 
 from ..ir.core import Op, Program, union, without
-from ..ir.dtypes import Number, i64
+from ..ir.dtypes import Number
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, Cast, Elementwise, broadcast, cast, elementwise
-from ..ops.leaves import constant, constant_value, index, size
+from ..ops.elementwise import Broadcast, Cast, broadcast, cast, is_call
+from ..ops.leaves import constant_value, index, size
 from ..ops.loop import Reduction, add_loop, add_results
 from ..ops.memory import Write
 from ..ops.mma import Mma
 from ..ops.multiples import Multiples
 from ..ops.reduce import Contraction, combining_function, identity, reduce
 from ..schedule.plan import Plan
+from .base import PlannedPass
 
 
 def lower_bounds(program: Program, plan: Plan) -> Program:
@@ -42,10 +42,9 @@ class _Bounds(NamedTuple):
     """Whether the row has a position in the current tile; None if the wave's rows all agree."""
 
 
-class _LowerBounds(Rewriter):
+class _LowerBounds(PlannedPass[Plan]):
     def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program)
-        self.plan = plan
+        super().__init__(program, plan)
         self.open: list[_Bounds] = []
         self.multiples = Multiples()
 
@@ -73,14 +72,14 @@ class _LowerBounds(Rewriter):
         return not is_whole and self.plan.peels(dim, step) and not any(op.region for op in loop.body.ops)
 
     def _loop(self, loop: Reduction, operands: tuple[Op, ...]) -> Op:
-        dim, step, add = loop.body.dim, loop.step, self.builder.add
+        dim, step = loop.body.dim, loop.step
         assert dim is not None and step is not None
-        zero, whole, length = add(constant(0, i64)), add(size(dim)), add(constant(step, i64))
+        zero, whole, length = self.constant(0), self.builder.add(size(dim)), self.constant(step)
         start, stop = (
-            self._apply("minimum", self._apply("maximum", bound, zero), whole) for bound in operands[:2]
+            self.apply("minimum", self.apply("maximum", bound, zero), whole) for bound in operands[:2]
         )
-        some = self._apply("lt", start, stop)
-        start, stop = self._apply("where", some, start, whole), self._apply("where", some, stop, zero)
+        some = self.apply("lt", start, stop)
+        start, stop = self.apply("where", some, start, whole), self.apply("where", some, stop, zero)
         start, stop = (zero, whole) if loop.covers_dim else (start, stop)
         rows_differ = any(self.plan.extents({})[row] != 1 for row in loop.bound_dims)
         bounds = _Bounds(dim, start, stop, constant_value(operands[0]) == 0, None)
@@ -90,26 +89,26 @@ class _LowerBounds(Rewriter):
             return add_loop(self.builder, (first, last), step, inits, body, dim, is_edge)
 
         def rounded_down(position: Op) -> Op:
-            return self._apply("mul", self._apply("quotient", position, length), length)
+            return self.apply("mul", self.apply("quotient", position, length), length)
 
         first, last = self._widest(start, stop, ())
         first, inits = zero if bounds.starts_at_zero else first, list(operands[2:])
         if not self._is_peeled(loop):
             return tiles(first, last, inits, rows_differ)
         earliest_stop, latest_start = self._widest(stop, start, ())
-        begin = self._apply("add", latest_start, add(constant(step - 1, i64)))
+        begin = self.apply("add", latest_start, self.constant(step - 1))
         begin = zero if bounds.starts_at_zero else rounded_down(begin)
-        end = self._apply("maximum", begin, rounded_down(earliest_stop))
+        end = self.apply("maximum", begin, rounded_down(earliest_stop))
         if not bounds.starts_at_zero and (rows_differ or not self.multiples.divides(step, operands[0])):
-            head = tiles(first, self._apply("minimum", begin, last), inits, rows_differ, not rows_differ)
+            head = tiles(first, self.apply("minimum", begin, last), inits, rows_differ, not rows_differ)
             inits = add_results(self.builder, head)
         inits = add_results(self.builder, tiles(begin, end, inits, masks=False))
         return tiles(end, last, inits, rows_differ, not rows_differ)
 
     def _body(self, loop: Reduction, bounds: _Bounds, masks: bool, position: Op, *iter_args: Op) -> list[Op]:
-        end = self._apply("add", position, self.builder.add(constant(loop.step or 1, i64)))
-        live = self._apply(
-            "lt", self._apply("maximum", bounds.start, position), self._apply("minimum", bounds.stop, end)
+        end = self.apply("add", position, self.constant(loop.step or 1))
+        live = self.apply(
+            "lt", self.apply("maximum", bounds.start, position), self.apply("minimum", bounds.stop, end)
         )
         self.open.append(bounds._replace(row_is_live=live if masks else None))
         yields = self.copy_block(loop.body, position, *iter_args)
@@ -122,44 +121,33 @@ class _LowerBounds(Rewriter):
     def _unless_dead(self, bounds: _Bounds, live: Op, new: Op, old: Op) -> Op:
         """A product adds nothing to a row with no live position, so it can go on accumulating in place."""
         total = new.operands[0] if isinstance(new, Broadcast) else new
-        if self.plan.threads > 1 and isinstance(total, Elementwise) and total.function == "add":
+        if self.plan.threads > 1 and is_call(total, "add"):
             rest, product = total.operands
-            if (
-                isinstance(product, Mma)
-                and bounds.dim in product.contracted
-                and {*live.dims} <= {*product.dims}
-            ):
-                return self._apply("add", self._unless_dead(bounds, live, rest, old), product)
-        if (
-            self.plan.threads > 1
-            and isinstance(new, Elementwise)
-            and new.function == "mul"
-            and old is new.operands[0]
-        ):
-            one = self.builder.add(constant(1, new.dtype))
-            return self._apply("mul", old, self._apply("where", live, new.operands[1], one))
-        return self._apply("where", live, new, old)
+            is_masked = isinstance(product, Mma) and bounds.dim in product.contracted
+            if is_masked and {*live.dims} <= {*product.dims}:
+                return self.apply("add", self._unless_dead(bounds, live, rest, old), product)
+        if self.plan.threads > 1 and is_call(new, "mul") and old is new.operands[0]:
+            one = self.constant(1, new.dtype)
+            return self.apply("mul", old, self.apply("where", live, new.operands[1], one))
+        return self.apply("where", live, new, old)
 
     def _widest(self, start: Op, stop: Op, kept: Sequence[Dim]) -> tuple[Op, Op]:
         """The bounds that cover every row along the dimensions that are not kept."""
         dims = without(start.dims, kept)
         if not dims:
             return start, stop
-        return self.builder.add(reduce("minimum", start, dims)), self.builder.add(
-            reduce("maximum", stop, dims)
-        )
+        add = self.builder.add
+        return add(reduce("minimum", start, dims)), add(reduce("maximum", stop, dims))
 
     def _live(self, bounds: _Bounds, kept: Sequence[Dim]) -> Op | None:
         start, stop = self._widest(bounds.start, bounds.stop, kept)
         if bounds.row_is_live is None or not start.dims:
             return None
         position = self.builder.add(index(bounds.dim))
-        before_stop = self._apply("lt", position, stop)
-        return (
-            before_stop
-            if bounds.starts_at_zero
-            else self._apply("and", self._apply("le", start, position), before_stop)
-        )
+        before_stop = self.apply("lt", position, stop)
+        if bounds.starts_at_zero:
+            return before_stop
+        return self.apply("and", self.apply("le", start, position), before_stop)
 
     def _masked(self, x: Op, op: Contraction, kept: Sequence[Dim], neutral: Number) -> Op:
         if isinstance(x, Cast) and neutral == 0:
@@ -169,26 +157,20 @@ class _LowerBounds(Rewriter):
             if bounds.dim in x.dims and set(op.contracted) & {bounds.dim, *bounds.start.dims}:
                 live = self._live(bounds, kept)
                 if live is not None:
-                    x = self._apply("where", live, x, self.builder.add(constant(neutral, x.dtype)))
+                    x = self.apply("where", live, x, self.constant(neutral, x.dtype))
         return x
 
     def _kept_by_factors(self, op: Mma) -> list[tuple[Dim, ...]]:
         """One operand takes every row's bounds; the other is masked as far as its dimensions allow."""
         a, b = op.operands
         rows = union(*(bounds.start.dims for bounds in self.open if bounds.dim in op.contracted))
-        return (
-            [op.space, b.dims]
-            if len(without(rows, a.dims)) <= len(without(rows, b.dims))
-            else [a.dims, op.space]
-        )
+        a_has_more = len(without(rows, a.dims)) <= len(without(rows, b.dims))
+        return [op.space, b.dims] if a_has_more else [a.dims, op.space]
 
     def _write_mask(self, op: Write, mask: Op) -> Op:
         space = union(op.space, *(bounds.start.dims for bounds in self.open))
         for bounds in self.open:
             live = self._live(bounds, space) if bounds.dim in space else bounds.row_is_live
-            mask = mask if live is None else self._apply("and", mask, live)
+            mask = mask if live is None else self.apply("and", mask, live)
         # Each row writes for itself, so the mask must name the rows even where it is all true.
         return self.builder.add(broadcast(mask, union(mask.dims, without(space, op.space))))
-
-    def _apply(self, function: str, *operands: Op) -> Op:
-        return self.builder.add(elementwise(function, *operands))

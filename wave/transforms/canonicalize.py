@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from ..ir.core import Block, Op, Program
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Elementwise, elementwise
+from ..ops.elementwise import is_call
 from ..ops.leaves import constant_value
-from ..ops.loop import GetResult, Reduction, add_loop, get_result
+from ..ops.loop import GetResult, Reduction, get_result
+from .base import Pass
 
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
 
@@ -38,13 +39,13 @@ def _is_unchanged(loop: Reduction, res_idx: int) -> bool:
     return yielded is loop.iter_args[res_idx] or yielded is loop.init_args[res_idx]
 
 
-class _Fold(Rewriter):
+class _Fold(Pass):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if isinstance(op, GetResult) and (source := origin(op)) is not op:
             return self.new[source]
         if isinstance(op, Reduction):
             return self._loop(op, operands)
-        if isinstance(op, Elementwise) and op.function == "pow" and (power := self._power(*operands)):
+        if is_call(op, "pow") and (power := self._power(*operands)):
             return power
         return super().rewrite(op, operands)
 
@@ -56,7 +57,7 @@ class _Fold(Rewriter):
             values = [inits[i] if _is_unchanged(loop, i) else arg for i, arg in enumerate(iter_args)]
             return self.copy_block(loop.body, position, *values)
 
-        return add_loop(self.builder, operands[:2], loop.step, inits, body, loop.body.dim, loop.is_edge)
+        return self.copy_loop(loop, operands, body)
 
     def _power(self, base: Op, exponent: Op) -> Op | None:
         """The exponents for which PyTorch, too, does not call pow."""
@@ -64,10 +65,10 @@ class _Fold(Rewriter):
         if value in (1, 2, 3):
             result = base
             for _ in range(int(value) - 1):
-                result = self.builder.add(elementwise("mul", result, base))
+                result = self.apply("mul", result, base)
             return result
         if value in _POWERS and base.dtype.is_floating_point:
-            return self.builder.add(elementwise(_POWERS[value], base))
+            return self.apply(_POWERS[value], base)
         return None
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from ..ir.core import Op, Program, tree
-from ..ir.dtypes import i64
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import POINTWISE, broadcast, elementwise
-from ..ops.leaves import Index, constant, size
+from ..ops.elementwise import POINTWISE
+from ..ops.leaves import Index, size
 from ..ops.loop import Reduction, add_loop, get_result
 from ..ops.memory import Read
 from ..ops.reduce import Contraction, combining_function, identity
 from ..schedule.plan import Plan
+from .base import PlannedPass
 
 # Without a limit, each contraction in a long chain would repeat all that came before it.
 _MOST_REPEATED_OPS = 12
@@ -21,10 +20,9 @@ def add_implicit_loops(program: Program, plan: Plan) -> Program:
     return _ImplicitLoops(program, plan).run()
 
 
-class _ImplicitLoops(Rewriter):
+class _ImplicitLoops(PlannedPass[Plan]):
     def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program)
-        self.plan = plan
+        super().__init__(program, plan)
         self.taken: tuple[Dim | None, ...] = ()
         """The dimensions of the open loops and of their bounds, over which no further loop may run."""
         self.redone: set[Op] = set()
@@ -66,8 +64,8 @@ class _ImplicitLoops(Rewriter):
             tiles: dict[Op, Op] = {}
             for value in (*inputs, op):
                 tiles[value] = add(value.replace(operands=tuple(tiles.get(x, x) for x in value.operands)))
-            return [add(elementwise(function, so_far, tiles[op]))]
+            return [self.apply(function, so_far, tiles[op])]
 
-        init = add(broadcast(add(constant(identity(function, op.dtype), op.dtype)), op.dims))
-        bounds = add(constant(0, i64)), add(size(dim))
+        init = self.filled(identity(function, op.dtype), op.type)
+        bounds = self.constant(0), add(size(dim))
         return add(get_result(add_loop(self.builder, bounds, self.plan.steps[dim], [init], body, dim), 0))

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from ..ir.core import Block, Op, Program, Type, tree, uses
-from ..ir.dtypes import i1, i64
+from ..ir.core import Block, Op, Program, Type, tree
+from ..ir.dtypes import i1
 from ..ir.layout import Layout, Owner
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, elementwise, is_call, uniform_value
-from ..ops.leaves import constant
-from ..ops.loop import GetResult, Reduction, add_loop, get_result
+from ..ops.elementwise import Broadcast, is_call, uniform_value
+from ..ops.loop import GetResult, Reduction, get_result
 from ..ops.reduce import Reduce
 from ..ops.registers import Below
+from .base import Pass
 
 
 def keep_sums_in_lanes(program: Program) -> Program:
     return _LaneSums(program).run()
 
 
-class _LaneSums(Rewriter):
+class _LaneSums(Pass):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.uses = uses(program.body)
         self.lanes: dict[Op, Layout] = {}
         """The values that are now in parts, and the lanes that hold those."""
 
@@ -42,14 +40,10 @@ class _LaneSums(Rewriter):
             if found := self._parts(loop.body, slot, yielded):
                 self.lanes |= found
                 lanes, init = found[slot], inits[i]
-                is_first = add(Below(Type.laid_out(lanes, i1), (add(constant(1, i64)),)))
-                start = add(elementwise("where", is_first, init, add(constant(0, init.dtype))))
+                is_first = add(Below(Type.laid_out(lanes, i1), (self.constant(1),)))
+                start = self.apply("where", is_first, init, self.constant(0, init.dtype))
                 inits[i] = add(Broadcast(_in_parts(init.type, lanes), (start,)))
-
-        def body(*arguments: Op) -> list[Op]:
-            return self.copy_block(loop.body, *arguments)
-
-        return add_loop(self.builder, operands[:2], loop.step, inits, body, is_edge=loop.is_edge)
+        return self.copy_loop(loop, (*operands[:2], *inits))
 
     def _parts(self, body: Block, slot: Op, yielded: Op) -> dict[Op, Layout]:
         """The way from the slot to its yield, if that only adds sums to it and scales it down."""

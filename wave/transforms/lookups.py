@@ -9,7 +9,7 @@ from __future__ import annotations
 from ..ir.core import Op, Program, tree
 from ..ir.dtypes import i1, i16, i32
 from ..ir.rewrite import Rewriter
-from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, cast, pointwise_cost, uniform_value
+from ..ops.elementwise import POINTWISE, Broadcast, cast, is_call, pointwise_cost, uniform_value
 from ..ops.leaves import Index
 from ..ops.pieces import Lookup, piece_type
 from ..targets.cpu import CpuTarget
@@ -61,6 +61,6 @@ class _Lookups(Rewriter):
 
 
 def _is_four_bits(op: Op) -> bool:
-    if not isinstance(op, Elementwise) or op.function != "and" or not op.dims or op.dtype == i1:
+    if not is_call(op, "and") or not op.dims or op.dtype == i1:
         return False
     return uniform_value(op.operands[1]) in range(_ENTRIES) and not isinstance(op.operands[0], Broadcast)

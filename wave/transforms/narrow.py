@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ir.core import Block, Op, Program
-from ..ir.dtypes import i1, i32, i64, limits
-from ..ir.rewrite import Rewriter
+from ..ir.dtypes import i32, i64, limits
 from ..ir.shapes import Shapes
-from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, broadcast, cast, elementwise
-from ..ops.leaves import Constant, Index, Parameter, constant, index
+from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, cast, elementwise, is_call
+from ..ops.leaves import Constant, Index, Parameter, index
 from ..ops.memory import Stage
 from ..ops.reduce import Reduce
+from .base import Pass
 
 Range = tuple[int, int]
 
@@ -31,7 +31,7 @@ def narrow_positions(program: Program, shapes: Shapes) -> Program:
     return _Narrow(program, shapes).run()
 
 
-class _Narrow(Rewriter):
+class _Narrow(Pass):
     """Gives each i64 value that fits an i32 twin. What is dear in 64 bits uses it; the rest is dead."""
 
     def __init__(self, program: Program, shapes: Shapes) -> None:
@@ -44,7 +44,7 @@ class _Narrow(Rewriter):
         if isinstance(op, Elementwise) and op.function in _ORDERS and operands[0].dtype == i64:
             outcomes = set(self._at_corners(_ORDERS[op.function], operands))
             if len(outcomes) == 1:
-                return self.builder.add(broadcast(self.builder.add(constant(outcomes.pop(), i1)), op.dims))
+                return self.filled(outcomes.pop(), op.type)
         compares = isinstance(op, Elementwise) and FUNCTIONS[op.function].domain == "compare"
         if (compares or isinstance(op, Cast)) and op.dims and all(x in self.twins for x in operands):
             operands = tuple(self.twins[x] for x in operands)
@@ -110,5 +110,4 @@ class _Narrow(Rewriter):
 
 
 def _is_dear(op: Op) -> bool:
-    divides = isinstance(op, Elementwise) and op.function in ("floordiv", "mod")
-    return isinstance(op, Reduce) or (divides and bool(op.dims))
+    return isinstance(op, Reduce) or (is_call(op, "floordiv", "mod") and bool(op.dims))

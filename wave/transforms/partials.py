@@ -10,14 +10,14 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ..ir.core import Block, Buffer, Op, Program, Type, union, uses, without
-from ..ir.dtypes import i1, i64
+from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, Elementwise, broadcast, elementwise
-from ..ops.leaves import constant, index, size
+from ..ops.elementwise import Broadcast, Elementwise
+from ..ops.leaves import index, size
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write, read, write
 from ..ops.reduce import REFERENCES, Contraction, combining_function, identity, reduce
+from .base import Pass
 from .canonicalize import canonicalize
 
 
@@ -68,7 +68,7 @@ def with_parts(buffer: Buffer, parts: Parts) -> Buffer:
     return buffer._replace(dims=(parts.dim, *buffer.dims))
 
 
-class _Computing(Rewriter):
+class _Computing(Pass):
     def __init__(self, program: Program, values: Mapping[Op, Buffer], kept: Collection[Op]) -> None:
         super().__init__(program)
         self.values, self.kept = values, kept
@@ -78,11 +78,11 @@ class _Computing(Rewriter):
             return op
         new = super().rewrite(op, operands)
         if op in self.values:
-            self.builder.add(write(new, self.builder.add(constant(True, i1)), self.values[op]))
+            self.builder.add(write(new, self.constant(True, i1), self.values[op]))
         return new
 
 
-class _InOneLoop(Rewriter):
+class _InOneLoop(Pass):
     def __init__(self, program: Program, dim: Dim, step: int | None) -> None:
         super().__init__(program)
         self.dim, self.step = dim, step
@@ -95,17 +95,17 @@ class _InOneLoop(Rewriter):
 
         def body(_: Op, *slots: Op) -> list[Op]:
             self.copy_ops(Block(tuple(op for op in ops if op not in writes)))
-            return [add(elementwise(f, slot, self.new[x])) for f, slot, x in zip(functions, slots, values)]
+            return [self.apply(f, slot, self.new[x]) for f, slot, x in zip(functions, slots, values)]
 
-        inits = [_nothing(self, function, value.type) for function, value in zip(functions, values)]
-        bounds = add(constant(0, i64)), add(size(self.dim))
+        inits = [self.filled(identity(f, x.dtype), x.type) for f, x in zip(functions, values)]
+        bounds = self.constant(0), add(size(self.dim))
         loop = add_loop(self.builder, bounds, self.step, inits, body, self.dim)
         for op, result in zip(writes, add_results(self.builder, loop)):
-            add(write(result, add(constant(True, i1)), op.buffer))
+            add(write(result, self.constant(True, i1), op.buffer))
         return Program(self.program.name, self.builder.finish())
 
 
-class _InParts(Rewriter):
+class _InParts(Pass):
     def __init__(self, program: Program, parts: Parts) -> None:
         super().__init__(program)
         self.parts = parts
@@ -128,23 +128,20 @@ class _InParts(Rewriter):
         add, (reduced, dim, count, granule) = self.builder.add, self.parts
 
         def apply(function: str, a: Op, b: Op | int) -> Op:
-            return add(elementwise(function, a, add(constant(b, i64)) if isinstance(b, int) else b))
+            return self.apply(function, a, self.constant(b) if isinstance(b, int) else b)
 
         granules = apply("quotient", apply("add", add(size(reduced)), count * granule - 1), count * granule)
         length = apply("mul", granules, granule)
         start = apply("mul", add(index(dim)), length)
-        functions = slot_functions(loop) or []
-        inits = [_nothing(self, f, self._widened(slot.type)) for f, slot in zip(functions, loop.iter_args)]
-        bounds = start, apply("add", start, length)
-        return add_loop(
-            self.builder, bounds, loop.step, inits, lambda *x: self.copy_block(loop.body, *x), reduced
-        )
+        slots = zip(slot_functions(loop) or [], loop.iter_args)
+        inits = [self.filled(identity(f, slot.dtype), self._widened(slot.type)) for f, slot in slots]
+        return self.copy_loop(loop, (start, apply("add", start, length), *inits))
 
     def _widened(self, type: Type) -> Type:
         return type._replace(dims=union((self.parts.dim,), type.dims))
 
 
-class _Resuming(Rewriter):
+class _Resuming(Pass):
     def __init__(self, program: Program, values: Mapping[Op, Buffer], loop: Reduction | None) -> None:
         super().__init__(program)
         self.values, self.loop = values, loop
@@ -159,12 +156,7 @@ class _Resuming(Rewriter):
         parts = without(value.dims, op.dims)
         if isinstance(op, GetResult) and self.loop is not None:
             function, init = (slot_functions(self.loop) or [])[op.res_idx], self.loop.init_args[op.res_idx]
-            return add(elementwise(function, self.new[init], add(reduce(function, value, parts))))
+            return self.apply(function, self.new[init], add(reduce(function, value, parts)))
         if isinstance(op, Contraction) and parts:
             return add(reduce(combining_function(op), value, parts))
         return add(op.replace(operands=(value,))) if isinstance(op, Stage) else value
-
-
-def _nothing(rewriter: Rewriter, function: str, type: Type) -> Op:
-    add = rewriter.builder.add
-    return add(broadcast(add(constant(identity(function, type.dtype), type.dtype)), type.dims))

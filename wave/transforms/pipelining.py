@@ -19,8 +19,7 @@ from typing import NamedTuple
 
 from ..ir.core import NO_VALUE, Block, Buffer, Op, Program, tree
 from ..ir.dtypes import DType, i64
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import cast, elementwise
+from ..ops.elementwise import cast
 from ..ops.integers import Int, as_int, as_op
 from ..ops.leaves import constant_value
 from ..ops.loop import Reduction, add_loop
@@ -28,6 +27,7 @@ from ..ops.mma import Mma
 from ..ops.multiples import Multiples
 from ..ops.registers import Load, Place, Store, as_copy, bytes_per_thread
 from ..ops.threads import AwaitCopies, Barrier, CommitCopies
+from .base import Pass
 
 _ASYNC_BYTES = (4, 8, 16)
 _MOST_BYTES_AHEAD = 256  # in one thread's registers
@@ -54,7 +54,7 @@ class _Fetches(NamedTuple):
     """Through registers, each with the loads that it needs."""
 
 
-class _Pipeliner(Rewriter):
+class _Pipeliner(Pass):
     def __init__(
         self, program: Program, stages: int, slot_bytes: dict[Buffer, int], is_async: bool, counter: DType
     ) -> None:
@@ -179,7 +179,7 @@ class _Pipeliner(Rewriter):
         for op in (op for op in tree(roots, lambda x: x not in inside) if op in inside):
             moved[op] = op.replace(operands=tuple(new.get(x) or self.new[x] for x in op.operands))
             if exists is not None and isinstance(load := moved[op], Load):
-                mask = self.builder.add(elementwise("and", Place.of(load).mask, exists))
+                mask = self.apply("and", Place.of(load).mask, exists)
                 moved[op] = _masked(load, mask)
             if not op.has_effect:
                 new[op] = self.builder.add(moved[op])
@@ -194,9 +194,7 @@ class _Pipeliner(Rewriter):
         if count == 2:
             return slot ^ 1
         choices = (as_op(self.builder, slot + n) for n in (by, by - count))
-        return as_int(
-            self.builder, self.builder.add(elementwise("where", self._is_before(slot, count - by), *choices))
-        )
+        return as_int(self.builder, self.apply("where", self._is_before(slot, count - by), *choices))
 
     def _is_before(self, a: Int, b: Int) -> Op:
         return self._as_counters("lt", a, b)
@@ -207,7 +205,7 @@ class _Pipeliner(Rewriter):
     def _as_counters(self, function: str, a: Int, b: Int) -> Op:
         """A GPU's scalar unit cannot compare in 64 bits."""
         operands = (self.builder.add(cast(as_op(self.builder, x), self.counter)) for x in (a, b))
-        return self.builder.add(elementwise(function, *operands))
+        return self.apply(function, *operands)
 
 
 def _masked(op: Load | Store, mask: Op) -> Load | Store:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from ..ir.core import Op, Program
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, Elementwise, elementwise
+from ..ops.elementwise import Broadcast, is_call
+from .base import Pass
 
 
 def multiply_by_reciprocals(program: Program) -> Program:
     return _Reciprocals(program).run()
 
 
-class _Reciprocals(Rewriter):
+class _Reciprocals(Pass):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if isinstance(op, Elementwise) and op.function == "div":
+        if is_call(op, "div"):
             dividend, divisor = operands
             divisor = divisor.operands[0] if isinstance(divisor, Broadcast) else divisor
             if len(divisor.dims) < len(dividend.dims):
-                reciprocal = self.builder.add(elementwise("reciprocal", divisor))
-                product = self.builder.add(elementwise("mul", dividend, reciprocal))
+                product = self.apply("mul", dividend, self.apply("reciprocal", divisor))
                 return self.builder.add(Broadcast(op.type, (product,)))
         return super().rewrite(op, operands)

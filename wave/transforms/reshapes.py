@@ -9,19 +9,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Op, Program, Type, union
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import broadcast, elementwise
+from ..ops.elementwise import broadcast
 from ..ops.indexed import Gather, Reshape, Scatter, Take, atomic_of, indexing_of, plain_indexing
-from ..ops.leaves import Index, constant, index, size
-from ..ops.loop import GetResult, Reduction, add_loop
+from ..ops.leaves import Index, index, size
+from ..ops.loop import GetResult, Reduction
 from ..ops.memory import Read, Stage, Write
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
 from ..schedule.workload import Site, sites
+from .base import Pass
 
 
 def lower_reshapes(program: Program) -> Program:
@@ -70,7 +69,7 @@ def _can_factor(site: Site, reshape: Reshape) -> bool:
     return set(parts).isdisjoint(union(site.space, viewed, *(operand.dims for operand in op.operands)))
 
 
-class _Factor(Rewriter):
+class _Factor(Pass):
     def __init__(self, program: Program, reshape: Reshape, group: set[Op]) -> None:
         super().__init__(program)
         self.whole, self.parts, self.group = reshape.whole, reshape.parts, group
@@ -78,17 +77,14 @@ class _Factor(Rewriter):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         add = self.builder.add
         if isinstance(op, Reduction):
-            body, dim = op.body, op.body.dim
-            return add_loop(
-                self.builder, operands[:2], op.step, operands[2:], lambda *x: self.copy_block(body, *x), dim
-            )
+            return self.copy_loop(op, operands)
         if op not in self.group:
             return super().rewrite(op, operands)
         type = op.type._replace(dims=self._factored(op.dims))
         if isinstance(op, Reshape) and op.whole == self.whole:
             return add(broadcast(operands[0], type.dims))
         if isinstance(op, Index):
-            return _row_major(self.builder, self.parts)
+            return _row_major(self, self.parts)
         if isinstance(op, Read | Write):
             return add(self._viewed(op, type, operands))
         changes = {"contracted": self._factored(op.contracted)} if isinstance(op, Contraction) else {}
@@ -100,13 +96,13 @@ class _Factor(Rewriter):
             indexing = indexing._replace(axes=tuple(map(self._factored, indexing.axes)))
         if isinstance(op, Write):
             return Scatter(NO_VALUE, operands, op.buffer, indexing, atomic_of(op))
-        return Gather(type, operands or (self.builder.add(constant(True, i1)),), op.buffer, indexing)
+        return Gather(type, operands or (self.constant(True, i1),), op.buffer, indexing)
 
     def _factored(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
         return union(*(self.parts if dim == self.whole else (dim,) for dim in dims))
 
 
-class _ThroughScratch(Rewriter):
+class _ThroughScratch(Pass):
     def __init__(self, program: Program, reshape: Reshape) -> None:
         super().__init__(program)
         self.reshape = reshape
@@ -116,22 +112,20 @@ class _ThroughScratch(Rewriter):
             return super().rewrite(op, operands)
         add, (source,), whole, parts = self.builder.add, operands, self.reshape.whole, self.reshape.parts
         if whole in source.dims:
-            positions = {whole: _row_major(self.builder, parts)}
+            positions = {whole: _row_major(self, parts)}
         else:
             positions, left = {}, add(index(whole))
             for part in reversed(parts[1:]):
-                positions[part] = add(elementwise("mod", left, add(size(part))))
-                left = add(elementwise("floordiv", left, add(size(part))))
+                positions[part] = self.apply("mod", left, add(size(part)))
+                left = self.apply("floordiv", left, add(size(part)))
             positions[parts[0]] = left
-        taken = add(Stage(source.type, (source,))), add(constant(True, i1)), *positions.values()
+        taken = add(Stage(source.type, (source,))), self.constant(True, i1), *positions.values()
         return add(Take(op.type, taken, plain_indexing(source.dims, tuple(positions))))
 
 
-def _row_major(builder: Builder, parts: Sequence[Dim]) -> Op:
-    add = builder.add
+def _row_major(rewriter: Pass, parts: Sequence[Dim]) -> Op:
+    add, apply = rewriter.builder.add, rewriter.apply
     position = add(index(parts[0]))
     for part in parts[1:]:
-        position = add(
-            elementwise("add", add(elementwise("mul", position, add(size(part)))), add(index(part)))
-        )
+        position = apply("add", apply("mul", position, add(size(part))), add(index(part)))
     return add(broadcast(position, parts))

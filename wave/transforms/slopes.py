@@ -9,12 +9,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..ir.core import Op, Program, tree, without
-from ..ir.dtypes import i64
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
-from ..ops.elementwise import Broadcast, Elementwise, elementwise
+from ..ops.elementwise import Broadcast, Elementwise
 from ..ops.indexed import Indexed
-from ..ops.leaves import Index, constant, constant_value
+from ..ops.leaves import Index, constant_value
+from .base import Pass
 
 
 def extract_slopes(program: Program) -> Program:
@@ -28,7 +27,7 @@ class _Affine(NamedTuple):
     slopes: dict[Dim, Op]
 
 
-class _Slopes(Rewriter):
+class _Slopes(Pass):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if not isinstance(op, Indexed) or not op.indexing.at:
             return super().rewrite(op, operands)
@@ -37,7 +36,7 @@ class _Slopes(Rewriter):
         for dim, position in op.indexing.positions(operands).items():
             rest, found = self._affine(position)
             # A dimension that only a broadcast gave still counts, for an atomic.
-            found = dict.fromkeys(without(position.dims, rest.dims), self._constant(0)) | found
+            found = dict.fromkeys(without(position.dims, rest.dims), self.constant(0)) | found
             rests.append(rest)
             slopes |= {(dim, step): slope for step, slope in found.items()}
         others = operands[: -len(rests)]
@@ -48,7 +47,7 @@ class _Slopes(Rewriter):
         done: dict[Op, _Affine] = {}
         for op in tree([position], lambda value: not _is_linear(value)):
             if isinstance(op, Index):
-                done[op] = _Affine(self._constant(0), {op.dims[0]: self._constant(1)})
+                done[op] = _Affine(self.constant(0), {op.dims[0]: self.constant(1)})
             elif _is_linear(op):
                 done[op] = self._combined(op, *(done[operand] for operand in op.operands))
             else:
@@ -61,23 +60,17 @@ class _Slopes(Rewriter):
         if op.function == "mul":
             scalar = 1 if op.operands[0].dims else 0
             return self._scaled(terms[1 - scalar], op.operands[scalar])
-        last = terms[-1] if op.function == "add" else self._scaled(terms[-1], self._constant(-1))
+        last = terms[-1] if op.function == "add" else self._scaled(terms[-1], self.constant(-1))
         if op.function == "neg":
             return last
         slopes = dict(terms[0].slopes)
         for dim, slope in last.slopes.items():
-            slopes[dim] = self._apply("add", slopes[dim], slope) if dim in slopes else slope
-        return _Affine(self._apply("add", terms[0].rest, last.rest), slopes)
+            slopes[dim] = self.apply("add", slopes[dim], slope) if dim in slopes else slope
+        return _Affine(self.apply("add", terms[0].rest, last.rest), slopes)
 
     def _scaled(self, term: _Affine, factor: Op) -> _Affine:
-        rest = term.rest if constant_value(term.rest) == 0 else self._apply("mul", term.rest, factor)
-        return _Affine(rest, {dim: self._apply("mul", slope, factor) for dim, slope in term.slopes.items()})
-
-    def _apply(self, function: str, *operands: Op) -> Op:
-        return self.builder.add(elementwise(function, *operands))
-
-    def _constant(self, value: int) -> Op:
-        return self.builder.add(constant(value, i64))
+        rest = term.rest if constant_value(term.rest) == 0 else self.apply("mul", term.rest, factor)
+        return _Affine(rest, {dim: self.apply("mul", slope, factor) for dim, slope in term.slopes.items()})
 
 
 def _is_linear(op: Op) -> bool:

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir.core import Op, Program
-from ..ir.dtypes import i64
-from ..ir.rewrite import Rewriter
-from ..ops.leaves import constant
 from ..ops.loop import GetResult, Reduction
 from ..schedule.plan import Plan
+from .base import PlannedPass
 
 
 def fix_steps(program: Program, plan: Plan) -> Program:
     return _FixSteps(program, plan).run()
 
 
-class _FixSteps(Rewriter):
+class _FixSteps(PlannedPass[Plan]):
     def __init__(self, program: Program, plan: Plan) -> None:
-        super().__init__(program)
-        self.plan = plan
+        super().__init__(program, plan)
         self.inlined: dict[Op, Sequence[Op]] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
@@ -30,7 +27,7 @@ class _FixSteps(Rewriter):
         dim, shapes = op.body.dim, self.plan.shapes
         assert dim is not None
         step = op.step or self.plan.steps[dim]
-        position = self.builder.add(constant(0, i64))
+        position = self.constant(0)
         if shapes.largest(dim) == 0:
             # Its body must go: a load hoisted out of it would read a tensor that has no elements.
             self.inlined[op] = operands[2:]

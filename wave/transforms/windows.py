@@ -15,7 +15,6 @@ from dataclasses import replace
 from ..ir.core import Op, Program, Type, tree, union, without
 from ..ir.dtypes import i1, i64
 from ..ir.layout import Dim
-from ..ir.rewrite import Rewriter
 from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, cast
 from ..ops.indexed import Gather, Take, plain_indexing
 from ..ops.leaves import Index, constant, constant_value
@@ -25,6 +24,7 @@ from ..schedule.cpu.plan import CpuPlan
 from ..schedule.footprint import touched
 from ..schedule.plan import Window
 from ..schedule.workload import Site, sites
+from .base import PlannedPass
 from .canonicalize import remove_dead_code
 
 
@@ -34,10 +34,9 @@ def stage_windows(program: Program, plan: CpuPlan) -> tuple[Program, CpuPlan]:
     return (remove_dead_code(rewriter.run()), rewriter.plan) if rewriter.roots else (program, plan)
 
 
-class _Windows(Rewriter):
+class _Windows(PlannedPass[CpuPlan]):
     def __init__(self, program: Program, plan: CpuPlan) -> None:
-        super().__init__(program)
-        self.plan = plan
+        super().__init__(program, plan)
         self.users: defaultdict[Op, list[Op]] = defaultdict(list)
         for op in program.body.walk():
             for operand in (*op.operands, *(op.region.yields if op.region else ())):
@@ -74,9 +73,9 @@ class _Windows(Rewriter):
                 along = dot[1].dim
         slopes = {(w.name, dim): slope for w in windows for dim, slope in w.slopes.items()}
         indexing = plain_indexing(value.dims, [w.name for w in windows])._replace(slopes=tuple(slopes))
-        numbers = (add(constant(n, i64)) for n in (*[0] * len(windows), *slopes.values()))
+        numbers = (self.constant(n) for n in (*[0] * len(windows), *slopes.values()))
         stage = add(Stage(value.type, (value,), along=None if along in plan.resident else along))
-        return add(Take(op.type.as_dtype(value.dtype), (stage, add(constant(True, i1)), *numbers), indexing))
+        return add(Take(op.type.as_dtype(value.dtype), (stage, self.constant(True, i1), *numbers), indexing))
 
     def _overlaps(self, site: Site) -> Iterator[Window]:
         op, plan = site.op, self.plan
