@@ -84,7 +84,7 @@ class _Environment:
 def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
     out = Writer()
     if target.rounds_to_bf16:
-        out.overrides = {casts.round_to_bf16: cpu_words.round_to_bf16}
+        out.overrides = {casts.round_to_bf16: casts.round_to_bf16_natively}
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
         *_worker(out, program, interface, target),

@@ -11,8 +11,7 @@ def lookup(out: Writer, intrinsic: str, table: Value, keys: Value) -> Value:
     bits, width = out.reinterpret(table, keys.dtype), keys.width
 
     def permuted(first: int) -> Expr:
-        picks = [(first + i) % table.width for i in range(width)]
-        part = out.op(f"vector.shuffle {bits}, {bits} {picks} : {bits.type}, {bits.type}", keys.dtype, width)
+        part = out.shuffle(bits, bits, [(first + i) % table.width for i in range(width)])
         return Expr(out, part).call(f'llvm.call_intrinsic "llvm.{intrinsic}"', Expr(out, keys))
 
     found = permuted(0)

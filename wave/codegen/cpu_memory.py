@@ -31,10 +31,8 @@ def store(out: Writer, base: str, access: Access, value: Value) -> None:
     if mask is None:
         out.line(f"llvm.store {value}, {pointer} <alignment = {alignment}> : {value.type}, !llvm.ptr")
     else:
-        name, types = (
-            "store" if access.stride == 1 else "scatter",
-            f"{value.type}, {mask.type} into {pointer_type}",
-        )
+        name = "store" if access.stride == 1 else "scatter"
+        types = f"{value.type}, {mask.type} into {pointer_type}"
         out.line(f"llvm.intr.masked.{name}({value}, {pointer}, {mask}), alignment({alignment}) : {types}")
 
 

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from ..ir.dtypes import DType, bf16, i32
+from ..ir.dtypes import i32
 from ..targets.dots import DotInstruction
 from .math.expr import Expr
-from .mlir import ELEMENT_TYPES, Value, Writer, type_of
+from .mlir import Value, Writer, native_type_of, type_of
 
 
 def words(out: Writer, parts: Sequence[Value]) -> Value:
@@ -22,22 +22,10 @@ def words(out: Writer, parts: Sequence[Value]) -> Value:
 
 
 def dot(out: Writer, instruction: DotInstruction, a: Value, b: Value, total: Value) -> Value:
-    narrow = _native_type(instruction.factors[0], total.width * instruction.terms)
+    narrow = native_type_of(instruction.factors[0], total.width * instruction.terms)
     factors = [out.op(f"llvm.bitcast {x} : {x.type} to {narrow}", i32, x.width).name for x in (a, b)]
     typed = [(total.name, total.type)] * instruction.accumulates + [(x, narrow) for x in factors]
     names, types = (", ".join(column) for column in zip(*typed))
     call = f'llvm.call_intrinsic "llvm.{instruction.intrinsic}"({names}) : ({types}) -> {total.type}'
     result = out.op(call, total.dtype, total.width)
     return result if instruction.accumulates else (Expr(out, total) + Expr(out, result)).value
-
-
-def round_to_bf16(x: Expr) -> Expr:
-    """For a CPU that has an instruction for it."""
-    narrow = _native_type(bf16, x.width)
-    rounded = x.emit(f"llvm.fptrunc {x} : {x.type} to {narrow}")
-    return x.emit(f"llvm.bitcast {rounded} : {narrow} to {type_of(bf16, x.width)}", bf16)
-
-
-def _native_type(dtype: DType, width: int) -> str:
-    element = "bf16" if dtype == bf16 else ELEMENT_TYPES[dtype]
-    return element if width == 1 else f"vector<{width}x{element}>"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..ir.dtypes import bf16, f32, i32
+from ..ir.dtypes import f32, i32
 from ..ops.pieces import LoadMatrices
 from ..targets.matrix import MatrixInstruction
 from . import elementwise
 from .gpu_memory import Pointer
 from .llvm_atomics import Spelling
 from .math import casts, exponential, floats
-from .math.expr import Expr
 from .mlir import Overrides, Value, Writer, type_of
 from .vendor import Vendor, intrinsic
 
@@ -25,7 +24,7 @@ class Cuda(Vendor):
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),
-        casts.round_to_bf16: lambda x: Expr(x.out, _round_to_bf16(x.out, x.value)),
+        casts.round_to_bf16: casts.round_to_bf16_natively,
         (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
     }
 
@@ -41,13 +40,6 @@ class Cuda(Vendor):
         text = f"nvgpu.mma.sync ({', '.join(names)}) mmaShape = {shape} : ({', '.join(types)}) -> {types[2]}"
         result = out.op(text, c.dtype, c.width)
         return out.op(f"vector.shape_cast {result} : {types[2]} to {c.type}", c.dtype, c.width)
-
-
-def _round_to_bf16(out: Writer, x: Value) -> Value:
-    """One instruction for each pair."""
-    real = x.type.replace("f32", "bf16")
-    rounded = out.op(f"llvm.fptrunc {x} : {x.type} to {real}", bf16, x.width)
-    return out.op(f"llvm.bitcast {rounded} : {real} to {rounded.type}", bf16, x.width)
 
 
 def load_matrices(out: Writer, op: LoadMatrices, row: Pointer) -> Value:

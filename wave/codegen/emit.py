@@ -101,9 +101,7 @@ class Emitter:
                 a, b = operands
                 if 1 in (a.width, width):
                     return out.vector_of([out.element(operands[i // a.width], i % a.width) for i in op.picks])
-                return out.op(
-                    f"vector.shuffle {a}, {b} {list(op.picks)} : {a.type}, {b.type}", op.dtype, width
-                )
+                return out.shuffle(a, b, op.picks)
             case Reduce():
                 return elementwise.reduce_lanes(out, op.function, operands[0])
             case Index():

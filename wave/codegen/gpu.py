@@ -130,11 +130,9 @@ class _Environment:
             out.line(f"{name}:2 = gpu.shuffle xor {word}, {operands} : {word.type}")
             return Value(f"{name}#0", word.dtype, 1)
 
-        return (
-            shuffled(x)
-            if x.dtype == f32
-            else self._from_words(list(map(shuffled, self._to_words(x))), x.dtype)
-        )
+        if x.dtype == f32:
+            return shuffled(x)
+        return self._from_words(list(map(shuffled, self._to_words(x))), x.dtype)
 
     def _to_words(self, x: Value) -> list[Value]:
         out, bits = self.out, x if x.dtype == i1 else self.out.reinterpret(x, BITS[x.dtype.itemsize])
@@ -206,9 +204,8 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget, shape
         "}",
         *environment.vendor.declarations(),
     ]
-    is_written = [buffer in interface.written for buffer in interface.tensors] + [True] * len(
-        interface.workspace_dtypes
-    )
+    is_written = [buffer in interface.written for buffer in interface.tensors]
+    is_written += [True] * len(interface.workspace_dtypes)
     written = [name for name, tied in zip(bindings, is_written) if tied]
     names = {x: buffer.name for x, buffer in (*zip(bindings, interface.tensors), *constants.items())}
     return module_text(

@@ -57,10 +57,8 @@ class Memref(NamedTuple):
 
     def pointer(self, out: Writer, address_space: int) -> Pointer:
         index = out.op(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", i64, 1)
-        address, type = (
-            out.op(f"arith.index_cast {index} : index to i64", i64, 1),
-            f"!llvm.ptr<{address_space}>",
-        )
+        address = out.op(f"arith.index_cast {index} : index to i64", i64, 1)
+        type = f"!llvm.ptr<{address_space}>"
         return Pointer(out.op(f"llvm.inttoptr {address} : i64 to {type}", i64, 1).name, type)
 
     def _element(self, out: Writer, offset: Value) -> str:
@@ -129,12 +127,9 @@ def load(out: Writer, array: Array, access: Access) -> Value:
         elements = []
         for offset, live in access.elements(out):
             # The first element always exists, and reading it instead takes no branch.
-            safe = (
-                offset
-                if live is None
-                else elementwise.lower(out, "where", [live, offset, out.constant(0, i64)])
-            )
-            elements.append(array.read(out, safe, dtype))
+            if live is not None:
+                offset = elementwise.lower(out, "where", [live, offset, out.constant(0, i64)])
+            elements.append(array.read(out, offset, dtype))
         value = out.vector_of(elements)
     return elementwise.cast(out, value, access.dtype)
 

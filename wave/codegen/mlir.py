@@ -53,6 +53,11 @@ def type_of(dtype: DType, width: int) -> str:
     return element if width == 1 else f"vector<{width}x{element}>"
 
 
+def native_type_of(dtype: DType, width: int) -> str:
+    """With a real bf16, for the few instructions that take or give one."""
+    return type_of(dtype, width).replace("i16", "bf16") if dtype == bf16 else type_of(dtype, width)
+
+
 def stored_dtype(dtype: DType) -> DType:
     """PyTorch keeps a bool in a byte."""
     return i8 if dtype == i1 else dtype
@@ -153,6 +158,9 @@ class Writer:
         return self.op(
             f"vector.from_elements {', '.join(map(str, elements))} : {type_of(dtype, width)}", dtype, width
         )
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        return self.op(f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}", a.dtype, len(picks))
 
     def each_element(self, function: Callable[[Value], Value], x: Value) -> Value:
         return self.vector_of([function(self.element(x, i)) for i in range(x.width)])

@@ -28,12 +28,10 @@ class Rocm(Vendor):
 
     def bind(self, binding: int, dtype: DType, is_small: bool) -> gpu_memory.Array:
         memref = gpu_memory.bind(self.out, binding, dtype)
+        if not is_small:
+            return memref
         flags = CDNA_FLAGS if self.target.threads_per_wave == 64 else RDNA_FLAGS
-        return (
-            BufferResource.of(self.out, memref, memref.pointer(self.out, GLOBAL), flags)
-            if is_small
-            else memref
-        )
+        return BufferResource.of(self.out, memref, memref.pointer(self.out, GLOBAL), flags)
 
     def llvm_attributes(self) -> str:
         """In IEEE mode, a maximum first has to quiet each operand that might be a signalling NaN."""

@@ -14,7 +14,7 @@ from .atomics import Atomics
 from .llvm_atomics import LlvmAtomics, Spelling
 from .math import angles, arithmetic, control, division, exponential, floats
 from .math.expr import Expr
-from .mlir import Overrides, Value, Writer
+from .mlir import Overrides, Value, Writer, native_type_of
 
 GLOBAL, _SHARED = 1, 3  # LLVM's address spaces
 
@@ -98,8 +98,8 @@ class Vendor:
         raise AssertionError(f"{self.target.name} has no matrix instructions")
 
     def _factor(self, x: Value) -> tuple[str, str]:
-        """The name and type of a matrix instruction's operand: the one place that needs a real bf16."""
+        """The name and type of a matrix instruction's operand."""
         if x.dtype != bf16:
             return x.name, x.type
-        type = f"vector<{x.width}xbf16>"
+        type = native_type_of(bf16, x.width)
         return self.out.op(f"arith.bitcast {x} : {x.type} to {type}", bf16, x.width).name, type

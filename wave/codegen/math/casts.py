@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...ir.dtypes import HALVES, STORAGE_ONLY, DType, bf16, f32, i1, i32, u32
+from ..mlir import native_type_of, type_of
 from . import fp8
 from .expr import Expr, overridable, where
 from .floats import bits
@@ -49,6 +50,13 @@ def round_to_bf16(x: Expr) -> Expr:
     pattern = bits(x)
     nearest_even = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
     return where(x.is_nan(), _BF16_NAN, nearest_even).convert("arith.trunci", bf16)
+
+
+def round_to_bf16_natively(x: Expr) -> Expr:
+    """For a target that has an instruction for it."""
+    narrow = native_type_of(bf16, x.width)
+    rounded = x.emit(f"llvm.fptrunc {x} : {x.type} to {narrow}")
+    return x.emit(f"llvm.bitcast {rounded} : {narrow} to {type_of(bf16, x.width)}", bf16)
 
 
 def _float_to_integer(x: Expr, dtype: DType) -> Expr:
