@@ -12,7 +12,7 @@ from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage
 from ..ops.mma import MatrixUse, Mma
 from ..ops.reduce import Contraction
-from ..schedule.footprint import touched
+from ..schedule.footprint import main_unit_dim, touched
 from ..schedule.gpu.plan import GpuPlan
 from ..transforms.base import PlannedPass
 from .contraction import LONGEST_CHAIN
@@ -69,8 +69,7 @@ class _Stage(PlannedPass[GpuPlan]):
         plan, use = self.plan, self.plan.matrix_use(op)
         reads = [value for value in inlined(plan, operand) if isinstance(value, Read)]
         asked = next((plan.staging[x.buffer] for x in reads if x.buffer in plan.staging), None)
-        largest = max(reads, key=lambda x: len(x.dims), default=None)
-        unit_dim = largest and touched(largest, plan.shapes).unit_dim
+        unit_dim = main_unit_dim(reads, plan.shapes)
         if use and (
             plan.is_chained(op, old) or (not asked and unit_dim == use.k and self._stays(op, old, use))
         ):

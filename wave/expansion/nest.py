@@ -58,10 +58,8 @@ class Nest:
             anchored = any(
                 wave.registers[value].type.layout.threads > 1 for value in used if value in wave.registers
             )
-            nest, word = (
-                Pointwise(space, self.memories, is_stage, anchored, panel, scanned),
-                target.word if target else None,
-            )
+            nest = Pointwise(space, self.memories, is_stage, anchored, panel, scanned)
+            word = target.word if target else None
             self.shape = self.plan.pointwise_shape(nest, in_words(self.extents, word)).of_words(word)
         self.prefetched = self._claim_prefetches(target is not None and not target.buffer.is_scratch)
 

@@ -19,7 +19,7 @@ from ..ops.reduce import Contraction
 from ..ops.words import in_words
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
-from ..schedule.footprint import touched
+from ..schedule.footprint import main_unit_dim
 from ..transforms.base import PlannedPass
 from .trees import inlined, instructions, is_kept, is_strided
 
@@ -55,7 +55,7 @@ class _Pack(PlannedPass[CpuPlan]):
         if len(self.sites[old].loops if old in self.sites else site.loops) < len(site.loops):
             uses *= _USES_THAT_REPAY_A_COPY
         reads = [value for value in values if isinstance(value, Read)]
-        unit_dim = touched(max(reads, key=lambda x: len(x.dims)), plan.shapes).unit_dim if reads else None
+        unit_dim = main_unit_dim(reads, plan.shapes)
         source = operand
         if op.word is not None:
             (narrow,) = operand.operands

@@ -116,9 +116,9 @@ class _Placement:
             for use in uses:
                 use.nest.contracts = True
             return
-        elif self.plan.is_resident(op):
+        if self.plan.is_resident(op):
             return
-        elif self._is_worth_keeping(op, uses, block, extents):
+        if self._is_worth_keeping(op, uses, block, extents):
             first = max((use.nest for use in uses), key=lambda nest: nest.earliness)
             self.staged[op] = not isinstance(op, Read) and all(
                 self._covers_once(use, op, block) for use in uses if use.nest is first

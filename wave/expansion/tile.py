@@ -168,10 +168,8 @@ class _Tiler:
         start, stop = (as_int(self.builder, wave.registers[bound]) for bound in loop.bounds)
         whole = wave.tiles[dim]
         multiples = wave.memories.multiples
-        multiple, is_aligned = (
-            math.gcd(step, multiples.of(start), multiples.of(stop)),
-            multiples.divides(step, start),
-        )
+        multiple = math.gcd(step, multiples.of(start), multiples.of(stop))
+        is_aligned = multiples.divides(step, start)
 
         def body(position: Op, *iter_args: Op) -> list[Op]:
             at = as_int(self.builder, position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..ir.core import Buffer
@@ -39,3 +40,9 @@ def touched(op: Read | Write, shapes: Shapes) -> Touched:
         if along == fastest and step in (1, -1) and sizes[dim] > 1 and movers.count(dim) == 1
     ]
     return Touched(op.buffer, indexing.reach(op.operands), max(adjacent, key=sizes.__getitem__, default=None))
+
+
+def main_unit_dim(reads: Iterable[Read], shapes: Shapes) -> Dim | None:
+    """That of the read with the most dimensions."""
+    largest = max(reads, key=lambda x: len(x.dims), default=None)
+    return None if largest is None else touched(largest, shapes).unit_dim

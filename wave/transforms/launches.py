@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -88,14 +88,10 @@ class _Cutter:
             return False
         if loop is None:
             ready = (x for x in program.body.ops if late.isdisjoint(x.operands))
-            values = [x for x in ready if isinstance(x, Contraction) and dim in x.contracted]
-            return self._cut(values, None, dim, requested)
-        return self._cut(
-            [x for x in program.body.ops if isinstance(x, GetResult) and loop in x.operands],
-            loop,
-            dim,
-            requested,
-        )
+            values: list[Op] = [x for x in ready if isinstance(x, Contraction) and dim in x.contracted]
+        else:
+            values = [x for x in program.body.ops if isinstance(x, GetResult) and loop in x.operands]
+        return self._cut(values, loop, dim, requested)
 
     def _cut(self, values: Sequence[Op], loop: Reduction | None, dim: Dim, requested: bool) -> bool:
         buffers = self._buffers(values)
@@ -146,12 +142,14 @@ class _Cutter:
         granule = 1 << (_WORTH_A_PART * workgroups * size // elements).bit_length()
         count = min(_PARTS_PER_PROCESSOR * plan.processors // workgroups, ceil_div(size, granule))
         # The parts' results are written and read again, which must cost less than the reading itself.
-        results = sum(math.prod(self.shapes.sizes[name] for name in x.dims) for x in values)
+        results = self._elements(values)
         return min(count, max(2, elements // (_READS_PER_RESULT * max(results, 1)))), granule
 
     def _elements_read(self, program: Program, dim: Dim) -> int:
-        reads = (op for op in program.body.walk() if isinstance(op, Read) and dim in op.dims)
-        return sum(math.prod(self.shapes.sizes[name] for name in op.dims) for op in reads)
+        return self._elements(op for op in program.body.walk() if isinstance(op, Read) and dim in op.dims)
+
+    def _elements(self, values: Iterable[Op]) -> int:
+        return sum(math.prod(self.shapes.sizes[dim] for dim in x.dims) for x in values)
 
     def _buffers(self, values: Sequence[Op]) -> dict[Op, Buffer]:
         launch = len(self.launches) + 1

@@ -21,7 +21,7 @@ from ..ops.leaves import Index, constant, constant_value
 from ..ops.memory import Stage
 from ..ops.mma import Mma
 from ..schedule.cpu.plan import CpuPlan
-from ..schedule.footprint import touched
+from ..schedule.footprint import main_unit_dim
 from ..schedule.plan import Window
 from ..schedule.workload import Site, sites
 from .base import PlannedPass
@@ -63,7 +63,7 @@ class _Windows(PlannedPass[CpuPlan]):
             return new
         self.plan = plan
         gathers = (x for x in tree([value], lambda x: isinstance(x, Gather)) if isinstance(x, Gather))
-        along = touched(max(gathers, key=lambda x: len(x.dims)), plan.shapes).unit_dim
+        along = main_unit_dim(gathers, plan.shapes)
         (user, *others) = self.users[op]
         if isinstance(user, Mma) and not others:
             dot = plan.dot(user)

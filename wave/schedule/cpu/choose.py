@@ -12,6 +12,7 @@ from ...ir.shapes import Shapes
 from ...targets.cpu import CpuTarget
 from ..constraints import Requests, tiles_of
 from ..dimensions import by_contiguity, spread_dims
+from ..powers import power_of_two_below
 from ..workload import Workload
 from .cost import cycles
 from .plan import CpuPlan
@@ -27,8 +28,8 @@ def make_cpu_plan(
     spread = spread_dims(workload, shapes, requests)
     vector_shapes = tiles_of(requests.vector_shapes)
     asked = [dim for dim, shape in vector_shapes.items() if shape > 1]
-    width = _native_width(workload, target)
-    width = min([width, *(1 << vector_shapes[dim].bit_length() - 1 for dim in asked)])
+    width = _native_width(program, workload, target)
+    width = min([width, *(power_of_two_below(vector_shapes[dim]) for dim in asked)])
     draft = CpuPlan(
         target=target,
         shapes=shapes,
@@ -52,10 +53,9 @@ def make_cpu_plan(
     return plan_with(order)
 
 
-def _native_width(workload: Workload, target: CpuTarget) -> int:
+def _native_width(program: Program, workload: Workload, target: CpuTarget) -> int:
     """As many elements as a vector holds of the widest type that is moved or accumulated."""
-    buffers = filter(None, (site.op.reads or site.op.writes for site in workload.sites))
-    dtypes = [buffer.dtype for buffer in buffers if len(buffer.dims) > 0]
+    dtypes = [buffer.dtype for buffer in program.buffers() if buffer.dims]
     floats = [site.op.dtype for site in workload.sites if site.op.dims and site.op.dtype.is_floating_point]
     dtypes += (op.dtype for op in workload.mmas)
     # Beside floats, 64-bit integers are mostly labels and lengths, which are few.

@@ -20,7 +20,8 @@ from ...targets.dots import DotInstruction
 from ..constraints import Choices
 from ..footprint import touched
 from ..plan import Plan, Pointwise, Stream, TileShape
-from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, power_of_two_above, resident_size
+from ..powers import power_of_two_above
+from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, resident_size
 
 FEW_ROWS = 16
 """A product with no more is bound by reading its other operand."""
@@ -47,13 +48,10 @@ class CpuPlan(Plan):
 
     def dot(self, op: Mma) -> tuple[DotInstruction, Word] | None:
         """The instruction for a narrow product, and the neighbours that it takes together."""
-        dtypes, vector_dim, sizes = (
-            {x.dtype for x in op.operands},
-            self.vector_dim(op.space),
-            self.shapes.sizes,
-        )
+        vector_dim, sizes = self.vector_dim(op.space), self.shapes.sizes
         if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
             return None
+        dtypes = {x.dtype for x in op.operands}
         adjacent = [touched(x, self.shapes).unit_dim for x in op.operands if isinstance(x, Read)]
         for dot in self.target.dots:
             if dot.result == op.dtype and dot.takes(dtypes):
@@ -66,9 +64,8 @@ class CpuPlan(Plan):
         return None
 
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
-        return self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents)).of_words(
-            word_of(op)
-        )
+        shape = self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents))
+        return shape.of_words(word_of(op))
 
     def pointwise_shape(self, nest: Pointwise, extents: Mapping[Dim, int]) -> TileShape:
         vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)
@@ -89,9 +86,8 @@ class CpuPlan(Plan):
 
     def row_padding(self, length: int, type: Type) -> int:
         """Rows a power of two apart would all fall into a few cache sets."""
-        return (
-            CACHE_LINE // type.dtype.itemsize if length * type.dtype.itemsize % (8 * CACHE_LINE) == 0 else 0
-        )
+        itemsize = type.dtype.itemsize
+        return CACHE_LINE // itemsize if length * itemsize % (8 * CACHE_LINE) == 0 else 0
 
     def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         """Those that successive waves take row by row, where the next rows fit beside these in L2."""
@@ -103,19 +99,14 @@ class CpuPlan(Plan):
             for buffer in buffers
             if self.grid[-1].dim in buffer.dims
             and self.shapes.unit_dim(buffer) == self.vector_dim(buffer.dims)
-            and math.prod(extents[dim] for dim in buffer.dims) * buffer.dtype.itemsize
-            <= self.target.l2_bytes // 8
+            and _bytes(buffer, extents) <= self.target.l2_bytes // 8
         ]
 
     def streamed(self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]) -> Stream | None:
         """A large operand that meets only a few rows is read several rows at once, which a hardware
         prefetcher follows badly."""
-        read = max(reads, key=lambda x: self._bytes(x, self.shapes.sizes), default=None)
-        if (
-            read is None
-            or not isinstance(op, Mma)
-            or self._bytes(read, self.shapes.sizes) <= self.target.l2_bytes
-        ):
+        read = max(reads, key=lambda x: _bytes(x, self.shapes.sizes), default=None)
+        if read is None or not isinstance(op, Mma) or _bytes(read, self.shapes.sizes) <= self.target.l2_bytes:
             return None
         vector_dim, tile = self.vector_dim(op.space), contraction_tile(self, op, extents)
         rows = [
@@ -125,15 +116,11 @@ class CpuPlan(Plan):
         if not rows or uses > FEW_ROWS or touched(read, self.shapes).unit_dim != vector_dim:
             return None
         dim = min(rows, key=read.dims.index)
-        row_bytes = self._bytes(read, {**extents, dim: 1})
+        row_bytes = _bytes(read, {**extents, dim: 1})
         return Stream(read, dim, round_up(ceil_div(_BYTES_AHEAD, row_bytes), tile[dim]))
 
-    @staticmethod
-    def _bytes(value: Op, extents: Mapping[Dim, int]) -> int:
-        return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize
-
     def fits_cache(self, value: Op, extents: Mapping[Dim, int], slack: int = 1) -> bool:
-        return self._bytes(value, extents) <= slack * 8 * self.target.l2_bytes
+        return _bytes(value, extents) <= slack * 8 * self.target.l2_bytes
 
     def tunable(self) -> dict[tuple[str, Dim], int]:
         tables = {"waves": self.waves, "steps": self.steps}
@@ -157,3 +144,7 @@ class CpuPlan(Plan):
         unit = Layout.of({vector_dim: [Digit(Owner.ELEMENT, self.width)]} if vector_dim else {})
         held = {dim: resident_size(self, dim) for dim in self.resident}
         return TileShape(unit, held | sizes, self.resident)
+
+
+def _bytes(value: Op | Buffer, extents: Mapping[Dim, int]) -> int:
+    return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize

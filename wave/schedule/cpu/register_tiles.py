@@ -13,6 +13,7 @@ from ...ops.mma import Mma, own_dims, word_of
 from ...ops.reduce import Contraction
 from ...ops.words import in_words
 from ...targets.cpu import CpuTarget
+from ..powers import power_of_two_above, power_of_two_below
 
 if TYPE_CHECKING:
     from .plan import CpuPlan
@@ -32,10 +33,6 @@ def panel_vectors(target: CpuTarget) -> int:
 def panel_rows(target: CpuTarget, vectors: int) -> int:
     """The rows that fit beside one row of the vector operand and two broadcast values."""
     return min(_MOST_ROWS, (target.vector_registers - vectors - 2) // vectors)
-
-
-def power_of_two_above(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
 
 
 class _Tile:
@@ -60,7 +57,7 @@ class _Tile:
         dim, width = self.vector_dim, self.plan.width
         if dim is not None and dim not in self.plan.resident:
             needed = power_of_two_above(ceil_div(self.extents[dim], width))
-            self.sizes[dim] = width * min(needed, power_of_two_above(max(wanted, 1) + 1) // 2)
+            self.sizes[dim] = width * min(needed, power_of_two_below(wanted))
 
     def set_rows(self, dim: Dim | None, most: int) -> None:
         """Evens the rows out, so that 8 of them go as 4 + 4 and not as 6 + 2."""

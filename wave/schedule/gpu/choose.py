@@ -16,6 +16,7 @@ from ...targets.gpu import GpuTarget
 from ..constraints import Requests, tiles_of
 from ..dimensions import by_contiguity, spread_dims
 from ..order import Order
+from ..powers import power_of_two_below
 from ..workload import Workload
 from .arrangement import Givens
 from .plan import GpuPlan
@@ -40,9 +41,9 @@ def make_gpu_plan(
     asked |= {loop.body.dim: loop.step for loop in workload.loops if loop.body.dim and loop.step}
     wave_counts = {dim: max(1, asked[dim] // wave) for dim, wave in waves.items() if dim in asked}
     _check_threads(wave_counts, requests, target)
-    buffers = filter(None, (site.op.reads or site.op.writes for site in workload.sites))
-    width = max(1, target.vector_bytes // max((buffer.dtype.itemsize for buffer in buffers), default=4))
-    width = min([width, 8, *(1 << shape.bit_length() - 1 for shape in vector_shapes.values() if shape > 1)])
+    widest = max((buffer.dtype.itemsize for buffer in program.buffers()), default=4)
+    width = max(1, target.vector_bytes // widest)
+    width = min([width, 8, *(power_of_two_below(shape) for shape in vector_shapes.values() if shape > 1)])
     order = sorted(by_contiguity(workload, shapes), key=lambda dim: vector_shapes.get(dim, 0) <= 1)
     scalar_dims = frozenset(dim for dim, shape in vector_shapes.items() if shape == 1)
     wave_counts = {dim: count for dim, count in wave_counts.items() if shapes.sizes[dim] > 1}

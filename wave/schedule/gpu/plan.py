@@ -21,6 +21,7 @@ from ...targets.matrix import MatrixInstruction
 from ..constraints import Choices
 from ..footprint import Touched
 from ..plan import Plan, Pointwise, TileShape
+from ..powers import power_of_two_below
 from .threads import Claims
 
 _PIECES_IN_FLIGHT = 4
@@ -261,7 +262,7 @@ class GpuPlan(Plan):
         most = min(vectors, extents[dim], self.target.vector_bytes // target.buffer.dtype.itemsize, 8)
         if most < 2:
             return _NO_RUN
-        return _Run(dim, 1 << most.bit_length() - 1, _LINE_BYTES // source.buffer.dtype.itemsize)
+        return _Run(dim, power_of_two_below(most), _LINE_BYTES // source.buffer.dtype.itemsize)
 
     def _decide_residence(self, op: Op) -> bool:
         if isinstance(op, Stage | Scan) or not self.holds(op.dims):
@@ -313,8 +314,7 @@ class GpuPlan(Plan):
         # Copies along the held dimensions are in flight too.
         pieces //= math.prod(sizes[dim] // claims.extent(dim) for dim in held)
         for dim in (*without(placed, tuple(held)), *rest):
-            copies = max(1, min(pieces, ceil_div(extents[dim], claims.extent(dim))))
-            copies = 1 << copies.bit_length() - 1
+            copies = power_of_two_below(min(pieces, ceil_div(extents[dim], claims.extent(dim))))
             sizes[dim], pieces = claims.extent(dim) * copies, pieces // copies
         return TileShape(claims.layout(), sizes, held)
 

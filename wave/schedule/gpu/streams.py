@@ -7,6 +7,7 @@ import math
 from ...ir.core import without
 from ...ir.launch import ceil_div
 from ...ir.layout import Owner
+from ..powers import power_of_two_above, power_of_two_below
 from .arrangement import SERIAL_STEP, Arrangement, Givens, wave_digits
 from .threads import Claims, thread_bits
 
@@ -32,12 +33,12 @@ def arrange_streams(givens: Givens) -> Arrangement:
 
     lead = dims[0] if dims and dims[0] not in givens.scalar_dims else None
     busy = ceil_div(math.prod(extents.values()), lanes * givens.width)
-    waves = min(givens.usual_waves, 1 << max(busy.bit_length() - 1, 0))
+    waves = min(givens.usual_waves, power_of_two_below(busy))
     # A row that the kernel passes over again stays in registers, in as many waves as that takes.
     held = (
         givens.shapes.largest(lead) if lead and lead in workload.revisited and lead not in givens.tiles else 0
     )
-    needed = 1 << (ceil_div(held, lanes * _HELD_BY_A_THREAD) - 1).bit_length()
+    needed = power_of_two_above(ceil_div(held, lanes * _HELD_BY_A_THREAD))
     if not held or held > LONGEST_HELD_ROW or needed * lanes > givens.target.most_threads:
         held = needed = 0
     counts = list(givens.wave_counts.values()) or [max(waves, needed)]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import sympy
 
 from ...ir.layout import Digit, Dim, Layout, Owner
+from ..powers import power_of_two_below
 
 
 def thread_bits(lanes: int, wave_counts: Iterable[int]) -> tuple[Digit, ...]:
@@ -51,7 +52,7 @@ class Claims:
         return True
 
     def vectorize(self, dim: Dim, extent: int, width: int) -> None:
-        width = min(width, 1 << max(extent.bit_length() - 1, 0))
+        width = min(width, power_of_two_below(extent))
         if width > 1:
             self.claim(dim, [Digit(Owner.ELEMENT, width)])
 
