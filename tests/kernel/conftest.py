@@ -15,6 +15,12 @@ EVERYWHERE = ["cpu", "interpret", *SLOW]
 ON_A_GPU = ["rocm" if torch.version.hip else "cuda"] if torch.cuda.is_available() else []
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "cpu_suffices: other tests check its code on the GPUs, which run it only under --targets"
+    )
+
+
 def pytest_generate_tests(metafunc):
     given = metafunc.config.getoption("targets")
     targets = given.split(",") if given else EVERYWHERE + ON_A_GPU
@@ -32,7 +38,9 @@ def pytest_collection_modifyitems(config, items):
     ours = [item for item in items if item.path.parent == Path(__file__).parent]
     slow = [(item, item.function, item.callspec.params["target"]) for item in ours]
     slow = [(item, function, target) for item, function, target in slow if target in SLOW]
-    cases, seen, dropped = Counter((function, target) for _, function, target in slow), Counter(), set()
+    dropped = {item for item, _, _ in slow if item.get_closest_marker("cpu_suffices")}
+    slow = [(item, function, target) for item, function, target in slow if item not in dropped]
+    cases, seen = Counter((function, target) for _, function, target in slow), Counter()
     for item, function, target in slow:
         targets = [name for name in SLOW if cases[function, name]]
         turns = min(len(targets), cases[function, target])

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 import wave_dsl as wave
@@ -15,6 +16,7 @@ def bits(tensors):
     return [x.view(u8) if x.dtype in FORMATS else x for x in tensors]
 
 
+@pytest.mark.cpu_suffices
 def test_every_value_widens(assert_same):
     @wave.kernel
     def widen(x: Memory[N, f8e4m3], codes: Memory[N, u8]):

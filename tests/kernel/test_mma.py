@@ -57,6 +57,7 @@ def test_dimensions_meet_by_name_in_any_order(spec, assert_near):
     assert_near(c, want, 2e-5)
 
 
+@pytest.mark.cpu_suffices
 def test_without_an_accumulator_the_dimensions_of_a_come_first(assert_near):
     @wave.kernel
     def both(a: Memory[M, B, K], b: Memory[B, K, N]):

@@ -16,6 +16,8 @@ from wave_dsl.targets.vulkan import vulkan_device
 M, N = wave.symbols("M N")
 FLOATS = [f16, bf16, f32, f64]
 INTEGERS = [i8, u8, i16, i32, i64]
+MIXED = [(f16, bf16), (f16, f32), (f32, f64), (i8, f16), (bf16, u8), (i16, f32)]
+MIXED += [(i8, u8), (i16, i32), (u8, i64)]
 LENGTH = 67
 
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
@@ -68,7 +70,7 @@ def computed(cases, a, b):
         return [case(wave, wave.read(a), wave.read(b)) for case in some]
 
     # A GPU launch takes 16 tensors.
-    functions, most = tuple(cases.values()), 14
+    functions, most = tuple(cases.values()), len(cases) if os.environ["WAVE_TARGET"] == "cpu" else 14
     results = (batch(a, b, functions[first : first + most]) for first in range(0, len(functions), most))
     return dict(zip(cases, itertools.chain(*results)))
 
@@ -81,8 +83,7 @@ def check(cases, a, b):
     "left,right",
     [
         *((dtype, dtype) for dtype in FLOATS + INTEGERS),
-        *[(f16, bf16), (f16, f32), (f32, f64), (i8, f16), (bf16, u8), (i16, f32)],
-        *[(i8, u8), (i16, i32), (u8, i64)],
+        *(pytest.param(*pair, marks=pytest.mark.cpu_suffices) for pair in MIXED),
     ],
     ids=str,
 )
@@ -111,12 +112,14 @@ def test_unary_functions(dtype):
     check({name: lambda library, x, _, case=case: case(library, x) for name, case in unary.items()}, x, x)
 
 
+@pytest.mark.cpu_suffices
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_shifts_and_integer_powers_wrap(dtype):
     cases = operators(["lshift", "rshift", "pow"]) | {"invert": lambda _, a, b: ~a, "neg": lambda _, a, b: -a}
     check(cases, sample(dtype), torch.randint(8, (LENGTH,)).to(dtype))
 
 
+@pytest.mark.cpu_suffices
 @pytest.mark.parametrize("dtype", [bf16, f32, f64], ids=str)
 def test_float_powers(dtype):
     cases = {str(n): lambda _, a, b, n=n: a**n for n in (0, 1, 2, 3, 5, -2, 0.5, -0.5, -1, 1.7)}
@@ -128,6 +131,7 @@ def on_either_side(names, number):
     return left | {f"x {n} {number}": lambda _, x, y, n=n: getattr(operator, n)(x, number) for n in names}
 
 
+@pytest.mark.cpu_suffices
 @pytest.mark.parametrize("dtype,number", [(f16, 3), (bf16, 1.5), (f64, 1.5), (u8, 3), (i32, 1.5)], ids=str)
 def test_python_numbers_on_either_side_are_weak(dtype, number):
     cases = on_either_side(ARITHMETIC + COMPARISONS, number)
@@ -136,6 +140,7 @@ def test_python_numbers_on_either_side_are_weak(dtype, number):
     check(cases, sample(dtype), sample(dtype))
 
 
+@pytest.mark.cpu_suffices
 def test_python_integers_on_either_side_of_bitwise_operators():
     x = torch.randint(8, (LENGTH,), dtype=i16)
     check(on_either_side([*BITWISE, "lshift", "rshift", "pow"], 5), x, x)
@@ -156,6 +161,7 @@ def test_u32_is_unsigned_and_wraps(assert_same):
     assert_same(computed(closed | operators(COMPARISONS) | signed, a, b), want)
 
 
+@pytest.mark.cpu_suffices
 def test_integer_division_rounds_down_and_never_traps():
     least = torch.iinfo(i32).min
     a, b = torch.tensor([[9, -9, 9, -9, -8, least, 5], [4, 4, -4, -4, 4, -1, 0]], dtype=i32)
@@ -173,6 +179,7 @@ def test_true_division_is_correctly_rounded_where_the_target_can(target):
     assert_close(got, want, rtol=ulps * torch.finfo(f32).eps, atol=0)
 
 
+@pytest.mark.cpu_suffices
 def test_nan_wins_maximum_and_minimum_and_compares_unequal():
     a, b = torch.tensor([[math.nan, 1, math.nan, -math.inf], [1, math.nan, math.nan, math.inf]])
     check(operators(COMPARISONS) | functions(["maximum", "minimum"]), a, b)
@@ -192,6 +199,7 @@ def test_every_dtype_crosses_lanes_whole(dtype, assert_same):
     assert_same(extremes(x), (comparable.amax(1).to(dtype), comparable.amin(1).to(dtype)))
 
 
+@pytest.mark.cpu_suffices
 def test_a_number_out_of_range_does_not_wrap_before_a_comparison():
     x = sample(u8)
     got = computed({"below": lambda _, x, y: x < 256, "above": lambda _, x, y: x > -1}, x, x)
@@ -207,6 +215,7 @@ def test_casts(source, assert_same):
     assert_same(got, {str(dtype): x.to(dtype) for dtype in dtypes})
 
 
+@pytest.mark.cpu_suffices
 def test_to_takes_the_arguments_of_pytorch():
     cases = {
         "dtype": lambda _, a, b: a.to(f16),

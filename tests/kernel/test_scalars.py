@@ -51,6 +51,7 @@ def test_scalars_keep_their_top_bit(assert_same):
     assert_same(echo(*values.values()), [torch.tensor(value, dtype=dtype) for dtype, value in values.items()])
 
 
+@pytest.mark.cpu_suffices
 def test_a_typed_scalar_promotes_as_a_tensor_of_no_dimensions(assert_same):
     @wave.kernel
     def shift(half: Memory[N], tiny: Memory[N], by: f32, n: int):
@@ -119,6 +120,7 @@ def test_a_filled_register_has_its_dimensions_and_dtype(assert_same):
     assert_same(filled(torch.empty(3, 5, dtype=f64), 2.5), want)
 
 
+@pytest.mark.cpu_suffices
 def test_python_runs_on_constexprs_while_tracing(assert_near):
     def horner(x, coefficients):
         result = 0

@@ -123,6 +123,7 @@ def test_other_overlap_with_an_output_is_refused(parts, assert_same):
     assert_same(x, before)
 
 
+@pytest.mark.cpu_suffices
 def test_overlap_is_checked_on_every_call():
     x = torch.randn(40, 8)
     centre(x[:19], x[20:39])
