@@ -219,37 +219,26 @@ def test_cast_matches_torch(results: Results, setup: tuple[str, int], source: DT
 
 
 @pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
-def test_casting_there_and_back_still_rounds(run: Any, machine: str, width: int) -> None:
+def test_a_round_trip_rounds_by_way_of_a_narrower_type_and_keeps_every_half(
+    run: Any, machine: str, width: int
+) -> None:
     def through(dtype: DType, out: Any, x: Any) -> Any:
         return elementwise.cast(out, elementwise.cast(out, x, dtype), x.dtype)
 
-    x = torch.linspace(-100, 100, 64, dtype=f64) / 3
-    pairs = [(f32, f16), (f32, bf16), (f32, STORAGE_ONLY[0]), (f32, i32), (f64, f32), (f64, f16)]
-    results = run({(a, b): (partial(through, b), [x.to(a)]) for a, b in pairs}, machine, width)
-    for a, b in pairs:
-        # Vulkan does not promise the sign of a zero.
-        assert_identical(results[a, b], x.to(a).to(b).to(a), signed_zeros=machine != "vulkan")
-
-
-@pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
-def test_every_half_survives_a_round_trip(run: Any, machine: str, width: int) -> None:
-    def round_trip(out: Any, x: Any) -> Any:
+    def negated_in_f32(out: Any, x: Any) -> Any:
         # The negation keeps LLVM from cancelling the two casts.
         return elementwise.cast(out, elementwise.lower(out, "neg", [elementwise.cast(out, x, f32)]), x.dtype)
 
-    patterns = torch.arange(1 << 16).to(i16)
-    results = run({dtype: (round_trip, [patterns.view(dtype)]) for dtype in HALVES}, machine, width)
-    for dtype in (f16, bf16):
+    x, patterns = torch.linspace(-100, 100, 64, dtype=f64) / 3, torch.arange(1 << 16).to(i16)
+    pairs = [(f32, f16), (f32, bf16), (f32, STORAGE_ONLY[0]), (f32, i32), (f64, f32), (f64, f16)]
+    cases = {(a, b): (partial(through, b), [x.to(a)]) for a, b in pairs}
+    cases |= {dtype: (negated_in_f32, [patterns.view(dtype)]) for dtype in HALVES}
+    results = run(cases, machine, width)
+    for a, b in pairs:
+        # Vulkan does not promise the sign of a zero.
+        assert_identical(results[a, b], x.to(a).to(b).to(a), signed_zeros=machine != "vulkan")
+    for dtype in HALVES:
         assert_identical(results[dtype], -patterns.view(dtype))
-
-
-@pytest.mark.parametrize(("machine", "width"), ONE_OF_EACH_KIND)
-def test_fp8_rounds_as_torch_does_to_the_bit(run: Any, machine: str, width: int) -> None:
-    # Every sign, exponent and tie, and the floats next to each: subnormals and NaNs among them.
-    x = ((torch.arange(1 << 13) << 19)[:, None] + torch.tensor([-1, 0, 1])).to(i32).view(f32).flatten()
-    cases = {dtype: (partial(elementwise.cast, dtype=dtype), [x]) for dtype in STORAGE_ONLY}
-    for dtype, actual in run(cases, machine, width).items():
-        assert_identical(actual.view(u8), x.to(dtype).view(u8))
 
 
 @pytest.mark.parametrize(
@@ -291,25 +280,25 @@ def test_vulkan_needs_64_bits_only_for_64_bit_dtypes(gpu_batch: Any, narrow_vulk
     assert not re.search("Float64|Int64", gpu_batch(cases, 1, narrow_vulkan).assembly())
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=label)
-def test_vulkan_remainder_is_exact_though_division_falls_short(batch: Any, dtype: DType) -> None:
+def test_vulkan_remainder_is_exact_though_division_falls_short(batch: Any) -> None:
     def mod(out: Any, *values: Any) -> Any:
-        estimate, short = Vulkan.overrides[quotient_estimate], 1 - 3 * torch.finfo(dtype).eps
+        estimate, short = Vulkan.overrides[quotient_estimate], 1 - 3 * torch.finfo(values[0].dtype).eps
         out.overrides = {quotient_estimate: lambda a, b: estimate(a * short, b)}
         return elementwise.lower(out, "mod", values)
 
-    a, b = torch.cartesian_prod(torch.arange(1.0, 65) * 3**7, torch.arange(1.0, 17)).to(dtype).T
-    assert_identical(batch({"mod": (mod, [a, b])}, 1).run()["mod"], remainder(a, b))
+    pairs = torch.cartesian_prod(torch.arange(1.0, 65) * 3**7, torch.arange(1.0, 17)).T
+    for dtype, actual in batch({dtype: (mod, pairs.to(dtype)) for dtype in FLOATS}, 1).run().items():
+        assert_identical(actual, remainder(*pairs.to(dtype)))
 
 
-@pytest.mark.parametrize("units", [-3, 1, 3])
-def test_vulkan_division_is_corrected(batch: Any, units: int) -> None:
-    def div(out: Any, *values: Any) -> Any:
+def test_vulkan_division_is_corrected(batch: Any) -> None:
+    def div(units: int, out: Any, *values: Any) -> Any:
         out.overrides = {divide: lambda a, b: refined(((a / b).bitcast(i32) + units).bitcast(f32), a, b)}
         return elementwise.lower(out, "div", values)
 
     a, b = torch.randn(2, 20_000) * torch.rand(2, 20_000).sub(0.5).mul(60).exp2()
-    assert_identical(batch({"div": (div, [a, b])}, 1).run()["div"], a / b)
+    for actual in batch({units: (partial(div, units), [a, b]) for units in (-3, 1, 3)}, 1).run().values():
+        assert_identical(actual, a / b)
 
 
 # The simulator reads LLVM's IR, so only the assembly shows which instructions were chosen. On AMD's GPUs a

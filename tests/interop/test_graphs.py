@@ -1,5 +1,6 @@
 """A kernel as an op of PyTorch's: in graphs, on tensors with no data, and in the profiler."""
 
+import runpy
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -170,10 +171,8 @@ def test_an_exported_program_loads_where_its_kernel_is_defined(tmp_path):
         "class Model(torch.nn.Module):\n"
         "    def forward(self, x): return triple(x, (3, torch.float32))\n"
     )
-    save = (
-        "import torch, layers\n"
-        "torch.export.save(torch.export.export(layers.Model(), (torch.ones(2),)), 'm.pt2')"
-    )
+    model = runpy.run_path(str(tmp_path / "layers.py"), run_name="layers")["Model"]()
+    torch.export.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "m.pt2")
     load = (
         "import torch, wave_dsl\n"
         "run = torch.export.load('m.pt2').module()\n"
@@ -181,7 +180,6 @@ def test_an_exported_program_loads_where_its_kernel_is_defined(tmp_path):
         "except wave_dsl.WaveError as error: print(error.args[0])\n"
         "import layers; print(run(torch.ones(2)).tolist())"
     )
-    subprocess.run([sys.executable, "-c", save], cwd=tmp_path, check=True)
     output = subprocess.run(
         [sys.executable, "-c", load], cwd=tmp_path, check=True, capture_output=True, text=True
     )

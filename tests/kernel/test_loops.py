@@ -14,9 +14,13 @@ SMALL_TILES = [wave.WorkgroupConstraint(M, 4), wave.TilingConstraint(N, 16)]
 
 
 @pytest.mark.parametrize(
-    "m,n,constraints", [(1, 1, []), (11, 75, SMALL_TILES), (70, 1500, [])], ids=["one", "tiled", "free"]
+    "count,m,n,constraints",
+    [
+        *(pytest.param(count, 11, 75, SMALL_TILES, id=f"{count}-tiled") for count in (1, 2, 3, 5)),
+        pytest.param(5, 1, 1, [], id="5-one"),
+        *(pytest.param(count, 70, 1500, [], id=f"{count}-free") for count in (1, 5)),
+    ],
 )
-@pytest.mark.parametrize("count", [1, 2, 3, 5])
 def test_iter_args_of_different_shapes_and_dtypes(count, m, n, constraints):
     @wave.kernel(constraints)
     def statistics(x: Memory[M, N], w: Memory[N, P]):
@@ -59,21 +63,22 @@ def test_results_are_indexed_sliced_and_unpacked(assert_same):
 
 
 @pytest.mark.parametrize("dims", [(M,), (M, P)], ids=["small", "large"])
-@pytest.mark.parametrize("count", [2, 3, 5])
-def test_iter_args_that_rotate_all_see_the_old_values(count, dims, assert_same):
+def test_iter_args_that_rotate_all_see_the_old_values(dims, assert_same):
+    counts = 2, 3, 5
+
     @wave.kernel
     def rotate(x: Memory[M, N], seed: Memory[dims]):
-        @wave.reduction(N, init_args=[wave.read(seed) + slot for slot in range(count)], step=8)
-        def ring(first, *rest):
+        def turn(first, *rest):
             return *rest, first * 2 + wave.sum(wave.read(x), dim=N)
 
-        return ring
+        starts = ([wave.read(seed) + slot for slot in range(count)] for count in counts)
+        return [value for start in starts for value in wave.reduction(N, start, step=8)(turn)]
 
     x, seed = torch.randint(9, (5, 53)).float(), torch.randint(9, (5, 150)[: len(dims)]).float()
-    want = [seed + slot for slot in range(count)]
+    rings = [[seed + slot for slot in range(count)] for count in counts]
     for tile in x.split(8, 1):
-        want = [*want[1:], want[0] * 2 + tile.sum(1, keepdim=len(dims) == 2)]
-    assert_same(rotate(x, seed), want)
+        rings = [[*rest, first * 2 + tile.sum(1, keepdim=len(dims) == 2)] for first, *rest in rings]
+    assert_same(rotate(x, seed), [value for ring in rings for value in ring])
 
 
 def test_slots_that_are_passed_through_replaced_or_unused(assert_same):

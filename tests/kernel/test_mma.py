@@ -21,8 +21,12 @@ def product(a: Memory[M, K], b: Memory[K, N]):
     [(f16, f16, f32, 2e-5), (bf16, bf16, f32, 2e-5), (bf16, f32, f32, 2e-5), (f64, f64, f64, 1e-13)],
     ids=str,
 )
-def test_floats_accumulate_in_at_least_f32(left, right, result, tolerance, assert_near):
+def test_floats_accumulate_in_at_least_f32_and_nan_reaches_only_its_row_and_column(
+    left, right, result, tolerance, assert_near
+):
     a, b = torch.randn(23, 70, dtype=left), torch.randn(70, 41, dtype=right)
+    assert_near(product(a, b), a.double() @ b.double(), tolerance, result)
+    a[22, 69] = b[0, 40] = math.nan
     assert_near(product(a, b), a.double() @ b.double(), tolerance, result)
 
 
@@ -102,12 +106,6 @@ def test_padding_never_enters_a_product(assert_near):
 
     a, b = 1 + torch.rand(7, 37), 1 + torch.rand(11, 37)
     assert_near(infinite_at_zero(a, b), a.double().reciprocal() @ b.double().log().T)
-
-
-def test_nan_reaches_only_its_own_row_and_column(assert_near):
-    a, b = torch.randn(23, 30), torch.randn(30, 41)
-    a[22, 29] = b[0, 40] = math.nan
-    assert_near(product(a, b), a.double() @ b.double())
 
 
 @pytest.mark.parametrize("left,right", [(GLOBAL, GLOBAL), (SHARED, SHARED), (SHARED, GLOBAL)], ids=str)

@@ -185,8 +185,10 @@ def test_nan_wins_maximum_and_minimum_and_compares_unequal():
     check(operators(COMPARISONS) | functions(["maximum", "minimum"]), a, b)
 
 
-@pytest.mark.parametrize("dtype", [i1, u32, *INTEGERS, *FLOATS], ids=str)
-def test_every_dtype_crosses_lanes_whole(dtype, assert_same):
+@pytest.mark.parametrize("dtype", [i16, i64, *FLOATS], ids=str)
+def test_values_cross_lanes_whole(dtype, assert_same):
+    """The tests of reductions have the other dtypes."""
+
     @wave.kernel
     def extremes(x: Memory[M, N]):
         return wave.max(wave.read(x), dim=N), wave.min(wave.read(x), dim=N)
@@ -195,8 +197,7 @@ def test_every_dtype_crosses_lanes_whole(dtype, assert_same):
     if dtype.is_floating_point:
         x /= 3
         x[1, 37] = math.nan
-    comparable = x.long() if dtype == u32 else x
-    assert_same(extremes(x), (comparable.amax(1).to(dtype), comparable.amin(1).to(dtype)))
+    assert_same(extremes(x), (x.amax(1), x.amin(1)))
 
 
 @pytest.mark.cpu_suffices
