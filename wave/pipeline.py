@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from .codegen import cpu, gpu
 from .errors import WaveError
+from .expansion.accumulate import accumulate_in_place
 from .expansion.dots import use_dots
 from .expansion.expand import expand
 from .expansion.gpu_addresses import GpuAddresses
-from .expansion.gpu_staging import accumulate_in_place, stage_for_threads
+from .expansion.gpu_staging import stage_for_threads
 from .expansion.packing import pack_operands
 from .expansion.shared import pipeline_within_budget
 from .expansion.slots import protect_slots

@@ -15,12 +15,6 @@ EVERYWHERE = ["cpu", "interpret", *SLOW]
 ON_A_GPU = ["rocm" if torch.version.hip else "cuda"] if torch.cuda.is_available() else []
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "cpu_suffices: other tests check its code on the GPUs, which run it only under --targets"
-    )
-
-
 def pytest_generate_tests(metafunc):
     given = metafunc.config.getoption("targets")
     targets = given.split(",") if given else EVERYWHERE + ON_A_GPU

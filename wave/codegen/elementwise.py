@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ..ir.dtypes import DType, i1
 from .math import arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
 from .math.expr import Expr, fma, where
-from .mlir import Value, Writer, type_of
+from .mlir import Value, Writer
 
 _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "add": arithmetic.add,
@@ -85,7 +85,4 @@ def reduce_lanes(out: Writer, function: str, x: Value) -> Value:
 
 
 def _lanes(out: Writer, x: Value, start: int, count: int) -> Value:
-    if count == 1:
-        return out.op(f"vector.extract {x}[{start}] : {type_of(x.dtype, 1)} from {x.type}", x.dtype, 1)
-    picks = list(range(start, start + count))
-    return out.op(f"vector.shuffle {x}, {x} {picks} : {x.type}, {x.type}", x.dtype, count)
+    return out.element(x, start) if count == 1 else out.shuffle(x, x, range(start, start + count))

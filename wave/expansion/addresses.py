@@ -9,7 +9,7 @@ from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type
 from ..ir.dtypes import DType, i1, i32, i64
 from ..ir.layout import Digit, Dim, Layout, Owner
-from ..ops.elementwise import Broadcast, cast, elementwise
+from ..ops.elementwise import Broadcast, cast, elementwise, unbroadcast
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Index, constant, constant_value
 from ..ops.multiples import Multiples
@@ -102,14 +102,14 @@ class Addresses:
     def narrowed(self, address: Address, allowed: Op) -> Address:
         """Less the elements for which a scalar or a vector is false."""
         add = self.builder.add
-        allowed = allowed.operands[0] if isinstance(allowed, Broadcast) else allowed
+        allowed = unbroadcast(allowed)
         if not allowed.dims:
             return address._replace(guard=add(elementwise("and", address.guard, allowed)))
         return address._replace(mask=self._both(address.mask, allowed))
 
     def displaced(self, address: Address, by: Op) -> Address:
         add = self.builder.add
-        by = by.operands[0] if isinstance(by, Broadcast) else by
+        by = unbroadcast(by)
         if not by.dims:
             return address._replace(offset=add(elementwise("add", address.offset, by)))
         steps = add(elementwise("mul", add(Index(by.type, ())), add(Broadcast(by.type, (address.stride,)))))

@@ -16,7 +16,7 @@ from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Block, Op, Program, without
 from ..ir.dtypes import i32, i64
 from ..ir.layout import Dim, Owner, Piece
-from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
+from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise, unbroadcast
 from ..ops.integers import Int, as_int, as_op
 from ..ops.leaves import Index, constant
 from ..ops.loop import GetResult, Reduction, add_loop, get_result
@@ -211,7 +211,7 @@ class Expansion:
         load, live = as_copy(op.operands[0]) or (None, None)
         assert load is not None
         reads = self._at(live, at) if live else self.addresses.true
-        reads = reads.operands[0] if isinstance(reads, Broadcast) else reads
+        reads = unbroadcast(reads)
         operands = self._address(load, at).offset, target.offset, target.guard, reads
         self.builder.add(CopyPiece(NO_VALUE, operands, load.buffer, op.buffer, op.layout.width))
 

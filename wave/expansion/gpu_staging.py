@@ -1,4 +1,4 @@
-"""Decides what goes through a GPU's shared memory, and lets products accumulate in place."""
+"""Decides what goes through a GPU's shared memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from ..errors import WaveError
 from ..ir.core import Op, Program, without
 from ..ir.layout import Owner
-from ..ops.elementwise import cast, is_call
+from ..ops.elementwise import cast
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage
 from ..ops.mma import MatrixUse, Mma
@@ -15,7 +15,6 @@ from ..ops.reduce import Contraction
 from ..schedule.footprint import main_unit_dim, touched
 from ..schedule.gpu.plan import GpuPlan
 from ..transforms.base import PlannedPass
-from .contraction import LONGEST_CHAIN
 from .shared import SharedBudget
 from .storage import staged_bytes
 from .trees import inlined
@@ -25,10 +24,6 @@ _SHARE_FOR_CHOICES = 0.75  # the rest is left for what has to be staged
 
 def stage_for_threads(program: Program, plan: GpuPlan) -> Program:
     return _Stage(program, plan).run()
-
-
-def accumulate_in_place(program: Program, plan: GpuPlan) -> Program:
-    return _Accumulate(program, plan).run()
 
 
 class _Stage(PlannedPass[GpuPlan]):
@@ -129,28 +124,3 @@ class _Stage(PlannedPass[GpuPlan]):
                 "Use smaller tiles, or mark an operand wave.GLOBAL to read it in place.",
                 user.location,
             )
-
-
-class _Accumulate(PlannedPass[GpuPlan]):
-    """`acc + mma(a, b)` becomes `mma(a, b, acc)`, which halves the registers that the result takes."""
-
-    def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if is_call(op, "add"):
-            product = op.operands[1]
-            if (
-                isinstance(product, Mma)
-                and len(product.operands) == 2
-                and self.uses[product] == 1
-                and set(product.dims) == set(op.dims)
-                and self.sites[product].loops == self.sites[op].loops
-                and self.plan.is_resident(product)
-                and not self._is_long_chain(product)
-            ):
-                acc, new = operands
-                return self.builder.add(new.replace(type=op.type, operands=(*new.operands, acc)))
-        return super().rewrite(op, operands)
-
-    def _is_long_chain(self, product: Mma) -> bool:
-        """Added one by one, that many terms would lose digits. A matrix instruction adds many at a time."""
-        terms = math.prod(map(self.plan.shapes.largest, product.contracted))
-        return terms > LONGEST_CHAIN and product.dtype.is_floating_point and not self.plan.matrix_use(product)

@@ -159,9 +159,13 @@ class Broadcast(Op):
 POINTWISE = (Elementwise, Cast, Bitcast, Broadcast)
 
 
+def unbroadcast(op: Op) -> Op:
+    return op.operands[0] if isinstance(op, Broadcast) else op
+
+
 def uniform_value(op: Op) -> Number | None:
     """That of a constant, broadcast or not."""
-    return constant_value(op.operands[0] if isinstance(op, Broadcast) else op)
+    return constant_value(unbroadcast(op))
 
 
 def broadcast_dims(operands: Sequence[Op]) -> tuple[Dim, ...]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..ir.core import Op, Program, union, without
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
-from ..ops.elementwise import Broadcast, Cast, broadcast, cast, is_call
+from ..ops.elementwise import Cast, broadcast, cast, is_call, unbroadcast
 from ..ops.leaves import constant_value, index, size
 from ..ops.loop import Reduction, add_loop, add_results
 from ..ops.memory import Write
@@ -120,7 +120,7 @@ class _LowerBounds(PlannedPass[Plan]):
 
     def _unless_dead(self, bounds: _Bounds, live: Op, new: Op, old: Op) -> Op:
         """A product adds nothing to a row with no live position, so it can go on accumulating in place."""
-        total = new.operands[0] if isinstance(new, Broadcast) else new
+        total = unbroadcast(new)
         if self.plan.threads > 1 and is_call(total, "add"):
             rest, product = total.operands
             is_masked = isinstance(product, Mma) and bounds.dim in product.contracted

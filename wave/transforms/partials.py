@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..ir.core import Block, Buffer, Op, Program, Type, union, uses, without
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ops.elementwise import Broadcast, Elementwise
+from ..ops.elementwise import Elementwise, unbroadcast
 from ..ops.leaves import index, size
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write, read, write
@@ -35,7 +35,7 @@ def slot_functions(loop: Reduction) -> list[str] | None:
     counts = uses(loop.body)
     functions = []
     for slot, yielded in zip(loop.iter_args, loop.body.yields):
-        step = yielded.operands[0] if isinstance(yielded, Broadcast) else yielded
+        step = unbroadcast(yielded)
         if not isinstance(step, Elementwise) or step.function not in REFERENCES or slot not in step.operands:
             return None
         if {counts[slot], counts[step], counts[yielded]} != {1}:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir.core import Op, Program
-from ..ops.elementwise import Broadcast, is_call
+from ..ops.elementwise import Broadcast, is_call, unbroadcast
 from .base import Pass
 
 
@@ -15,7 +15,7 @@ class _Reciprocals(Pass):
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         if is_call(op, "div"):
             dividend, divisor = operands
-            divisor = divisor.operands[0] if isinstance(divisor, Broadcast) else divisor
+            divisor = unbroadcast(divisor)
             if len(divisor.dims) < len(dividend.dims):
                 product = self.apply("mul", dividend, self.apply("reciprocal", divisor))
                 return self.builder.add(Broadcast(op.type, (product,)))
