@@ -33,10 +33,13 @@ TARGETS ?= cpu,sim:gfx942,sim:sm_80
 fuzz: $(READY)
 	$(BIN)/python tests/fuzz/run.py --minutes $(MINUTES) --targets $(TARGETS)
 
+# The examples are checked as a user's code would be, against the package under its installed name.
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	mkdir -p .venv/typed && ln -sfn ../../wave .venv/typed/wave_dsl
+	MYPYPATH=.venv/typed $(BIN)/mypy --explicit-package-bases examples
 	cd .venv && bin/lint-imports --config ../pyproject.toml --no-cache
 
 # Where these two are set, they make NumPy's OpenBLAS a slower peer than it should be.

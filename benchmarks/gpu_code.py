@@ -15,10 +15,10 @@ import torch
 from example_cases import softmax_into
 from gpu_cases import GpuCase, attentions, gemms, streams
 from machine_code import Code, Estimate, estimate
-from timing import race
 
 import wave_dsl as wave
 from wave_dsl.runtime.listing import assembly
+from wave_dsl.testing import bench
 
 TARGETS = {"gfx942": "rocm:gfx942", "sm_80": "cuda:sm_80"}
 MOST_RAGGED = 1.25
@@ -155,10 +155,6 @@ def simulations(architecture: str, chosen: Callable[[Iterator[GpuCase]], list[Gp
 def timings(chosen: Callable[[Iterator[GpuCase]], list[GpuCase]]) -> None:
     """Every side allocates its result, unless the kernel takes it, and is timed until the GPU is done."""
 
-    def finished(call: Callable[[], object]) -> None:
-        call()
-        torch.cuda.synchronize()
-
     print(f"\nTimes on {torch.cuda.get_device_name()}, and the faster peer's over Wave's")
     make, architecture = partial(randn, device="cuda"), "gfx" if torch.version.hip else "sm"
     groups = gemms(make, 8192, 8192, 8192), attentions(make, 16, 4096), streams(make, 32768, 4096)
@@ -167,7 +163,7 @@ def timings(chosen: Callable[[Iterator[GpuCase]], list[GpuCase]]) -> None:
             str(x): partial(case.triton.run, case.eager is not softmax_into, **x)
             for x in triton_options(architecture)
         }
-        heat = race({name: partial(finished, call) for name, call in tuned.items()}, rounds=1)
+        heat = bench(tuned, rounds=1)
         sides = {
             "Wave": partial(case.kernel.with_options(), *case.arguments),
             "Triton": tuned[min(heat, key=heat.__getitem__)],
@@ -175,7 +171,7 @@ def timings(chosen: Callable[[Iterator[GpuCase]], list[GpuCase]]) -> None:
         }
         for call in sides.values():
             checked(case, call())
-        times = race({name: partial(finished, call) for name, call in sides.items()}, rounds=3)
+        times = bench(sides, rounds=3)
         columns = "   ".join(f"{name} {seconds * 1e3:7.3f} ms" for name, seconds in times.items())
         print(f"{case.name:24} {columns}   {min(times['Triton'], times['PyTorch']) / times['Wave']:.2f}x")
 

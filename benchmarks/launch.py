@@ -5,16 +5,12 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import torch
 
 import wave_dsl as wave
 from wave_dsl import kernels
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-
-from timing import race
+from wave_dsl.testing import bench
 
 (N,) = wave.symbols("N")
 CALLS = 100
@@ -43,7 +39,7 @@ def warm_call(name: str, ours, eager, *arguments) -> None:
     sides = {"Wave": ours, "torch.compile": torch.compile(eager)}
     for side in sides.values():
         torch.testing.assert_close(side(*arguments), eager(*arguments))
-    ours, theirs = race({name: partial(repeat, side, arguments) for name, side in sides.items()}).values()
+    ours, theirs = bench({name: partial(repeat, side, arguments) for name, side in sides.items()}).values()
     print(f"warm {name:18} {ours / CALLS * 1e6:5.1f} us, {ours / theirs:.2f} of torch.compile's")
 
 

@@ -11,10 +11,10 @@ from functools import partial
 import custom_cases
 import torch
 from example_cases import attention, gemm, whole_row_softmax
-from timing import race
 from torch import randn
 
 from wave_dsl import kernels
+from wave_dsl.testing import bench
 
 PEAK_MEMORY = """
 import pathlib, re, torch
@@ -46,7 +46,7 @@ def scaling() -> None:
         ("attention, keys", sdpa, lambda n: (queries, *randn(2, 1, 1, 100_000 * n, 64))),
         ("softmax, rows", softmax, lambda n: (randn(4096 * n, 4096),)),
     ]:
-        once, tenfold = race({str(n): partial(function, *arguments(n)) for n in (1, 10)}, rounds=2).values()
+        once, tenfold = bench({str(n): partial(function, *arguments(n)) for n in (1, 10)}, rounds=2).values()
         print(f"{name:18} ten times the work takes {tenfold / once:.1f} times as long")
 
 
@@ -83,7 +83,7 @@ def tuning(seconds: float = 20) -> None:
         ("L1 distances", custom_cases.manhattan, (*randn(2, 512, 128),)),
     ]:
         sides = {"default": kernel.with_options(), "tuned": kernel.autotune(*arguments, seconds=seconds)}
-        default, tuned = race({side: partial(call, *arguments) for side, call in sides.items()}).values()
+        default, tuned = bench({side: partial(call, *arguments) for side, call in sides.items()}).values()
         print(
             f"{name:18} the default takes {default / tuned:.2f} times as long as the tuned schedule",
             flush=True,

@@ -8,16 +8,16 @@ from functools import partial
 import example_cases  # noqa: F401 (it puts examples/ on the path)
 import torch
 from smollm import load_model
-from timing import race
-from training import PYTORCH, Transformer, trainer
+from transformer import PYTORCH, Transformer, trainer
 
 from wave_dsl import kernels
+from wave_dsl.testing import bench
 
 PROMPT, DECODED = 1024, 16
 
 
 def show(name: str, sides: Mapping[str, Callable[[], object]], rounds: int, per_call: int = 1) -> None:
-    times = {side: seconds / per_call for side, seconds in race(sides, rounds).items()}
+    times = {side: seconds / per_call for side, seconds in bench(sides, rounds).items()}
     peer = min(times["eager"], times["torch.compile"])
     print(name)
     for side, seconds in times.items():
@@ -66,7 +66,7 @@ def training(rounds: int) -> None:
     for _ in range(5):
         losses = [step() for step in sides.values()]
         assert max(losses) - min(losses) < 1e-4 * min(losses), losses
-    show("A training step of examples/training.py", sides, rounds)
+    show("A training step of examples/transformer.py", sides, rounds)
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ from chart import draw
 from custom_cases import custom_cases
 from example_cases import example_cases
 from roofline import memory_run, peak_run
-from timing import race
+
+from wave_dsl.testing import bench
 
 GROUPS = {
     "examples": example_cases,
@@ -37,11 +38,11 @@ HOPELESS = 4
 def measure(case: Case, threads: int) -> dict[str, Any]:
     peers = case.peers()
     case.check({"Wave": case.call_ours, **peers})
-    heat = race(peers, rounds=1, turn=0.05)
+    heat = bench(peers, rounds=1, turn=0.05)
     peers = {name: call for name, call in peers.items() if heat[name] < HOPELESS * min(heat.values())}
     peak, peak_flops = peak_run(threads, case.arguments[0].dtype)
     limits = {"peak": peak, "memory": memory_run(case.arguments, case.call_ours())}
-    times = race({"Wave": case.call_ours, **peers, **limits}, rounds=3)
+    times = bench({"Wave": case.call_ours, **peers, **limits}, rounds=3)
     row = compared(case, times, peers)
     # The limits are measured, not known, and a peer that beats them shows them to be too low.
     limit = min(max(case.flops / peak_flops * times["peak"], times["memory"]), times[row["peer"]])

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from wave_dsl import kernels
 
@@ -22,9 +22,11 @@ def compare(mesh, function, *arguments):
     parts = [distribute_tensor(x, mesh, [placement]) for x, (_, placement) in zip(whole, arguments)]
     got, want = function(*parts), function(*whole)
     torch.testing.assert_close(got.full_tensor(), want)
-    gradients = torch.autograd.grad(got.square().sum(), parts)
-    wanted = torch.autograd.grad(want.square().sum(), whole)
-    torch.testing.assert_close([x.full_tensor() for x in gradients], list(wanted))
+    got.square().sum().backward()
+    want.square().sum().backward()
+    for part, x in zip(parts, whole):
+        assert isinstance(part.grad, DTensor)
+        torch.testing.assert_close(part.grad.full_tensor(), x.grad)
     if dist.get_rank() == 0:
         print(f"{function.__name__}: the same as in one process, with the result as {got.placements[0]!r}")
 

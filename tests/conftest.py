@@ -38,7 +38,8 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.delenv("WAVE_TARGET", raising=False)
+    for variable in ("WAVE_TARGET", "WAVE_DUMP"):
+        monkeypatch.delenv(variable, raising=False)
 
 
 @pytest.fixture(autouse=True)
@@ -83,8 +84,7 @@ def set_threads():
 
 
 @pytest.fixture
-def example(monkeypatch):
+def example():
     """A function from a name to that module of examples/, imported afresh."""
     folder = Path(__file__).parents[1] / "examples"
-    monkeypatch.syspath_prepend(folder)
     return lambda name: SimpleNamespace(**runpy.run_path(str(folder / f"{name}.py")))

@@ -5,33 +5,23 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
-from torch.testing import assert_close
+
+import wave_dsl as wave
 
 ROOT = Path(__file__).parents[1]
+TUTORIALS = ["vector_add", "softmax", "gemm", "attention", "quantized_matmul", "training_loop"]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
+    page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if BLOCK.search(page.read_text())
 ]
 
 
-@pytest.mark.parametrize("name", ["online_softmax", "whole_row_softmax"])
-def test_softmax(name, example):
-    x, out = 4 * torch.randn(9, 700), torch.empty(9, 700)
-    getattr(example("softmax"), name)(x, out)
-    assert_close(out, x.double().softmax(1).float(), rtol=1e-5, atol=1e-9)
-
-
-def test_gemm(example):
-    a, b = torch.randn(33, 20), torch.randn(45, 20).T
-    assert_close(example("gemm").gemm(a, b), (a.double() @ b.double()).float())
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_attention(is_causal, example):
-    qkv = torch.randn(3, 2, 3, 50, 16)
-    want = torch.nn.functional.scaled_dot_product_attention(*qkv.double(), is_causal=is_causal)
-    assert_close(example("attention").attention(*qkv, is_causal=is_causal), want.float())
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_a_tutorial_runs(name, monkeypatch, capsys):
+    """It makes its own assertions."""
+    monkeypatch.setattr(wave.testing, "best_time", lambda call, *_, **__: (call(), 0.125)[1])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert " 125.00 ms" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,7 +39,7 @@ def test_a_language_model_generates_the_same_tokens(example, run_on):
 
 def test_training_follows_pytorchs_loss(example, run_on):
     run_on("cpu")
-    training = example("training")
+    training = example("transformer")
     models = (
         training.Transformer(ops, vocabulary=32, width=32, heads=2, layers=2)
         for ops in (kernels, training.PYTORCH)

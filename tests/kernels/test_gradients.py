@@ -214,7 +214,7 @@ def test_attention_keeps_nothing_of_quadratic_size(run_on):
 
 def test_a_model_exports_for_any_batch_and_length(example, run_on):
     run_on("interpret")
-    model = example("training").Transformer(kernels, vocabulary=16, width=8, heads=2, layers=1)
+    model = example("transformer").Transformer(kernels, vocabulary=16, width=8, heads=2, layers=1)
     sizes = ({0: torch.export.Dim("batch", min=2), 1: torch.export.Dim("length", min=3)},)
     program = torch.export.export(model, (torch.randint(16, (3, 9)),), dynamic_shapes=sizes).module()
     tokens = torch.randint(16, (5, 21))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..ir.core import Block, Buffer, Op, Program, tree, union, without
+from ..ir.core import Block, Op, Program, tree
 from ..ir.dtypes import NAMES
 from ..ir.launch import ceil_div, scratch_bytes
 from ..ir.layout import Dim, Layout, Owner
@@ -15,15 +15,15 @@ from ..ops.elementwise import Elementwise
 from ..ops.loop import Reduction
 from ..ops.memory import Stage
 from ..ops.mma import Mma
-from ..ops.reduce import Contraction, Reduce
+from ..ops.reduce import Contraction
 from ..ops.registers import Load, Store
-from ..ops.scan import Scan
 from ..pipeline import Lowered
 from ..runtime.grid import divide
 from ..schedule.plan import Plan
 from ..schedule.workload import Site, sites
 from ..targets.cpu import CpuTarget
 from ..targets.gpu import GpuTarget
+from .work import spelled_bytes
 
 
 class Facts:
@@ -47,8 +47,6 @@ class Facts:
             "staged": [*dict.fromkeys(map(self._staged, self._sites("stage", Stage)))] or ["nothing"],
             "registers": [self._registers()],
             "shared memory" if self.is_gpu else "scratch": [self._scratch()],
-            "bytes": [self._bytes()],
-            "FLOPs": self._flops(),
         }
 
     def _sites(self, stage: str, kind: type[Op]) -> list[Site]:
@@ -130,48 +128,17 @@ class Facts:
         interface, target = self._interface, self._plan.target
         workspace = sum(scratch_bytes(x, self._sizes.__getitem__) for x in interface.workspace)
         if not isinstance(target, GpuTarget):
-            return f"{_size(workspace)} for each thread"
+            return f"{spelled_bytes(workspace)} for each thread"
         ends: dict[object, int] = {}
         for buffer, place in interface.shared.items():
             arena = target.has_untyped_memory or buffer.dtype
             ends[arena] = max(ends.get(arena, 0), place.stop)
-        more = f", and {_size(workspace)} of scratch in global memory" * bool(workspace)
-        return f"{_size(sum(ends.values()))} of {_size(target.shared_bytes)}{more}"
-
-    def _bytes(self) -> str:
-        def total(buffers: Iterable[Buffer | None]) -> str:
-            tensors = {buffer for buffer in buffers if buffer and not buffer.is_scratch}
-            return _size(sum(self._points(buffer.dims) * buffer.dtype.itemsize for buffer in tensors))
-
-        read, written = zip(*((op.reads, op.writes) for op in self._stages["steps"].walk()), (None, None))
-        return f"{total(read)} in the tensors read, {total(written)} in those written"
-
-    def _flops(self) -> list[str]:
-        """A function such as `exp` counts as one, and a multiply-add as two."""
-
-        def points(site: Site) -> int:
-            trips = (ceil_div(self._sizes[dim], site.steps[dim]) for dim in without(site.looped, site.space))
-            return self._points(site.space) * math.prod(trips)
-
-        everything = [*sites(self._stages["steps"])]
-        products = 2 * sum(points(site) for site in everything if isinstance(site.op, Mma))
-        others = sum(
-            points(site)
-            for site in everything
-            if isinstance(site.op, Elementwise | Reduce | Scan) and site.op.dtype.is_floating_point
-        )
-        bounded = union([x.body.dim or "" for site in everything for x in site.loops if not x.covers_dim])
-        return [
-            f"{products:,} in products, {others:,} others",
-            *[f"less what the bounds along {', '.join(bounded)} skip"] * bool(bounded),
-        ]
+        more = f", and {spelled_bytes(workspace)} of scratch in global memory" * bool(workspace)
+        return f"{spelled_bytes(sum(ends.values()))} of {spelled_bytes(target.shared_bytes)}{more}"
 
     def _tile(self, extents: Mapping[Dim, int]) -> str:
         spelled = (f"{dim}={n:,}" for dim, n in extents.items() if self._sizes.get(dim) != 1)
         return " by ".join(spelled) or "one element"
-
-    def _points(self, dims: Iterable[Dim]) -> int:
-        return math.prod(self._sizes[dim] for dim in dims)
 
 
 def _main_tile(body: Block) -> tuple[Op | None, Layout]:
@@ -192,8 +159,3 @@ def _main_tile(body: Block) -> tuple[Op | None, Layout]:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _size(count: int) -> str:
-    power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB'][power]}"

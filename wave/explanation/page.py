@@ -4,11 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from html import escape
+from typing import NamedTuple
 
+from ..ir.core import Program
 from ..ir.layout import Dim
 from ..pipeline import Lowered
 from .facts import Facts
 from .picture import Picture
+from .work import work_table
+
+_LEFT = "text-align:left;vertical-align:top"
+
+
+class _Section(NamedTuple):
+    heading: str
+    table: Mapping[str, Sequence[str]]
+    picture: Picture | None = None
+
+    def text(self) -> Iterator[str]:
+        yield from filter(None, [self.heading])
+        for topic, rows in self.table.items():
+            yield from (f"  {'' if i else topic:15}{row}" for i, row in enumerate(rows))
+
+    def html(self) -> Iterator[str]:
+        yield f"<p><b>{escape(self.heading)}</b></p>" * bool(self.heading) + "<table>"
+        for topic, rows in self.table.items():
+            lines = "<br/>".join(map(escape, rows))
+            yield f'<tr><th style="{_LEFT};width:9em">{topic}</th><td style="{_LEFT}">{lines}</td></tr>'
+        yield "</table>"
+        if self.picture:
+            yield f'<div style="overflow-x:auto">{self.picture.svg()}</div><p>{self.picture.caption()}</p>'
 
 
 class Explanation:
@@ -23,31 +48,18 @@ class Explanation:
         dynamic: Collection[Dim],
     ) -> None:
         spelled = (f"{dim}={n:,}{' (dynamic)' * (dim in dynamic)}" for dim, n in sizes.items())
-        self._title = f"{kernel} on {target}{', with ' * bool(sizes)}{', '.join(spelled)}"
-        self._launches = {
-            f"launch {i} of {len(launches)}" * (len(launches) > 1): Facts(launch, sizes)
-            for i, launch in enumerate(launches, 1)
-        }
+        title = f"{kernel} on {target}{', with ' * bool(sizes)}{', '.join(spelled)}"
+        program = launches[0].stages["canonicalize"]
+        assert isinstance(program, Program)
+        self._sections = [_Section(title, work_table(program, sizes))]
+        for number, launch in enumerate(launches, 1):
+            facts = Facts(launch, sizes)
+            heading = f"launch {number} of {len(launches)}" * (len(launches) > 1)
+            picture = None if facts.main_op is None else Picture(facts.layout, facts.lanes_in_a_wave)
+            self._sections.append(_Section(heading, facts.table(), picture))
 
     def __repr__(self) -> str:
-        lines = [self._title]
-        for heading, facts in self._launches.items():
-            lines += [heading] * bool(heading)
-            for topic, rows in facts.table().items():
-                lines += (f"  {'' if i else topic:15}{row}" for i, row in enumerate(rows))
-        return "\n".join(lines)
+        return "\n".join(line for section in self._sections for line in section.text())
 
     def _repr_html_(self) -> str:
-        parts = (part for heading, facts in self._launches.items() for part in _html(heading, facts))
-        return f"<div><p><b>{escape(self._title)}</b></p>{''.join(parts)}</div>"
-
-
-def _html(heading: str, facts: Facts) -> Iterator[str]:
-    left = 'style="text-align:left;vertical-align:top"'
-    yield f"<p>{heading}</p>" * bool(heading) + "<table>"
-    for topic, rows in facts.table().items():
-        yield f"<tr><th {left}>{topic}</th><td {left}>{'<br/>'.join(map(escape, rows))}</td></tr>"
-    yield "</table>"
-    if facts.main_op is not None:
-        picture = Picture(facts.layout, facts.lanes_in_a_wave)
-        yield f'<div style="overflow-x:auto">{picture.svg()}</div><p>{picture.caption()}</p>'
+        return f"<div>{''.join(part for section in self._sections for part in section.html())}</div>"

@@ -1,0 +1,48 @@
+"""The bytes and FLOPs of a call, which no schedule changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from ..ir.core import Buffer, Program, union
+from ..ir.launch import ceil_div
+from ..ir.layout import Dim
+from ..ops.elementwise import Elementwise
+from ..ops.mma import Mma
+from ..ops.reduce import Reduce
+from ..ops.scan import Scan
+from ..schedule.workload import Site, Workload
+
+
+def work_table(program: Program, sizes: Mapping[Dim, int]) -> dict[str, list[str]]:
+    """A function such as `exp` counts as one, and a multiply-add as two."""
+    workload = Workload(program, sizes)
+
+    def size_of(buffers: Iterable[Buffer | None]) -> str:
+        return spelled_bytes(sum(workload.points(x.dims) * x.dtype.itemsize for x in {*buffers} if x))
+
+    def points(site: Site) -> int:
+        trips = (ceil_div(sizes[dim], step) for dim, step in site.steps.items() if dim not in site.space)
+        return workload.points(site.space) * math.prod(trips)
+
+    products = 2 * sum(points(site) for site in workload.sites if isinstance(site.op, Mma))
+    others = sum(
+        points(site)
+        for site in workload.sites
+        if isinstance(site.op, Elementwise | Reduce | Scan) and site.op.dtype.is_floating_point
+    )
+    read = size_of(site.op.reads for site in workload.sites)
+    bounded = union([loop.body.dim or "" for loop in workload.loops if not loop.covers_dim])
+    return {
+        "bytes": [f"{read} in the tensors read, {size_of(program.written())} in those written"],
+        "FLOPs": [
+            f"{products:,} in products, {others:,} others",
+            *[f"less what the bounds along {', '.join(bounded)} skip"] * bool(bounded),
+        ],
+    }
+
+
+def spelled_bytes(count: int) -> str:
+    power = min(3, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB'][power]}"
