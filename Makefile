@@ -40,7 +40,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	mkdir -p .venv/typed && ln -sfn ../../wave .venv/typed/wave_dsl
 	MYPYPATH=.venv/typed $(BIN)/mypy --explicit-package-bases examples
-	cd .venv && bin/lint-imports --config ../pyproject.toml --no-cache
+	cd .venv && bin/lint-imports --no-cache ../pyproject.toml
 
 # Where these two are set, they make NumPy's OpenBLAS a slower peer than it should be.
 bench: $(READY)

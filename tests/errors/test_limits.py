@@ -36,7 +36,12 @@ def constants(*sizes):
         wave.constant(torch.ones(1, dtype=wave.u8).expand(size), wave.symbols(f"C{i}"))  # here
 
 
+def huge_step():
+    wave.reduction(N, step=2**30 + 1)  # here
+
+
 BEYOND = {
+    "is no tile size": (huge_step, lambda x: huge_step()),
     "more than 20,000 operations": (chain, lambda x: chain(read(x), 10**9)),
     "17 dimensions, and the limit is 16": (of_rank, lambda x: of_rank(1000)),
     "nested more than 8 deep": (nested, lambda x: nested(1000, read(x))),
