@@ -10,6 +10,7 @@ import wave_dsl as wave
 from wave_dsl import Memory
 from wave_dsl.tracing.interpreter import Interpreter
 from wave_dsl.tuning import timing
+from wave_dsl.tuning.sandbox import mismatch
 
 (N,) = wave.symbols("N")
 
@@ -70,3 +71,24 @@ MISTAKES = {
 def test_mistake(message):
     with pytest.raises(wave.WaveError, match=message):
         MISTAKES[message](torch.ones(40))
+
+
+def test_check_suspects_a_loop_that_depends_on_its_step():
+    @wave.kernel
+    def count_tiles(x: Memory[N]):
+        return wave.reduction(N, init_args=[0])(lambda count: count + 1)
+
+    with pytest.raises(AssertionError, match="Is each body right for any step"):
+        wave.testing.check(count_tiles, torch.ones(200))
+
+
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo().min, -torch.inf])
+@pytest.mark.parametrize("masked", [1, 990])
+def test_a_masks_fill_does_not_widen_the_tolerance(fill, masked):
+    want = torch.randn(1000).index_fill(0, torch.arange(masked), fill)
+    assert not mismatch(want + 1e-6, want) and mismatch(want + 1e-2, want)
+
+
+def test_zeros_are_not_near_8_bit_floats():
+    want = torch.randn(100).to(wave.f8e5m2)
+    assert not mismatch(want, want) and mismatch(torch.zeros_like(want), want)

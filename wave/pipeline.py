@@ -62,6 +62,7 @@ Stages = dict[str, Program | Plan]
 @dataclass(frozen=True)
 class Lowered:
     stages: Stages
+    plan: Plan
     interface: Interface
     mlir: str
     shapes: Shapes
@@ -126,13 +127,13 @@ def lower(
     for program, requests, partials in (*copies, *launches):
         plan = planner(program, shapes, requests)
         stages |= {"launches": program, "schedule": plan}
-        interface, mlir = _lower_launch(stages, _to_plain_tiles(stages, program, plan), plan)
-        lowered.append(Lowered(stages, interface, mlir, shapes, partials))
+        plan, interface, mlir = _lower_launch(stages, _to_plain_tiles(stages, program, plan), plan)
+        lowered.append(Lowered(stages, plan, interface, mlir, shapes, partials))
         stages = {}
     return lowered
 
 
-def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interface, str]:
+def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Plan, Interface, str]:
     if isinstance(plan, CpuPlan):
         work = work_terms(program, plan)
         program, plan = stage_windows(program, plan)
@@ -146,7 +147,7 @@ def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interfa
         program = stages["expand"] = expand(program)
         program = stages["lookups"] = use_lookups(program, plan.target)
         program, interface = _finished(stages, program, plan, memories, {}, work)
-        return interface, cpu.emit_module(program, interface, plan.target)
+        return plan, interface, cpu.emit_module(program, interface, plan.target)
 
     assert isinstance(plan, GpuPlan)
     program = _narrowed(stages, program, plan)
@@ -168,7 +169,7 @@ def _lower_launch(stages: Stages, program: Program, plan: Plan) -> tuple[Interfa
         program, lambda builder: GpuAddresses(builder, plan.threads, swizzles)
     )
     program, interface = _finished(stages, program, plan, memories, shared.places)
-    return interface, gpu.emit_module(program, interface, plan.target, plan.shapes)
+    return plan, interface, gpu.emit_module(program, interface, plan.target, plan.shapes)
 
 
 def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:

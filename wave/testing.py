@@ -10,12 +10,19 @@ from typing import Any
 import torch
 
 from .errors import WaveError
+from .ir.core import Op
 from .jit.kernel import Kernel
+from .ops.loop import Reduction
 from .targets.names import INTERPRET
 from .tuning.sandbox import Sandbox, mismatch
 from .tuning.timing import best_time
 
 __all__ = ["bench", "check"]
+
+_HINT = (
+    "The two may take other steps in loops, such as that at {}. Is each body right for any step? "
+    "In a loop, a symbol is still the whole size, not the tile's."
+)
 
 
 def check(
@@ -24,19 +31,20 @@ def check(
     """Raises an AssertionError unless the compiled kernel returns and writes what the interpreter does.
 
     Both run on copies. Integers must be equal, and floats as near as another order of sums leaves them:
-    `rtol` is 1e-4, or 4 ulp of a narrower type, or 1e-11 in f64, and `atol` that part of the mean magnitude.
+    `rtol` is 1e-4, or 4 ulp in 16 bits, or 1e-11 in f64, and `atol` that part of the typical magnitude.
     """
     if not isinstance(kernel, Kernel):
         raise WaveError(
-            f"check needs a kernel, not a {type(kernel).__name__}",
-            "Pass what @wave.kernel made, and then its arguments.",
+            "check needs a kernel whose source the interpreter can run",
+            "Pass what @wave.kernel made, not its compiled form, and then its arguments.",
         )
     if kernel._options.target_name() == INTERPRET:
         raise WaveError(
             "check would compare the interpreter with itself", 'Pass kernel.with_options(target="cpu").'
         )
     signature, (args, kwargs) = kernel._signature, kernel._as_tensors(args, kwargs)
-    values, written = signature.bind(args, kwargs), kernel.compile(*args, **kwargs)._returned.written
+    values, (version, _) = signature.bind(args, kwargs), kernel._version_for(args, kwargs)
+    written = version._returned.written
     sandbox = Sandbox({x: values[x] for x in signature.memories if values[x] is not None}, written)
     args, kwargs = signature.unbind(values | sandbox.tensors)
     with torch.no_grad():
@@ -46,7 +54,13 @@ def check(
         )
     for name in want:
         if found := mismatch(got[name], want[name], rtol, atol):
-            raise AssertionError(f"{name} of `{signature.name}` is not the interpreter's. {found}")
+            hints = [_HINT.format(op.location) for op in version._lowering.trace.body.walk() if _is_free(op)]
+            head = f"{name} of `{signature.name}` is not the interpreter's. {found}"
+            raise AssertionError("\n\n".join([head, *hints[:1]]))
+
+
+def _is_free(op: Op) -> bool:
+    return isinstance(op, Reduction) and op.step is None and bool(op.init_args)
 
 
 def bench(calls: Mapping[str, Callable[[], object]], rounds: int = 5, turn: float = 0.15) -> dict[str, float]:

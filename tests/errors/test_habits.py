@@ -42,7 +42,7 @@ IN_A_KERNEL = {
     "max of two": ("wave.maximum", lambda x, out: wave.max(read(x), 0)),
     "other": ("fill=0", lambda x, out: read(x, mask=wave.index(N) < 2, other=1)),
     "dot": ("wave.mma", lambda x, out: wave.dot(read(x), read(x))),
-    "program id": ("no program ids", lambda x, out: wave.program_id(0)),
+    "program id": ("or program ids", lambda x, out: wave.program_id(0)),
     "zeros": ("Register[", lambda x, out: wave.zeros((M, N), f32)),
     "misspelled function": ("`sigmoid`", lambda x, out: wave.sigmod(read(x))),
     "register of fixed size": ("wave.dim", lambda x, out: Register[M, 16, f32](0)),
@@ -101,3 +101,13 @@ AROUND_A_KERNEL = {
 def test_around_a_kernel(message, blamed):
     with blamed(AROUND_A_KERNEL[message], message):
         AROUND_A_KERNEL[message]()
+
+
+@pytest.mark.parametrize("error", [TypeError, TypeError("x must be half"), ValueError("values to unpack")])
+def test_what_the_kernel_itself_raises_is_left_alone(error):
+    @wave.kernel
+    def picky(x: Memory[M, N]):
+        raise error
+
+    with pytest.raises((TypeError, ValueError)):
+        picky(X)

@@ -34,7 +34,7 @@ def test_a_gpus_choices_in_the_users_names():
     for fact in [
         "product on cuda:sm_80, with M=200, K=48, N=96",
         "12 workgroups of 4 waves",
-        "each takes M=64 by N=32",
+        "a workgroup takes M=64 by N=32",
         f"K in steps of 16, at {LINE}",
         "lanes: 8 along M, 4 along N",
         "mma.sync 16x8x16",
@@ -66,6 +66,40 @@ def test_dynamic_sizes_are_the_calls_and_each_launch_has_its_part():
     assert "K=300,000 (dynamic)" in text and "launch 2 of 2" in text and "2,400,000 in products" in text
 
 
+def test_what_the_compiler_adds_has_a_line_and_a_name():
+    @wave.kernel
+    def convolve(x: Memory[...], w: Memory[M, K]):
+        (along,), P = x.dims, wave.dim("P", x.dims[0] - K + 1)
+        return wave.mma(read(x, at={along: wave.index(P) + wave.index(K)}), read(w), dim=K)
+
+    @wave.kernel(target="cuda:sm_80")
+    def total(x: Memory[N]):
+        return wave.sum(wave.exp(read(x)), dim=N)
+
+    for kernel, arguments, phrase in [
+        (convolve, (torch.empty(1000), torch.empty(32, 9)), "(P + 1 K)="),
+        (total, (torch.empty(1 << 22),), "(parts of N)=1"),
+        (
+            product.with_options(target="cuda:sm_80"),
+            torch.empty(2, 2047, 2047, dtype=wave.f16),
+            "launch 3 of 3",
+        ),
+    ]:
+        assert phrase in str(kernel.explain(*arguments))
+        stages = "\n".join(kernel.compile(*arguments).stages.values())
+        assert [x for x in stages.splitlines() if re.search(r"[A-Z]\w+\(", x) and "# test_" not in x] == []
+
+
+def test_vectors_across_a_short_last_axis_are_pointed_out():
+    @wave.kernel(target="cpu:x86-64-v4")
+    def double(x: Memory[...]):
+        return 2 * read(x)
+
+    weights = torch.empty(256, 256, 3, 3)
+    assert "try a longer last axis" in str(double.explain(weights))
+    assert "try a longer last axis" not in str(double.explain(weights.view(-1)))
+
+
 def test_names_stay_text_in_a_notebook():
     rows, columns = wave.symbols("<script> a&b</svg>")
 
@@ -95,7 +129,7 @@ def test_a_dump_has_every_stage_with_the_users_line(target, multiply, tmp_path, 
     files = {path.name[3:]: path.read_text() for path in sorted(folder.iterdir())}
     assert [*files] == [*(f"{name}.txt" for name in compiled.stages), "module.mlir", "assembly.s"]
     assert files["module.mlir"] == compiled.mlir
-    assert all(f"# {LINE}" in files[f"{name}.txt"] for name in compiled.stages.keys() - {"schedule"})
+    assert f"function=exp) : f32[M, N]  # {LINE}" in files["trace.txt"]
     assert re.search(f"{multiply}.*# {LINE}$", files["assembly.s"], re.MULTILINE)
 
 

@@ -153,21 +153,26 @@ def test_a_long_product_over_the_rows_of_an_open_loops_bounds(assert_same):
     assert_same(out, a.T @ b * torch.tensor([1.0, 1, 0])[:, None, None])
 
 
-@pytest.mark.compiled
-@pytest.mark.parametrize("is_product", [False, True])
-def test_a_tile_that_lacks_some_rows_is_reduced_within_their_widest_bounds(is_product, assert_same):
-    """If workgroups shared G, each would find other widest bounds."""
+@pytest.mark.parametrize(
+    "fold",
+    [
+        lambda tile, ones: wave.sum(tile, dim=M),
+        lambda tile, ones: wave.mma(ones, tile, dim=M),
+        lambda tile, ones: wave.mma(tile, ones, dim=M),
+    ],
+    ids=["sum", "second factor", "first factor"],
+)
+def test_a_tile_is_reduced_over_some_rows_only_if_it_has_them_all(fold, assert_same):
+    """Otherwise it would take the widest bounds of whichever rows a workgroup has."""
 
     @wave.kernel
-    def columns(x: Memory[M, N], ones: Memory[G, M], stops: Memory[G, M], out: Memory[G, N]):
+    def columns(stops: Memory[G, M], out: Memory[G, N], dims: wave.constexpr):
         @wave.reduction(N, stop=wave.read(stops))
         def _():
-            tile = wave.read(x)
-            wave.write(wave.mma(wave.read(ones), tile, dim=M) if is_product else wave.sum(tile, dim=M), out)
+            wave.write(fold(Register[*dims, f32](1), Register[G, M, f32](1)), out)
 
-    stops, out = torch.tensor([[3, 1]] * 299 + [[1, 2]]), torch.zeros(300, 3)
-    arguments = torch.ones(2, 3), torch.ones(300, 2), stops, out
-    columns(*arguments)
-    assert_same(out, torch.tensor([[2.0, 2, 1]] * 299 + [[2, 2, 0]]))
-    with pytest.raises(wave.WaveError, match="G cannot be spread"):
-        columns.with_options(constraints=[wave.WorkgroupConstraint(G, 4)])(*arguments)
+    stops, out = torch.tensor([[3, 1], [1, 2]]), torch.zeros(2, 3)
+    with pytest.raises(wave.WaveError, match="vary along G, which this tile lacks"):
+        columns(stops, out, (M, N))
+    columns(stops, out, (G, M, N))
+    assert_same(out, torch.tensor([[2.0, 1, 1], [2, 1, 0]]))

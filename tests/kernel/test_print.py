@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import wave_dsl as wave
 from wave_dsl import Memory, Register, f32
@@ -45,4 +46,31 @@ def test_where_it_cannot_print_it_says_so(tmp_path):
         row_sums.with_options(target="cpu").autotune(X, 1)
     with pytest.raises(wave.WaveError, match="to print this takes 100,000,000 elements"):
         row_sums(torch.ones(1, 1).expand(10_000, 10_000), 1)
+    with pytest.raises(wave.WaveError, match="cannot be put in a graph"):
+        make_fx(lambda x: row_sums(x, 1))(X)
     assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.compiled
+@pytest.mark.cpu_suffices
+def test_only_what_loops_have_visited_is_shown(capsys):
+    @wave.kernel
+    def visit(x: Memory[M, N], stops: Memory[M]):
+        @wave.reduction(wave.dim("G", 2), init_args=[0, 0.5], step=1)
+        def results(count, half):
+            @wave.reduction(N, stop=wave.read(stops) * count)
+            def _():
+                wave.print(x)
+
+            return count + 1, half
+
+        wave.reduction(N, stop=0)(lambda: wave.print("never"))
+        wave.print(results)
+
+    visit(torch.arange(6).view(2, 3), torch.tensor([1, 2]))
+    assert re.sub(r"test_print.py:\d+ ", "", capsys.readouterr().out).splitlines() == [
+        "G=1:2 N=0:2 i64[M, N]",
+        "[[0 --]",
+        " [3 4]]",
+        "i64 2 f32 0.5",
+    ]

@@ -79,6 +79,7 @@ def test_an_open_tile_climbs_to_the_best_and_the_record_spares_the_next_search(r
     assert step_of(tuned, *arguments(3000)) == step_of(pickle.loads(pickle.dumps(tuned)), x, totals) == 512
     assert step_of(tuned, x.double(), totals.double()) == step_of(accumulate, x.double(), totals.double())
     assert step_of(accumulate, x, totals) != 512
+    assert "schedule(s), and kept one that is" in str(tuned.explain(x, totals))
     tuned(x, totals)
     assert torch.equal(totals, x.sum(1) + 1)
     (path,) = folder.iterdir()

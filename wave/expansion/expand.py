@@ -42,7 +42,7 @@ def expand(program: Program, addresses: Callable[[Builder], Addresses] = Address
 
 class Expansion:
     def __init__(self, program: Program, addresses: Callable[[Builder], Addresses] = Addresses) -> None:
-        self.builder = Builder(program.written())
+        self.builder = Builder(program.written(), program.location)
         self.addresses = addresses(self.builder)
         self.pieces: dict[tuple[Op, Piece], Op] = {}
         self.loops: dict[Op, tuple[Op, Slots]] = {}

@@ -128,12 +128,14 @@ class Nest:
         """The register tiles of `roots`."""
         done: dict[Op, Op] = {}
         values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction | Gather | Take | Words))
+        location = self.builder.location
         # Inner loops need every register, so nothing else is computed before them.
         for value in sorted(values, key=lambda v: not isinstance(v, Contraction)):
-            self.builder.location = value.location or self.builder.location
+            self.builder.location = value.location or location
             done[value] = self._compute(
                 value, [done.get(operand, operand) for operand in value.operands], view
             )
+        self.builder.location = location
         for buffer in self.prefetched:
             if roots:
                 row = self.plan.grid[-1]

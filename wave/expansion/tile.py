@@ -41,7 +41,7 @@ def tile(program: Program, plan: Plan) -> tuple[Program, Memories]:
 class _Tiler:
     def __init__(self, program: Program, plan: Plan) -> None:
         self.program, self.plan = program, plan
-        self.builder = Builder(program.written())
+        self.builder = Builder(program.written(), program.location)
         memories = Memories(self.builder, plan)
         sizes = {dim: memories.size(dim) for dim in plan.shapes.sizes}
         tiles = {dim: Tile(0, size, memories.multiples.of(size)) for dim, size in sizes.items()}

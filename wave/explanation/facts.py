@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
@@ -15,35 +15,40 @@ from ..ops.elementwise import Elementwise
 from ..ops.loop import Reduction
 from ..ops.memory import Stage
 from ..ops.mma import Mma
-from ..ops.reduce import Contraction
+from ..ops.reduce import Contraction, Reduce
 from ..ops.registers import Load, Store
 from ..pipeline import Lowered
 from ..runtime.grid import divide
-from ..schedule.plan import Plan
 from ..schedule.workload import Site, sites
 from ..targets.cpu import CpuTarget
 from ..targets.gpu import GpuTarget
-from .work import spelled_bytes
+from .spelling import counted, named, spelled_bytes
+
+_OWNERS = {
+    Owner.WAVE: "waves",
+    Owner.LANE: "lanes",
+    Owner.COPY: "a thread's vectors",
+    Owner.ELEMENT: "a vector's elements",
+}
 
 
 class Facts:
     """Each list holds lines of text. `sizes` are the call's."""
 
     def __init__(self, launch: Lowered, sizes: Mapping[Dim, int]) -> None:
-        plan = launch.stages["schedule"]
-        assert isinstance(plan, Plan)
-        self._plan, self._interface = plan, launch.interface
+        plan = self._plan = launch.plan
+        self._interface = launch.interface
         self._sizes = {**plan.shapes.sizes, **sizes}
         self._stages = {name: x.body for name, x in launch.stages.items() if isinstance(x, Program)}
         self.is_gpu = isinstance(plan.target, GpuTarget)
         self.lanes_in_a_wave = plan.target.threads_per_wave
-        self.main_op, self.layout = _main_tile(self._stages["tile"])
+        self.tiles = _main_tiles(self._stages["tile"])
 
     def table(self) -> dict[str, list[str]]:
         return {
             "grid": self._grid(),
             "steps": self._steps(),
-            "lanes": self._lanes(),
+            "lanes": [line for pair in self.tiles.items() for line in self._lanes(*pair)] or ["unused"],
             "staged": [*dict.fromkeys(map(self._staged, self._sites("stage", Stage)))] or ["nothing"],
             "registers": [self._registers()],
             "shared memory" if self.is_gpu else "scratch": [self._scratch()],
@@ -56,44 +61,46 @@ class Facts:
         interface, sizes, waves = self._interface, self._sizes, self._plan.waves
         if self.is_gpu:
             tiles, count = waves, math.prod(ceil_div(sizes[dim], tile) for dim, tile in waves.items())
-            each = f"of {_counted(interface.threads // self.lanes_in_a_wave, 'wave')}"
+            each = f"of {counted(interface.threads // self.lanes_in_a_wave, 'wave')}"
         else:
             tiles, count, workers = divide(interface, sizes, torch.get_num_threads())
-            each = f"on {_counted(workers, 'thread')}"
+            each = f"on {counted(workers, 'thread')}"
         whole, in_turn = ({dim: min(tiles[dim], x[dim], sizes[dim]) for dim in x} for x in (tiles, waves))
         return [
-            f"{_counted(count, 'workgroup')} {each}",
-            *[f"each takes {self._tile(whole)}"] * bool(whole),
+            f"{counted(count, 'workgroup')} {each}",
+            *[f"a workgroup takes {self._tile(whole)}"] * bool(whole),
             *[f"in wave tiles of {self._tile(in_turn)}"] * (in_turn != whole),
         ]
 
     def _steps(self) -> list[str]:
-        loops = (site.op for site in self._sites("implicit_loops", Reduction))
-        lines = [
-            f"{dim} in steps of {min(x.step, self._sizes[dim]):,}, at {x.location}"
-            for x in loops
-            if isinstance(x, Reduction) and x.step and (dim := x.body.dim)
-        ]
-        return [*dict.fromkeys(lines)] or ["none: what the grid leaves is taken whole"]
+        """By the later stage, a loop that runs once is gone, and the compiler's own have come."""
+        lines = []
+        for site in (*self._sites("launches", Reduction), *self._sites("implicit_loops", Reduction)):
+            loop = site.op
+            assert isinstance(loop, Reduction) and loop.body.dim
+            dim = loop.body.dim
+            step = loop.step or self._plan.steps[dim]
+            how = f"in steps of {step:,}" if step < self._sizes[dim] else "in one step"
+            lines.append(f"{named(dim)} {how}, at {loop.location}")
+        return [*dict.fromkeys(lines)] or ["no loops"]
 
-    def _lanes(self) -> list[str]:
-        layout, op = self.layout, self.main_op
-        if op is None:
-            return ["nothing: it works on single elements"]
-
-        def along(*owners: Owner) -> str:
-            counts = {dim: math.prod(layout.among(dim, owner) for owner in owners) for dim in layout.dims}
-            return ", ".join(f"{n} along {dim}" for dim, n in counts.items() if n > 1)
-
-        kinds = {"waves": Owner.WAVE, "lanes": Owner.LANE, "a vector's elements": Owner.ELEMENT}
+    def _lanes(self, op: Op, layout: Layout) -> Iterator[str]:
         extents = {dim: layout.extent(dim) for dim in layout.dims}
-        what = "product" if isinstance(op, Mma) else "value"
-        instruction = isinstance(op, Mma) and (op.use or op.dot)
-        return [
-            f"the {what} at {op.location} has a register tile of {self._tile(extents)}",
-            *(f"{kind}: {along(owner)}" for kind, owner in kinds.items() if along(owner)),
-            *[f"by the instruction {instruction}"] * bool(instruction),
-        ]
+        yield f"{_described(op)} has a register tile of {self._tile(extents)}"
+        for owner, kind in _OWNERS.items():
+            if counts := [
+                f"{n} along {named(dim)}" for dim in extents if (n := layout.among(dim, owner)) > 1
+            ]:
+                yield f"  {kind}: {', '.join(counts)}"
+        if isinstance(op, Mma):
+            instruction = op.use.instruction if op.use else op.dot
+            yield f"  by {instruction or 'multiply-adds, with no matrix instruction'}"
+        elif self._has_short_rows():
+            yield "  no tensor's contiguous axis fills a vector, which is slow: try a longer last axis"
+
+    def _has_short_rows(self) -> bool:
+        rows = [self._plan.shapes.unit_dim(x) for x in self._interface.tensors if len(x.dims) > 1]
+        return bool(rows) and all(dim is None or self._sizes[dim] < self._plan.width for dim in rows)
 
     def _staged(self, site: Site) -> str:
         plan = self._plan
@@ -105,7 +112,7 @@ class Facts:
         parts = tree([source], lambda x: isinstance(x, Contraction | Stage))
         names = {f"`{x.reads.name}`" for x in parts if x.reads}
         is_copy = len(names) == 1 and not any(isinstance(x, Contraction | Stage | Elementwise) for x in parts)
-        what = names.pop() if is_copy else f"the value at {source.location}"
+        what = names.pop() if is_copy else _described(source)
         return f"{what}, as {NAMES[site.op.dtype]}, {self._tile({dim: extents[dim] for dim in site.op.dims})}"
 
     def _registers(self) -> str:
@@ -118,7 +125,7 @@ class Facts:
 
         most = max((held(site.op.iter_args) for site in loops if isinstance(site.op, Reduction)), default=0)
         if not most:
-            return "no loop carries any"
+            return "none are carried around a loop"
         if isinstance(target, CpuTarget):
             return f"a loop carries up to {most} of {target.vector_registers} vector registers"
         assert isinstance(target, GpuTarget)
@@ -137,12 +144,18 @@ class Facts:
         return f"{spelled_bytes(sum(ends.values()))} of {spelled_bytes(target.shared_bytes)}{more}"
 
     def _tile(self, extents: Mapping[Dim, int]) -> str:
-        spelled = (f"{dim}={n:,}" for dim, n in extents.items() if self._sizes.get(dim) != 1)
+        spelled = (f"{named(dim)}={n:,}" for dim, n in extents.items() if self._sizes.get(dim) != 1)
         return " by ".join(spelled) or "one element"
 
 
-def _main_tile(body: Block) -> tuple[Op | None, Layout]:
-    """The largest result of a product, or else the largest value that moves to or from memory."""
+def _described(op: Op) -> str:
+    if isinstance(op, Elementwise | Reduce):
+        return f"the {'reduction by ' * isinstance(op, Reduce)}`{op.function}` at {op.location}"
+    return f"the {'product' if isinstance(op, Mma) else 'value'} at {op.location}"
+
+
+def _main_tiles(body: Block) -> dict[Op, Layout]:
+    """The largest result of each line's product, or else the largest value that moves to or from memory."""
     layouts: dict[Op, Layout] = {
         op: op.layout if isinstance(op, Store) else op.type.layout
         for op in body.walk()
@@ -152,10 +165,6 @@ def _main_tile(body: Block) -> tuple[Op | None, Layout]:
     def elements(op: Op) -> int:
         return math.prod(layouts[op].extent(dim) for dim in layouts[op].dims)
 
-    ops = [op for op in layouts if elements(op) > 1]
-    main = max(ops, key=lambda op: (isinstance(op, Mma), elements(op)), default=None)
-    return main, Layout() if main is None else layouts[main]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ops = sorted((op for op in layouts if elements(op) > 1), key=elements)
+    products = {op.location: op for op in ops if isinstance(op, Mma)}.values()
+    return {op: layouts[op] for op in layouts if op in (products or ops[-1:])}

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from ..ir.core import Program
+from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..pipeline import Lowered
 from .facts import Facts
 from .picture import Picture
+from .spelling import named
 from .work import work_table
 
 _LEFT = "text-align:left;vertical-align:top"
@@ -19,7 +20,7 @@ _LEFT = "text-align:left;vertical-align:top"
 class _Section(NamedTuple):
     heading: str
     table: Mapping[str, Sequence[str]]
-    picture: Picture | None = None
+    pictures: Sequence[Picture] = ()
 
     def text(self) -> Iterator[str]:
         yield from filter(None, [self.heading])
@@ -32,8 +33,8 @@ class _Section(NamedTuple):
             lines = "<br/>".join(map(escape, rows))
             yield f'<tr><th style="{_LEFT};width:9em">{topic}</th><td style="{_LEFT}">{lines}</td></tr>'
         yield "</table>"
-        if self.picture:
-            yield f'<div style="overflow-x:auto">{self.picture.svg()}</div><p>{self.picture.caption()}</p>'
+        for picture in self.pictures:
+            yield f'<div style="overflow-x:auto">{picture.svg()}</div><p>{picture.caption()}</p>'
 
 
 class Explanation:
@@ -45,18 +46,22 @@ class Explanation:
         target: str,
         launches: Sequence[Lowered],
         sizes: Mapping[Dim, int],
-        dynamic: Collection[Dim],
+        printed: Collection[Buffer],
+        tuning: str | None,
     ) -> None:
-        spelled = (f"{dim}={n:,}{' (dynamic)' * (dim in dynamic)}" for dim, n in sizes.items())
+        dynamic = launches[0].shapes.dynamic
+        spelled = (f"{named(dim)}={n:,}{' (dynamic)' * (dim in dynamic)}" for dim, n in sizes.items())
         title = f"{kernel} on {target}{', with ' * bool(sizes)}{', '.join(spelled)}"
         program = launches[0].stages["canonicalize"]
         assert isinstance(program, Program)
-        self._sections = [_Section(title, work_table(program, sizes))]
+        self._sections = [
+            _Section(title, work_table(program, sizes, printed) | ({"tuning": [tuning]} if tuning else {}))
+        ]
         for number, launch in enumerate(launches, 1):
             facts = Facts(launch, sizes)
             heading = f"launch {number} of {len(launches)}" * (len(launches) > 1)
-            picture = None if facts.main_op is None else Picture(facts.layout, facts.lanes_in_a_wave)
-            self._sections.append(_Section(heading, facts.table(), picture))
+            pictures = [Picture(layout, facts.lanes_in_a_wave) for layout in facts.tiles.values()]
+            self._sections.append(_Section(heading, facts.table(), pictures))
 
     def __repr__(self) -> str:
         return "\n".join(line for section in self._sections for line in section.text())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from html import escape
 
 from ..ir.layout import Dim, Layout
+from .spelling import named
 
 _CELL = 18
 _LEFT, _TOP = 52, 40
@@ -48,11 +49,12 @@ class Picture:
 
     def _axes(self) -> Iterator[str]:
         name = 'font-size="13" font-weight="bold" text-anchor="start"'
-        yield f'<text x="{_LEFT}" y="16" {name}>{escape(self._across)} →</text>'
+        yield f'<text x="{_LEFT}" y="16" {name}>{escape(named(self._across))} →</text>'
         for column in range(0, self._columns, 4):
             yield f'<text x="{_LEFT + _CELL * column + _CELL // 2}" y="{_TOP - 6}">{column}</text>'
         if self._down:
-            yield f'<text transform="translate(8 {_TOP}) rotate(90)" {name}>{escape(self._down)} →</text>'
+            turned = f'transform="translate(8 {_TOP}) rotate(90)"'
+            yield f"<text {turned} {name}>{escape(named(self._down))} →</text>"
             for row in range(0, self._rows, 4):
                 yield f'<text x="{_LEFT - 14}" y="{_TOP + _CELL * row + 13}">{row}</text>'
 
@@ -64,7 +66,7 @@ class Picture:
         else:
             wave, lane = divmod(thread, self._lanes)
             colour = lane
-        where = ", ".join(f"{dim}={n}" for dim, n in at.items())
+        where = ", ".join(f"{named(dim)}={n}" for dim, n in at.items())
         x, y = _LEFT + _CELL * column, _TOP + _CELL * row
         return (
             f"<g><title>{escape(where)}: {f'wave {wave}, ' * (self._lanes > 1)}lane {lane}</title>"

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ..ir.core import Buffer, Program, union
 from ..ir.launch import ceil_div
 from ..ir.layout import Dim
-from ..ops.elementwise import Elementwise
+from ..ops.elementwise import Elementwise, is_call
 from ..ops.mma import Mma
 from ..ops.reduce import Reduce
 from ..ops.scan import Scan
 from ..schedule.workload import Site, Workload
+from .spelling import named, spelled_bytes
 
 
-def work_table(program: Program, sizes: Mapping[Dim, int]) -> dict[str, list[str]]:
+def work_table(
+    program: Program, sizes: Mapping[Dim, int], hidden: Collection[Buffer]
+) -> dict[str, list[str]]:
     """A function such as `exp` counts as one, and a multiply-add as two."""
     workload = Workload(program, sizes)
 
@@ -31,18 +34,14 @@ def work_table(program: Program, sizes: Mapping[Dim, int]) -> dict[str, list[str
         points(site)
         for site in workload.sites
         if isinstance(site.op, Elementwise | Reduce | Scan) and site.op.dtype.is_floating_point
+        if not is_call(site.op, "where")
     )
     read = size_of(site.op.reads for site in workload.sites)
-    bounded = union([loop.body.dim or "" for loop in workload.loops if not loop.covers_dim])
+    bounded = union([named(loop.body.dim or "") for loop in workload.loops if not loop.covers_dim])
     return {
-        "bytes": [f"{read} in the tensors read, {size_of(program.written())} in those written"],
+        "bytes": [f"{read} in the tensors read, {size_of(program.written() - {*hidden})} in those written"],
         "FLOPs": [
             f"{products:,} in products, {others:,} others",
-            *[f"less what the bounds along {', '.join(bounded)} skip"] * bool(bounded),
+            *[f"if the loops over {', '.join(bounded)} had no bounds"] * bool(bounded),
         ],
     }
-
-
-def spelled_bytes(count: int) -> str:
-    power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB'][power]}"

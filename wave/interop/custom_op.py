@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from .contract import Values
 from .gradients import differentiably
-from .runnable import Runnable, listed
+from .runnable import Runnable, is_recording, listed
 from .site import Operands, as_operands, site_of
 
 _READY_RESULTS = 4
@@ -38,6 +38,8 @@ _defining = threading.Lock()
 def call_as_op(kernel: Runnable, values: Values) -> Any:
     contract = kernel._contract(values)
     operands, returned = as_operands(kernel, values, contract), contract.returned
+    if is_recording():  # a graph drops a call whose results go unused
+        returned.check_silent("put in a graph")
     results = op_for(len(returned.buffers), bool(operands.written))(*operands)
     return (*listed(results),) if returned.as_tuple else results
 

@@ -23,8 +23,8 @@ class Builder:
     Effects, loops, and reads of scratch or of what is `written` stay where they are added.
     """
 
-    def __init__(self, written: Container[Buffer]) -> None:
-        self.location: Location | None = None
+    def __init__(self, written: Container[Buffer], location: Location | None = None) -> None:
+        self.location = location
         self._written = written
         self._scopes = [_Scope()]
         self._depths: dict[Op, int] = {}

@@ -137,6 +137,11 @@ class Program:
     name: str
     body: Block
 
+    @property
+    def location(self) -> Location | None:
+        """For what a pass adds that stands for no one op."""
+        return next((op.location for op in reversed(self.body.ops) if op.location), None)
+
     def written(self) -> frozenset[Buffer]:
         return frozenset(op.writes for op in self.body.walk() if op.writes is not None)
 

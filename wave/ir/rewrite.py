@@ -11,7 +11,7 @@ class Rewriter:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.builder = Builder(program.written())
+        self.builder = Builder(program.written(), program.location)
         self.new: dict[Op, Op] = {}
 
     def run(self) -> Program:

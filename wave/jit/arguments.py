@@ -143,7 +143,9 @@ def _check_dense(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise WaveError(
             f"`{name}` must be a tensor or an array, not {type(value).__name__}",
-            "Pass a tensor; torch.tensor makes one of a list.",
+            "Pass a tensor, or give the parameter a default of None to make it optional."
+            if value is None
+            else "Pass a tensor; torch.tensor makes one of a list.",
         )
     if value.layout != torch.strided or value.is_nested:
         raise WaveError(f"`{name}` is not a dense tensor", "Convert it with .to_dense().")
@@ -175,6 +177,8 @@ def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
     least, greatest = limits(dtype)
     if not isinstance(value, int | numbers.Integral) or not least <= int(value) <= greatest:
         wanted = "a number" if dtype.is_floating_point else f"an integer from {int(least)} to {int(greatest)}"
+        if isinstance(value, float):
+            wanted = f"int({name}), or annotate it `float`"
         shown = repr(value) if isinstance(value, numbers.Number) else f"a {type(value).__name__}"
         raise WaveError(f"`{name}` is a scalar of type {NAMES[dtype]}, but got {shown}", f"Pass {wanted}.")
     return bool(value) if dtype == i1 else int(value)
@@ -208,7 +212,9 @@ def _check_type(name: str, tensor: torch.Tensor, type: MemoryType, rank: int) ->
         raise WaveError(
             f"`{name}` is Memory[{', '.join(type.dims)}], of rank {rank}{' here' * (LEADING in type.dims)}, "
             f"but got a tensor of shape {list(tensor.shape)}",
-            "Reshape the tensor, or change the annotation.",
+            "The first argument with `...` decides how many axes that is. Reshape one of them."
+            if LEADING in type.dims and tensor.dim() >= len(type.dims) - 1
+            else "Reshape the tensor, or change the annotation.",
         )
     if type.dtype not in (None, tensor.dtype):
         raise WaveError(

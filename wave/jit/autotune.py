@@ -22,12 +22,13 @@ from ..tuning import records
 from ..tuning.sandbox import Sandbox
 from ..tuning.search import Candidate, Search
 from .arguments import Call, Layouts
+from .options import Tuned
 from .runner import Runner
 from .shape_classes import class_of
 from .version import Version
 
 
-def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Choices:
+def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tuned:
     default._returned.check_silent("tuned")
     start, signature, requests = time.monotonic(), default._signature, default._lowering.requests
     sandbox = Sandbox(call.tensors, default._returned.written)
@@ -56,7 +57,8 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Choi
     if record is not None:
         search.attempt(record.outcome.choices)
         if record.outcome.exhausted or record.seconds >= seconds:
-            return search.best.choices
+            kept = "its schedule" if search.best.choices else "the default"
+            return Tuned(search.best.choices, f"found the record of an earlier search, and kept {kept}")
     # With `disable=None` the bar shows only on a terminal.
     with tqdm(
         desc=f"tuning {signature.name}", total=seconds, bar_format="{l_bar}{bar}|", disable=None, leave=False
@@ -66,7 +68,9 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Choi
         )
     outcome = search.outcome(exhausted)
     records.save(subject, records.Record(outcome, seconds))
-    return outcome.choices
+    tried = f"tried {len(search.seen) - 1} other schedule(s){'' if exhausted else ' before time ran out'}"
+    kept = f"one that is {outcome.speedup:.2f} times as fast" if outcome.choices else "the default"
+    return Tuned(outcome.choices, f"{tried}, and kept {kept}")
 
 
 def _subject(

@@ -133,8 +133,10 @@ class Kernel(Operator):
         """
         version, layouts = self._version_for(args, kwargs)
         sizes = geometry_of(layouts, version._returned, version._target).sizes
-        name, dynamic = self._signature.name, version._shapes.dynamic
-        return Explanation(name, version._target.name, version._launches, sizes, dynamic)
+        target, printed = version._target, version._returned.printed
+        tuned = self._options.tuned.get((version._key, real_name(target)))
+        story = tuned.story if tuned else None
+        return Explanation(self._signature.name, target.name, version._launches, sizes, printed, story)
 
     def _version_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Version, Layouts]:
         target = self._options.target_name()
@@ -153,6 +155,7 @@ class Kernel(Operator):
         """A new kernel with the fastest schedule found in about that time, for arguments of this class.
 
         The arguments are left untouched. What is found is kept on disk, so that the next search is short.
+        The new kernel's `explain` says how the search went.
         """
         from .autotune import tune  # its progress bar is slow to import
 
@@ -165,8 +168,8 @@ class Kernel(Operator):
             return self.with_options()  # their time says nothing of a schedule
         with _tracing:
             default = untuned._version(call, layouts, name)
-        choices = tune(default, call, layouts, float(seconds))
-        tuned = {**self._options.tuned, (default._key, default._target.name): choices}
+        found = tune(default, call, layouts, float(seconds))
+        tuned = {**self._options.tuned, (default._key, default._target.name): found}
         return self._with(replace(self._options, tuned=tuned))
 
     def _with(self, options: Options) -> Kernel:
@@ -269,10 +272,10 @@ class Kernel(Operator):
         key = version_key(call, layouts)
         origin = Origin(signature, self._backwards, key, layouts.buffers, call.constexprs, returned)
         lowering = Lowering(trace, requests, staging, target, options.reciprocal_division)
-        if choices := options.tuned.get((key, real_name(target))):
+        if (found := options.tuned.get((key, real_name(target)))) and found.choices:
             # They were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
-                tuned = lowering._replace(requests=replace(requests, choices=choices))
+                tuned = lowering._replace(requests=replace(requests, choices=found.choices))
                 return Version(origin, shapes, tuned)
         return Version(origin, shapes, lowering)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import WaveError
 from ..ir.layout import Dim
@@ -37,6 +37,12 @@ _CHECKS: dict[str, Any] = {
 }
 
 
+class Tuned(NamedTuple):
+    choices: Choices
+    story: str
+    """How the search went, for `explain`."""
+
+
 @dataclass(frozen=True)
 class Options:
     constraints: tuple[Constraint, ...] = ()
@@ -44,7 +50,7 @@ class Options:
     target: str | None = None
     dynamic: tuple[Dim, ...] = ()
     reciprocal_division: bool = False
-    tuned: Mapping[Hashable, Choices] = field(default_factory=dict)
+    tuned: Mapping[Hashable, Tuned] = field(default_factory=dict)
     """By a version's key and its target's name."""
 
     def changed(self, given: Mapping[str, Any]) -> Options:

@@ -64,6 +64,8 @@ def reduce(function: str, x: Op, dims: Sequence[Dim], gained: Sequence[Dim] = ()
     for dim in without(dims, x.dims):
         raise WaveError(
             f"cannot reduce over {dim}: the value has dimensions [{', '.join(x.dims)}]",
-            "Name one of the value's own dimensions in dim=.",
+            "Name one of the value's own dimensions in dim=."
+            if x.dims
+            else f"To count positions, sum Register[{dim}, f32](1).",
         )
     return Reduce(Type(without(union(x.dims, gained), dims), x.dtype), (x,), tuple(dims), function)

@@ -98,8 +98,6 @@ class Workload:
         accesses: defaultdict[Buffer, list[Read | Write]] = defaultdict(list)
         for site in self.sites:
             op = site.op
-            for dim in _widest_over(site):
-                reasons.setdefault(dim, "a reduction over a loop's rows takes the widest bounds along it")
             if isinstance(op, Take):
                 reasons = dict.fromkeys(op.indexing.at, "the kernel rearranges a value along it") | reasons
             if isinstance(op, Read | Write):
@@ -123,16 +121,6 @@ class Workload:
                         dim, f"`{buffer.name}` {cause}, and is written and also read or rewritten"
                     )
         return reasons
-
-
-def _widest_over(site: Site) -> Iterator[Dim]:
-    """The rows of a loop's bounds that a tile lacks, where it is reduced over other rows alone."""
-    op = site.op
-    if isinstance(op, Contraction):
-        for loop in site.loops:
-            if loop.body.dim not in op.contracted and set(op.contracted) & set(loop.bound_dims):
-                for tile in (x for x in op.operands if loop.body.dim in x.dims):
-                    yield from without(loop.bound_dims, tile.dims)
 
 
 def _must_keep_order(accesses: Sequence[Op]) -> bool:

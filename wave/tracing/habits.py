@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import dis
 import inspect
+import os
 import re
 import sys
 import traceback
+from types import FrameType
 from typing import Any
+
+import numpy
+import sympy
+import torch
 
 from ..errors import Location, WaveError, is_ours
 from .loops import SeveralResults
@@ -17,13 +24,16 @@ from .register import Register
 # What Python, sympy and PyTorch say when a symbolic size is used as if it were a number.
 _SIZE_AS_NUMBER = re.compile(
     r"truth value of Relational|Cannot convert (symbols to int|expression to float)"
-    r"|(?<!'float') object cannot be interpreted as an integer|(not|of type) Symbol"
+    r"|'(Symbol|Add|Mul|Pow|Mod|Min|Max|floor|ceiling)' object cannot be interpreted|(not|of type) Symbol"
 )
 _GIVEN_TO_PYTORCH = re.compile(r"(\w+)\(\)(:| received) .*\b(Register|SingleResult|Memory)\b")
 _ADVICE = {
     name: advice
     for names, advice in {
-        "shape size numel ndim len": "A dimension's size is its symbol, as in x / N. x.dims lists them.",
+        "shape size numel ndim len": (
+            "A dimension's whole size is its symbol, as in x / N, and x.dims lists them. "
+            "In a loop, the tile's length is wave.sum(Register[N, f32](1), dim=N)."
+        ),
         "stride data_ptr program_id num_programs make_block_ptr": (
             "A kernel has no strides, pointers or program ids: wave.read(x) is all of x, or a loop's tile."
         ),
@@ -50,10 +60,14 @@ _ADVICE = {
     for name in names.split()
 }
 _PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (numpy, sympy, torch))
 
 
 def explained(error: Exception) -> WaveError | None:
     """None if the error is the user's own."""
+    *_, (last, _) = traceback.walk_tb(error.__traceback__)
+    if not _is_library(last.f_code.co_filename) and _is_raising(last):
+        return None
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
     location = Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None
     found = _of_attribute(error) if isinstance(error, AttributeError) else _of_call(error)
@@ -61,7 +75,11 @@ def explained(error: Exception) -> WaveError | None:
 
 
 def _is_library(file: str) -> bool:
-    return is_ours(file) or not {"sympy", "torch", "numpy"}.isdisjoint(re.split(r"[/\\]", file)[-4:-1])
+    return is_ours(file) or file.startswith(_LIBRARIES)
+
+
+def _is_raising(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
 
 
 def _of_attribute(error: AttributeError) -> tuple[str, str] | None:
@@ -86,7 +104,7 @@ def _of_call(error: Exception) -> tuple[str, str] | None:
             "Use it in an expression (N**-0.5), or pass the number as a wave.constexpr argument.",
         )
     if "values to unpack" in message:
-        return message, "A loop has one result for each of its init_args."
+        return message, "A loop has one result for each of its init_args, and .dims a symbol for each axis."
     if not isinstance(error, TypeError):
         return None
     if given := _GIVEN_TO_PYTORCH.match(message):
@@ -96,7 +114,7 @@ def _of_call(error: Exception) -> tuple[str, str] | None:
     if builtin := re.search(r"doesn't define __(round)__|'(?:Register|Memory)' has no (len)", message):
         name = builtin[1] or builtin[2]
         return f"Python's `{name}` cannot take a kernel's values", _advice(name)
-    return message.splitlines()[0], _advice(message.partition("()")[0], guesses=False)
+    return message.partition("\n")[0], _advice(message.partition("()")[0], guesses=False)
 
 
 def _advice(name: str, guesses: bool = True) -> str:

@@ -3,42 +3,55 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
 
 from ..errors import user_location
 from ..ir.core import Buffer, Op, Type, union, without
-from .accesses import write
+from .accesses import read, write
 from .interpreter import Interpreter
-from .memory import memory_of
-from .printouts import Printout, line
+from .loops import Results
+from .memory import Memory, memory_of
+from .printouts import Printed, Printout, Shown, line
 from .register import wrap
 from .session import current
 from .values import Traced, as_value
 
 
 def print(*items: Any) -> None:
-    """Prints registers and sizes as they are when the kernel runs, and anything else as text.
+    """Prints registers, memories and sizes as they are when the kernel runs, and anything else as text.
 
-    A compiled kernel prints when it has finished. In a loop there is a line for each trip.
+    A compiled kernel prints when it has finished. In a loop, each line says which positions it is for.
     """
     session, location = current(), user_location()
     session.check_not_recording()
-    shown = [as_value(x) if isinstance(x, Traced | sympy.Basic) else str(x) for x in items]
+    parts = [*_parts(items)]
     if isinstance(session, Interpreter):
-        values = [x if isinstance(x, str) else (x.type, session.value_of(x)) for x in shown]
-        builtins.print(line(location, session.open_tiles(), values))
+        shown = [x if isinstance(x, str) else Shown(x.type, session.value_of(x)) for x in parts]
+        builtins.print(line(location, session.open_tiles(), shown))
         return
-    ops, loops = [x for x in shown if isinstance(x, Op)], [x.dim for x in session.scopes if x.dim]
-    looped = union(*(without(loops, op.dims) for op in ops))
-    # Under bounds of their own, rows are at different places in a loop.
-    types = tuple(Type(union(op.dims, without(session.bound_dims(), looped)), op.dtype) for op in ops)
-    name = f"print {len(session.printouts)}"
-    buffers = [Buffer(f"{name}.{i}", union(looped, x.dims), x.dtype) for i, x in enumerate(types)]
-    for op, buffer in zip(ops, buffers):
-        write(wrap(op), memory_of(buffer.name, buffer))
+    looped, rows = tuple(x.dim for x in session.scopes if x.dim), session.bound_dims()
+
+    def kept(value: Op, name: object) -> Printed:
+        # Under bounds of their own, rows are at different places in a loop.
+        type = Type(union(value.dims, without(rows, looped)), value.dtype)
+        buffer = Buffer(f"print {len(session.printouts)}.{name}", union(looped, type.dims), type.dtype)
+        write(wrap(value), memory_of(buffer.name, buffer))
         session.written_arguments.remove(buffer.name)
-    in_order = iter(buffers)
-    parts = tuple(x if isinstance(x, str) else next(in_order) for x in shown)
-    session.printouts.append(Printout(location, parts, looped, types))
+        return Printed(type, buffer)
+
+    visited = kept(as_value(True), "visited").buffer if looped else None
+    printed = tuple(x if isinstance(x, str) else kept(x, i) for i, x in enumerate(parts))
+    session.printouts.append(Printout(location, printed, looped, visited))
+
+
+def _parts(items: Iterable[object]) -> Iterator[str | Op]:
+    for item in items:
+        if isinstance(item, Traced | sympy.Basic | Memory):
+            yield as_value(read(item) if isinstance(item, Memory) else item)
+        elif isinstance(item, Results | list | tuple) and any(isinstance(x, Traced) for x in item):
+            yield from _parts(item)
+        else:
+            yield str(item)

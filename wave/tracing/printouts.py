@@ -6,62 +6,89 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from ..errors import Location
-from ..ir.core import Buffer, Type, without
-from ..ir.dtypes import u8
+from ..ir.core import Buffer, Type, union, without
+from ..ir.dtypes import bf16, u8
 from ..ir.layout import Dim
 from .named import Named, computable
+
+Tiles = Mapping[Dim, range]
+
+
+class Shown(NamedTuple):
+    type: Type
+    tensor: torch.Tensor
+    within_bounds: torch.Tensor | None = None
+
+    def __str__(self) -> str:
+        numbers = computable(self.tensor.cpu())
+        array = (numbers.float() if numbers.dtype == bf16 else numbers).numpy()
+        if self.within_bounds is not None and not self.within_bounds.all():
+            array = numpy.ma.array(array, mask=~self.within_bounds.expand(array.shape).numpy())
+        text = str(array)
+        return ("\n" if "\n" in text else " ").join([str(self.type), text])
+
+
+class Printed(NamedTuple):
+    """The buffer repeats the value at each position of the open loops that it lacks."""
+
+    type: Type
+    buffer: Buffer
 
 
 class Printout(NamedTuple):
     location: Location
-    items: tuple[str | Buffer, ...]
+    items: tuple[str | Printed, ...]
     looped: tuple[Dim, ...]
-    """The open loops' dimensions that some value lacks. Its buffer repeats it along them."""
-    types: tuple[Type, ...]
-    """Of the values, without those."""
+    visited: Buffer | None
+    """In loops: which of their positions each row has been at."""
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [item for item in self.items if isinstance(item, Buffer)]
+        return [x.buffer for x in self.items if isinstance(x, Printed)] + [*filter(None, [self.visited])]
 
     def lines(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[str]:
-        """One for each trip, but trips in a row that show the same share a line."""
-        whole = [Named(tensors[buffer.name].cpu(), buffer.dims) for buffer in self.buffers]
-        runs = [self._runs(dim, whole) for dim in self.looped]
-        for tiles in (dict(zip(self.looped, chosen)) for chosen in itertools.product(*runs)):
-            values = (_within(x, type, tiles) for x, type in zip(whole, self.types))
-            yield line(self.location, tiles, [x if isinstance(x, str) else next(values) for x in self.items])
+        """One for each stretch of the loops' positions along which nothing changes that lacks them."""
+        whole = {buffer: Named(tensors[buffer.name].cpu(), buffer.dims) for buffer in self.buffers}
+        visited = whole[self.visited] if self.visited else Named(torch.tensor(True), ())
 
-    def _runs(self, dim: Dim, whole: Sequence[Named]) -> list[range]:
-        size = whole[0].tensor.shape[whole[0].dims.index(dim)]
-        starts = {0, size}
-        for x in (x for x, type in zip(whole, self.types) if dim not in type.dims and x.tensor.numel()):
-            bits = x.over((dim, *without(x.dims, [dim]))).contiguous().flatten().view(u8).view(size, -1)
-            starts.update(((bits[1:] != bits[:-1]).any(1).nonzero().flatten() + 1).tolist())
-        return [range(*pair) for pair in itertools.pairwise(sorted(starts))]
+        def stretches(dim: Dim) -> list[range]:
+            lacking = [x for x in self.items if isinstance(x, Printed) and dim not in x.type.dims]
+            watched = [_by_position(x, dim) for x in (visited, *(whole[x.buffer] for x in lacking))]
+            watched[0] = watched[0] if lacking else watched[0].any(1, keepdim=True)
+            changes = torch.cat([x[1:] != x[:-1] for x in watched], 1).any(1).nonzero().flatten() + 1
+            return [range(*x) for x in itertools.pairwise([0, *changes.tolist(), len(watched[0])])]
+
+        def shown(item: Printed, tiles: Tiles) -> Shown:
+            parts = (_within(x, tiles, item.type.dims) for x in (whole[item.buffer], visited))
+            return Shown(item.type, *parts)
+
+        for chosen in itertools.product(*map(stretches, self.looped)) if visited.tensor.any() else ():
+            tiles = dict(zip(self.looped, chosen))
+            if _within(visited, tiles, visited.dims).any():
+                items = [x if isinstance(x, str) else shown(x, tiles) for x in self.items]
+                yield line(self.location, tiles, items)
 
 
-def line(
-    location: Location, tiles: Mapping[Dim, range], items: Sequence[str | tuple[Type, torch.Tensor]]
-) -> str:
+def line(location: Location, tiles: Tiles, items: Sequence[str | Shown]) -> str:
     where = [f"{dim}={tile.start}:{tile.stop}" for dim, tile in tiles.items()]
-    return " ".join([str(location), *where, *(x if isinstance(x, str) else _spelled(*x) for x in items)])
+    return " ".join(map(str, [location, *where, *items]))
 
 
-def _within(x: Named, type: Type, tiles: Mapping[Dim, range]) -> tuple[Type, torch.Tensor]:
+def _by_position(x: Named, dim: Dim) -> torch.Tensor:
+    """Its bytes, in a row for each position."""
+    ordered = x.over(union([dim], x.dims))
+    size = len(ordered)
+    return ordered.flatten().clone().view(u8).view(size, -1) if ordered.numel() else torch.empty(size, 0)
+
+
+def _within(x: Named, tiles: Tiles, kept: Sequence[Dim]) -> torch.Tensor:
     def part(dim: Dim) -> slice | int:
         if dim not in tiles:
             return slice(None)
-        return slice(tiles[dim].start, tiles[dim].stop) if dim in type.dims else tiles[dim].start
+        return slice(tiles[dim].start, tiles[dim].stop) if dim in kept else tiles[dim].start
 
-    kept = tuple(dim for dim in x.dims if dim in type.dims)
-    return type, Named(x.tensor[tuple(map(part, x.dims))], kept).over(type.dims)
-
-
-def _spelled(type: Type, tensor: torch.Tensor) -> str:
-    numbers = computable(tensor.cpu())
-    text = str((numbers.float() if numbers.dtype == torch.bfloat16 else numbers).numpy())
-    return ("\n" if "\n" in text else " ").join([str(type), text])
+    return Named(x.tensor[tuple(map(part, x.dims))], without(x.dims, without([*tiles], kept))).over(kept)

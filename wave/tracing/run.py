@@ -61,9 +61,11 @@ def run(
     with session.active(), guarded_sizes():
         arguments: dict[str, Any] = dict.fromkeys(signature.memories)
         arguments |= {name: memory_of(name, buffer) for name, buffer in buffers.items()}
+        session.location = signature.location
         for name, scalar in signature.scalars.items():
             parameter = session.add(Parameter(Type((), scalar.dtype), (), Source("scalar", name)))
             arguments[name] = Register(Operand(parameter, scalar.weak))
+        session.location = None
         bound = inspect.BoundArguments(signature.python, arguments | dict(constexprs))
         try:
             returned = signature.function(*bound.args, **bound.kwargs)

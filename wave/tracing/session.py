@@ -12,11 +12,12 @@ from typing import NamedTuple
 import torch
 
 from ..errors import Location, WaveError, user_location
-from ..ir.core import Buffer, Op, union
+from ..ir.core import Buffer, Op, union, without
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
 from ..ir.limits import MOST_DIMS, MOST_NESTED_LOOPS
 from ..ops.elementwise import POINTWISE
+from ..ops.reduce import Contraction
 from .printouts import Printout
 from .size_rules import Rule, Sizes
 
@@ -56,7 +57,7 @@ class Session(ABC):
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
         self.location: Location | None = None
-        """Where ops belong once the kernel's function has returned."""
+        """Where ops belong that are made before or after the kernel's function runs."""
         self._recorded: dict[Op, None] = {}
 
     @abstractmethod
@@ -83,6 +84,8 @@ class Session(ABC):
                 f"this runs over {len(op.space)} dimensions, and the limit is {MOST_DIMS}",
                 "Flatten some of the tensors' axes into one.",
             )
+        if isinstance(op, Contraction):
+            self._check_rows(op)
         self.count()
         if any(operand in self._recorded for operand in op.operands):
             if not isinstance(op, POINTWISE):
@@ -92,6 +95,19 @@ class Session(ABC):
         self.execute(op)
         self.scopes[-1].values.add(op)
         return op
+
+    def _check_rows(self, op: Contraction) -> None:
+        """To reduce a tile over rows, it must be known which of its elements are within their bounds."""
+        for scope in self.scopes[1:]:
+            rows = union(*(bound.dims for bound in scope.bounds))
+            lacking = [without(rows, x.dims) for x in op.operands if scope.dim in x.dims]
+            if lacking and all(lacking) and scope.dim not in op.contracted and {*rows} & {*op.contracted}:
+                missing = ", ".join(lacking[0])
+                raise WaveError(
+                    f"the bounds of the loop over {scope.dim} vary along {missing}, which this tile lacks, "
+                    f"so it is not clear what to reduce over {', '.join(op.contracted)}",
+                    f"Give it {missing} first: add Register[{missing}, x.dtype](0) to it.",
+                )
 
     def count(self) -> None:  # noqa: B027
         """Comes before each op."""

@@ -30,7 +30,9 @@ class Sizes(dict[Dim, int]):
         if self.setdefault(dim, size) != size:
             raise WaveError(
                 f"dimension {dim} has size {self[dim]} in {self.givers[dim]} but {size} in {giver}",
-                f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
+                "Tensors with `...` must have the same shape there."
+                if dim.startswith("...")
+                else f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
                 location,
             )
         self.givers.setdefault(dim, giver)

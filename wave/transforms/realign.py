@@ -46,7 +46,7 @@ def realign_operands(program: Program, shapes: Shapes) -> tuple[list[Launch], Pr
         rows=shapes.alignment.rows.union(strides),
         small=shapes.alignment.small.union(copy for x, copy in copies.items() if x in shapes.alignment.small),
     )
-    launches = [Launch(_copying(program.name, *pair), Requests(), (pair[1],)) for pair in copies.items()]
+    launches = [Launch(_copying(program, *pair), Requests(), (pair[1],)) for pair in copies.items()]
     shapes = replace(shapes, strides={**shapes.strides, **strides}, alignment=alignment)
     return launches, _ReadCopies(program, copies).run(), shapes
 
@@ -55,10 +55,10 @@ def _is_aligned(buffer: Buffer, shapes: Shapes) -> bool:
     return buffer in shapes.alignment.whole and buffer not in shapes.alignment.shifted
 
 
-def _copying(name: str, source: Buffer, copy: Buffer) -> Program:
-    builder = Builder([copy])
+def _copying(program: Program, source: Buffer, copy: Buffer) -> Program:
+    builder = Builder([copy], program.location)
     builder.add(write(builder.add(read(source)), builder.add(constant(True, i1)), copy))
-    return Program(name, builder.finish())
+    return Program(program.name, builder.finish())
 
 
 class _ReadCopies(Rewriter):

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
-from ..ir.dtypes import computed_in, f64
+from ..ir.dtypes import STORAGE_ONLY, computed_in, f64
 from ..tracing.named import computable
+
+_SAMPLE = 1 << 17
+_FAR_ABOVE = 1000
 
 
 class Sandbox:
@@ -50,9 +53,10 @@ def mismatch(
 ) -> str | None:
     """A schedule changes the order of sums, whose errors follow the large elements and not each one's own."""
     least = 1e-11 if want.dtype == f64 else 1e-4
-    rounding = max(4 * torch.finfo(want.dtype).eps, least) if want.is_floating_point() else 0
+    ulps = 1 if want.dtype in STORAGE_ONLY else 4
+    rounding = max(ulps * torch.finfo(want.dtype).eps, least) if want.is_floating_point() else 0
     got, want = (computable(x.to(computed_in(x.dtype))) for x in (got, want))
-    typical = want.nan_to_num(0, 0, 0).abs().mean().item() if rounding and want.numel() else 0
+    typical = _typical_size(want) if rounding else 0
     rtol = rounding if rtol is None else rtol
     try:
         torch.testing.assert_close(
@@ -61,3 +65,10 @@ def mismatch(
     except AssertionError as error:
         return str(error)
     return None
+
+
+def _typical_size(x: torch.Tensor) -> float:
+    """The mean, without what is far above the rest, as a mask's fill is, however often that is there."""
+    sizes = x.flatten()[:: x.numel() // _SAMPLE * 2 + 1].double().nan_to_num(0, 0, 0).abs()
+    distinct = sizes[sizes > 0].unique()  # type: ignore[no-untyped-call]
+    return sizes[sizes <= _FAR_ABOVE * distinct.median()].mean().item() if len(distinct) else 0

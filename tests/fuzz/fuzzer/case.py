@@ -21,6 +21,7 @@ __all__ = ["Case", "Tensor", "load"]
 
 # Any other refusal of a generated kernel is a fault.
 _OF_A_SCHEDULE = ("cannot be spread", "of shared memory", "waves of")
+_OF_A_PROGRAM = ("which this tile lacks",)
 _OF_A_TARGET = ("no 64-bit atomics", "buffers, results", "device has no")
 
 
@@ -34,7 +35,12 @@ class Case(NamedTuple):
 
     def check(self, target, most=math.inf, is_worth_running=lambda: True):
         """Gives how many schedules passed, up to `most`. It asks `is_worth_running` after each lowering."""
-        expected, ran = self._run(self.kernel.with_options(target="interpret")), 0
+        try:
+            expected, ran = self._run(self.kernel.with_options(target="interpret")), 0
+        except wave.WaveError as error:
+            if _says(error, _OF_A_PROGRAM):
+                return 0
+            raise
         for number, schedule in enumerate(self.schedules):
             try:
                 ran += ran < most and self._check_schedule(target, dict(schedule), expected, is_worth_running)
@@ -55,10 +61,7 @@ class Case(NamedTuple):
             with _guarding_wave_s_own_memory():
                 got = self._run(kernel, is_simulated=target.startswith("sim:"))
         except wave.WaveError as error:
-            if any(
-                words in error.args[0]
-                for words in _OF_A_TARGET + _OF_A_SCHEDULE * bool(options["constraints"])
-            ):
+            if _says(error, _OF_A_PROGRAM + _OF_A_TARGET + _OF_A_SCHEDULE * bool(options["constraints"])):
                 return False
             raise
         for name, error in self.errors.items():
@@ -90,6 +93,10 @@ class Case(NamedTuple):
 
 def load(path):
     return runpy.run_path(str(path))["CASE"]
+
+
+def _says(error, refusals):
+    return any(words in error.args[0] for words in refusals)
 
 
 @contextmanager
