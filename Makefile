@@ -12,6 +12,8 @@ demo: $(READY)
 # Each core has a process of its own, so a spinning thread would only take time from another test.
 test test-gpus test-library fuzz: export OMP_WAIT_POLICY := passive
 
+# The tests' many subprocesses would each compile the package's source again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: $(READY)
 	$(BIN)/pytest -n auto
 

@@ -1,5 +1,6 @@
 """What holds for every test: a fixed seed, the default target, and IR that verifies after each pass."""
 
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -20,6 +21,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Compiled kernels stay out of the user's own cache."""
     os.environ.setdefault("WAVE_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage scans all of PyTorch and all of the tests."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

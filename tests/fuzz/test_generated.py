@@ -3,8 +3,10 @@
 import ast
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
+import run
 from fuzzer.case import load
 from fuzzer.programs import each_script, outline
 
@@ -107,3 +109,21 @@ def test_a_planted_miscompile_is_found(plant, needs, target, symptom, case, monk
             planted.clear()
             case(script).check(target, 1, is_worth_running=lambda: any(planted))
     assert case(script).check(target, 1)
+
+
+def test_a_failure_is_shrunk_to_a_small_script(tmp_path, monkeypatch, capsys):
+    failed = []
+
+    def fails_on_products(worker, path, target, schedules):
+        if "wave.mma" in path.read_text():
+            failed.append(path.read_text())
+            raise run.Fault("a wrong product")
+        return 1
+
+    monkeypatch.setattr(run.Worker, "check", fails_on_products)
+    monkeypatch.setattr("hypothesis.internal.conjecture.engine.MAX_SHRINKS", 20)
+    options = SimpleNamespace(minutes=60, programs=100, schedules=1, shrink=True, folder=tmp_path, keep=False)
+    run.Campaign(options).batch("cpu", 2)
+    (path,) = tmp_path.iterdir()
+    assert str(path) in capsys.readouterr().out
+    assert "wave.mma" in path.read_text() and len(path.read_text()) < len(failed[0])

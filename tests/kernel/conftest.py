@@ -1,5 +1,6 @@
 """Every test in this folder runs on every target. Unless --targets names them, the GPUs share its cases."""
 
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test's cases are dealt to the slow targets in turn. Of fewer cases than targets, each gets one."""
+    """Each slow target gets one of a test's cases, spread from its first to its last."""
     if config.getoption("targets"):
         return
     ours = [item for item in items if item.path.parent == Path(__file__).parent]
@@ -37,8 +38,14 @@ def pytest_collection_modifyitems(config, items):
     cases, seen = Counter((function, target) for _, function, target in slow), Counter()
     for item, function, target in slow:
         targets = [name for name in SLOW if cases[function, name]]
-        turns = min(len(targets), cases[function, target])
-        if seen[function, target] % turns != targets.index(target) % turns:
+        case, count = seen[function, target], cases[function, target]
+        turn, rounds = targets.index(target), count // len(targets)
+        if rounds:
+            is_kept = case == turn + len(targets) * (turn * (rounds - 1) // 2)
+        else:  # some targets are left out, and the test's name picks which
+            options = targets[case::count]
+            is_kept = target == options[zlib.crc32(function.__name__.encode()) % len(options)]
+        if not is_kept:
             dropped.add(item)
         seen[function, target] += 1
     config.hook.pytest_deselected(items=[*dropped])

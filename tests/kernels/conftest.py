@@ -16,6 +16,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", given.split(",") if given else ["interpret", *marked], indirect=True)
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("targets"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("only_compiled")])
+        items[:] = [x for x in items if not x.get_closest_marker("only_compiled")]
+
+
 @pytest.fixture
 def run_on(monkeypatch, set_threads, _same_start):
     def choose(name):

@@ -362,8 +362,16 @@ def short(value):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("dtype", [f32, f16, bf16], ids=short)
-@pytest.mark.parametrize("name,case", [(name, case) for name in FUNCTIONS for case in CASES[name]])
+@pytest.mark.parametrize(
+    "name,case,dtype",
+    [
+        pytest.param(name, case, dtype, marks=[pytest.mark.only_compiled] * (dtype == (f16, bf16)[i % 2]))
+        for name in FUNCTIONS
+        for i, case in enumerate(CASES[name])
+        for dtype in (f32, f16, bf16)
+    ],
+    ids=short,
+)
 def test_dense_input(name, case, dtype, target):
     check_accuracy(name, case, dtype)
 
@@ -374,8 +382,15 @@ def test_strided_input(name, dtype, target):
     check_accuracy(name, "ragged", dtype, strided)
 
 
-@pytest.mark.parametrize("where,dtype", [("cpu", f32), ("vulkan", f32), ("sim:gfx942", f16)], ids=short)
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    "name,where,dtype",
+    [
+        (name, *where)
+        for i, name in enumerate(FUNCTIONS)
+        for where in [("cpu", f32), [("vulkan", f32), ("sim:gfx942", f16)][i % 2]]
+    ],
+    ids=short,
+)
 def test_compiled(name, where, dtype, run_on, pytestconfig):
     if pytestconfig.getoption("targets"):
         pytest.skip("--targets runs the whole matrix")
