@@ -27,6 +27,9 @@ MISTAKES = {
         "the value has dimension N",
         lambda x, out: wave.write(read(x), out, at={M: index(M)}),
     ),
+    "size over zero": ("a size is divided by zero", lambda x, out: wave.dim("G", M // 0)),
+    "size over a size of zero": ("G is divided by zero", lambda x, out: wave.dim("G", M // (N - 5))),
+    "size modulo a size of zero": ("G is divided by zero", lambda x, out: wave.dim("G", M % (N - 5))),
     "negative size": ("would have size -2", lambda x, out: wave.dim("G", M - N)),
     "endless size": ("from 0 to 2**62", lambda x, out: wave.dim("G", 2**63 - 1)),
     "size that wraps in u32": (

@@ -46,6 +46,7 @@ MISTAKES = {
     ),
     "init that would wrap": ("does not fit in i32", lambda x, out: wave.min(read(x).to(i32), 2**40, dim=N)),
     "infinite integer": ("does not fit in i32", lambda x, out: Register[M, i32](-math.inf)),
+    "fraction in an integer": ("0.5 does not fit in i32", lambda x, out: Register[M, i32](0.5)),
     "register without a type": ("needs dimensions", lambda x, out: Register(0)),
     "bits of floats": ("`and` is not defined on f32", lambda x, out: read(x) & 1),
     "shifted floats": ("`shl` is not defined on f32", lambda x, out: read(x) << 1),

@@ -57,6 +57,12 @@ class Definition(NamedTuple):
         return [value.source for value in _expression(self.size) if isinstance(value, Parameter)]
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
+        if any(not evaluate(divisor, sizes, scalars) for divisor in _divisors(self.size)):
+            raise WaveError(
+                f"the size of {self.dim} is divided by zero",
+                "Pass sizes and arguments for which the divisor is not 0.",
+                self.location,
+            )
         size = int(evaluate(self.size, sizes, scalars))
         if not 0 <= size <= LARGEST_SIZE:
             raise WaveError(
@@ -139,6 +145,11 @@ def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collect
 
 def _expression(op: Op) -> list[Op]:
     return tree([op], lambda _: False)
+
+
+def _divisors(op: Op) -> list[Op]:
+    functions = ("div", "floordiv", "mod")
+    return [x.operands[1] for x in _expression(op) if isinstance(x, Elementwise) and x.function in functions]
 
 
 def evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:

@@ -85,12 +85,12 @@ def converted(op: Op, dtype: DType) -> Op:
 
 
 def filler(operand: Operand, dtype: DType) -> Op:
-    """Converts a value that stands in for elements. A literal must survive that, not wrap."""
+    """Converts a value that stands in for elements. A literal must survive that, whole."""
     literal = leaves.constant_value(operand.op)
     least, greatest = limits(dtype)
-    if literal is not None and category(dtype) == 1 and not least <= literal <= greatest:
+    if literal is not None and category(dtype) == 1 and (literal % 1 or not least <= literal <= greatest):
         raise WaveError(
-            f"{literal} does not fit in {NAMES[dtype]}", f"Use a number from {least} to {greatest}."
+            f"{literal} does not fit in {NAMES[dtype]}", f"Use a whole number from {least} to {greatest}."
         )
     return converted(operand.op, dtype)
 
@@ -141,6 +141,8 @@ def _size_expression(expression: Any) -> Operand:
             return as_operand(session.subs[expression.name])
         session.check_sized(expression.name)
         return Operand(session.add(leaves.size(expression.name)), weak=True)
+    if expression is sympy.zoo:
+        raise WaveError("a size is divided by zero", "Divide it by a number other than 0.")
     if expression in (sympy.true, sympy.false):
         return as_operand(bool(expression))
     if expression.is_number and expression.is_extended_real:
