@@ -180,6 +180,20 @@ def test_true_division_is_correctly_rounded_where_the_target_can(target):
 
 
 @pytest.mark.cpu_suffices
+def test_float_arithmetic_is_not_cancelled(assert_same):
+    cases = {
+        "x - x": lambda x: x - x,
+        "x + -x": lambda x: x + -x,
+        "x * 0": lambda x: x * 0,
+        "absorbed": lambda x: (x + 1e30) - 1e30,
+    }
+    of_each = {f"{name} of a": lambda _, a, b, case=case: case(a) for name, case in cases.items()}
+    of_each |= {f"{name} of b": lambda _, a, b, case=case: case(b) for name, case in cases.items()}
+    a = torch.tensor([1, math.inf, -math.inf, math.nan])
+    want = {name: case(torch, a, a.double()) for name, case in of_each.items()}
+    assert_same(computed(of_each, a, a.double()), want)
+
+
 def test_nan_wins_maximum_and_minimum_and_compares_unequal():
     a, b = torch.tensor([[math.nan, 1, math.nan, -math.inf], [1, math.nan, math.nan, math.inf]])
     check(operators(COMPARISONS) | functions(["maximum", "minimum"]), a, b)

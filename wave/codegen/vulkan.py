@@ -22,6 +22,10 @@ from .vendor import Vendor
 _AS_WRITTEN = " {no_contraction}"
 
 
+def _as_written(a: expr.Expr, stem: str, b: expr.Expr) -> expr.Expr:
+    return a.apply(f"spirv.F{stem.title()}", b, flags=_AS_WRITTEN)
+
+
 def _round_by_adding(x: expr.Expr) -> expr.Expr:
     whole = 1 << floats.FRACTION_BITS[x.dtype]
     return expr.where(abs(x) < whole, floats.copysign(abs(x) + whole - whole, x), x)
@@ -30,7 +34,9 @@ def _round_by_adding(x: expr.Expr) -> expr.Expr:
 class Vulkan(Vendor):
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
-        expr.rounded_as_written: lambda a, stem, b: a.apply(f"spirv.F{stem.title()}", b, flags=_AS_WRITTEN),
+        expr.rounded_as_written: _as_written,
+        # A driver that may fuse may also cancel, and makes x - x zero even for NaN. Products use `float_fma`.
+        arithmetic.fusable: _as_written,
         expr.float_fma: lambda a, b, c: a.apply("spirv.GL.Fma", b, c, flags=_AS_WRITTEN),
         casts.resize_float: lambda x, dtype: x.convert("spirv.FConvert", dtype, flags=_AS_WRITTEN),
         # A driver may turn a plain choice of the greater into its own maximum, which drops NaN.
@@ -84,8 +90,8 @@ class Vulkan(Vendor):
         return [line for atomics in self._atomics for line in atomics.variables.values()]
 
     def declarations(self) -> list[str]:
-        mode = 'spirv.ExecutionMode @kernel "SignedZeroInfNanPreserve", 32'
-        return [mode] if self.target.preserves_nan_on_request else []
+        mode = 'spirv.ExecutionMode @kernel "SignedZeroInfNanPreserve"'
+        return [f"{mode}, {width}" for width in self.target.preserves_nan_on_request]
 
     def barrier(self, orders_global: bool) -> None:
         memory = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_global

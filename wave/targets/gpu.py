@@ -82,8 +82,8 @@ class GpuTarget(Target):
     atomic_bytes: tuple[int, ...] = (4, 8)
     """The sizes on which its atomic instructions work."""
 
-    preserves_nan_on_request: bool = False
-    """A Vulkan driver may assume that there are no NaNs or infinities unless a module asks."""
+    preserves_nan_on_request: tuple[int, ...] = ()
+    """Widths of floats, in bits. Unless asked, a Vulkan driver may assume that all are finite."""
 
     module_attributes: str = ""
     """For a device that IREE's flags cannot describe."""

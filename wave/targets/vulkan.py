@@ -52,7 +52,7 @@ class VulkanDevice:
 
     subgroup_size: int
     has_shuffles: bool
-    can_preserve_nan: bool
+    nan_preserving_widths: tuple[int, ...]
     arithmetic: tuple[str, ...]
     storage: tuple[str, ...]
 
@@ -81,7 +81,7 @@ def describe(device: VulkanDevice) -> GpuTarget:
         # Constants share a buffer, and a device may want each bound at a multiple of up to 256 bytes.
         compiler_flags=("--iree-stream-resource-min-offset-alignment=256",),
         module_attributes=_module_attributes(device),
-        preserves_nan_on_request=device.can_preserve_nan,
+        preserves_nan_on_request=device.nan_preserving_widths,
         vector_bytes=0,
         threads_per_wave=device.subgroup_size,
         shared_bytes=device.shared_bytes,
@@ -100,7 +100,7 @@ def describe(device: VulkanDevice) -> GpuTarget:
 def _module_attributes(device: VulkanDevice) -> str:
     # SPIR-V 1.3 is the first with subgroups, and unlike 1.6 it does not let the driver vary their size.
     features = "spirv:v1.3,cap:Shader"
-    if device.can_preserve_nan:
+    if device.nan_preserving_widths:
         features += ",cap:SignedZeroInfNanPreserve,ext:SPV_KHR_float_controls"
     description = (
         f'#iree_gpu.target<arch = "generic", features = "{features}", wgp = <'
@@ -214,6 +214,10 @@ def _query(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
         "b16": features_1_1.word(16),  # storageBuffer16BitAccess
         "b8": features_1_2.word(24),  # storageBuffer8BitAccess
     }
+    preserves_nan = {
+        32: properties_1_2.word(548),  # shaderSignedZeroInfNanPreserveFloat32
+        64: properties_1_2.word(552) and arithmetic["fp64"],  # shaderSignedZeroInfNanPreserveFloat64
+    }
     version = properties.word(16)  # apiVersion
     return VulkanDevice(
         name=properties.text(36),  # deviceName
@@ -224,7 +228,7 @@ def _query(loader: ctypes.CDLL, handle: ctypes.c_void_p) -> VulkanDevice:
         driver_version=properties_1_2.text(276),  # driverInfo
         subgroup_size=properties_1_1.word(64),  # subgroupSize
         has_shuffles=bool(properties_1_1.word(72) & _SHUFFLE),  # subgroupSupportedOperations
-        can_preserve_nan=bool(properties_1_2.word(548)),  # shaderSignedZeroInfNanPreserveFloat32
+        nan_preserving_widths=tuple(width for width, present in preserves_nan.items() if present),
         arithmetic=("fp32", "int32", *(name for name, present in arithmetic.items() if present)),
         storage=("b64", "b32", *(name for name, present in storage.items() if present)),
         shared_bytes=properties.word(528),  # maxComputeSharedMemorySize

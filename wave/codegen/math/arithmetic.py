@@ -6,21 +6,25 @@ from ...ir.dtypes import i1
 from .expr import Expr, overridable, where
 from .floats import at_least, at_most, bits
 
-_FUSABLE = " fastmath<contract>"
+
+@overridable
+def fusable(a: Expr, stem: str, b: Expr) -> Expr:
+    """A float `add`, `sub` or `mul` that may become part of a multiply-add."""
+    return a.apply(f"arith.{stem}f", b, flags=" fastmath<contract>")
 
 
 def add(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_floating_point:
-        return a.apply("arith.addf", b, flags=_FUSABLE)
+        return fusable(a, "add", b)
     return a | b if a.dtype == i1 else a + b
 
 
 def subtract(a: Expr, b: Expr) -> Expr:
-    return a.apply("arith.subf", b, flags=_FUSABLE) if a.dtype.is_floating_point else a - b
+    return fusable(a, "sub", b) if a.dtype.is_floating_point else a - b
 
 
 def multiply(a: Expr, b: Expr) -> Expr:
-    return a.apply("arith.mulf", b, flags=_FUSABLE) if a.dtype.is_floating_point else a * b
+    return fusable(a, "mul", b) if a.dtype.is_floating_point else a * b
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
