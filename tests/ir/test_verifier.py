@@ -1,11 +1,13 @@
 """The verifier runs on all that the tests compile, so it must be able to fail."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 
 import wave_dsl as wave
 from wave_dsl import f32, i64, pipeline
-from wave_dsl.ir.core import NO_VALUE, Argument, Block, Buffer, Program, Type
+from wave_dsl.ir.core import NO_VALUE, Argument, Block, Buffer, Op, Program, Type
 from wave_dsl.ir.verifier import verify
 from wave_dsl.ops.elementwise import broadcast, cast, elementwise
 from wave_dsl.ops.leaves import constant, index
@@ -15,6 +17,11 @@ from wave_dsl.ops.memory import write
 ZERO, ONE, COLUMNS = constant(0, i64), constant(1, f32), index("N")
 CARRIED = Argument(ONE.type, ())
 NEGATED = elementwise("neg", CARRIED)
+
+
+@dataclass(frozen=True, eq=False)
+class Secretive(Op):
+    buffer: Buffer
 
 
 def loop(ops=(NEGATED,), yields=(NEGATED,)):
@@ -31,6 +38,7 @@ FAULTS = {
     "whole dimension in its loop": (loop((NEGATED, cast(COLUMNS, f32))), "cannot see"),
     "undefined yield": (loop(ops=()), "yields a value"),
     "repeated dimension": (broadcast(ONE, "MM"), "repeats a dimension"),
+    "undeclared buffer": (Secretive(NO_VALUE, (), Buffer("x", (), f32)), "hides a buffer"),
     "mixed dtypes": (elementwise("add", ZERO, ONE), "mixes dtypes"),
     "lost dimension": (broadcast(COLUMNS, "M"), None),
     "yield of another type": (loop(yields=(ZERO,)), None),

@@ -22,6 +22,17 @@ def test_a_loop_over_an_empty_dimension_loads_nothing():
     assert "LoadPiece" not in column_sums.compile(torch.empty(0, 40)).stages["expand"]
 
 
+def test_a_tensor_whose_loads_all_fold_away_may_still_be_prefetched(assert_same):
+    @wave.kernel([wave.WorkgroupConstraint(K, 2)])
+    def kernel(x: Memory[K, M], nothing: Memory[K, N]):
+        score = wave.sum(wave.read(nothing), dim=N) + wave.index(M)
+        return wave.read(x) + wave.read(nothing), wave.sum(wave.exp(score * 0), dim=M)
+
+    empty, total = kernel(torch.ones(521, 33), torch.ones(521, 0))
+    assert empty.numel() == 0
+    assert_same(total, torch.full((521,), 33.0))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_costly_yield_that_another_slot_uses_sees_the_old_values(transposed, assert_same):
     @wave.kernel([wave.WaveConstraint(M, 64)])

@@ -147,7 +147,7 @@ class Program:
 
     def buffers(self) -> tuple[Buffer, ...]:
         """What the program touches, in order of first use."""
-        touched = (op.reads or op.writes for op in self.body.walk())
+        touched = (buffer for op in self.body.walk() for buffer in (op.reads, op.writes))
         return tuple(dict.fromkeys(buffer for buffer in touched if buffer is not None))
 
 

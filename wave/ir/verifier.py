@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .core import Block, Op, Program
+from .core import Block, Buffer, Op, Program
 
 
 def verify(program: Program) -> None:
@@ -16,6 +16,8 @@ def _verify_block(block: Block, outer: set[Op]) -> None:
         assert op not in visible, f"{name} appears twice"
         assert visible.issuperset(op.operands), f"{name} uses a value that it cannot see"
         assert len(set(op.dims)) == len(op.dims), f"{name} repeats a dimension"
+        named = {x for x in op.attributes().values() if isinstance(x, Buffer)}
+        assert named <= {op.reads, op.writes}, f"{name} hides a buffer, which would go unbound"
         op.verify()
         if op.region is not None:
             # Inside a loop over a dimension, only values made there may have that dimension.

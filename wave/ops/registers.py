@@ -104,6 +104,10 @@ class Prefetch(Op):
 
     has_effect: ClassVar[bool] = True
 
+    @property
+    def reads(self) -> Buffer:
+        return self.buffer
+
 
 @dataclass(frozen=True, eq=False)
 class Below(Op):
