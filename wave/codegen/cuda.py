@@ -21,6 +21,8 @@ class Cuda(Vendor):
 
     atomic_spelling = Spelling("!llvm.ptr<1>", "device")
 
+    pointer_constraint = "l"
+
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),

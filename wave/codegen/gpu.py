@@ -56,6 +56,9 @@ class _Environment:
             else:
                 self.arrays[buffer] = self.vendor.bind(self._new_binding(), buffer.dtype, buffer in small)
         self.workspaces = {dtype: self._bind(dtype) for dtype in interface.workspace_dtypes}
+        if any(isinstance(op, Barrier) and op.orders_global for op in program.body.walk()):
+            for binding, dtype in _written_bindings(interface).items():
+                self.vendor.expose_to_barriers(binding, dtype)
         self.words = self._bind(i32) if interface.binds_words(target.copies_tensors) else None
         self.constants: dict[str, Buffer] = {}
         for buffer in interface.constants:
@@ -152,6 +155,11 @@ class _Environment:
         return out.reinterpret(elementwise.cast(out, bits, BITS[dtype.itemsize]), dtype)
 
 
+def _written_bindings(interface: Interface) -> dict[int, DType]:
+    tensors = {i: buffer.dtype for i, buffer in enumerate(interface.tensors) if buffer in interface.written}
+    return tensors | dict(enumerate(interface.workspace_dtypes, len(interface.tensors)))
+
+
 class _GpuEmitter(Emitter):
     environment: _Environment
     _copies: tuple[CopyPiece, ...] = ()
@@ -204,9 +212,7 @@ def emit_module(program: Program, interface: Interface, target: GpuTarget, shape
         "}",
         *environment.vendor.declarations(),
     ]
-    is_written = [buffer in interface.written for buffer in interface.tensors]
-    is_written += [True] * len(interface.workspace_dtypes)
-    written = [name for name, tied in zip(bindings, is_written) if tied]
+    written = [bindings[number] for number in _written_bindings(interface)]
     names = {x: buffer.name for x, buffer in (*zip(bindings, interface.tensors), *constants.items())}
     return module_text(
         program.name,

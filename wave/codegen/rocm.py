@@ -21,6 +21,8 @@ class Rocm(Vendor):
         "!llvm.ptr<1>", "agent", "{rocdl.no_fine_grained_memory, rocdl.no_remote_memory}"
     )
 
+    pointer_constraint = "s"
+
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         (exponential.exp2, f32): intrinsic("amdgcn.exp2.f32"),

@@ -34,6 +34,9 @@ class Vendor:
 
     atomic_spelling: ClassVar[Spelling]
 
+    pointer_constraint: ClassVar[str]
+    """How inline assembly asks for a pointer that all threads share."""
+
     overrides: ClassVar[Overrides] = {
         (exponential.exp, f32): lambda x: exponential.exp2(x * exponential.LOG2_E),
         # On most GPUs f64 is slow, and on some it is missing.
@@ -62,6 +65,15 @@ class Vendor:
         # A bare barrier also waits for every global load in flight.
         self.out.line(
             "gpu.barrier" if orders_global else "gpu.barrier memfence [#gpu.address_space<workgroup>]"
+        )
+
+    def expose_to_barriers(self, binding: int, dtype: DType) -> None:
+        """IREE marks bindings `noalias`. Unless one escapes, LLVM takes it for the thread's own memory,
+        and moves its loads and stores across barriers and fences."""
+        start = gpu_memory.bind(self.out, binding, dtype).pointer(self.out, GLOBAL)
+        self.out.line(
+            f'llvm.inline_asm has_side_effects "", "{self.pointer_constraint}" {start.name}'
+            f" : ({start.type}) -> ()"
         )
 
     def bind(self, binding: int, dtype: DType, is_small: bool) -> gpu_memory.Array:

@@ -96,3 +96,6 @@ class Vulkan(Vendor):
     def barrier(self, orders_global: bool) -> None:
         memory = "AcquireRelease|WorkgroupMemory" + "|UniformMemory" * orders_global
         self.out.line(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, <{memory}>")
+
+    def expose_to_barriers(self, binding: int, dtype: DType) -> None:
+        """In SPIR-V, a barrier orders every buffer."""

@@ -223,6 +223,8 @@ class Reader:
         if self.accept("("):
             self.skip_past(")")
         callee = self.take()
+        if callee == "asm" and self.accept("sideeffect") and self.next == '""':
+            return Instruction("@llvm.sideeffect")  # empty, so it speaks only to the optimizer
         if callee[0] != "@":
             raise unknown("inline assembly" if callee == "asm" else "calls through a pointer")
         if callee == "@llvm.experimental.noalias.scope.decl":  # its operand is metadata, not a value
