@@ -176,3 +176,21 @@ def test_a_tile_is_reduced_over_some_rows_only_if_it_has_them_all(fold, assert_s
         columns(stops, out, (M, N))
     columns(stops, out, (G, M, N))
     assert_same(out, torch.tensor([[2.0, 1, 1], [2, 1, 0]]))
+
+
+@pytest.mark.parametrize("dynamic", [[], [M, N]])
+@pytest.mark.parametrize("bounded", [["start"], ["stop"], ["start", "stop"]])
+def test_bounds_for_no_rows_take_no_trip(bounded, dynamic, assert_same):
+    @wave.kernel(dynamic=dynamic)
+    def scores(bound: Memory[M], q: Memory[M, K], keys: Memory[N, K, wave.SHARED], other: Memory[G]):
+        bounds = dict.fromkeys(bounded, wave.read(bound))
+
+        @wave.reduction(N, init_args=[Register[M, f32](0)], step=4, **bounds)
+        def total(so_far):
+            return wave.sum(wave.mma(wave.read(q), wave.read(keys), dim=K), so_far, dim=N)
+
+        return total, wave.read(other) + 1  # the second gives the launch some work
+
+    q, keys = torch.ones(0, 127).half(), torch.ones(24, 127).half()
+    results = scores(torch.zeros(0, dtype=torch.int32), q, keys, torch.ones(5))
+    assert_same(results, (torch.zeros(0), torch.full((5,), 2.0)))

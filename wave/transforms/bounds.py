@@ -91,6 +91,9 @@ class _LowerBounds(PlannedPass[Plan]):
         def rounded_down(position: Op) -> Op:
             return self.apply("mul", self.apply("quotient", position, length), length)
 
+        if any(self.plan.shapes.largest(row) == 0 for row in loop.bound_dims):
+            # The widest bounds of no rows would be the extremes of their dtype, far outside the dimension.
+            return tiles(zero, zero, operands[2:], rows_differ)
         first, last = self._widest(start, stop, ())
         first, inits = zero if bounds.starts_at_zero else first, list(operands[2:])
         if not self._is_peeled(loop):
