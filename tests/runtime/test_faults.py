@@ -63,8 +63,12 @@ def exit_codes(*functions):
     return [child.exitcode for child in children]
 
 
-def interrupt(*_, **__):
-    signal.raise_signal(signal.SIGINT)
+@pytest.fixture
+def interrupt():
+    """A shell starts a background job with Ctrl-C ignored, and Python then installs no handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *args, **kwargs: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
 
 
 def test_eight_threads_compile_once_and_do_not_mix(cold, lowerings):
@@ -145,7 +149,9 @@ def test_a_full_disk_costs_the_cache_and_is_named_by_a_compile(cold, folder):
     [(Tracer, "execute"), (pipeline, "expand"), (subprocess.Popen, "communicate"), (os, "replace")],
     ids=["tracing", "lowering", "compiling", "storing"],
 )
-def test_ctrl_c_leaves_nothing_behind_and_the_next_call_works(owner, step, cold, folder, monkeypatch):
+def test_ctrl_c_leaves_nothing_behind_and_the_next_call_works(
+    owner, step, interrupt, cold, folder, monkeypatch
+):
     children = Path(f"/proc/self/task/{threading.get_native_id()}/children")
     before = children.exists() and children.read_text()
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
@@ -156,7 +162,7 @@ def test_ctrl_c_leaves_nothing_behind_and_the_next_call_works(owner, step, cold,
     assert shifts_correctly(cold, 2)
 
 
-def test_ctrl_c_while_tuning_leaves_the_arguments_and_no_record(cold, folder, monkeypatch):
+def test_ctrl_c_while_tuning_leaves_the_arguments_and_no_record(interrupt, cold, folder, monkeypatch):
     monkeypatch.setattr(search, "speedup", interrupt)
     out = torch.zeros_like(X)
     with pytest.raises(KeyboardInterrupt):
