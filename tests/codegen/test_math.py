@@ -131,14 +131,8 @@ def results(setup: tuple[str, int], run: Any) -> Results:
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_error_is_within_a_few_ulps(
-    results: Results, setup: tuple[str, int], name: str, dtype: DType
-) -> None:
+def test_error_is_within_a_few_ulps(results: Results, name: str, dtype: DType) -> None:
     actual, expected = results[name, dtype, "ordinary"].tolist(), exact_results(name, dtype)
-    if setup in GPU_SETUPS and (name, dtype) == ("exp", f32):
-        # On a GPU this is by definition `exp2` of a product, which is rounded to f32.
-        (x,) = ordinary_operands(name, dtype)
-        expected = (x * math.log2(math.e)).double().exp2().tolist()
     errors = [ulps(a, exact, dtype) for a, exact in zip(actual, expected)]
     worst = errors.index(max(errors))
     assert errors[worst] <= MAX_ULPS, [x[worst].item() for x in ordinary_operands(name, dtype)]

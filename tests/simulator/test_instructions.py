@@ -202,3 +202,24 @@ def test_masked_accesses_touch_only_the_enabled_elements(run_llvm):
     call void @llvm.masked.store.v4f32.p0(<4 x float> %v, ptr align 4 %y, {mask})
     """
     assert run_llvm(body, torch.tensor([1.0, 2.0]), torch.zeros(3), 1).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("multiply", "total", "expected"),
+    [
+        ("fmul contract", "fsub contract float %square, %rounded", 2.0**-26),
+        ("fmul fast", "fsub fast float %rounded, %square", -(2.0**-26)),
+        ("fmul contract", "fadd contract float %negated, %square", 2.0**-26),
+        ("fmul", "fsub contract float %square, %rounded", 0),
+        ("fmul contract", "fsub float %square, %rounded", 0),
+    ],
+)
+def test_a_multiply_and_an_add_are_fused_where_both_allow_it(run_llvm, multiply, total, expected):
+    body = f"""
+        %a = load float, ptr %x
+        %square = {multiply} float %a, %a
+        %rounded = fmul float %a, %a
+        %negated = fneg float %rounded
+        %total = {total}
+        store float %total, ptr %y"""
+    assert run_llvm(body, torch.tensor([1 + 2.0**-13]), torch.ones(1), 1).item() == expected

@@ -12,7 +12,7 @@ from ..targets.matrix import MatrixInstruction
 from . import elementwise
 from .gpu_memory import Pointer
 from .llvm_atomics import Spelling
-from .math import casts, exponential, floats
+from .math import casts, floats, gpu_exponential
 from .mlir import Overrides, Value, Writer, type_of
 from .vendor import Vendor, intrinsic
 
@@ -29,7 +29,8 @@ class Cuda(Vendor):
 
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
-        (exponential.exp2, f32): intrinsic("nvvm.ex2.approx.ftz.f32"),
+        **gpu_exponential.OVERRIDES,
+        gpu_exponential.native_exp2: intrinsic("nvvm.ex2.approx.ftz.f32"),
         (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
     }
 

@@ -6,14 +6,25 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.dtypes import DType, i1
-from .math import arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
+from .math import (
+    arithmetic,
+    casts,
+    division,
+    erf,
+    exponential,
+    floats,
+    gpu_exponential,
+    logarithm,
+    power,
+    trigonometric,
+)
 from .math.expr import Expr, fma, where
 from .mlir import Value, Writer
 
 _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "add": arithmetic.add,
-    "sub": arithmetic.subtract,
-    "mul": arithmetic.multiply,
+    "sub": operator.sub,
+    "mul": operator.mul,
     "fma": fma,
     "neg": operator.neg,
     "abs": operator.abs,
@@ -50,6 +61,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "round": floats.round_to_even,
     "exp": exponential.exp,
     "exp2": exponential.exp2,
+    "native_exp2": gpu_exponential.native_exp2,
     "sigmoid": exponential.sigmoid,
     "tanh": exponential.tanh,
     "log": logarithm.log,

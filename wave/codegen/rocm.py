@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..ir.dtypes import DType, bf16, f32, i32
+from ..ir.dtypes import DType, bf16, i32
 from ..targets.matrix import MatrixInstruction
 from . import gpu_memory
 from .llvm_atomics import Spelling
-from .math import exponential
+from .math import gpu_exponential
 from .math.expr import Expr
 from .mlir import Overrides, Value, Writer, native_type_of
 from .rocm_buffers import CDNA_FLAGS, RDNA_FLAGS, BufferResource
@@ -25,7 +25,8 @@ class Rocm(Vendor):
 
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
-        (exponential.exp2, f32): intrinsic("amdgcn.exp2.f32"),
+        **gpu_exponential.OVERRIDES,
+        gpu_exponential.native_exp2: intrinsic("amdgcn.exp2.f32"),
     }
 
     def bind(self, binding: int, dtype: DType, is_small: bool) -> gpu_memory.Array:

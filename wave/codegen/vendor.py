@@ -12,7 +12,7 @@ from ..targets.matrix import MatrixInstruction
 from . import gpu_memory
 from .atomics import Atomics
 from .llvm_atomics import LlvmAtomics, Spelling
-from .math import angles, arithmetic, control, division, exponential, floats
+from .math import angles, arithmetic, control, division, floats
 from .math.expr import Expr
 from .mlir import Overrides, Value, Writer
 
@@ -38,7 +38,6 @@ class Vendor:
     """How inline assembly asks for a pointer that all threads share."""
 
     overrides: ClassVar[Overrides] = {
-        (exponential.exp, f32): lambda x: exponential.exp2(x * exponential.LOG2_E),
         # On most GPUs f64 is slow, and on some it is missing.
         floats.widened: lambda x: x,
         division.vector_floordiv: division.integer_floordiv,

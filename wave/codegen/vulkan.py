@@ -13,12 +13,12 @@ from ..targets.gpu import GpuTarget
 from . import elementwise
 from .atomics import Atomics
 from .gpu_memory import Array, allocate_shared
-from .math import arithmetic, casts, division, exponential, expr, floats
+from .math import arithmetic, casts, division, expr, floats, gpu_exponential
 from .mlir import Overrides, Value, Writer
 from .spirv_atomics import SpirvAtomics
 from .vendor import Vendor
 
-# Without this a driver would cancel a constant that is added to round, or a cast there and back.
+# Without this a driver would fuse, and cancel: x - x, a constant added to round, or a cast there and back.
 _AS_WRITTEN = " {no_contraction}"
 
 
@@ -35,8 +35,6 @@ class Vulkan(Vendor):
     overrides: ClassVar[Overrides] = {
         **Vendor.overrides,
         expr.rounded_as_written: _as_written,
-        # A driver that may fuse may also cancel, and makes x - x zero even for NaN. Products use `float_fma`.
-        arithmetic.fusable: _as_written,
         expr.float_fma: lambda a, b, c: a.apply("spirv.GL.Fma", b, c, flags=_AS_WRITTEN),
         casts.resize_float: lambda x, dtype: x.convert("spirv.FConvert", dtype, flags=_AS_WRITTEN),
         # A driver may turn a plain choice of the greater into its own maximum, which drops NaN.
@@ -50,7 +48,7 @@ class Vulkan(Vendor):
             casts.cast(a, u32).apply(op, casts.cast(b, u32)), i64
         ),
         # IREE would expand this into dozens of instructions.
-        (exponential.exp2, f32): lambda x: x.apply("spirv.GL.Exp2"),
+        gpu_exponential.native_exp2: lambda x: x.apply("spirv.GL.Exp2"),
         # Lavapipe's own rounds ties away from zero wherever a subgroup is wider than the CPU's vectors.
         floats.round_to_even: _round_by_adding,
         casts.freeze: lambda x: x,  # SPIR-V has no poison

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from ..ir.core import Op, Type, without
 from ..ir.layout import Dim, Layout, Owner
-from ..ops.elementwise import Broadcast, Elementwise
+from ..ops.elementwise import Broadcast, Elementwise, elementwise, is_call
 from ..ops.integers import Int, least
 from ..ops.leaves import constant
 from ..ops.mma import Mma, word_of
@@ -83,8 +83,22 @@ class InnerLoops:
             values[i] = without_padding(self.builder, x, view, padded, identity(self.function, x.dtype))
         if isinstance(op, Mma):
             return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, op.dot))]
+        if self._fuses(values[0], folded):
+            fused = self.builder.add(elementwise("fma", *values[0].operands, total))
+            return [self._reduced(fused, folded) if folded else self._spread(fused, self.carried)]
         x = self._reduced(values[0], folded) if folded else values[0]
         return [self._spread(x, self.carried) if total is self.nothing else self._combined(total, x)]
+
+    def _fuses(self, term: Op, folded: Sequence[Dim]) -> bool:
+        """Whether a sum may take in its one term unrounded: that is a product which nothing else sees."""
+        (written,) = self.op.operands
+        return (
+            self.function == "add"
+            and term.dtype.is_floating_point
+            and all(is_call(x, "mul") for x in (written, term))
+            and self.wave.uses[written] == 1
+            and all(term.type.layout.extent(dim) == 1 for dim in folded)
+        )
 
     def _is_neutral_past_end(self, factor: Op, dim: Dim, span: Span) -> bool:
         wave = self.wave

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..ir.builder import Builder
-from ..ir.core import NO_VALUE, Block, Op, Program, Type, without
+from ..ir.core import NO_VALUE, Block, Op, Program, Type, uses, without
 from ..ir.dtypes import i64
 from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim
@@ -47,7 +47,7 @@ class _Tiler:
         tiles = {dim: Tile(0, size, memories.multiples.of(size)) for dim, size in sizes.items()}
         indexed = {op.buffer for op in program.body.walk() if isinstance(op, Gather | Scatter)}
         in_order = [buffer for buffer in program.buffers() if buffer not in indexed]
-        self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(in_order))
+        self.wave = Wave(self.builder, plan, memories, tiles, plan.prefetched(in_order), uses(program.body))
         self.results: dict[Op, dict[int, Op | Storage]] = {}
 
     def run(self) -> Block:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ class Wave:
     tiles: dict[Dim, Tile]
     unfetched: list[Buffer]
     """Tensors whose next row no nest prefetches yet."""
+    uses: Counter[Op]
     steps: dict[Dim, int] = field(default_factory=dict)
     registers: dict[Op, Op] = field(default_factory=dict)
     stored: dict[Op, Storage] = field(default_factory=dict)

@@ -36,11 +36,16 @@ def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     return reference
 
 
+def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    """A product of f32 values is exact in f64."""
+    return (a.double() * b.double() + c.double()).to(c.dtype) if c.is_floating_point() else a * b + c
+
+
 FUNCTIONS: dict[str, Function] = {
     "add": Function(torch.add, "any"),
     "sub": Function(torch.sub, "number"),
     "mul": Function(torch.mul, "any"),
-    "fma": Function(lambda a, b, c: a * b + c, "number"),
+    "fma": Function(_fma, "number"),
     "div": Function(torch.div, "float", 6),
     "floordiv": Function(_dividing(torch.floor_divide), "number", 20),
     "mod": Function(_dividing(torch.remainder), "number", 20),
@@ -51,6 +56,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": Function(torch.maximum, "any", 2),
     "minimum": Function(torch.minimum, "any", 2),
     "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
+    "native_exp2": Function(torch.exp2, "float", 4),  # a GPU's instruction, which flushes subnormals
     "where": Function(torch.where, "any"),
     "and": Function(torch.bitwise_and, "bits"),
     "or": Function(torch.bitwise_or, "bits"),

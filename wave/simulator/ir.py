@@ -90,6 +90,9 @@ class Instruction:
     predicate: str = ""
     """A comparison's relation, or what `atomicrmw` does."""
 
+    may_contract: bool = False
+    """Whether a float operation may become part of a multiply-add."""
+
     alignment: int = 1
     location: Location | None = None
 

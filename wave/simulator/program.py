@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import WaveError
 from . import constants
 from .batch import EVERY_LANE, Batch
+from .contraction import contracted
 from .fault import unknown
 from .global_races import GlobalRaceDetector, Watch
 from .in_flight import CopiesInFlight
@@ -126,7 +127,7 @@ class Program:
     def _translated(self, name: str) -> Routine:
         if name not in self._routines:
             self._routines[name] = Translator(
-                self._module.functions[name], self._addresses, self._callee, self._mfma_flushes
+                contracted(self._module.functions[name]), self._addresses, self._callee, self._mfma_flushes
             ).routine()
         return self._routines[name]
 

@@ -41,7 +41,7 @@ def unescaped(literal: str) -> bytes:
 
 
 class Reader:
-    """Skips flags and attributes: they only make promises, and the simulator does not rely on those."""
+    """Skips the flags and attributes that only make promises: the simulator does not rely on those."""
 
     def __init__(self, line: str, named_types: Mapping[str, str]) -> None:
         self._line = line.strip()
@@ -130,8 +130,9 @@ class Reader:
 
     def _operation(self, opcode: str) -> Instruction:
         if opcode in _BINARY:
+            may_contract = not {"contract", "fast"}.isdisjoint(self._tokens)
             pair = self._pair()
-            return Instruction(opcode, pair[0].type, pair)
+            return Instruction(opcode, pair[0].type, pair, may_contract=may_contract)
         if opcode in _CASTS:
             source = self.operand()
             return Instruction(opcode, self.type(), [source])

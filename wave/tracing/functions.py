@@ -18,9 +18,9 @@ from .symbols import as_dim, as_dims, as_dtype
 from .values import apply, as_condition, as_operand, as_value, converted, filler
 
 __all__ = [
-    "abs", "bitcast", "cast", "ceil", "cos", "erf", "exp", "exp2", "floor", "index", "log", "log2", "maximum",
-    "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sin", "sqrt", "tanh",
-    "where",
+    "abs", "bitcast", "cast", "ceil", "cos", "erf", "exp", "exp2", "floor", "fma", "index", "log", "log2",
+    "maximum", "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sin", "sqrt",
+    "tanh", "where",
 ]  # fmt: skip
 
 
@@ -60,6 +60,11 @@ def maximum(a: Any, b: Any) -> Register:
 def minimum(a: Any, b: Any) -> Register:
     """The lesser of each pair. NaN wins."""
     return Register(apply("minimum", as_operand(a), as_operand(b)))
+
+
+def fma(a: Any, b: Any, c: Any) -> Register:
+    """`a * b + c`, rounded only once where the processor can do that."""
+    return Register(apply("fma", *map(as_operand, (a, b, c))))
 
 
 def where(condition: Any, a: Any, b: Any) -> Register:

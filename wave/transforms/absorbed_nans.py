@@ -19,6 +19,7 @@ from ..ops.reduce import Contraction, Reduce, combining_function
 
 _KEEP_NAN = (
     "add", "sub", "mul", "fma", "div", "neg", "abs", "reciprocal", "maximum", "minimum", "exp", "exp2", "log",
+    "native_exp2",
 )  # fmt: skip
 
 

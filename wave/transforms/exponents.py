@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from functools import cached_property
 
 import torch
 
@@ -17,7 +18,8 @@ from ..ops.elementwise import (
     cast,
     is_call,
 )
-from ..ops.leaves import Parameter, constant_value
+from ..ops.leaves import Parameter
+from ..ops.loop import Reduction
 from ..ops.mma import Mma
 from ..ops.reduce import Reduce
 from ..tracing.size_rules import evaluate, is_computable
@@ -33,50 +35,74 @@ def fold_exponents(program: Program, shapes: Shapes) -> Program:
 
 
 class _Fold(Pass):
-    """It rounds `peak * log2(e)`, so it keeps to scores from 16-bit products, which are no more exact."""
+    """It rounds `peak * log2(e)`, so it keeps to scores from 16-bit products, which are no more exact.
+
+    That scales a row's weights alike. So that the error cancels, whatever else is measured from the peak
+    rounds it the same way: the factor that rescales earlier tiles, and the weights of a backward pass.
+    """
 
     def __init__(self, program: Program, shapes: Shapes) -> None:
         super().__init__(program)
         self.shapes = shapes
+        scores = _scores(program)
         self.compared = {op.operands[0] for op in self.sites if _is_maximum(op)}
-        self.scores: set[Op] = set()
+        differences = (op.operands[0] for op in self.sites if is_call(op, "exp"))
+        pairs = [op.operands for op in differences if is_call(op, "sub")]
+        self.weighed = [(x, peak) for x, peak in pairs if x in scores and set(peak.dims) < set(x.dims)]
+        """Scores, each with the peak that is taken from it before `exp`."""
+        wanted = scores & (self.compared | {score for score, _ in self.weighed})
+        self.scaled = {op for op in wanted if is_call(op, "mul") and self._can_factor(op)}
         self.factors: dict[Op, tuple[Op, Op]] = {}
-        """Scores as a value and a factor that keeps its order."""
+        """For each of `scaled`, a new value and its factor. If it is compared, that is positive."""
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
-        if _is_maximum(op) and operands[0] in self.factors:
-            x, factor = self.factors[operands[0]]
+        if op in self.scaled:
+            self.factors[op] = self._factors(op)
+            return self.apply("mul", *self.factors[op])
+        if _is_maximum(op) and op.operands[0] in self.scaled:
+            x, factor = self.factors[op.operands[0]]
             return self.apply("mul", self.builder.add(op.replace(operands=(x,))), factor)
-        if is_call(op, "exp") and is_call(operands[0], "sub"):
-            score, peak = operands[0].operands
-            if score in self.scores and set(peak.dims) < set(score.dims):
-                return self.builder.add(broadcast(self._exp(score, peak), op.dims))
-        new = super().rewrite(op, operands)
-        is_product = isinstance(op, Mma) and all(x.dtype in HALVES for x in op.operands)
-        if new.dtype == f32 and (is_product or (isinstance(op, POINTWISE) and self.scores & {*operands})):
-            self.scores.add(new)
-            if is_call(op, "mul") and op in self.compared:
-                factors = self._factors(*sorted(op.operands, key=lambda x: -len(x.dims)))
-                if factors is not None:
-                    new = self.apply("mul", *factors)
-                    self.scores.add(new)
-                    self.factors[new] = factors
-        return new
+        if is_call(op, "exp") and is_call(op.operands[0], "sub"):
+            x, peak = op.operands[0].operands
+            if (x, peak) in self.weighed:
+                return self.builder.add(broadcast(self._weight(x, peak), op.dims))
+            score = next((score for score, its_peak in self.weighed if its_peak is peak), None)
+            if score is not None and x in self.carried:
+                return self.builder.add(broadcast(self._decay(x, score, peak), op.dims))
+        return super().rewrite(op, operands)
 
-    def _factors(self, x: Op, factor: Op) -> tuple[Op, Op] | None:
-        value = _static_value(factor, self.shapes)
-        if value is not None and _LEAST_FACTOR < value < _COARSE:
+    @cached_property
+    def carried(self) -> set[Op]:
+        return {x for loop in self.sites if isinstance(loop, Reduction) for x in loop.iter_args}
+
+    def _can_factor(self, score: Op) -> bool:
+        x, factor = _widest_first(score)
+        if self._static_factor(score) is not None:
+            return True
+        return not factor.dims and (score not in self.compared or self._steady_operand(x) is not None)
+
+    def _static_factor(self, score: Op) -> float | None:
+        value = _static_value(_widest_first(score)[1], self.shapes)
+        return value if value is not None and _LEAST_FACTOR < value < _COARSE else None
+
+    def _steady_operand(self, x: Op) -> Op | None:
+        """Of a product with one use, the operand that is the same in every trip."""
+        if not (isinstance(x, Mma) and self.uses[x] == 1 and (looped := self.sites[x].looped)):
+            return None
+        return next((operand for operand in x.operands if looped[-1] not in operand.dims), None)
+
+    def _factors(self, score: Op) -> tuple[Op, Op]:
+        x, factor = _widest_first(score)
+        if (value := self._static_factor(score)) is not None:
             return self.new[x], self.constant(value, f32)
-        if not factor.dims and isinstance(x, Mma) and self.uses[x] == 1 and (looped := self.sites[x].looped):
-            # Its sign comes with the call, and goes to the operand that is the same in every trip.
-            steady = next((operand for operand in x.operands if looped[-1] not in operand.dims), None)
-            if steady is not None:
-                sign, size = self._sign_and_size(self.new[factor])
-                signed = self.apply("mul", self.builder.add(cast(self.new[steady], f32)), sign)
-                operands = [self.new[operand] for operand in x.operands]
-                operands[x.operands.index(steady)] = self.builder.add(cast(signed, steady.dtype))
-                return self.builder.add(x.replace(operands=tuple(operands))), size
-        return None
+        if score not in self.compared or (steady := self._steady_operand(x)) is None:
+            return self.new[x], self.new[factor]
+        # Its sign comes with the call, and goes to the steady operand.
+        sign, size = self._sign_and_size(self.new[factor])
+        signed = self.apply("mul", self.builder.add(cast(self.new[steady], f32)), sign)
+        operands = [self.new[operand] for operand in x.operands]
+        operands[x.operands.index(steady)] = self.builder.add(cast(signed, steady.dtype))
+        return self.builder.add(x.replace(operands=tuple(operands))), size
 
     def _sign_and_size(self, factor: Op) -> tuple[Op, Op]:
         """The size is never zero, or a masked score would become NaN. The sign is, in its place."""
@@ -86,16 +112,22 @@ class _Fold(Pass):
         sign = self.apply("where", self.apply("lt", factor, zero), minus_one, one)
         return self.apply("where", vanishes, zero, sign), self.apply("where", vanishes, one, size)
 
-    def _exp(self, score: Op, peak: Op) -> Op:
-        x, factor = self.factors.get(score, (score, None))
-        is_exact = factor is None or math.frexp(constant_value(factor) or 0)[0] == 0.5
-        base = self._base(peak) if is_exact else self._shrinking_base(peak)
+    def _weight(self, score: Op, peak: Op) -> Op:
+        x, factor = self.factors.get(score, (self.new[score], None))
+        base = self._base(score, self.new[peak])
         slope = base if factor is None else self.apply("mul", base, factor)
-        shift = self.apply("neg", self.apply("mul", peak, base))
-        return self.apply("exp2", self.apply("fma", x, slope, shift))
+        shift = self.apply("neg", self.apply("mul", self.new[peak], base))
+        return self.apply("native_exp2", self.apply("fma", x, slope, shift))
 
-    def _base(self, peak: Op) -> Op:
+    def _decay(self, earlier_peak: Op, score: Op, peak: Op) -> Op:
+        base = self._base(score, self.new[peak])
+        shifts = (self.apply("mul", self.new[x], base) for x in (earlier_peak, peak))
+        return self.apply("native_exp2", self.apply("sub", *shifts))
+
+    def _base(self, score: Op, peak: Op) -> Op:
         """Where the peak is too large to be scaled, a score is equal to it or far away, in either base."""
+        if score in self.scaled and math.frexp(self._static_factor(score) or 0)[0] != 0.5:
+            return self._shrinking_base(peak)
         one, log2_e, coarse = (self.constant(x, f32) for x in (1, 1 / math.log(2), _COARSE))
         return self.apply("where", self.apply("lt", self.apply("abs", peak), coarse), log2_e, one)
 
@@ -109,6 +141,20 @@ class _Fold(Pass):
         exponent = self.apply("and", add(bitcast(peak, u32)), self.constant(_EXPONENT_BITS, u32))
         power = self.apply("sub", self.constant(_bits(_COARSE) + _bits(1), u32), exponent)
         return add(bitcast(self.apply("minimum", power, self.constant(_bits(1 / math.log(2)), u32)), f32))
+
+
+def _scores(program: Program) -> set[Op]:
+    """The results of 16-bit products, and what follows from them element by element."""
+    scores: set[Op] = set()
+    for op in program.body.walk():
+        is_product = isinstance(op, Mma) and all(x.dtype in HALVES for x in op.operands)
+        if (is_product or (isinstance(op, POINTWISE) and scores & {*op.operands})) and op.dtype == f32:
+            scores.add(op)
+    return scores
+
+
+def _widest_first(product: Op) -> list[Op]:
+    return sorted(product.operands, key=lambda x: -len(x.dims))
 
 
 def _bits(x: float) -> int:

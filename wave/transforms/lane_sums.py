@@ -83,9 +83,12 @@ def _is_at_most_one(factor: Op) -> bool:
     """As `exp(old - maximum(old, new))` is. An infinite factor would make NaN of a part that is zero."""
     if is_call(factor, "where"):
         return all(uniform_value(x) == 1 or _is_at_most_one(x) for x in factor.operands[1:])
-    if not (is_call(factor, "exp", "exp2") and is_call(difference := factor.operands[0], "sub")):
+    if not (is_call(factor, "exp", "exp2", "native_exp2") and is_call(factor.operands[0], "sub")):
         return False
-    old, new = difference.operands
+    old, new = factor.operands[0].operands
+    if is_call(factor, "native_exp2") and is_call(old, "mul") and is_call(new, "mul"):
+        # `fold_exponents` has multiplied both by one positive number.
+        old, new = old.operands[0], new.operands[0]
     return is_call(new, "maximum") and old in new.operands
 
 

@@ -7,24 +7,8 @@ from .expr import Expr, overridable, where
 from .floats import at_least, at_most, bits
 
 
-@overridable
-def fusable(a: Expr, stem: str, b: Expr) -> Expr:
-    """A float `add`, `sub` or `mul` that may become part of a multiply-add."""
-    return a.apply(f"arith.{stem}f", b, flags=" fastmath<contract>")
-
-
 def add(a: Expr, b: Expr) -> Expr:
-    if a.dtype.is_floating_point:
-        return fusable(a, "add", b)
     return a | b if a.dtype == i1 else a + b
-
-
-def subtract(a: Expr, b: Expr) -> Expr:
-    return fusable(a, "sub", b) if a.dtype.is_floating_point else a - b
-
-
-def multiply(a: Expr, b: Expr) -> Expr:
-    return fusable(a, "mul", b) if a.dtype.is_floating_point else a * b
 
 
 def maximum(a: Expr, b: Expr) -> Expr:

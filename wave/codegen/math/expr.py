@@ -164,8 +164,13 @@ Operand = Expr | Number
 
 @overridable
 def rounded_as_written(a: Expr, stem: str, b: Expr) -> Expr:
-    """A float `add`, `sub` or `mul` that may be neither fused nor reordered."""
-    return a.apply(f"arith.{stem}f", b)
+    """A float `add`, `sub` or `mul` that may be neither fused nor reordered.
+
+    IREE marks each plain one as fusable for a CPU. LLVM simplifies these to plain ones only after that.
+    """
+    if stem == "mul":
+        return float_fma(a, b, a.like(-0.0))
+    return float_fma(b, a.like(1 if stem == "add" else -1), a)
 
 
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
