@@ -12,9 +12,11 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from fuzzer import formulas, programs
 from fuzzer.case import load
 from fuzzer.programs import each_script, outline
 
+_ORACLES = {"interpreter": programs.scripts, "pytorch": formulas.scripts}
 _BATCH = 100  # programs from one seed
 _HANG_SECONDS = 600  # LLVM can take minutes to allocate the registers of a large GPU kernel
 
@@ -109,7 +111,7 @@ class Campaign:
                     path.unlink()
 
         try:
-            each_script(attempt, number, _BATCH, self.options.shrink)
+            each_script(attempt, number, _BATCH, self.options.shrink, _ORACLES[self.options.oracle])
         except Exception:
             if not failure:
                 raise
@@ -132,6 +134,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scripts", nargs="*", type=Path, help="run these again instead")
     parser.add_argument("--targets", type=lambda text: text.split(","), default=["cpu"])
+    parser.add_argument("--oracle", choices=_ORACLES, default="interpreter", help="each has its own programs")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--programs", type=int, default=sys.maxsize, help="stop at so many for each target")
     parser.add_argument("--schedules", type=int, default=3, choices=range(1, 6), help="for each program")

@@ -122,7 +122,9 @@ def test_a_failure_is_shrunk_to_a_small_script(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(run.Worker, "check", fails_on_products)
     monkeypatch.setattr("hypothesis.internal.conjecture.engine.MAX_SHRINKS", 20)
-    options = SimpleNamespace(minutes=60, programs=100, schedules=1, shrink=True, folder=tmp_path, keep=False)
+    options = SimpleNamespace(
+        oracle="interpreter", minutes=60, programs=100, schedules=1, shrink=True, folder=tmp_path, keep=False
+    )
     run.Campaign(options).batch("cpu", 2)
     (path,) = tmp_path.iterdir()
     assert str(path) in capsys.readouterr().out

@@ -34,11 +34,16 @@ def _unary(name: str, meaning: str, definition: Function) -> Callable[[Any], Reg
     return function
 
 
+def _sqrt(x: torch.Tensor) -> torch.Tensor:
+    """On some CPUs, PyTorch's own is off by one in the last place."""
+    return x.double().sqrt().to(x.dtype)
+
+
 exp = _unary("exp", "e to the power of x", Function(torch.exp, "float", 13))
 exp2 = _unary("exp2", "2 to the power of x", Function(torch.exp2, "float", 13))
 log = _unary("log", "The natural logarithm", Function(torch.log, "float", 25))
 log2 = _unary("log2", "The logarithm to base 2", Function(torch.log2, "float", 25))
-sqrt = _unary("sqrt", "The square root", Function(torch.sqrt, "float", 8))
+sqrt = _unary("sqrt", "The square root", Function(_sqrt, "float", 8))
 rsqrt = _unary("rsqrt", "1 / sqrt(x)", Function(torch.rsqrt, "float", 14))
 tanh = _unary("tanh", "The hyperbolic tangent", Function(torch.tanh, "float", 25))
 erf = _unary("erf", "The error function", Function(torch.erf, "float", 30))

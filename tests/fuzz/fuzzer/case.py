@@ -1,9 +1,10 @@
-"""Runs a generated kernel under its schedules, and compares each run with the interpreter's."""
+"""Runs a generated kernel under its schedules, and compares each run with the interpreter's, or PyTorch's."""
 
 import math
 import runpy
+from collections.abc import Callable
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
@@ -15,9 +16,10 @@ from wave_dsl.jit import runner
 from wave_dsl.runtime import cpu_launch
 from wave_dsl.targets.cpu import missing_features
 
+from . import oracle
 from .tensors import POISON, Guarded, Tensor
 
-__all__ = ["Case", "Tensor", "load"]
+__all__ = ["Case", "FormulaCase", "Tensor", "load"]
 
 # Any other refusal of a generated kernel is a fault.
 _OF_A_SCHEDULE = ("cannot be spread", "of shared memory", "waves of")
@@ -25,18 +27,19 @@ _OF_A_PROGRAM = ("which this tile lacks",)
 _OF_A_TARGET = ("no 64-bit atomics", "buffers, results", "device has no")
 
 
-class Case(NamedTuple):
+@dataclass
+class Case:
     kernel: wave.Kernel
     arguments: dict
     """A string names an earlier one that is the same tensor."""
-    errors: dict
-    """For each argument that is written and each result's position, how far a correct run may be off."""
     schedules: list
+    errors: dict = field(default_factory=dict)
+    """For each argument that is written and each result's position, how far a correct run may be off."""
 
     def check(self, target, most=math.inf, is_worth_running=lambda: True):
         """Gives how many schedules passed, up to `most`. It asks `is_worth_running` after each lowering."""
         try:
-            expected, ran = self._run(self.kernel.with_options(target="interpret")), 0
+            expected, ran = self._expected(), 0
         except wave.WaveError as error:
             if _says(error, _OF_A_PROGRAM):
                 return 0
@@ -64,10 +67,16 @@ class Case(NamedTuple):
             if _says(error, _OF_A_PROGRAM + _OF_A_TARGET + _OF_A_SCHEDULE * bool(options["constraints"])):
                 return False
             raise
+        self._compare(got, expected)
+        return True
+
+    def _expected(self):
+        return self._run(self.kernel.with_options(target="interpret"))
+
+    def _compare(self, got, expected):
         for name, error in self.errors.items():
             label = name if isinstance(name, str) else f"result {name}"
             _assert_near(got[name], expected[name], 2 * error, label)
-        return True
 
     def _arguments(self):
         arguments, memories = {}, {}
@@ -89,6 +98,29 @@ class Case(NamedTuple):
             _bits(arguments[name]).fill_(-1)
             assert (memories[name].pages == POISON).all(), f"bytes around the elements of {name} have changed"
         return outputs
+
+
+@dataclass(kw_only=True)
+class FormulaCase(Case):
+    """PyTorch is the judge, of the interpreter too."""
+
+    formula: Callable
+    dims: dict
+    """Each tensor's."""
+
+    def __post_init__(self):
+        self.schedules = [options | {"reciprocal_division": False} for options in self.schedules]
+
+    def _expected(self):
+        arguments, _ = self._arguments()
+        arguments |= {name: oracle.argument(arguments[name], dims) for name, dims in self.dims.items()}
+        expected = self.formula(oracle, **arguments)
+        self._compare(super()._expected(), expected, "the interpreter's result")
+        return expected
+
+    def _compare(self, got, expected, label="result"):
+        for i, bounds in enumerate(expected):
+            oracle.assert_within(got[i], bounds, f"{label} {i}")
 
 
 def load(path):

@@ -155,7 +155,7 @@ class Draft:
         self.parameters[name] = annotation, argument
         return name
 
-    def tensor(self, dims, dtype, is_written=False, values=None, distinct=False):
+    def tensor(self, dims, dtype, is_written=False, values=None, distinct=False, extremes=None):
         """A new Memory argument, as the value that reading it gives."""
         has_fractions = values is None and dtype in FLOATS and not is_written and self.chance(10)
         if values is None:
@@ -165,7 +165,7 @@ class Draft:
         shape = tuple(self.sizes[dim] for dim in dims)
         layout = self._strides(shape, is_written or distinct), self.choose([0, 0, 0, 0, 1, 3, 16])
         seed = self.integer(0, 255)
-        tensor = Tensor(dtype, shape, *layout, values, seed, specials, has_fractions, distinct)
+        tensor = Tensor(dtype, shape, *layout, values, seed, specials, has_fractions, distinct, extremes)
         parts = [*dims, *([self.choose(["wave.SHARED", "wave.GLOBAL"])] if self.chance(10) else [])]
         name = self.parameter(f"wave.Memory[{', '.join(parts) or '()'}]", tensor)
         size = 2**32 if dtype[0] == "u" and values[0] < 0 else max(map(abs, values))

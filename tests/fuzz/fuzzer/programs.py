@@ -45,38 +45,45 @@ def scripts(draw):
     results = unused[-_MOST_RESULTS:] or ([] if draft.tolerances else [operand(draft, exact=True)])
     draft.line(f"return [{', '.join(map(str, results))}]")
     tolerances = draft.tolerances | {i: x.error for i, x in enumerate(results)}
-    given = {dim for annotation, _ in draft.parameters.values() for dim in _dims_in(annotation, draft)}
-    sizes = draft.sizes | ({"P": " * ".join(draft.merged)} if draft.merged else {})
-    parameters = ", ".join(f"{name}: {annotation}" for name, (annotation, _) in draft.parameters.items())
     lines = [
         "from fuzzer.case import Case, Tensor",
         "",
         "import wave_dsl as wave",
         "",
-        f"{', '.join(sizes)} = wave.symbols({' '.join(sizes)!r})",
+        f"{', '.join(draft.sizes)} = wave.symbols({' '.join(draft.sizes)!r})",
+    ]
+    return "\n".join(lines + ending(draft, draft.lines, "Case", [f"errors={tolerances}"]))
+
+
+def ending(draft, body, case, facts):
+    """A script's lines from its kernel on. `facts` are more arguments of the class `case`."""
+    given = {dim for annotation, _ in draft.parameters.values() for dim in _dims_in(annotation, draft)}
+    sizes = draft.sizes | ({"P": " * ".join(draft.merged)} if "P" in draft.sizes else {})
+    parameters = ", ".join(f"{name}: {annotation}" for name, (annotation, _) in draft.parameters.items())
+    return [
         "",
         "",
         "@wave.kernel",
         f"def kernel({parameters}):",
         *(f"    wave.dim({dim!r}, {size})" for dim, size in sizes.items() if dim not in given),
-        *draft.lines,
+        *body,
         "",
         "",
-        "CASE = Case(",
+        f"CASE = {case}(",
         "    kernel,",
         "    arguments={",
         *(f"        {name!r}: {argument!r}," for name, (_, argument) in draft.parameters.items()),
         "    },",
-        f"    errors={tolerances},",
+        *(f"    {fact}," for fact in facts),
         "    schedules=[",
         *(f"        {_schedule(draft)}," for _ in range(_SCHEDULES)),
         "    ],",
         ")",
+        "",
     ]
-    return "\n".join(lines) + "\n"
 
 
-def each_script(attempt, seed, count, shrink=False):
+def each_script(attempt, seed, count, shrink=False, strategy=scripts):
     """Calls `attempt` with each, until it raises."""
     settings = hypothesis.settings(
         max_examples=count,
@@ -87,12 +94,12 @@ def each_script(attempt, seed, count, shrink=False):
         verbosity=Verbosity.quiet,
         suppress_health_check=list(HealthCheck),
     )
-    hypothesis.seed(seed)(settings(hypothesis.given(scripts())(attempt)))()
+    hypothesis.seed(seed)(settings(hypothesis.given(strategy())(attempt)))()
 
 
 def outline(script):
     """Hypothesis follows each program with mutations of it. Those that keep this are not worth a compile."""
-    return tuple(re.findall(r"wave\.(\w+)\(", script.partition("CASE")[0]))
+    return tuple(re.findall(r"(?:wave|ops)\.(\w+)\(", script.partition("CASE")[0]))
 
 
 def _statements(draft, least, most):

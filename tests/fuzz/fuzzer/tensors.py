@@ -9,6 +9,8 @@ import torch
 
 import wave_dsl as wave
 
+from .extremes import extreme_values
+
 POISON = 0xFF
 """NaN in every float."""
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -46,6 +48,8 @@ class Tensor(NamedTuple):
     """How many elements are NaN or infinite."""
     has_fractions: bool = False
     is_distinct: bool = False
+    extremes: str | None = None
+    """A kind of values to have instead."""
 
     def __repr__(self):
         defaults = self._field_defaults
@@ -54,6 +58,8 @@ class Tensor(NamedTuple):
 
     def plain(self):
         generator, (least, greatest) = torch.Generator().manual_seed(self.seed), self.values
+        if self.extremes:
+            return extreme_values(self.extremes, self.shape, getattr(wave, self.dtype), generator)
         count = math.prod(self.shape)
         if self.is_distinct:
             flat = least + torch.randperm(max(count, greatest - least), generator=generator)[:count]
