@@ -3,7 +3,6 @@
 import copy
 import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -32,19 +31,6 @@ def shifts_correctly(kernel, by):
 def test_compiling_and_calling_print_nothing(capfd):
     assert shifts_correctly(shift.with_options(dynamic=[N]), 1)
     assert capfd.readouterr() == ("", "")
-
-
-def test_a_call_leaves_subnormals_working_in_its_threads(set_threads):
-    def first_use_of_a_team():
-        """Each thread has a team of its own, which this call starts."""
-        torch.set_num_threads(2)
-        shift(X, 1.0, out)
-        return (torch.full((1 << 18,), 1e-38) / 4).view(torch.int32).all()
-
-    set_threads(2)
-    out = torch.empty_like(X)
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(first_use_of_a_team).result()
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret"])

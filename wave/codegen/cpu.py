@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import DType, i64
-from ..ir.launch import Interface, Source
+from ..ir.launch import CALLER_FLUSHES_AT, Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
 from ..ops.pieces import Lookup
 from ..ops.registers import Prefetch
@@ -23,7 +23,7 @@ from . import cpu_memory, cpu_words
 from .cpu_lookup import lookup
 from .emit import Access, Emitter
 from .llvm_atomics import LlvmAtomics, Spelling
-from .math import casts
+from .math import x86
 from .mlir import Value, Writer, quoted
 from .module import module_text
 
@@ -83,8 +83,7 @@ class _Environment:
 
 def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
     out = Writer()
-    if target.rounds_to_bf16:
-        out.overrides = {casts.round_to_bf16: casts.round_to_bf16_natively}
+    out.overrides = x86.overrides(target.features)
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
         *_worker(out, program, interface, target),
@@ -97,7 +96,7 @@ def emit_module(program: Program, interface: Interface, target: CpuTarget) -> st
 
 def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
     environment = _Environment(out, interface, target)
-    with _flushing_subnormals(out, target):
+    with _in_ieee_mode(out, target):
         count = environment.parameter(Source("workgroups"), i64)
         environment.ids = {WorkerId: environment.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
         with out.region("scf.while : () -> i64 {"):
@@ -114,11 +113,10 @@ def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarg
 
 
 @contextmanager
-def _flushing_subnormals(out: Writer, target: CpuTarget) -> Iterator[None]:
-    """IREE does this for the calling thread. The team's threads must compute the same numbers."""
+def _in_ieee_mode(out: Writer, target: CpuTarget) -> Iterator[None]:
+    """IREE makes the calling thread flush subnormals, and the team's threads may be in any mode."""
     saved = out.op(_read_mode(target), i64, 1)
-    flushing = out.op(f"arith.ori {saved}, {out.constant(target.assembly.flush_bits, i64)} : i64", i64, 1)
-    out.line(_write_mode(target, flushing.name))
+    out.line(_write_mode(target, out.constant(target.assembly.ieee_mode, i64).name))
     yield
     out.line(_write_mode(target, saved.name))
 
@@ -172,12 +170,17 @@ def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]], target
         "  %threads = arith.trunci %workers : i64 to i32",
         "  %flags = arith.constant 0 : i32",
         # A thread that the team starts now inherits this one's mode for good, and will work for PyTorch too.
-        f"  %flushing = {_read_mode(target)}",
-        f"  %others = arith.constant {~target.assembly.flush_bits} : i64",
-        "  %exact = arith.andi %flushing, %others : i64",
-        f"  {_write_mode(target, '%exact')}",
+        # So it gets the mode that the caller had before IREE changed it.
+        f"  %flushes_at = arith.constant {CALLER_FLUSHES_AT // 8} : index",
+        f"  %flushes = memref.load %binding_words[%flushes_at] : {_WORDS}",
+        f"  %flush_bits = arith.constant {target.assembly.flush_bits} : i64",
+        f"  %ieee_mode = arith.constant {target.assembly.ieee_mode} : i64",
+        "  %added_bits = arith.muli %flushes, %flush_bits : i64",
+        "  %callers_mode = arith.ori %ieee_mode, %added_bits : i64",
+        f"  %irees_mode = {_read_mode(target)}",
+        f"  {_write_mode(target, '%callers_mode')}",
         f"  llvm.call @start_team(%work, %workspace, %threads, %flags, %team) : ({_TEAM_ARGUMENTS}) -> ()",
-        f"  {_write_mode(target, '%flushing')}",
+        f"  {_write_mode(target, '%irees_mode')}",
         "}",
         "return",
     ]

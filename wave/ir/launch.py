@@ -17,8 +17,11 @@ ALIGNMENT = 16
 """The bytes to which IREE's GPU kernels take their bindings to be aligned."""
 
 HEADER_BYTES = 2 * CACHE_LINE
-"""A launch's workspace holds, alone in this header, the two counters from which workers draw
-workgroups and their own numbers; then the parameters, eight bytes each; then each worker's scratch."""
+"""A launch's workspace holds, in this header, the two counters from which workers draw workgroups
+and their own numbers; then the parameters, eight bytes each; then each worker's scratch."""
+
+CALLER_FLUSHES_AT = CACHE_LINE
+"""The offset in that header of a word that is 1 if the calling thread flushes subnormals, else 0."""
 
 
 class Source(NamedTuple):

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from ..ir.dtypes import Number
-from ..ir.launch import CACHE_LINE, HEADER_BYTES, Interface, Source, round_up
+from ..ir.launch import CACHE_LINE, CALLER_FLUSHES_AT, HEADER_BYTES, Interface, Source, round_up
 from .geometry import Geometry, allocate, pack_scalar
 from .grid import divide
 from .module import Module, Workspace
-from .threads import on_plain_threads, team_address
+from .threads import flushes_subnormals, on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20
 
@@ -37,6 +37,7 @@ class CpuLaunch:
             f"{len(slots)}q", *(values.get(source, 0) for source in slots)
         )
         self._workers = grid.workers
+        self._uses_team = grid.workers > 1 and not module.leaks_float_mode
         self._team = slots[Source("team")]
         self._scalars = [
             (s.name, dtype, slots[s]) for s, dtype in interface.parameters.items() if s.kind == "scalar"
@@ -52,8 +53,10 @@ class CpuLaunch:
             workspace = Workspace(allocate(self._bytes, self._device))
         if len(workspace.data) < self._bytes:
             workspace = Workspace(allocate(self._bytes, self._device))
-        data, team = workspace.data, team_address() if self._workers > 1 else 0
+        data, team = workspace.data, team_address() if self._uses_team else 0
         data[: len(self._header)] = self._header
+        if team and flushes_subnormals():
+            data[CALLER_FLUSHES_AT] = 1
         self._pack_addresses(data, self._team, team, *[tensors[name].data_ptr() for name in self._names])
         for name, dtype, offset in self._scalars:
             pack_scalar(data, offset, scalars[name], dtype)

@@ -57,7 +57,7 @@ class Launcher:
         if isinstance(target, CpuTarget):
             check_on_host(target, device)
             return CpuLaunch(
-                self._load(device, lambda: load_module(self.binary, target)),
+                self._load(device, lambda: load_module(mlir, self.binary, target)),
                 interface,
                 geometry,
                 torch.get_num_threads(),

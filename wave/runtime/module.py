@@ -45,7 +45,9 @@ class Workspace:
 
 
 class Module:
-    def __init__(self, binary: bytes) -> None:
+    def __init__(self, binary: bytes, leaks_float_mode: bool) -> None:
+        self.leaks_float_mode = leaks_float_mode
+        """Whether a thread that its team starts would flush f16 subnormals ever after."""
         self._device = device = _device()
         self._module = device.api.VmModule.copy_buffer(device.instance, binary)
         self._main = self._module.lookup_function("main")
@@ -62,12 +64,14 @@ class Module:
         self._idle_contexts.append(context)
 
 
-def load_module(binary: Callable[[Callable[[], object]], bytes], target: CpuTarget) -> Module:
+def load_module(mlir: str, binary: Callable[[Callable[[], object]], bytes], target: CpuTarget) -> Module:
     """`binary` takes what to do while it compiles."""
     if target.missing:
         raise WaveError(
             f"this machine cannot run code for {target.name}: it lacks {', '.join(target.missing)}",
             'Use target="cpu" to run here. Compiling alone, for .mlir and .asm, works anywhere.',
         )
+    # Early saved kernels for Arm start their team with IREE's FZ16 bit still set.
+    leaks_float_mode = target.features[0] == "aarch64" and "%callers_mode" not in mlir
     # The first time, opening the device takes as long as the compile.
-    return Module(binary(_device))
+    return Module(binary(_device), leaks_float_mode)

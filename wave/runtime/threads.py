@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -15,6 +16,7 @@ from functools import cache
 import torch
 
 _first_process = os.getpid()
+_SUBNORMAL = sys.float_info.min / 2
 
 
 def team_address() -> int:
@@ -27,6 +29,11 @@ def _openmp_address() -> int:
     # Looking through PyTorch's extension finds the OpenMP library that PyTorch itself is linked to.
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def flushes_subnormals() -> bool:
+    """Whether this thread does, as after `torch.set_flush_denormal(True)`."""
+    return _SUBNORMAL == 0
 
 
 def on_plain_threads(work: Callable[[], None], count: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,8 +20,10 @@ class Assembly(NamedTuple):
 
     read_float_mode: str
     write_float_mode: str
+    ieee_mode: int
+    """The float mode that rounds to nearest, traps nothing and keeps subnormals of every dtype."""
     flush_bits: int
-    """Those bits of the float mode that flush subnormals to zero."""
+    """What `torch.set_flush_denormal` adds to the float mode."""
     jump_to_fifth_argument: str
 
 
@@ -32,7 +34,6 @@ class CpuTarget(Target):
     l2_bytes: int
     assembly: Assembly
     dots: tuple[DotInstruction, ...]
-    rounds_to_bf16: bool
     lookups: Mapping[tuple[int, int], str] = field(hash=False)
     """By an element's bytes and a vector's width, the intrinsic that permutes one by another."""
     features: tuple[str, ...]
@@ -69,11 +70,16 @@ _ASSEMBLY = {
     "x86_64": Assembly(
         "leaq -136(%rsp), %rsp; stmxcsr (%rsp); movl (%rsp), ${0:k}; leaq 136(%rsp), %rsp",
         "leaq -136(%rsp), %rsp; movl ${0:k}, (%rsp); ldmxcsr (%rsp); leaq 136(%rsp), %rsp",
+        0x1F80,
         0x8040,
         "jmpq *%r8",
     ),
-    "aarch64": Assembly("mrs $0, fpcr", "msr fpcr, $0", 1 << 24, "br x4"),
+    # Under branch-target protection, a function's entry takes a jump only through x16 or x17.
+    "aarch64": Assembly("mrs $0, fpcr", "msr fpcr, $0", 0, 1 << 24, "mov x16, x4; br x16"),
 }
+
+# From PyTorch's names for Arm's extensions to LLVM's.
+_ARM_EXTENSIONS = {"dot": "dotprod", "fp16_arith": "fullfp16", "atomics": "lse"}
 
 _LOOKUPS = {
     64: {
@@ -100,19 +106,17 @@ def cpu_target(model: str | None) -> CpuTarget:
         runnable = (
             x for x in _INSTRUCTION_SETS.values() if not missing_features(x.architecture, *x.features)
         )
-        isa, flags = next(runnable, None), ["--iree-llvmcpu-target-cpu=host"]
+        isa = next(runnable, None)
         if isa is None:
             raise WaveError(
                 "Wave does not compile for this CPU: it needs SSE4.2 or NEON", 'Use target="interpret".'
             )
         features = tuple(name for name, value in host.items() if value is True)
+        flags = _host_flags(isa.architecture, features)
     elif model in _INSTRUCTION_SETS:
         isa = _INSTRUCTION_SETS[model]
         features = isa.features + isa.extras
-        flags = [
-            f"--iree-llvmcpu-target-cpu={model}",
-            f"--iree-llvmcpu-target-triple={isa.architecture}-unknown-unknown-eabi-elf",
-        ]
+        flags = _model_flags(isa.architecture, model)
     else:
         known = ", ".join(f"cpu:{name}" for name in _INSTRUCTION_SETS)
         raise WaveError(f"unknown CPU `{model}`", f'Use "cpu" for this machine, or one of {known}.')
@@ -127,11 +131,26 @@ def cpu_target(model: str | None) -> CpuTarget:
         l2_bytes=min(host.get("l2_cache_size") or 512 << 10, 2 << 20),
         assembly=_ASSEMBLY[isa.architecture],
         dots=tuple(dot for dot in isa.dots if dot.feature in features),
-        rounds_to_bf16="avx512_bf16" in features,
         lookups=_LOOKUPS.get(isa.vector_bytes, {}),
         features=(isa.architecture, *features),
         missing=missing_features(isa.architecture, *features),
     )
+
+
+def _model_flags(architecture: str, model: str) -> list[str]:
+    return [
+        f"--iree-llvmcpu-target-cpu={model}",
+        f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
+    ]
+
+
+def _host_flags(architecture: str, features: Sequence[str]) -> list[str]:
+    """LLVM takes an Arm core's extensions from its name, so one that it cannot name would have none."""
+    if architecture != "aarch64":
+        return ["--iree-llvmcpu-target-cpu=host"]
+    extensions = ["neon", *(name for feature, name in _ARM_EXTENSIONS.items() if feature in features)]
+    enabled = ",".join(f"+{name}" for name in extensions)
+    return [*_model_flags(architecture, "generic"), f"--iree-llvmcpu-target-cpu-features={enabled}"]
 
 
 def missing_features(architecture: str, *features: str) -> tuple[str, ...]:

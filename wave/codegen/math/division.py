@@ -8,7 +8,7 @@ from ...ir.dtypes import f32, f64, i64
 from .casts import cast
 from .control import State, repeat
 from .expr import Expr, fma, overridable, where
-from .floats import FRACTION_BITS, at_most, bits, copysign, floor, leading, rounder
+from .floats import FRACTION_BITS, at_most, bits, copysign, floor, leading, normalized, rounder
 
 
 @overridable
@@ -78,22 +78,22 @@ def _fmod(a: Expr, b: Expr) -> Expr:
     """C's `fmod`, which is exact: long division of the significands, half a word at a time."""
     fraction_bits = FRACTION_BITS[a.dtype]
     half = (fraction_bits + 1) // 2
-    dividend, dividend_scale = _significand_and_scale(a)
-    divisor, divisor_scale = _significand_and_scale(b)
+    dividend, dividend_exponent, _ = _factored(a)
+    divisor, divisor_exponent, divisor_scale = _factored(b)
     divisor_head = leading(divisor, half)
     divisor_tail = divisor - divisor_head
 
     def step(rest: Expr, exponent_gap: Expr) -> tuple[Expr, State]:
         # The digit has at most `half` bits, so that its products with both parts are exact.
-        shift = at_most(exponent_gap, (half - 1) << fraction_bits)
-        rest = rest * (shift + bits(a.like(1))).bitcast(a.dtype)
+        shift = at_most(exponent_gap, half - 1)
+        rest = rest * ((shift << fraction_bits) + bits(a.like(1))).bitcast(a.dtype)
         negated_digit = -floor(quotient_estimate(rest, divisor))
         rest = fma(negated_digit, divisor_tail, fma(negated_digit, divisor_head, rest))
         return exponent_gap > shift, [where(rest < 0, rest + divisor, rest), exponent_gap - shift]
 
     defined = (abs(a) < math.inf) & (abs(b) > 0)
     divides = defined & (abs(a) >= abs(b))
-    rest, _ = repeat(step, [dividend, where(divides, bits(dividend_scale) - bits(divisor_scale), 0)])
+    rest, _ = repeat(step, [dividend, where(divides, dividend_exponent - divisor_exponent, 0)])
     return where(divides, copysign(rest * divisor_scale, a), where(defined, a, math.nan))
 
 
@@ -103,11 +103,13 @@ def quotient_estimate(a: Expr, b: Expr) -> Expr:
     return a / b
 
 
-def _significand_and_scale(x: Expr) -> tuple[Expr, Expr]:
-    """A number in [1, 2) and a power of two, whose product is `abs(x)`."""
-    fraction = bits(x) & (1 << FRACTION_BITS[x.dtype]) - 1
-    exponent = bits(x) & bits(x.like(math.inf))
-    return (fraction | bits(x.like(1))).bitcast(x.dtype), exponent.bitcast(x.dtype)
+def _factored(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """`abs(x)` as a number in [1, 2) times a power of two: that number, a biased exponent, and that power."""
+    fraction_bits, (size, was_subnormal) = FRACTION_BITS[x.dtype], normalized(abs(x))
+    significand = (bits(size) & (1 << fraction_bits) - 1 | bits(x.like(1))).bitcast(x.dtype)
+    field, power = bits(size) >> fraction_bits, (bits(size) & bits(x.like(math.inf))).bitcast(x.dtype)
+    exponent = where(was_subnormal, field - fraction_bits, field)
+    return significand, exponent, power * where(was_subnormal, 2.0**-fraction_bits, x.like(1))
 
 
 @overridable

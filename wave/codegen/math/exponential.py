@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from ...ir.dtypes import f32, f64
 from .expr import Expr, fma, overridable
@@ -15,8 +14,8 @@ from .floats import (
     floor,
     low_bits_as_exponent,
     polynomial,
-    power_of_two,
     rounder,
+    times_power_of_two,
 )
 
 LOG2_E = 1 / math.log(2)
@@ -52,41 +51,46 @@ _TANH_SATURATES = 20
 
 @overridable
 def exp(x: Expr) -> Expr:
-    """Results below sqrt(2) times the least normal number are zero."""
-    return _exp(x, _SHORT_EXP if x.dtype == f32 else (1, *EXPM1[x.dtype]))
+    bias = EXPONENT_BIAS[x.dtype]
+    # At the lower clamp the scale is zero, so a masked score takes no slow path through the subnormals.
+    shifted, _, r = reduce_by_ln2(clamp(x, -2 * bias / LOG2_E, 2 * bias / LOG2_E), 2 * bias)
+    return times_power_of_two(exp_near_zero(r), shifted)
 
 
 @overridable
 def exp2(x: Expr) -> Expr:
     bias = EXPONENT_BIAS[x.dtype]
-    x = clamp(x, -bias, bias + 1)
+    x = clamp(x, -2 * bias, 2 * bias)
     n = floor(x)
-    return polynomial(x - n, (1, *_EXP2[x.dtype])) * power_of_two(n)
+    return times_power_of_two(polynomial(x - n, (1, *_EXP2[x.dtype])), n + (rounder(x.dtype) + 2 * bias))
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (_exp(-x, (1, *EXPM1[x.dtype])) + 1)
+    """Beside the 1, a subnormal exponential cannot show, so one factor does for its scale."""
+    # The largest results need a scale one past the largest power of two, so the scale is halved and the
+    # polynomial doubled. At the lower clamp the scale is zero; at the upper one the product overflows.
+    bias = EXPONENT_BIAS[x.dtype]
+    shifted, _, r = reduce_by_ln2(clamp(-x, (1 - bias) / LOG2_E, (bias + 1.25) / LOG2_E), bias - 1)
+    doubled = polynomial(r, [2 * c for c in (1, 1, *EXPM1[x.dtype])])
+    return 1 / fma(doubled, low_bits_as_exponent(shifted), 1)
 
 
 def tanh(x: Expr) -> Expr:
     """`e / (e + 2)` with `e = exp(2|x|) - 1`, which is formed without cancellation near zero."""
-    r, scale = _reduce(at_most(abs(x), _TANH_SATURATES) * 2, 0)
+    shifted, _, r = reduce_by_ln2(at_most(abs(x), _TANH_SATURATES) * 2, EXPONENT_BIAS[x.dtype])
+    scale = low_bits_as_exponent(shifted)
     e = fma(fma(r * r, polynomial(r, EXPM1[x.dtype]), r), scale, scale - 1)
     return copysign(e / (e + 2), x)
 
 
-def _exp(x: Expr, coefficients: Sequence[float]) -> Expr:
-    # The largest results need a scale one past the largest power of two, so the scale is halved and the
-    # polynomial doubled. At the lower clamp the scale is zero; at the upper one the product overflows.
-    bias = EXPONENT_BIAS[x.dtype]
-    r, half_scale = _reduce(clamp(x, (1 - bias) / LOG2_E, (bias + 1.25) / LOG2_E), -1)
-    return polynomial(r, [2 * c for c in (1, *coefficients)]) * half_scale
+def exp_near_zero(r: Expr) -> Expr:
+    return polynomial(r, (1, *_SHORT_EXP) if r.dtype == f32 else (1, 1, *EXPM1[r.dtype]))
 
 
-def _reduce(x: Expr, offset: int) -> tuple[Expr, Expr]:
-    """`r` and `2**(n + offset)`, where `x = r + n ln 2` and `n` is the nearest integer."""
-    shift = rounder(x.dtype) + EXPONENT_BIAS[x.dtype] + offset
+def reduce_by_ln2(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
+    """`n + rounder + offset`, `n` and `r`, where `x = r + n ln 2` and `n` is the nearest integer."""
+    shift = rounder(x.dtype) + offset
     shifted = fma(x, LOG2_E, shift)
     n = shifted - shift
     high, low = LN2[x.dtype]
-    return fma(n, -low, fma(n, -high, x)), low_bits_as_exponent(shifted)
+    return shifted, n, fma(n, -low, fma(n, -high, x))

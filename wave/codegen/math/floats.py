@@ -81,6 +81,24 @@ def power_of_two(n: Expr) -> Expr:
     return low_bits_as_exponent(n + (rounder(n.dtype) + EXPONENT_BIAS[n.dtype]))
 
 
+def times_power_of_two(x: Expr, shifted: Expr) -> Expr:
+    """`x * 2**n`, where `shifted` is `n + rounder + 2 * bias` and `x` is near 1.
+
+    It takes two factors, so the result can be subnormal or infinite. At `n = -2 * bias` both are zero.
+    """
+    half = bits(shifted) >> 1
+    first, second = (
+        (field << FRACTION_BITS[x.dtype]).bitcast(x.dtype) for field in (half, bits(shifted) - half)
+    )
+    return x * first * second
+
+
+def normalized(x: Expr) -> tuple[Expr, Expr]:
+    """`x`, times `2**FRACTION_BITS` if it is subnormal or less; and whether it is."""
+    is_small = x < 2.0 ** (1 - EXPONENT_BIAS[x.dtype])
+    return where(is_small, x * (1 << FRACTION_BITS[x.dtype]), x), is_small
+
+
 def leading(x: Expr, count: int) -> Expr:
     """`x` cut to `count` significant bits, so that products with it can be exact without an FMA."""
     return (bits(x) & -(1 << FRACTION_BITS[x.dtype] + 1 - count)).bitcast(x.dtype)
