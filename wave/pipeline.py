@@ -44,6 +44,7 @@ from .transforms.exponents import fold_exponents
 from .transforms.implicit_loops import add_implicit_loops
 from .transforms.lane_sums import keep_sums_in_lanes
 from .transforms.launches import Launch, cut_into_launches
+from .transforms.long_sums import shorten_long_sums
 from .transforms.lookups import use_lookups
 from .transforms.narrow import narrow_positions
 from .transforms.realign import realign_operands
@@ -181,6 +182,7 @@ def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:
             program = stages["absorbed_nans"] = pass_over_absorbed_nans(program)
     program = stages["implicit_loops"] = add_implicit_loops(program, plan)
     program = stages["bounds"] = lower_bounds(program, plan)
+    program = stages["long_sums"] = shorten_long_sums(program, plan)
     return program
 
 

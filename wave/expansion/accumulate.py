@@ -9,7 +9,7 @@ from ..ops.elementwise import is_call
 from ..ops.mma import Mma
 from ..schedule.gpu.plan import GpuPlan
 from ..transforms.base import PlannedPass
-from .contraction import LONGEST_CHAIN
+from ..transforms.summation import LONGEST_PRODUCT_CHAIN
 
 
 def accumulate_in_place(program: Program, plan: GpuPlan) -> Program:
@@ -38,4 +38,5 @@ class _Accumulate(PlannedPass[GpuPlan]):
     def _is_long_chain(self, product: Mma) -> bool:
         """Added one by one, that many terms would lose digits. A matrix instruction adds many at a time."""
         terms = math.prod(map(self.plan.shapes.largest, product.contracted))
-        return terms > LONGEST_CHAIN and product.dtype.is_floating_point and not self.plan.matrix_use(product)
+        is_scalar_float = product.dtype.is_floating_point and not self.plan.matrix_use(product)
+        return is_scalar_float and terms > LONGEST_PRODUCT_CHAIN

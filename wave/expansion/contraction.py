@@ -20,12 +20,12 @@ from ..ops.reduce import Contraction, Reduce, combining_function, identity
 from ..ops.words import in_words
 from ..schedule.plan import TileShape
 from ..targets.gpu import GpuTarget
+from ..transforms.summation import LONGEST_PRODUCT_CHAIN, LONGEST_SUM_CHAIN, add_compensated, is_too_long
 from .fragments import as_fragments
 from .sweep import Axis, Span, Spans, View, counted_loop, sweep, without_padding
 from .wave import Wave
 
-LONGEST_CHAIN = 256  # additions into one float accumulator, before rounding errors pile up
-_FEWEST_PARTS = 1.5  # parts cost about 1%, and a chain of 512 already has twice the error of PyTorch's
+_LONGEST_CHAIN_OF_WORDS = 4096  # their 16-bit factors' own rounding is far larger
 _WAVES = "waves"
 
 Evaluate = Callable[[Sequence[Op], View], list[Op]]
@@ -55,8 +55,7 @@ class InnerLoops:
         # The longest is innermost, as it is in scratch.
         extents = self.wave.plan.extents(self.wave.steps)
         axes = self.wave.axes(self.shape, sorted(op.contracted, key=extents.__getitem__), shrinks=False)
-        # Words hold factors whose own rounding dwarfs that of any sum.
-        if self.function == "add" and op.dtype.is_floating_point and not word_of(op):
+        if self.function == "add" and op.dtype.is_floating_point:
             total = self._sum_in_parts(axes, self.outer, start)
         else:
             (total,) = sweep(self.builder, axes, self.outer, [start], self._step)
@@ -122,27 +121,34 @@ class InnerLoops:
 
     def _sum_in_parts(self, axes: Sequence[Axis], outer: Spans, start: Op) -> Op:
         """A long float sum is a sum of shorter ones, or small terms would vanish beside the total."""
-        capacities = [self.wave.plan.capacity(axis.dim, self.wave.steps) or math.inf for axis in axes]
-        trips = [capacity / axis.size for capacity, axis in zip(capacities, axes)]
-        if math.prod(trips) <= _FEWEST_PARTS * LONGEST_CHAIN or 0 in (axis.end for axis in axes):
+        plan, op = self.wave.plan, self.op
+        capacities = [plan.capacity(x.dim, self.wave.steps) or plan.shapes.largest(x.dim) for x in axes]
+        trips = [max(capacity / axis.size, 1) for capacity, axis in zip(capacities, axes)]
+        longest = LONGEST_PRODUCT_CHAIN if isinstance(op, Mma) else LONGEST_SUM_CHAIN
+        longest = _LONGEST_CHAIN_OF_WORDS if word_of(op) else longest
+        if not is_too_long(math.prod(trips), longest) or 0 in (axis.end for axis in axes):
             return sweep(self.builder, axes, outer, [start], self._step)[0]
         first, inner = axes[0], axes[1:]
-        length = first.size * int(LONGEST_CHAIN // max(math.prod(trips[1:]), 1))
+        per_part = max(int(longest // math.prod(trips[1:])), 1)
+        length = first.size * per_part
+        is_compensated = is_too_long(trips[0] / per_part, LONGEST_SUM_CHAIN)
+
+        def added(state: Sequence[Op], term: Op) -> Sequence[Op]:
+            if is_compensated:
+                return add_compensated(self.builder, state[0], state[1], term)
+            return [self._combined(*state, term)]
 
         def part(begin: Int, state: Sequence[Op]) -> Sequence[Op]:
             axis = first._replace(begin=begin, end=least(begin + length, first.end))
-            return [
-                self._combined(
-                    *state, *sweep(self.builder, [axis, *inner], outer, [self.nothing], self._step)
-                )
-            ]
+            return added(state, *sweep(self.builder, [axis, *inner], outer, [self.nothing], self._step))
 
         def row(spans: Spans, state: Sequence[Op]) -> Sequence[Op]:
-            return [self._combined(*state, self._sum_in_parts(inner, spans, self.nothing))]
+            return added(state, self._sum_in_parts(inner, spans, self.nothing))
 
-        if length > first.size:
-            return counted_loop(self.builder, 0, first.end, length, [start], part)[0]
-        return sweep(self.builder, [first], outer, [start], row)[0]
+        state = [start, self.nothing] if is_compensated else [start]
+        if per_part > 1:
+            return counted_loop(self.builder, 0, first.end, length, state, part)[0]
+        return sweep(self.builder, [first], outer, state, row)[0]
 
     def _across_waves(self, partial: Op, view: View) -> Op:
         """Each wave leaves its part in scratch, and every thread then combines them all."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..ir.core import Op
-from ..ir.dtypes import i32
-from ..ops.elementwise import Broadcast, Elementwise, elementwise
+from ..ir.dtypes import DType, f32, f64, i32
+from ..ops.elementwise import Broadcast, Elementwise, cast, elementwise, is_call
 from ..ops.integers import as_op
 from ..ops.leaves import Index, constant
 from ..ops.registers import Swap
 from ..ops.scan import Scan
+from ..transforms.summation import add_compensated
 from .nest import Nest
 from .storage import Storage
 from .sweep import Spans, View, sweep
@@ -21,6 +22,13 @@ class ScanNest(Nest):
     def __init__(self, wave: Wave, op: Scan, target: Storage) -> None:
         super().__init__(wave, op.operands, op.dims, target, scanned=op.dim)
         self.op, self.target = op, target
+        functions = _float_functions(op)
+        floats = [x.dtype for x in op.operands[: op.count] if x.dtype.is_floating_point]
+        self.is_widened = wave.plan.threads == 1 and floats == [f32] and functions <= {"add", "mul", "where"}
+        """As in PyTorch, a CPU keeps a running sum or product of f32 in f64."""
+        is_sum = "add" in functions and functions <= {"add", "where"} and {*floats} <= {f32, f64}
+        self.is_compensated = is_sum and not self.is_widened
+        """Otherwise a running sum's carry comes with what rounding has left out of it."""
 
     def run(self) -> None:
         wave, op, add = self.wave, self.op, self.builder.add
@@ -29,24 +37,27 @@ class ScanNest(Nest):
         def row(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
             sized = {**spans, **wave.held_spans(self.shape._replace(held=frozenset([op.dim])), [op.dim])}
             view = View(sized, self.shape.unit)
-            unused = (add(constant(0, value.dtype)) for value in op.operands[: op.count])
-            sweep(self.builder, along, spans, [self._whole(zero, view) for zero in unused], self._step)
+            zeros = (add(constant(0, self._working(value.dtype))) for value in op.operands[: op.count])
+            state = [self._whole(zero, view) for zero in zeros] * (1 + self.is_compensated)
+            sweep(self.builder, along, spans, state, self._step)
             return ()
 
         across = wave.axes(self.shape, [dim for dim in op.dims if dim != op.dim], shrinks=True)
         sweep(self.builder, across, wave.held_spans(self.shape, op.dims), (), row)
         self._settle_deferred()
 
-    def _step(self, spans: Spans, before: Sequence[Op]) -> Sequence[Op]:
-        """`before` is all that precedes the register tile, at each of its positions."""
+    def _step(self, spans: Spans, state: Sequence[Op]) -> Sequence[Op]:
+        """`state` begins with all that precedes the register tile, at each of its positions."""
         op, add, view = self.op, self.builder.add, View(spans, self.shape.unit)
-        tiles = [self._whole(value, view) for value in self._evaluate(op.operands, view)]
+        values = self._evaluate(op.operands, view)
         self.builder.location = op.location
+        tiles = [self._whole(add(cast(x, self._working(x.dtype))), view) for x in values]
+
+        def apply(inner: Op, operands: Sequence[Op]) -> Op:
+            type = view.type(op.dims, self._working(inner.dtype))
+            return add(inner.replace(type=type, operands=tuple(operands)))
 
         def combine(left: Sequence[Op], right: Sequence[Op]) -> list[Op]:
-            def apply(inner: Op, operands: list[Op]) -> Op:
-                return add(inner.replace(type=view.type(op.dims, inner.dtype), operands=tuple(operands)))
-
             return op.combine(left, right, tiles[op.count :], apply)
 
         def where(condition: Op, a: Sequence[Op], b: Sequence[Op]) -> list[Op]:
@@ -64,10 +75,40 @@ class ScanNest(Nest):
 
         # The function need not have an identity, so the first tile does without a carry.
         is_first = add(elementwise("lt", as_op(self.builder, spans[op.dim].offset), as_op(self.builder, 1)))
-        self.wave.memories.store(
-            self.target, where(is_first, prefix, combine(before, prefix))[op.res_idx], view
-        )
-        return where(is_first, total, combine(before, total))
+        result = where(is_first, prefix, combine(state[: op.count], prefix))[op.res_idx]
+        self.wave.memories.store(self.target, add(cast(result, op.dtype)), view)
+        if not self.is_compensated:
+            return where(is_first, total, combine(state, total))
+        nothing = [self._whole(add(constant(0, x.dtype)), view) for x in tiles]
+        carry = self._combine_compensated(state, [*zip([*total, *tiles[op.count :]], nothing)], apply)
+        return where(is_first, [*total, *nothing[: op.count]], carry)
+
+    def _combine_compensated(
+        self, state: Sequence[Op], exact: Sequence[tuple[Op, Op]], apply: Callable[[Op, Sequence[Op]], Op]
+    ) -> list[Op]:
+        """Replays the combiner on pairs: a value, and what it lacks. `exact` are its other arguments."""
+
+        def apply_to_pairs(inner: Op, operands: list[tuple[Op, Op]]) -> tuple[Op, Op]:
+            values, lost = zip(*operands)
+            if not inner.dtype.is_floating_point:
+                return (value := apply(inner, values)), value
+            if is_call(inner, "where"):
+                return apply(inner, values), apply(inner, [values[0], *lost[1:]])
+            return add_compensated(self.builder, values[0], apply(inner, lost), values[1])
+
+        count = self.op.count
+        pairs = self.op.combine([*zip(state, state[count:])], exact[:count], exact[count:], apply_to_pairs)
+        return [x for column in zip(*pairs) for x in column]
+
+    def _working(self, dtype: DType) -> DType:
+        return f64 if self.is_widened and dtype == f32 else dtype
 
     def _whole(self, value: Op, view: View) -> Op:
         return self.builder.add(Broadcast(view.type(self.op.dims, value.dtype), (value,)))
+
+
+def _float_functions(scan: Scan) -> set[str]:
+    """What the combiner does with floats: the names of its functions, and of its other ops."""
+    ops = (op for op in scan.combiner.ops if not isinstance(op, Broadcast))
+    on_floats = (op for op in ops if any(x.dtype.is_floating_point for x in (op, *op.operands)))
+    return {op.function if isinstance(op, Elementwise) else type(op).__name__ for op in on_floats}

@@ -166,7 +166,7 @@ class _Tiler:
             self._store(init, homes[slot])
         carried = [slot for slot in range(len(loop.init_args)) if slot not in homes]
         start, stop = (as_int(self.builder, wave.registers[bound]) for bound in loop.bounds)
-        whole = wave.tiles[dim]
+        whole, outer_steps = wave.tiles[dim], wave.steps
         multiples = wave.memories.multiples
         multiple = math.gcd(step, multiples.of(start), multiples.of(stop))
         is_aligned = multiples.divides(step, start)
@@ -179,7 +179,7 @@ class _Tiler:
             if self.plan.shapes.largest(dim) == 1:
                 origin, extent = 0, 1
             wave.tiles[dim] = Tile(origin, extent, multiple)
-            wave.steps[dim] = step
+            wave.steps = outer_steps | {dim: step}
             wave.registers[loop.body.arguments[0]] = position
             for slot, home in (homes | dict(zip(carried, iter_args))).items():
                 self._keep(loop.iter_args[slot], home)
@@ -187,8 +187,7 @@ class _Tiler:
             carried_on = [self._in_registers(loop.body.yields[slot]) for slot in carried]
             for slot, home in homes.items():
                 self._store(loop.body.yields[slot], home)
-            wave.tiles[dim] = whole
-            del wave.steps[dim]
+            wave.tiles[dim], wave.steps = whole, outer_steps
             return carried_on
 
         bounds = as_op(self.builder, start if is_aligned else start // step * step), as_op(self.builder, stop)
