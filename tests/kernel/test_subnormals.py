@@ -80,7 +80,7 @@ def test_functions_take_subnormals(dtype):
         return *(getattr(wave, name)(read(x)) for name in names), read(x) ** 0.25
 
     x = subnormals(dtype)
-    wanted = (*(getattr(torch, name)(x) for name in names), x**0.25)
+    wanted = (*(getattr(torch, name)(x.double()).to(dtype) for name in names), x**0.25)
     torch.testing.assert_close(functions(x), wanted, rtol=4 * torch.finfo(dtype).eps, atol=least(dtype))
 
 

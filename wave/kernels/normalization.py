@@ -7,7 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Memory, Register, WaveError, constexpr, f32, kernel, read, rsqrt, sum, symbols
+from .. import (
+    Memory,
+    Register,
+    WaveError,
+    constexpr,
+    f32,
+    kernel,
+    maximum,
+    minimum,
+    read,
+    rsqrt,
+    sum,
+    symbols,
+)
 from .arguments import FLOATS, check, check_optional, integer, real
 from .autocast import widened
 from .common import read_wide, working
@@ -17,14 +30,24 @@ from .views import folded, reshaped, viewed
 (N,) = symbols("N")
 
 
-def standardized(input: Memory[..., N], eps: float, centre: bool) -> tuple[Register, Register, Register]:
-    """The rows less their means and times their scales, then those two."""
-    row = read_wide(input)
-    mean = sum(row, dim=N) / N if centre else Register[..., row.dtype](0)
-    if centre:
-        row -= mean
+def centred(row: Register) -> tuple[Register, Register, Register]:
+    """The row less its mean, then two terms that add up to that mean.
+
+    The first term is rounded at the size of the row. The second takes out what that left in every element,
+    so a constant row becomes exactly zero.
+    """
+    largest = torch.finfo(row.dtype).max
+    estimate = maximum(minimum(sum(row * (1 / N), dim=N), largest), -largest)
+    correction = sum(row - estimate, dim=N) / N
+    return row - estimate - correction, estimate, correction
+
+
+def standardized(input: Memory[..., N], eps: float, centre: bool) -> tuple[Register, ...]:
+    """The rows less their means and times their scales; then the means' two terms, and the scales."""
+    zero = Register[..., working(input.dtype)](0)
+    row, *mean = centred(read_wide(input)) if centre else (read_wide(input), zero, zero)
     scale = rsqrt(sum(row * row, dim=N) / N + eps)
-    return row * scale, mean, scale
+    return row * scale, *mean, scale
 
 
 @kernel
@@ -32,7 +55,7 @@ def normalize_rows(
     input: Memory[..., N], eps: float, centre: constexpr, weight: Memory[N] | None = None,
     bias: Memory[N] | None = None,
 ) -> Register:  # fmt: skip
-    row, _, _ = standardized(input, eps, centre)
+    row, *_ = standardized(input, eps, centre)
     if weight is not None:
         row *= read(weight)
     return (row if bias is None else row + read(bias)).to(input.dtype)
@@ -46,29 +69,31 @@ def norm_input_gradient(
     centre: constexpr,
     weight: Memory[N] | None = None,
 ) -> tuple[Register, ...]:
-    row, mean, scale = standardized(input, eps, centre)
+    row, estimate, correction, scale = standardized(input, eps, centre)
     pull = read_wide(grad) if weight is None else read_wide(grad) * read(weight)
-    along_row = row * (sum(pull * row, dim=N) / N)
     if centre:
-        pull -= sum(pull, dim=N) / N
-    return ((pull - along_row) * scale).to(input.dtype), mean, scale
+        pull, _, _ = centred(pull)
+    along_row = row * (sum(pull * row, dim=N) / N)
+    return ((pull - along_row) * scale).to(input.dtype), estimate, correction, scale
 
 
 @kernel
 def norm_weight_gradient(
-    grad: Memory[..., N], input: Memory[..., N], mean: Memory[...], scale: Memory[...]
-) -> Register:
-    return sum(read_wide(grad) * (read_wide(input) - read(mean)) * read(scale), dim=...)
+    grad: Memory[..., N], input: Memory[..., N], estimate: Memory[...], correction: Memory[...],
+    scale: Memory[...],
+) -> Register:  # fmt: skip
+    row = read_wide(input) - read(estimate) - read(correction)
+    return sum(read_wide(grad) * (row * read(scale)), dim=...)
 
 
 @normalize_rows.register_backward
 def _norm_backward(
     grad: Tensor, input: Tensor, eps: float, centre: bool, weight: Tensor | None, needed: Set[str]
 ) -> tuple[Tensor | None, ...]:
-    of_input, mean, scale = norm_input_gradient(grad, input, eps, centre, weight)
+    of_input, *statistics = norm_input_gradient(grad, input, eps, centre, weight)
     return (
         of_input,
-        norm_weight_gradient(grad, input, mean, scale) if "weight" in needed else None,
+        norm_weight_gradient(grad, input, *statistics) if "weight" in needed else None,
         bias_gradient(grad) if "bias" in needed else None,
     )
 
