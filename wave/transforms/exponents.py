@@ -87,9 +87,10 @@ class _Fold(Pass):
 
     def _steady_operand(self, x: Op) -> Op | None:
         """Of a product with one use, the operand that is the same in every trip."""
-        if not (isinstance(x, Mma) and self.uses[x] == 1 and (looped := self.sites[x].looped)):
+        if not (isinstance(x, Mma) and self.uses[x] == 1):
             return None
-        return next((operand for operand in x.operands if looped[-1] not in operand.dims), None)
+        innermost = set(self.sites[x].looped[-1:])
+        return next((operand for operand in x.operands if innermost.isdisjoint(operand.dims)), None)
 
     def _factors(self, score: Op) -> tuple[Op, Op]:
         x, factor = _widest_first(score)
