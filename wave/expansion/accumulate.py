@@ -6,7 +6,7 @@ import math
 
 from ..ir.core import Op, Program
 from ..ops.elementwise import is_call
-from ..ops.mma import Mma
+from ..ops.mma import Mma, is_reproducible
 from ..schedule.gpu.plan import GpuPlan
 from ..transforms.base import PlannedPass
 from ..transforms.summation import LONGEST_PRODUCT_CHAIN
@@ -29,7 +29,7 @@ class _Accumulate(PlannedPass[GpuPlan]):
                 and set(product.dims) == set(op.dims)
                 and self.sites[product].loops == self.sites[op].loops
                 and self.plan.is_resident(product)
-                and not self._is_long_chain(product)
+                and not (self._is_long_chain(product) or is_reproducible(product))
             ):
                 acc, new = operands
                 return self.builder.add(new.replace(type=op.type, operands=(*new.operands, acc)))

@@ -15,7 +15,7 @@ from ..ir.layout import Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, Elementwise, elementwise, is_call
 from ..ops.integers import Int, least
 from ..ops.leaves import constant
-from ..ops.mma import Mma, word_of
+from ..ops.mma import Mma, is_reproducible, word_of
 from ..ops.reduce import Contraction, Reduce, combining_function, identity
 from ..ops.words import in_words
 from ..schedule.plan import TileShape
@@ -126,12 +126,17 @@ class InnerLoops:
         trips = [max(capacity / axis.size, 1) for capacity, axis in zip(capacities, axes)]
         longest = LONGEST_PRODUCT_CHAIN if isinstance(op, Mma) else LONGEST_SUM_CHAIN
         longest = _LONGEST_CHAIN_OF_WORDS if word_of(op) else longest
-        if not is_too_long(math.prod(trips), longest) or 0 in (axis.end for axis in axes):
+        is_short = not is_too_long(math.prod(trips), longest)
+        if is_fixed := is_reproducible(op) and len(axes) == 1:
+            # Its parts have a number of terms that no register tile changes.
+            longest = max(LONGEST_PRODUCT_CHAIN // axes[0].size, 1)
+            is_short = trips[0] <= longest
+        if is_short or 0 in (axis.end for axis in axes):
             return sweep(self.builder, axes, outer, [start], self._step)[0]
         first, inner = axes[0], axes[1:]
         per_part = max(int(longest // math.prod(trips[1:])), 1)
         length = first.size * per_part
-        is_compensated = is_too_long(trips[0] / per_part, LONGEST_SUM_CHAIN)
+        is_compensated = is_fixed or is_too_long(trips[0] / per_part, LONGEST_SUM_CHAIN)
 
         def added(state: Sequence[Op], term: Op) -> Sequence[Op]:
             if is_compensated:

@@ -64,6 +64,9 @@ class Mma(Contraction):
     word: Word | None = None
     """With these two, the factors are `Words`, in the instruction's order."""
 
+    reproducible: bool = False
+    """Whether the order of its additions must be the same under every schedule."""
+
     def verify(self) -> None:
         a, b = self.operands[:2]
         assert set(self.contracted) <= set(a.dims) & set(b.dims)
@@ -72,6 +75,11 @@ class Mma(Contraction):
 
 def word_of(op: Contraction) -> Word | None:
     return op.word if isinstance(op, Mma) else None
+
+
+def is_reproducible(op: Op) -> bool:
+    """Integers add up to the same in any order."""
+    return isinstance(op, Mma) and op.reproducible and op.dtype.is_floating_point
 
 
 def own_dims(op: Mma, operand: Op) -> list[Dim]:
@@ -103,3 +111,21 @@ def reference(
     axes = [[number[dim] for dim in group] for group in (a_dims, b_dims, dims)]
     # On a GPU, PyTorch has no integer product, and its f32 one may be TF32.
     return torch.einsum(a.cpu(), axes[0], b.cpu(), axes[1], axes[2]).to(a.device)
+
+
+def reference_in_order(
+    a: torch.Tensor, a_dims: Sequence[Dim], b: torch.Tensor, b_dims: Sequence[Dim], dims: Sequence[Dim]
+) -> torch.Tensor:
+    """Adds term by term. The order of `einsum`'s additions depends on the operands' shapes."""
+    space = union(dims, a_dims, b_dims)
+
+    def terms(x: torch.Tensor, own: Sequence[Dim]) -> torch.Tensor:
+        order = [*own, *without(space, own)]
+        laid_out = x[(..., *[None] * (len(space) - len(own)))].permute([*map(order.index, space)])
+        return laid_out[..., None].flatten(len(dims)).double()
+
+    left, right = terms(a, a_dims), terms(b, b_dims)
+    total = left.new_zeros(torch.broadcast_shapes(left.shape[:-1], right.shape[:-1]))
+    for x, y in zip(left.unbind(-1), right.unbind(-1)):
+        total += x * y
+    return total.to(a.dtype)

@@ -14,7 +14,7 @@ from ..ops.elementwise import pointwise_cost
 from ..ops.indexed import Take, atomic_of, indexing_of, own_axes
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Write
-from ..ops.mma import Mma
+from ..ops.mma import Mma, is_reproducible
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
 from .footprint import Touched, touched
@@ -71,6 +71,11 @@ class Workload:
 
     def footprints(self, shapes: Shapes, kind: Any = Read | Write) -> list[Touched]:
         return [touched(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]
+
+    @property
+    def summed_in_order(self) -> tuple[Dim, ...]:
+        """The dimensions that reproducible products contract."""
+        return union(*(op.contracted for op in self.mmas if is_reproducible(op)))
 
     @property
     def revisited(self) -> tuple[Dim, ...]:

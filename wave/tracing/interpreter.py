@@ -144,7 +144,9 @@ class Interpreter(Session):
         else:
             b = self._without_padding(b, op, op.space, 0)
         dims = without(union(a.dims, b.dims), op.contracted)
-        return Named(mma.reference(*a, *b, dims), dims)
+        return Named(
+            (mma.reference_in_order if mma.is_reproducible(op) else mma.reference)(*a, *b, dims), dims
+        )
 
     def _scan(self, op: Scan) -> Named:
         """Each round doubles how far back a position has looked."""

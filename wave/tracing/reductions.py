@@ -38,8 +38,11 @@ def min(x: Any, init: Any = None, *, dim: Any) -> Register:
     return _reduce("minimum", x, init, dim)
 
 
-def mma(a: Any, b: Any, acc: Any = None, *, dim: Any = None) -> Register:
-    """`acc` plus the sum of `a * b` over `dim`, or over what the two share and `acc` lacks."""
+def mma(a: Any, b: Any, acc: Any = None, *, dim: Any = None, reproducible: bool = False) -> Register:
+    """`acc` plus the sum of `a * b` over `dim`, or over what the two share and `acc` lacks.
+
+    A `reproducible` product has the same bits in every kernel for the target, and may be slower.
+    """
     session, left, right = current(), as_value(a), as_value(b)
     half = bf16 if bf16 in (left.dtype, right.dtype) else f16  # either holds every fp8 value
     left, right = (converted(x, half) if x.dtype in STORAGE_ONLY else x for x in (left, right))
@@ -55,7 +58,8 @@ def mma(a: Any, b: Any, acc: Any = None, *, dim: Any = None) -> Register:
                 f"Make the accumulator {NAMES[dtype]}.",
             )
         dtype = promote(dtype, computed_in(start.dtype))
-    product = session.add(mma_ops.mma(left, right, dims, dtype, session.bound_dims(dims)))
+    op = mma_ops.mma(left, right, dims, dtype, session.bound_dims(dims))
+    product = session.add(op.replace(reproducible=bool(reproducible)))
     if start is None:
         return wrap(product)
     for missing in without(product.dims, start.dims):

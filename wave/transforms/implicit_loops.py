@@ -8,6 +8,7 @@ from ..ops.elementwise import POINTWISE
 from ..ops.leaves import Index, size
 from ..ops.loop import Reduction, add_loop, get_result
 from ..ops.memory import Read
+from ..ops.mma import is_reproducible
 from ..ops.reduce import Contraction, combining_function, identity
 from ..schedule.plan import Plan
 from .base import PlannedPass
@@ -43,7 +44,7 @@ class _ImplicitLoops(PlannedPass[Plan]):
 
     def _long_dim(self, op: Contraction) -> Dim | None:
         plan = self.plan
-        if not plan.blocks(op):
+        if not plan.blocks(op) or is_reproducible(op):
             return None
         whole = (dim for dim in op.contracted if dim in plan.steps and dim not in (*self.taken, *plan.waves))
         return next((dim for dim in whole if plan.shapes.largest(dim) > plan.steps[dim]), None)

@@ -15,6 +15,7 @@ from ..ir.shapes import Shapes, contiguous_strides
 from ..ops.indexed import Indexed, Take, atomic_of
 from ..ops.loop import GetResult, Reduction
 from ..ops.memory import Read
+from ..ops.mma import is_reproducible
 from ..ops.reduce import Contraction, Reduce
 from ..ops.scan import Scan
 from ..schedule.constraints import Request, Requests
@@ -82,6 +83,8 @@ class _Cutter:
         ):
             return False
         written = program.written()
+        if any(is_reproducible(x) and _is_serial(x, dim) for x in program.body.walk()):
+            return False
         late = _dependents(program.body, lambda x: _is_serial(x, dim) or x.reads in written)
         loop = op if isinstance(op, Reduction) else None
         if not late.isdisjoint(_inputs(op)) or (loop is not None and not _is_divisible(loop, program)):

@@ -45,6 +45,7 @@ def make_cpu_plan(
         return with_tiles(replace(draft, vector_dims=tuple(order)), workload, requests, spread)
 
     order = [d for d in by_contiguity(workload, shapes) if shapes.sizes[d] > 1 and vector_shapes.get(d) != 1]
+    order = [dim for dim in order if dim not in workload.summed_in_order]
     # Few kernels have nests that lack both of the first two dimensions, so the search stops there.
     for place in range(min(2, len(order))):
         candidates = [dim for dim in order[place:] if dim in asked] or order[place:]

@@ -11,7 +11,7 @@ from ...ir.core import Buffer, Op, Type, without
 from ...ir.launch import CACHE_LINE, ceil_div, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
 from ...ops.memory import Read, Stage
-from ...ops.mma import Mma, word_of
+from ...ops.mma import Mma, is_reproducible, word_of
 from ...ops.reduce import Contraction, Reduce
 from ...ops.scan import Scan
 from ...ops.words import Word
@@ -51,6 +51,8 @@ class CpuPlan(Plan):
         vector_dim, sizes = self.vector_dim(op.space), self.shapes.sizes
         if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
             return None
+        if is_reproducible(op):
+            return None  # whether there are vectors at all depends on the schedule
         dtypes = {x.dtype for x in op.operands}
         adjacent = [touched(x, self.shapes).unit_dim for x in op.operands if isinstance(x, Read)]
         for dot in self.target.dots:

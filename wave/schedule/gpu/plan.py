@@ -13,7 +13,7 @@ from ...ir.launch import ceil_div, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
 from ...ops.loop import GetResult
 from ...ops.memory import Stage
-from ...ops.mma import MatrixUse, Mma, accumulator_dtype, own_dims
+from ...ops.mma import MatrixUse, Mma, accumulator_dtype, is_reproducible, own_dims
 from ...ops.reduce import Contraction
 from ...ops.scan import Scan
 from ...targets.gpu import GpuTarget
@@ -131,6 +131,9 @@ class GpuPlan(Plan):
         use = self.matrix_use(op)
         shape = self._shape(op.dims if use else op.space, extents, self.width, _PIECES_IN_FLIGHT)
         if use is None:
+            if is_reproducible(op) and any(shape.unit.extent(dim) > 1 for dim in op.contracted):
+                shape = self._shape(op.dims, extents, self.width, _PIECES_IN_FLIGHT)
+                return shape._replace(sizes=shape.sizes | dict.fromkeys(op.contracted, 1))
             return shape
         k, most = use.k, self._most_seen(use.k, extents)
         is_chained = any(self.is_chained(op, x) for x in op.operands[:2])
@@ -180,8 +183,8 @@ class GpuPlan(Plan):
 
     def matrix_use(self, op: Op) -> MatrixUse | None:
         use = self._plain_use(op)
-        if use is None:
-            return None
+        if use is None or is_reproducible(op):
+            return use
         if any(self.is_chained(op, x) for x in op.operands[:2]):
             return use._replace(depth=self.fixed.along(use.k))
         # Where an instruction takes less than a vector from each lane, one load serves several.
@@ -195,7 +198,7 @@ class GpuPlan(Plan):
     def is_chained(self, op: Op, operand: Op) -> bool:
         """Whether an operand that is in registers lies there as the matrix instruction can take it."""
         use = self._plain_use(op)
-        if use is None or operand.dtype.itemsize != 2 or not self.is_resident(operand):
+        if use is None or operand.dtype.itemsize != 2 or not self.is_resident(operand) or is_reproducible(op):
             return False
         a, b, c = use.fragments
         fragment, own = (a, use.m) if use.m in operand.dims else (b, use.n)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ...ir.core import tree, without
 from ...ir.launch import ceil_div, round_up
 from ...ir.layout import Digit, Dim, Layout, Owner
-from ...ops.mma import Mma, own_dims
+from ...ops.mma import Mma, is_reproducible, own_dims
 from ...ops.reduce import Contraction
 from ...targets.matrix import MatrixInstruction
 from ..powers import power_of_two_below
@@ -163,6 +163,8 @@ def _smallest_tilings(givens: Givens) -> Iterator[_Tiling]:
     """One instruction for each wave. The most wanted comes first, and the most modest last."""
     usable = [x for x in givens.target.matrix_instructions if _is_used(givens, x)]
     fragments = list(dict.fromkeys(instruction.c for instruction in usable)) or [_scalar_fragment(givens)]
+    if givens.workload.summed_in_order:
+        fragments = fragments[-1:]  # instructions of different shapes round differently
     for fragment in fragments:
         instructions, roles = tuple(x for x in usable if x.c == fragment), _roles(givens, fragment)
         sides = {role: fragment.extent(role) for role in "mn"}
@@ -223,5 +225,7 @@ def _roles(givens: Givens, fragment: Layout) -> dict[Dim, str]:
 
 
 def _longest_own(givens: Givens, op: Mma, operand: int) -> Dim | None:
-    dims = [dim for dim in own_dims(op, op.operands[operand]) if givens.extent(dim) > 1]
+    owned = own_dims(op, op.operands[operand])
+    # A reproducible product takes the same instructions however thin it is.
+    dims = [dim for dim in owned if givens.extent(dim) > 1] or (owned[-1:] if is_reproducible(op) else [])
     return max(without(dims, tuple(givens.scalar_dims)), key=givens.extent, default=None)
