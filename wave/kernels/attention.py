@@ -1,6 +1,6 @@
 """Attention over dense keys."""
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from .. import Memory, Register, WaveError, constexpr, dim, f32, i1, index, kernel, permute, read
 from .arguments import FLOATS, check, real
@@ -29,10 +29,10 @@ from .views import batch_shape, broadcast, expanded, folded, is_transposed, same
 def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     attn_mask: Memory[..., G, M, N] | None = None, *, scale: float, window: constexpr, softcap: constexpr,
-    group: constexpr, order: constexpr,
+    group: constexpr, order: constexpr, has_backward: constexpr,
 ) -> tuple[Register, ...]:  # fmt: skip
     def tile() -> tuple[Register, Register]:
-        return masked(score(read(query), read(key), scale, softcap), attn_mask), read(value)
+        return masked(score(read(query), read(key), scale, softcap, has_backward), attn_mask), read(value)
 
     rows = ..., dim("G", group), M
     peak, total, acc = attend(rows, working(query.dtype), tile, *visible(index(M), window))
@@ -91,7 +91,8 @@ def scaled_dot_product_attention(
         key, value = broadcast(key, (*shared, -1, -1)), broadcast(value, (*shared, -1, -1))
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
     order = result_order(tensors[0].dim(), 2 * by_token)
-    out, _, _ = flash_attention(*tensors, group=group, order=order, **options)
+    has_backward = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    out, _, _ = flash_attention(*tensors, group=group, order=order, has_backward=has_backward, **options)
     if by_token:
         return out.view(*batch[:-1], rows[-1], batch[-1], value.shape[-1]).transpose(-2, -3)
     return out.view(*rows, value.shape[-1])

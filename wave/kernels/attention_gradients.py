@@ -27,7 +27,8 @@ class Forward(NamedTuple):
 
     def tile(self) -> tuple[Register, Register, Register]:
         """The weights, and the gradients of the masked scores and of the plain scores."""
-        scores = score(read(self.query), read(self.key), self.scale, self.softcap)
+        # Where scores are large, one ulp between these and the forward pass's would change the weights.
+        scores = score(read(self.query), read(self.key), self.scale, self.softcap, reproducible=True)
         weights = exp(masked(scores, self.attn_mask) - read(self.peak)) * read(self.share)
         slopes = weights * (mma(read(self.grad), read(self.value), dim=E) - read(self.pull))
         if self.softcap is None:

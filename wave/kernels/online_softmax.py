@@ -43,8 +43,8 @@ def attend(rows: tuple[Any, ...], dtype: torch.dtype, tile: Callable[[], Any], s
     return online
 
 
-def score(queries: Register, keys: Register, scale: float, softcap: Any) -> Register:
-    products = mma(queries, keys, dim=D)
+def score(query: Register, key: Register, scale: float, softcap: Any, reproducible: bool = False) -> Register:
+    products = mma(query, key, dim=D, reproducible=reproducible)
     return products * scale if softcap is None else tanh(products * (scale / softcap)) * softcap
 
 
