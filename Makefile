@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library test-oldest-torch fuzz lint bench bench-accuracy bench-models bench-gpu kit
+.PHONY: demo test test-gpus test-library test-arm test-oldest-torch fuzz lint bench bench-accuracy bench-models bench-gpu kit
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -10,10 +10,10 @@ demo: $(READY)
 	$(BIN)/python examples/attention.py
 
 # Each core has a process of its own, so a spinning thread would only take time from another test.
-test test-gpus test-library test-oldest-torch fuzz: export OMP_WAIT_POLICY := passive
+test test-gpus test-library test-arm test-oldest-torch fuzz: export OMP_WAIT_POLICY := passive
 
 # The tests' many subprocesses would each compile the package's source again.
-test: export PYTHONDONTWRITEBYTECODE :=
+test test-arm: export PYTHONDONTWRITEBYTECODE :=
 test: $(READY)
 	$(BIN)/pytest -n auto
 
@@ -29,6 +29,13 @@ test-gpus: $(READY)
 test-library: $(READY)
 	$(BIN)/pytest -n auto tests/kernels --targets cpu
 	$(BIN)/pytest -n auto tests/kernels --targets vulkan,sim:gfx942,sim:sm_80 -k "strided_input or test_edges"
+
+# The CPU's tests on an emulated Arm core. It needs Debian 12 with qemu-user, and PyTorch for Arm takes gigabytes.
+test-arm: .venv/arm/python
+	$< -P -m pytest -n auto --targets cpu tests/kernel tests/runtime/test_float_mode.py tests/runtime/test_launch.py
+
+.venv/arm/python: tests/arm/install.sh $(READY)
+	tests/arm/install.sh $(BIN)/python $(@D)
 
 # The suite under the oldest PyTorch that Wave supports. Its build for CUDA takes gigabytes.
 test-oldest-torch:
