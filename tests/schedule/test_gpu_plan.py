@@ -1,6 +1,7 @@
 """What constraints mean on a GPU, and what is refused there."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -40,6 +41,29 @@ def test_constraints_set_the_tiles_and_the_waves(stages):
     ]
     assert (plan.waves, plan.steps["K"], plan.threads) == ({"M": 96, "N": 64}, 16, 6 * 64)
     assert [plan.fixed.among(dim, Owner.WAVE) for dim in "MN"] == [3, 2]
+
+
+def test_a_step_on_another_dimension_leaves_a_crowded_product_its_registers(stages):
+    G, D = wave.symbols("G D")
+
+    @wave.kernel(target="cuda:sm_80")
+    def grouped(a: Memory[G, M, K], b: Memory[G, K, D]):
+        @wave.reduction(G, [wave.Register[M, D, wave.f32](0)] * 3, step=1)
+        def totals(*accs):
+            left, right = wave.read(a), wave.read(b)
+            return [wave.mma(left + i, right, acc) for i, acc in enumerate(accs)]
+
+        return [wave.sum(total, dim=D) for total in totals]
+
+    a, b = torch.empty(2, 4096, 64).half(), torch.empty(2, 64, 128).half()
+    assert stages(grouped, a, b)["schedule"].threads == 128
+
+
+@pytest.mark.parametrize(("chip", "is_accepted"), [("sm_80", False), ("sm_90", True)])
+def test_a_workgroup_may_have_all_of_its_chips_shared_memory(chip, is_accepted):
+    large = tiled(product, group_M=256, group_N=128, step_K=256).with_options(target=f"cuda:{chip}")
+    with nullcontext() if is_accepted else pytest.raises(wave.WaveError, match="shared memory"):
+        assert "mma.sync" in large.compile(SQUARE, SQUARE.clone()).asm
 
 
 def test_too_much_shared_memory_is_refused_with_the_numbers():

@@ -12,13 +12,12 @@ from .gpu import Banks, GpuTarget
 _KNOWN_TO_IREE = ("sm_80", "sm_86", "sm_89", "sm_120")
 
 # The KiB of shared memory that a workgroup may have, and a large chip's processors.
-# sm_90 and sm_100 have more memory than this, but run code that was compiled for sm_80.
 _CHIPS = {
     "sm_75": (64, 72),
     "sm_80": (163, 108),
     "sm_86": (99, 82),
-    "sm_90": (163, 132),
-    "sm_100": (163, 148),
+    "sm_90": (227, 132),
+    "sm_100": (227, 148),
 }
 _OTHER_CHIPS = (99, 128)
 
@@ -53,5 +52,5 @@ def cuda_target(architecture: str) -> GpuTarget:
         registers=255,
         processors=processors,
     )
-    # IREE's flag does not take sm_75. The version of PTX is the one that it gives sm_80.
-    return target.described_in_module("+ptx76") if is_turing else target
+    # The version of PTX is the one that IREE gives sm_80.
+    return target if architecture in _KNOWN_TO_IREE else target.described_in_module("+ptx76")

@@ -192,7 +192,7 @@ def _with_waves(tiling: _Tiling) -> _Tiling:
         return replace(tiling, waves=dict(givens.wave_counts), sides=sides)
 
     def wants_more(tiling: _Tiling) -> bool:
-        is_crowded = bool(givens.tiles) and 2 * tiling.sums > target.registers + 1
+        is_crowded = bool(givens.tiles.keys() & tiling.roles) and 2 * tiling.sums > target.registers + 1
         most = min(target.most_threads, 512) if is_crowded else givens.usual_waves * target.threads_per_wave
         return tiling.threads < most
 
