@@ -32,6 +32,15 @@ def test_huge_scores_with_a_scale_that_rounds(scale, dtype, size):
     assert_close(got, attend(q * size, k * size, v, scale or 32**-0.5).to(dtype))
 
 
+@pytest.mark.parametrize("scale", [None, 0.25])
+def test_a_backward_rounds_huge_scores_as_its_forward_did(scale):
+    """Each row's weights add up to one, over tiles whose peaks differ by only a few ulps."""
+    q, k, v = (torch.full((1, 200, 48), 500.0).half() for _ in range(3))
+    q[..., 0], k[..., 0] = 1, torch.linspace(0, 20, 200)
+    kernels.scaled_dot_product_attention(q, k, v.requires_grad_(), scale=scale).sum().backward()
+    assert_close(v.grad.float().sum(1), torch.full((1, 48), 200.0), rtol=2e-3, atol=0)
+
+
 def test_a_scale_of_zero_leaves_nothing():
     @wave.kernel
     def best(a: Memory[M, K], b: Memory[N, K], scale: float):
