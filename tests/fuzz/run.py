@@ -14,9 +14,9 @@ from pathlib import Path
 
 from fuzzer import formulas, programs
 from fuzzer.case import load
-from fuzzer.programs import each_script, outline
+from fuzzer.generation import each_script
 
-_ORACLES = {"interpreter": programs.scripts, "pytorch": formulas.scripts}
+_ORACLES = {"interpreter": programs, "pytorch": formulas}
 _BATCH = 100  # programs from one seed
 _HANG_SECONDS = 600  # LLVM can take minutes to allocate the registers of a large GPU kernel
 
@@ -91,14 +91,15 @@ class Campaign:
             self._report(target, path, fault)
 
     def batch(self, target, number):
-        failure, outlines = [], set()
+        generator, failure, outlines = _ORACLES[self.options.oracle], [], set()
 
         def attempt(script):
             digest = hashlib.sha256(script.partition("CASE")[0].encode()).hexdigest()
             path = self.options.folder / f"{target.replace(':', '-')}-{digest[:12]}.py"
-            if not failure and (path in self.seen or outline(script) in outlines or self.is_over(target)):
+            outline = generator.outline(script)
+            if not failure and (path in self.seen or outline in outlines or self.is_over(target)):
                 return
-            outlines.add(outline(script))
+            outlines.add(outline)
             self.seen.add(path)
             path.write_text(script)
             try:
@@ -111,7 +112,7 @@ class Campaign:
                     path.unlink()
 
         try:
-            each_script(attempt, number, _BATCH, self.options.shrink, _ORACLES[self.options.oracle])
+            each_script(generator, attempt, number, _BATCH, self.options.shrink)
         except Exception:
             if not failure:
                 raise

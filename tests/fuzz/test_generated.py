@@ -1,14 +1,12 @@
 """A seeded slice of `make fuzz`, and proof that it would notice a miscompile."""
 
-import ast
-import re
-from functools import cache
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import run
-from fuzzer.case import load
-from fuzzer.programs import each_script, outline
+from fuzzer import programs
+from fuzzer.generation import small_scripts
 
 import wave_dsl as wave
 from wave_dsl import pipeline
@@ -19,29 +17,7 @@ from wave_dsl.ops.threads import Barrier
 from wave_dsl.targets.names import find_target
 
 SLICE = [*["cpu"] * 6, "vulkan", "sim:gfx942", "sim:sm_80"]
-LARGEST_SIZE = 129
-
-
-@cache
-def scripts(seed):
-    """Distinct ones over small tensors, the longest first."""
-    found = {}
-    each_script(lambda script: found.update({outline(script): script}), seed, count=100)
-    return sorted(filter(is_small, found.values()), key=len, reverse=True)
-
-
-def is_small(script):
-    shapes = re.findall(r"Tensor\('\w+', (\(.*?\))", script)
-    return all(size <= LARGEST_SIZE for shape in shapes for size in ast.literal_eval(shape))
-
-
-@pytest.fixture
-def case(tmp_path):
-    def of(script):
-        (tmp_path / "generated.py").write_text(script)
-        return load(tmp_path / "generated.py")
-
-    return of
+scripts = partial(small_scripts, programs)
 
 
 @pytest.mark.parametrize("number,target", [*enumerate(SLICE)])

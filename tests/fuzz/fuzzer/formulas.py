@@ -1,6 +1,7 @@
 """A strategy for plain formulas on extreme values, which PyTorch can compute too."""
 
 import math
+import re
 
 from hypothesis import strategies
 
@@ -59,6 +60,11 @@ def scripts(draw):
     dims = {x.text: x.dims for x in draft.inputs}
     facts = ["formula=formula", f"dims={dims}"]
     return "\n".join(lines + ending(draft, [f"    return formula(wave, {names})"], "FormulaCase", facts))
+
+
+def outline(script):
+    """The formula, and the dtypes of its tensors."""
+    return script.partition("@wave.kernel")[0].partition("def ")[2], *re.findall(r"Tensor\('(\w+)'", script)
 
 
 def _operand(draft, having=(), beside=()):

@@ -2,8 +2,7 @@
 
 import re
 
-import hypothesis
-from hypothesis import HealthCheck, Phase, Verbosity, strategies
+from hypothesis import strategies
 
 from . import accesses, folds, loops, pointwise
 from .draft import MOST_ERROR, Draft
@@ -83,23 +82,8 @@ def ending(draft, body, case, facts):
     ]
 
 
-def each_script(attempt, seed, count, shrink=False, strategy=scripts):
-    """Calls `attempt` with each, until it raises."""
-    settings = hypothesis.settings(
-        max_examples=count,
-        phases=[Phase.generate, *[Phase.shrink] * shrink],
-        deadline=None,
-        database=None,
-        derandomize=False,
-        verbosity=Verbosity.quiet,
-        suppress_health_check=list(HealthCheck),
-    )
-    hypothesis.seed(seed)(settings(hypothesis.given(strategy())(attempt)))()
-
-
 def outline(script):
-    """Hypothesis follows each program with mutations of it. Those that keep this are not worth a compile."""
-    return tuple(re.findall(r"(?:wave|ops)\.(\w+)\(", script.partition("CASE")[0]))
+    return tuple(re.findall(r"wave\.(\w+)\(", script.partition("CASE")[0]))
 
 
 def _statements(draft, least, most):
