@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, UserDefinedObjectVariable
 
 from .operator import route
@@ -24,6 +25,7 @@ _latest_reference: list[str] = []
 def call_in_graph(kernel: Runnable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo traces this."""
     values = [torch.as_tensor(x) if isinstance(x, numpy.ndarray) else x for x in (*args, *kwargs.values())]
+    _tell_zeros_apart(tuple(values))
     objects = tuple([place for place, value in enumerate(values) if not _fits_a_graph(value)])
     for place in objects:
         values[place] = _reference(values[place])
@@ -62,6 +64,22 @@ def _guard_identity(variable: Any) -> None:
             _guard_identity(item)
     elif variable.source is not None and not isinstance(variable, ConstantVariable):
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _tell_zeros_apart(values: tuple[Any, ...]) -> None:
+    """Dynamo guards a float by `==`, so it would reuse the graph of 0.0 for -0.0."""
+    for value in values:
+        if type(value) is tuple:
+            _tell_zeros_apart(value)
+        elif type(value) is float:
+            comptime(_guard_bits)
+
+
+def _guard_bits(context: Any) -> None:
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if isinstance(variable, ConstantVariable) and variable.value == 0 and variable.source is not None:
+        bits = CallFunctionNoArgsSource(AttrSource(variable.source, "hex"))
+        install_guard(bits.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
