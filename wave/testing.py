@@ -43,7 +43,8 @@ def check(
             "check would compare the interpreter with itself", 'Pass kernel.with_options(target="cpu").'
         )
     signature, (args, kwargs) = kernel._signature, kernel._as_tensors(args, kwargs)
-    values, (version, _) = signature.bind(args, kwargs), kernel._version_for(args, kwargs)
+    with torch.no_grad():
+        values, (version, _) = signature.bind(args, kwargs), kernel._version_for(args, kwargs)
     written = version._returned.written
     sandbox = Sandbox({x: values[x] for x in signature.memories if values[x] is not None}, written)
     args, kwargs = signature.unbind(values | sandbox.tensors)

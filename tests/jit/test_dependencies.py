@@ -1,4 +1,4 @@
-"""A kernel is traced again when, and only when, something that it names has changed."""
+"""A kernel is compiled again when, and only when, something that it reads has changed."""
 
 import dataclasses
 import functools

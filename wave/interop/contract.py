@@ -36,6 +36,10 @@ class Contract(NamedTuple):
     read: frozenset[str]
     parallel: tuple[Dim, ...]
     """A call on a slice along one of these gives that slice of the results."""
+    is_current: Callable[[], bool] = lambda: True
+    """Whether the kernel's function would still give this contract."""
+    reads_data: bool = False
+    """Whether the function reads numbers or tensors from outside, which may change between calls."""
 
     def blank_results(self, values: Values) -> list[torch.Tensor]:
         """Tensors of the results' shapes, which may be symbolic."""

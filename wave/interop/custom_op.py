@@ -5,6 +5,7 @@ nor shard an op that returns a list. One without writes works on copies of `writ
 
 A GPU's launch takes its scalars by value, so a CUDA graph would keep the value that a tensor held when it was
 captured. A call with such a scalar goes through a twin, `wave::call_uncaptured_*`, which Inductor leaves out.
+So does a kernel whose function reads data from outside, since a CUDA graph would not check that again.
 """
 
 from __future__ import annotations
@@ -44,8 +45,9 @@ def call_as_op(kernel: Runnable, values: Values) -> Any:
     operands, returned = as_operands(kernel, values, contract), contract.returned
     if is_recording():  # a graph drops a call whose results go unused
         returned.check_silent("put in a graph")
-    is_uncaptured = any(x.is_cuda for x in (*operands.read, *operands.written)) and any(
-        isinstance(values[name], torch.Tensor | torch.SymFloat) for name in kernel._signature.scalars
+    is_uncaptured = any(x.is_cuda for x in (*operands.read, *operands.written)) and (
+        contract.reads_data
+        or any(isinstance(values[name], torch.Tensor | torch.SymFloat) for name in kernel._signature.scalars)
     )
     results = op_for(len(returned.buffers), bool(operands.written), is_uncaptured)(*operands)
     return (*listed(results),) if returned.as_tuple else results

@@ -34,10 +34,6 @@ class Runnable(ABC):
     def _contract(self, values: Values) -> Contract:
         """Checks all of the arguments that can be checked without their sizes and values."""
 
-    def _current_trace(self) -> object:
-        """Another object once the kernel's contracts may have changed."""
-        return self
-
 
 def is_recording() -> bool:
     """Whether PyTorch is building a graph, or something else watches its ops."""

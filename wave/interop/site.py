@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Type
+from ..ir.core import Type, tree
 from ..tracing.literals import from_json, is_literal, to_json
-from ..tracing.size_rules import sizing_scalars
+from ..tracing.size_rules import Definition, sizing_scalars
 from .contract import Contract, Values
 from .references import refer_to, resolve
 from .runnable import Runnable
@@ -41,13 +41,15 @@ class Site:
     integers: Sequence[str]
     fixed: Values
     effect: str
-    checked_trace: object = None
+    is_grad_enabled: bool
+    """Where the call was recorded. A graph runs without, yet may not lose a constant's gradient."""
+    checked: Contract | None = None
 
     def run(self, operands: Operands) -> Any:
         kernel, values = self.kernel, self.values(operands)
-        if self.checked_trace is None or self.checked_trace is not kernel._current_trace():
-            self.contract(values)
-            self.checked_trace = kernel._current_trace()
+        if self.checked is None or not self.checked.is_current():
+            with torch.set_grad_enabled(self.is_grad_enabled):
+                self.checked = self.contract(values)
         return kernel._run(*kernel._signature.unbind(values))
 
     def values(self, operands: Operands) -> dict[str, Any]:
@@ -94,6 +96,7 @@ def as_operands(
     site = {
         "kernel": refer_to(kernel),
         "effect": _effect(contract),
+        "grad": torch.is_grad_enabled(),
         "tensors": {name: [*read, *written].index(id(x)) for name, x in tensors.items()},
         "floats": [*floats],
         "integers": [*integers],
@@ -113,12 +116,32 @@ def site_of(format: int, text: str) -> Site:
     site = json.loads(text)
     fixed = {name: from_json(x) for name, x in site["literals"].items()}
     fixed |= {name: resolve(x) for name, x in site["objects"].items()}
+    kernel = resolve(site["kernel"])
     return Site(
-        resolve(site["kernel"]), site["tensors"], site["floats"], site["integers"], fixed, site["effect"]
+        kernel,
+        site["tensors"],
+        site["floats"],
+        site["integers"],
+        fixed,
+        site["effect"],
+        site.get("grad", False),
     )
 
 
 def _effect(contract: Contract) -> str:
     """What a graph takes for granted of the kernel. Inductor's cache sees it too, as part of the string."""
     results = [str(Type(buffer.dims, buffer.dtype)) for buffer in contract.returned.buffers]
-    return f"write ({', '.join(sorted(contract.returned.written))}), return ({', '.join(results)})"
+    effect = f"write ({', '.join(sorted(contract.returned.written))}), return ({', '.join(results)})"
+    return ", ".join([effect, *_made_sizes(contract)])
+
+
+def _made_sizes(contract: Contract) -> list[str]:
+    """How the kernel sizes those dimensions of its results that no argument has."""
+    given = {dim for buffer in contract.buffers.values() for dim in buffer.dims}
+    needed, lines = {dim for buffer in contract.returned.buffers for dim in buffer.dims}, []
+    for rule in reversed(contract.returned.rules):
+        if isinstance(rule, Definition) and rule.dim in needed - given:
+            needed |= {source.name for source in rule.sources}
+            words = (x for op in tree([rule.size], lambda _: False) for x in op.attributes().values())
+            lines.append(f"{rule.dim} = {' '.join(str(getattr(x, 'name', x)) for x in words)}")
+    return lines

@@ -81,6 +81,11 @@ class Shapes:
         return next((dim for dim, stride in pairs if stride == 1 and self.sizes[dim] > 1), None)
 
 
+def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+
+
 def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size | int, ...]:
     """Those of a fresh tensor, but 0 where a size is 1 or less. None is not known before the call."""
     strides: list[Any] = []

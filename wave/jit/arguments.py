@@ -20,11 +20,11 @@ from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature
 from ..tracing.size_rules import Sizes
 from ..tracing.symbols import LEADING, with_leading
-from .dependencies import locate_constants
+from .constexprs import constexpr_key
 from .overlap import aliases
+from .watching.dependencies import locate_constants
 
 _STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.5, torch.SymBool: False}
-_PLAIN = (type(None), bool, int, str, torch.dtype)
 
 
 class Call(NamedTuple):
@@ -86,7 +86,7 @@ class Layouts:
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
         self.device = call.device
-        self._roots = signature.function, *call.constexprs.values()
+        self._roots = signature.function, call.constexprs
         same_as = dict(aliases(signature, call.tensors))
         for name, tensor in call.tensors.items():
             buffer = self.buffers[name] = own_buffers[same_as.get(name, name)]
@@ -98,7 +98,7 @@ class Layouts:
                 self.misalignments[buffer] = lead
 
     def inputs(self, subs: Mapping[str, int]) -> Inputs:
-        return Inputs(self.sizes, self.scalars, self.leading, subs, partial(locate_constants, self._roots))
+        return Inputs(self.sizes, self.scalars, self.leading, subs, partial(locate_constants, *self._roots))
 
 
 def check_types(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[Dim, ...], dict[str, Buffer]]:
@@ -182,29 +182,6 @@ def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
         shown = repr(value) if isinstance(value, numbers.Number) else f"a {type(value).__name__}"
         raise WaveError(f"`{name}` is a scalar of type {NAMES[dtype]}, but got {shown}", f"Pass {wanted}.")
     return bool(value) if dtype == i1 else int(value)
-
-
-def constexpr_key(name: str, value: object) -> Hashable:
-    """1, 1.0 and True are equal in Python, as are 0.0 and -0.0, yet each traces differently."""
-    if type(value) in _PLAIN:
-        return type(value), value
-    if isinstance(value, tuple | frozenset):
-        items = [constexpr_key(name, item) for item in value]
-        return type(value), tuple(items) if isinstance(value, tuple) else frozenset(items)
-    if isinstance(value, torch.Tensor) or not _is_hashable(value):
-        raise WaveError(
-            f"constexpr `{name}` cannot be a {type(value).__name__}, whose contents may change",
-            "Pass something hashable and immutable, such as a tuple.",
-        )
-    return type(value), repr(value) if isinstance(value, float) else value
-
-
-def _is_hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _check_type(name: str, tensor: torch.Tensor, type: MemoryType, rank: int) -> None:

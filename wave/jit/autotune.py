@@ -44,7 +44,8 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tune
 
     def load(version: Version) -> Callable[[], object] | None:
         try:
-            run = partial(Runner(version._compilation, call, layouts).run, call.tensors.copy(), call.scalars)
+            runner = Runner(version._compilation._replace(bound=default._bound), call, layouts)
+            run = partial(runner.run, call.tensors.copy(), call.scalars)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch
             if version is default:

@@ -21,7 +21,8 @@ from ..runtime.listing import assembly
 from ..saved import manifest
 from ..saved.archive import as_path
 from ..tracing.size_rules import sizing_scalars
-from .arguments import Layouts, check_call, check_types, constexpr_key
+from .arguments import Layouts, check_call, check_types
+from .constexprs import constexpr_key
 from .runner import Runner, geometry_of, remember
 from .shape_classes import alignment_of
 
@@ -35,6 +36,9 @@ class CompiledKernel(Operator):
         self._sizing = sizing_scalars(self._returned.rules)
         self._runners: dict[Hashable, Runner] = {}
         self._backwards = {}
+        self._constexpr_keys = {
+            name: constexpr_key(name, x) for name, x in self._admission.constexprs.items()
+        }
 
     @property
     def mlir(self) -> str:
@@ -87,7 +91,7 @@ class CompiledKernel(Operator):
 
     def _check_kinds(self, buffers: Mapping[str, Any], values: Values) -> None:
         for name, value in self._admission.constexprs.items():
-            if constexpr_key(name, values[name]) != constexpr_key(name, value):
+            if constexpr_key(name, values[name]) != self._constexpr_keys[name]:
                 raise self._refusal(f"{name}={value!r}, not {values[name]!r}")
         for name in self._signature.memories:
             wanted, given = (

@@ -14,13 +14,18 @@ from ..tracing.signature import Signature
 from .arguments import Call, Layouts
 from .options import Options
 from .overlap import WriteCheck
+from .watching.dependencies import Dependencies
 
 
 def interpret(signature: Signature, options: Options, call: Call) -> Any:
     layouts = Layouts(signature, call)
     step_of = partial(requested_step, options.constraints, options.subs)
-    session = Interpreter(layouts.inputs(options.subs), step_of, call.tensors, layouts.device)
-    with torch.no_grad(), torch.autocast(layouts.device.type, enabled=False):
+    is_outside = Dependencies(signature.function, call.constexprs).is_outside
+    inputs = layouts.inputs(options.subs)._replace(is_outside=is_outside)
+    # Autograd stays as it is, so that a constant that needs a gradient is refused as on other targets.
+    tensors = {name: tensor.detach() for name, tensor in call.tensors.items()}
+    session = Interpreter(inputs, step_of, tensors, layouts.device)
+    with torch.autocast(layouts.device.type, enabled=False):
         returned = run(session, signature, layouts.buffers, call.constexprs)
     resolve(options.constraints, options.subs, session.sizes, signature.optional_dims)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}

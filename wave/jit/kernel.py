@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn, overload
+from typing import Any, NamedTuple, NoReturn, overload
 
 import torch
 
@@ -24,7 +24,6 @@ from ..interop.custom_op import call_as_op
 from ..interop.operator import Operator
 from ..interop.parallel import parallel_dims
 from ..interop.references import offer_name
-from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
@@ -34,21 +33,23 @@ from ..targets.detection import target_for
 from ..targets.names import INTERPRET, real_name, simulator_for
 from ..targets.target import Target
 from ..tracing.memory import SHARED
-from ..tracing.run import Returned, run
 from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature
-from ..tracing.size_rules import Sizes, fixed_dims, sizing_scalars, varying_dims
+from ..tracing.size_rules import Sizes, all_sizes, fixed_dims, sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
-from ..tracing.tracer import SizelessTracer, Tracer
-from .arguments import Call, Layouts, check_call, check_types, constexpr_key
+from ..tracing.tracer import SizelessTracer
+from .arguments import Call, Layouts, check_call, check_types
 from .compiled import CompiledKernel
-from .dependencies import Dependencies, locate_constants
+from .constants import copy_to
+from .constexprs import constexpr_key
 from .interpret import interpret
 from .options import Options
 from .runner import Runner, geometry_of, remember
 from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
+from .traces import Trace, trace_call, watched_run
 from .version import Lowering, Origin, Version, version_key
+from .watching.dependencies import locate_constants
 
 _WIDEST_SPECIALISED = 256
 _MOST_VERSIONS = 512  # then all are dropped, and come back from the disk cache as they are needed
@@ -64,6 +65,13 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
+
+
+class _Ready(NamedTuple):
+    """All that calls of one geometry need, for as long as the trace's guards hold."""
+
+    trace: Trace
+    runner: Runner
 
 
 class Kernel(Operator):
@@ -89,9 +97,9 @@ class Kernel(Operator):
             return tally.counts(self._run(*arguments, target))
 
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
-        target, is_stale = target or self._options.target_name(), self._dependencies.changed()
+        target = target or self._options.target_name()
         form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs)), args
-        if not (is_stale or is_tracing()):
+        if not is_tracing():
             if kwargs:
                 values += tuple(kwargs.values())
             for shortcut in self._shortcuts.get(form, ()):
@@ -102,36 +110,53 @@ class Kernel(Operator):
             return call_as_op(self, self._signature.bind(args, kwargs))
         if target == INTERPRET:
             return interpret(self._signature, self._options, call)
-        runner = None if is_stale else self._runners.get(self._runner_key(call, target))
-        if runner is None:
+        ready = self._ready.get(self._runner_key(call, target))
+        if ready is None or not ready.trace.guards.hold():
             with _tracing:
-                layouts = Layouts(self._signature, call)
-                runner = Runner(self._version(call, layouts, target)._compilation, call, layouts)
-                remember(self._runners, self._runner_key(call, target), runner)
+                ready = self._prepare(call, target, ready)
                 self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
         if len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS:
-            self._add_shortcut(form, [*self._signature.names[: len(args)], *kwargs], call, target, runner)
-        return runner.run(call.tensors, call.scalars)
+            self._add_shortcut(form, [*self._signature.names[: len(args)], *kwargs], call, target, ready)
+        return ready.runner.run(call.tensors, call.scalars)
+
+    def _prepare(self, call: Call, target_name: str | None, stale: _Ready | None) -> _Ready:
+        layouts = Layouts(self._signature, call)
+        target = target_for(target_name, layouts.device)
+        trace = self._trace(call, layouts, target)
+        if stale is not None and stale.trace.fingerprint == trace.fingerprint:
+            runner = stale.runner.with_constants(trace.constants.bound)
+        else:
+            compilation = self._version(trace, call, layouts, target)._compilation
+            runner = Runner(compilation._replace(bound=trace.constants.bound), call, layouts)
+        if stale is not None:
+            for form, shortcuts in self._shortcuts.items():
+                self._shortcuts[form] = tuple(x for x in shortcuts if x.trace is not stale.trace)
+        return remember(self._ready, self._runner_key(call, target_name), _Ready(trace, runner))
 
     def _add_shortcut(
-        self, form: Hashable, names: Sequence[str], call: Call, target: str | None, runner: Runner
+        self, form: Hashable, names: Sequence[str], call: Call, target: str | None, ready: _Ready
     ) -> None:
-        if Shortcut.serves(names, call, runner):
+        if Shortcut.serves(names, call, *ready):
             with _tracing:
-                if self._runners.get(self._runner_key(call, target)) is runner:  # and was not just forgotten
-                    shortcut = Shortcut(self._signature, names, call, self._sizing, runner)
+                if self._ready.get(self._runner_key(call, target)) is ready:  # and was not just replaced
+                    shortcut = Shortcut(self._signature, names, call, self._sizing, *ready)
                     self._shortcuts[form] = (shortcut, *self._shortcuts.get(form, ()))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
-        """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`."""
-        return self._version_for(args, kwargs)[0]
+        """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`.
+
+        It keeps what the kernel's function reads now, and a copy of each constant.
+        """
+        version, _ = self._version_for(args, kwargs)
+        return version._with_constants({b: copy_to(x, x.device) for b, x in version._bound.items()})
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What the compiler chooses for these arguments: grid, tiles, lanes, staging, bytes and FLOPs.
 
         Nothing is run. Print the result, or leave it as a notebook cell's value.
         """
-        version, layouts = self._version_for(args, kwargs)
+        with torch.no_grad():
+            version, layouts = self._version_for(args, kwargs)
         sizes = geometry_of(layouts, version._returned, version._target).sizes
         target, printed = version._target, version._returned.printed
         tuned = self._options.tuned.get((version._key, real_name(target)))
@@ -141,9 +166,14 @@ class Kernel(Operator):
     def _version_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Version, Layouts]:
         target = self._options.target_name()
         call = check_call(self._signature, *self._as_tensors(args, kwargs), target)
+        layouts = Layouts(self._signature, call)
+        return self._current_version(call, layouts, target), layouts
+
+    def _current_version(self, call: Call, layouts: Layouts, target_name: str | None) -> Version:
+        target = target_for(target_name, layouts.device)
         with _tracing:
-            layouts = Layouts(self._signature, call)
-            return self._version(call, layouts, target), layouts
+            trace = self._trace(call, layouts, target)
+            return self._version(trace, call, layouts, target)._with_constants(trace.constants.bound)
 
     def with_options(self, **options: Any) -> Kernel:
         """A new kernel with more `subs`, or with other values for the rest of `wave.kernel`'s options."""
@@ -166,8 +196,8 @@ class Kernel(Operator):
         layouts, untuned = Layouts(self._signature, call), self._with(replace(self._options, tuned={}))
         if name == INTERPRET or target_for(name, call.device).simulated:
             return self.with_options()  # their time says nothing of a schedule
-        with _tracing:
-            default = untuned._version(call, layouts, name)
+        with torch.no_grad():
+            default = untuned._current_version(call, layouts, name)
         found = tune(default, call, layouts, float(seconds))
         tuned = {**self._options.tuned, (default._key, default._target.name): found}
         return self._with(replace(self._options, tuned=tuned))
@@ -203,75 +233,63 @@ class Kernel(Operator):
         leading, buffers = check_types(signature, values)
         constexprs = {name: values[name] for name in signature.constexprs}
         key = *buffers.values(), *[constexpr_key(name, value) for name, value in constexprs.items()]
-        if key in (contracts := self._contracts) and not self._dependencies.changed():
-            return contracts[key]
+        if (contract := self._contracts.get(key)) is not None and contract.is_current():
+            return contract
         with _tracing, on_real_tensors():
-            if self._dependencies.changed():
-                self._forget()
-            sizes, roots = Sizes(), (signature.function, *constexprs.values())
+            sizes, locate = Sizes(), functools.partial(locate_constants, signature.function, constexprs)
             sizes.update((dim, 0) for buffer in buffers.values() for dim in buffer.dims)
-            tracer = SizelessTracer(
-                Inputs(sizes, {}, leading, subs, functools.partial(locate_constants, roots))
-            )
-            returned = self._trace(tracer, buffers, constexprs)
+            inputs = Inputs(sizes, {}, leading, subs, locate)
+            tracer, returned, found = watched_run(SizelessTracer, inputs, signature, buffers, constexprs)
             trace = tracer.program(signature.name)
             read = frozenset(op.reads.name for op in trace.body.walk() if op.reads)
-            contract = Contract(buffers, returned, read, parallel_dims(trace, buffers, returned.rules, subs))
-            self._contracts[key] = contract
-        return contract
+            parallel = parallel_dims(trace, buffers, returned.rules, subs)
+            contract = Contract(buffers, returned, read, parallel, found.guards.hold, found.reads_data)
+            return remember(self._contracts, key, contract)
 
-    def _current_trace(self) -> object:
-        return None if self._dependencies.changed() else self._contracts
-
-    def _trace(
-        self, tracer: Tracer, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
-    ) -> Returned:
-        returned = run(tracer, self._signature, buffers, constexprs)
-        self._traced_with |= {id(x): x for x in (*constexprs.values(), *tracer.constants.values())}
-        self._dependencies = Dependencies(self._signature.function, *self._traced_with.values())
-        return returned
+    def _trace(self, call: Call, layouts: Layouts, target: Target) -> Trace:
+        """What the function would give now. It runs at most once, since it may advance an iterator."""
+        if sum(map(len, self._versions.values())) > _MOST_VERSIONS:
+            self._forget()
+        trace = self._traces.get(key := (version_key(call, layouts), target, layouts.device))
+        if trace is None or not trace.guards.hold():
+            trace = trace_call(self._signature, self._options.subs, call, layouts, target, trace)
+            remember(self._traces, key, trace)
+        return trace
 
     def _runner_key(self, call: Call, target: str | None) -> Hashable:
         return call.geometry, target, torch.get_num_threads(), *map(call.scalars.get, self._sizing)
 
     def _forget(self) -> None:
-        self._runners: dict[Hashable, Runner] = {}
+        self._ready: dict[Hashable, _Ready] = {}
         self._shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
+        self._traces: dict[Hashable, Trace] = {}
         self._versions: dict[Hashable, list[Version]] = {}
         self._contracts: dict[Hashable, Contract] = {}
-        self._traced_with: dict[int, object] = {}
-        """The constexprs and the constants' tensors."""
         self._sizing: tuple[str, ...] = ()
         """The scalar arguments that size a dimension in some version. It only grows."""
-        self._dependencies = Dependencies()
 
-    def _version(self, call: Call, layouts: Layouts, target_name: str | None) -> Version:
-        if self._dependencies.changed() or sum(map(len, self._versions.values())) > _MOST_VERSIONS:
-            self._forget()
-        target = target_for(target_name, layouts.device)
-        versions = self._versions.setdefault((version_key(call, layouts), target), [])
+    def _version(self, trace: Trace, call: Call, layouts: Layouts, target: Target) -> Version:
+        versions = self._versions.setdefault((version_key(call, layouts), target, trace.fingerprint), [])
         version = next((version for version in versions if version._fits(layouts)), None)
         if version is None:
-            version = self._compile(call, layouts, target, any_size=bool(versions))
+            version = self._compile(trace, call, layouts, target, any_size=bool(versions))
             versions.append(version)
         return version._aligned_as(geometry_of(layouts, version._returned, target))
 
-    def _compile(self, call: Call, layouts: Layouts, target: Target, any_size: bool) -> Version:
-        signature, options = self._signature, self._options
-        tracer = Tracer(layouts.inputs(options.subs))
-        returned = self._trace(tracer, layouts.buffers, call.constexprs)
-        requests = resolve(options.constraints, options.subs, tracer.sizes, signature.optional_dims)
+    def _compile(self, trace: Trace, call: Call, layouts: Layouts, target: Target, any_size: bool) -> Version:
+        signature, options, program, returned = self._signature, self._options, trace.program, trace.returned
+        sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
+        requests = resolve(options.constraints, options.subs, sizes, signature.optional_dims)
         self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(returned.rules)))
 
-        trace = tracer.program(signature.name)
-        dynamic = self._dynamic_dims(trace, tracer, layouts, any_size) - requests.sizes_used
-        geometry, revisited = geometry_of(layouts, returned, target), Workload(trace, tracer.sizes).revisited
+        dynamic = self._dynamic_dims(trace, sizes, layouts, any_size) - requests.sizes_used
+        geometry, revisited = geometry_of(layouts, returned, target), Workload(program, sizes).revisited
         shapes = shapes_for(geometry, target, dynamic, revisited, any_stride=any_size)
         spaces = {name: signature.memories[name].address_space for name in layouts.buffers}
         staging = {layouts.buffers[name]: space == SHARED for name, space in spaces.items() if space}
         key = version_key(call, layouts)
         origin = Origin(signature, self._backwards, key, layouts.buffers, call.constexprs, returned)
-        lowering = Lowering(trace, requests, staging, target, options.reciprocal_division)
+        lowering = Lowering(program, requests, staging, target, options.reciprocal_division)
         if (found := options.tuned.get((key, real_name(target)))) and found.choices:
             # They were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
@@ -279,17 +297,19 @@ class Kernel(Operator):
                 return Version(origin, shapes, tuned)
         return Version(origin, shapes, lowering)
 
-    def _dynamic_dims(self, trace: Program, tracer: Tracer, layouts: Layouts, any_size: bool) -> set[Dim]:
+    def _dynamic_dims(self, trace: Trace, sizes: Sizes, layouts: Layouts, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops take whole, such as a head width, is worth a version each."""
-        sizes, asked = tracer.sizes, with_leading(self._options.dynamic, layouts.leading)
+        rules, asked = trace.returned.rules, with_leading(self._options.dynamic, layouts.leading)
         for dim in (dim for dim in asked if dim not in sizes and dim not in self._signature.optional_dims):
             raise WaveError(
                 f"dynamic names {dim}, which is no dimension of the kernel",
                 f"Name some of {', '.join(sizes)}.",
             )
-        held = {dim for dim in Workload(trace, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED}
-        varying = varying_dims(tracer.rules, layouts.sizes, {*asked, *(layouts.sizes if any_size else ())})
-        return (varying - held | set(asked)) - self._options.subs.keys() - fixed_dims(tracer.rules)
+        held = {
+            dim for dim in Workload(trace.program, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED
+        }
+        varying = varying_dims(rules, layouts.sizes, {*asked, *(layouts.sizes if any_size else ())})
+        return (varying - held | set(asked)) - self._options.subs.keys() - fixed_dims(rules)
 
 
 def _with_options(original: Kernel, options: Options) -> Kernel:

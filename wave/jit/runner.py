@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import profiler
@@ -26,10 +27,13 @@ from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
 from .arguments import Call, Layouts
+from .constants import Binder
 from .overlap import WriteCheck
 
 MOST_REMEMBERED_CALLS = 1024
 _MOST_PRINTED = 1 << 26
+
+Kept = TypeVar("Kept")
 
 
 def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
@@ -37,7 +41,8 @@ def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometr
     sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
     misalignments = layouts.misalignments if target.aligns_vectors else {}
     arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
-    return _with_fresh(arguments, (*returned.constants, *returned.buffers, *returned.printed), {})
+    geometry = _with_fresh(arguments, (*returned.constants, *returned.buffers, *returned.printed), {})
+    return geometry._replace(strides={**geometry.strides, **dict(returned.bound)})
 
 
 def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
@@ -91,6 +96,17 @@ class Runner:
         if self.needs_alignment and not compilation.target.simulated:
             _check_storages({name: x for name, x in call.tensors.items() if layouts.buffers[name] in touched})
         self._printing_gpu = gpu_of(layouts.device) if self._returned.printouts else None
+        self._target, self._device = compilation.target, layouts.device
+        self._bind = self._binder(compilation.bound)
+
+    def with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Runner:
+        """The same runner, for other tensors of the same shapes and strides behind its constants."""
+        runner = copy.copy(self)
+        runner._bind = self._binder(bound)
+        return runner
+
+    def _binder(self, bound: Mapping[Buffer, torch.Tensor]) -> Binder | None:
+        return Binder(bound, self._target, self._device) if bound else None
 
     def run(
         self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number], unseen: bool = True
@@ -104,6 +120,8 @@ class Runner:
         written = self._check.written
         if written:
             self._check(tensors)
+        if self._bind:
+            self._bind(tensors, written)
         for name, allocate in self._fresh:
             tensors[name] = allocate()
         for name in self._huge:
@@ -118,7 +136,7 @@ class Runner:
         return self._returned.pack(tensors)
 
 
-def remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:
+def remember(runners: dict[Hashable, Kept], key: Hashable, runner: Kept) -> Kept:
     """Runners are cheap to make again, so a full table is simply emptied."""
     if len(runners) >= MOST_REMEMBERED_CALLS:
         runners.clear()

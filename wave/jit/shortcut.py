@@ -10,8 +10,10 @@ import torch
 
 from ..ir.launch import ALIGNMENT
 from ..tracing.signature import Signature
-from .arguments import Call, checked_scalar, constexpr_key
+from .arguments import Call, checked_scalar
+from .constexprs import constexpr_key, has_fixed_key
 from .runner import Runner
+from .traces import Trace
 
 # torch.compile's own check of tensors: their type, dispatch keys, dtype, device, sizes and strides.
 _GUARDS = getattr(torch._C._dynamo.guards, "TensorGuards", None)
@@ -25,9 +27,16 @@ class Shortcut:
     """`values` are a call's arguments in the order given, and `names` their parameters."""
 
     def __init__(
-        self, signature: Signature, names: Sequence[str], call: Call, sizing: Sequence[str], runner: Runner
+        self,
+        signature: Signature,
+        names: Sequence[str],
+        call: Call,
+        sizing: Sequence[str],
+        trace: Trace,
+        runner: Runner,
     ) -> None:
         assert _GUARDS is not None
+        self.trace, self._is_current = trace, trace.guards.hold if len(trace.guards) else None
         self._runner, tensors = runner, list(call.tensors.values())
         self._guard = _GUARDS(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         first_at: dict[int, str] = {}
@@ -44,12 +53,23 @@ class Shortcut:
             for i, x in enumerate(names)
             if x not in call.tensors and x not in call.scalars
         }
-        self._fixed = [(i, names[i], value, constexpr_key(names[i], value)) for i, value in others.items()]
+        self._fixed = [
+            (
+                i,
+                names[i],
+                type(x),
+                x if _is_watched(names[i], x, trace) else NO_MATCH,
+                constexpr_key(names[i], x),
+            )
+            for i, x in others.items()
+        ]
 
     @staticmethod
-    def serves(names: Sequence[str], call: Call, runner: Runner) -> bool:
+    def serves(names: Sequence[str], call: Call, trace: Trace, runner: Runner) -> bool:
         return (
             _GUARDS is not None
+            and trace.guards.are_complete
+            and all(name in names or _is_watched(name, x, trace) for name, x in call.constexprs.items())
             and not (
                 runner.needs_alignment and any(_storage_address(x) % ALIGNMENT for x in call.tensors.values())
             )
@@ -61,9 +81,9 @@ class Shortcut:
         """What the kernel returns, or else `NO_MATCH`."""
         if not self._guard(*self._pick(values)[1:]):
             return NO_MATCH
-        for place, name, value, key in self._fixed:
+        for place, name, kind, value, key in self._fixed:
             given = values[place]
-            if given is not value and (type(given) is not type(value) or constexpr_key(name, given) != key):
+            if given is not value and (type(given) is not kind or constexpr_key(name, given) != key):
                 return NO_MATCH
         named: dict[str, torch.Tensor] = {}
         first_at: dict[int, str] = {}
@@ -83,4 +103,11 @@ class Shortcut:
             }
             if any(scalars[name] != self._scalars[name] for name in self._sizing):
                 return NO_MATCH
+        if self._is_current and not self._is_current():
+            return NO_MATCH
         return self._runner.run(named, scalars)
+
+
+def _is_watched(name: str, constexpr: object, trace: Trace) -> bool:
+    """Whether it is enough that a later call has this same object. The guards do not know an equal one."""
+    return has_fixed_key(constexpr) or constexpr is trace.constexprs[name]

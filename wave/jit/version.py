@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import torch
 
 from ..interop.contract import Contract, Values
 from ..interop.runnable import Backward
 from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..ir.printer import show
-from ..ir.shapes import Alignment, Shapes
+from ..ir.shapes import Alignment, Shapes, contiguous_strides
 from ..ops.memory import Write
 from ..pipeline import lower
 from ..runtime.compilation import Admission, Compilation
@@ -22,10 +26,12 @@ from ..saved.manifest import Saved
 from ..schedule.constraints import Choices, Requests
 from ..schedule.workload import Workload
 from ..targets.target import Target
+from ..tracing.memory import check_constant_bytes, contents_of
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
 from .arguments import Call, Layouts
 from .compiled import CompiledKernel
+from .constants import baked
 from .dump import dump, dump_folder
 from .runner import geometry_of
 from .shape_classes import fits, shape_class
@@ -62,6 +68,7 @@ class Version(CompiledKernel):
         self._origin, self._key, self._shapes, self._lowering = origin, origin.key, shapes, lowering
         self._launches = launches = lower(lowering.trace, shapes, *lowering[1:])
         self._siblings: dict[Alignment, Version] = {}
+        self._bound: Mapping[Buffer, torch.Tensor] = {}
         self._compilation = Compilation(
             lowering.target,
             origin.returned,
@@ -99,6 +106,14 @@ class Version(CompiledKernel):
         read = {op.reads for op in self._lowering.trace.body.walk()}
         return {name for name, buffer in self._origin.buffers.items() if buffer in read}
 
+    def _with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Version:
+        """One that can be called. The versions that a kernel keeps serve many traces, and hold no tensors."""
+        if not bound:
+            return self
+        version = copy.copy(self)
+        version._bound, version._runners = bound, {}
+        return version
+
     def _with_choices(self, choices: Choices) -> Version:
         lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
         return Version(self._origin, self._shapes, lowering)
@@ -117,7 +132,30 @@ class Version(CompiledKernel):
         return self._sibling(self._alignment_of(geometry, self._revisited))
 
     def _compilation_for(self, geometry: Geometry) -> Compilation:
-        return self._aligned_as(geometry)._compilation
+        return self._aligned_as(geometry)._compilation._replace(bound=self._bound)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        CompiledKernel.save(self._with_constants_baked(), path)
+
+    def _with_constants_baked(self) -> Version:
+        if not self._bound:
+            return self
+        held = sum(len(buffer.contents or b"") for buffer in self._returned.constants)
+        check_constant_bytes(held + sum(tensor.nbytes for tensor in self._bound.values()))
+        contents = {buffer: contents_of(tensor) for buffer, tensor in self._bound.items()}
+        trace, returned = baked(self._lowering.trace, self._returned, contents, {})
+        renamed = dict(zip(self._returned.constants, returned.constants))
+        packed = {buffer: contiguous_strides(tensor.shape) for buffer, tensor in self._bound.items()}
+        strides = {renamed.get(b, b): packed.get(b, known) for b, known in self._shapes.strides.items()}
+        # What was true of a tensor's rows need not be of a packed copy's.
+        moved = {buffer for buffer, known in self._returned.bound if known != packed[buffer]}
+        alignment = self._shapes.alignment
+        groups: dict[str, Any] = {
+            group: frozenset(renamed.get(b, b) for b in getattr(alignment, group) - moved)
+            for group in ("rows", "whole", "small")
+        }
+        shapes = replace(self._shapes, strides=strides, alignment=alignment._replace(**groups))
+        return Version(self._origin._replace(returned=returned), shapes, self._lowering._replace(trace=trace))
 
     def _to_save(self) -> Sequence[Compilation]:
         """With no compiler at hand, one for any alignment stands in for all of the siblings."""

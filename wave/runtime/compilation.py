@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..ir.core import Buffer
 from ..ir.layout import Dim
 from ..ir.shapes import Alignment
@@ -28,6 +30,9 @@ class Compilation(NamedTuple):
 
     filled: frozenset[Buffer]
     """These are written in order, with no positions given."""
+
+    bound: Mapping[Buffer, torch.Tensor] = {}
+    """The tensors of the constants that the code does not hold."""
 
 
 class Admission(NamedTuple):

@@ -13,6 +13,7 @@ from ..ir.core import Buffer
 from ..ir.dtypes import DType, f32, f64, i8, rounded
 from ..ir.launch import Interface, Source, padded_shape, scratch_bytes
 from ..ir.layout import Dim
+from ..ir.shapes import span
 
 
 class Geometry(NamedTuple):
@@ -36,9 +37,7 @@ class Geometry(NamedTuple):
         return padded_shape(buffer, [self.sizes[dim] for dim in buffer.dims])
 
     def span(self, buffer: Buffer) -> int:
-        """The elements from a tensor's first to its last."""
-        sizes = self.shape(buffer)
-        return 0 if 0 in sizes else 1 + sum((size - 1) * n for size, n in zip(sizes, self.strides[buffer]))
+        return span(self.shape(buffer), self.strides[buffer])
 
     def scratch_bytes(self, interface: Interface) -> int:
         """For one worker."""

@@ -65,7 +65,7 @@ def atomic_min(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per
 
 def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None = None) -> None:
     session, buffer = current(), _buffer_of(m, f"wave.{call}(value, memory)")
-    if buffer.contents is not None:
+    if buffer in session.constants:
         raise WaveError("a constant cannot be written", "Pass the tensor as a Memory argument.")
     if atomic and buffer.dtype in (i1, *STORAGE_ONLY):
         raise WaveError(f"{call} is not defined on {NAMES[buffer.dtype]}", "Use a memory of i32 or f32.")

@@ -236,15 +236,9 @@ class Interpreter(Session):
 
     def _contents(self, buffer: Buffer) -> torch.Tensor:
         self.read.add(buffer)
-        if buffer.contents is not None and buffer.name not in self._tensors:
-            self._tensors[buffer.name] = self._baked(buffer, buffer.contents)
+        if buffer in self.constants and buffer.name not in self._tensors:
+            self._tensors[buffer.name] = self.constants[buffer].tensor.to(self._device).resolve_neg()
         return self.written.get(buffer, self._tensors[buffer.name])
-
-    def _baked(self, buffer: Buffer, contents: bytes) -> torch.Tensor:
-        shape = [self.sizes[dim] for dim in buffer.dims]
-        if not contents:
-            return torch.empty(shape, dtype=buffer.dtype, device=self._device)
-        return torch.frombuffer(bytearray(contents), dtype=buffer.dtype).view(shape).to(self._device)
 
     def _fresh_copy(self, buffer: Buffer) -> torch.Tensor:
         if buffer.name in self._tensors:

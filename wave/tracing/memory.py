@@ -9,15 +9,17 @@ from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.autograd import forward_ad
 
 from ..errors import WaveError, user_location
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, i64, u8
 from ..ir.layout import Dim
 from ..ir.limits import MOST_CONSTANT_BYTES
+from ..ir.shapes import span
 from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
-from .session import Session, current, is_tracing
+from .session import Session, Table, current, is_tracing
 from .size_rules import Definition
 from .symbols import as_dims, as_dtype, spelled_dims, symbol
 
@@ -88,54 +90,108 @@ def memory_of(name: str, buffer: Buffer) -> Memory:
     return Memory(name, buffer.dtype, plain_indexing(buffer.dims), lambda: buffer)
 
 
+class ConstantMemory(Memory):
+    """What `wave.constant` makes."""
+
+    def __init__(self, tensor: torch.Tensor, dims: tuple[Dim, ...]) -> None:
+        super().__init__("constant", as_dtype(tensor.dtype), plain_indexing(dims), self._buffer)
+        self._tensor = tensor
+        self._buffers: WeakKeyDictionary[Session, Buffer] = WeakKeyDictionary()
+
+    @property
+    def dtype(self) -> DType:
+        """The element type, which `module.to` may have changed."""
+        return as_dtype(self._tensor.dtype)
+
+    def _buffer(self) -> Buffer:
+        session = current()
+        if session not in self._buffers:
+            with torch._C.DisableTorchFunction():  # this is no read by the kernel's function
+                self._buffers[session] = _add_table(session, self._tensor, self._view.dims)
+        return self._buffers[session]
+
+
 def constant(tensor: torch.Tensor, dims: Any) -> Memory:
-    """A read-only Memory over `dims`, whose contents are compiled into the kernel."""
+    """A read-only Memory over `dims`, which holds what the tensor does when the kernel is called."""
     names = as_dims(dims)
+    with torch._C.DisableTorchFunction():
+        _check_table(tensor, names)
+    memory = ConstantMemory(tensor, names)
+    if is_tracing():
+        memory._locate()  # from here on, its contents are fixed and its dimensions have sizes
+    return memory
+
+
+def contents_of(tensor: torch.Tensor) -> bytes:
+    flat = _copy(tensor, torch.device("cpu")).view(-1)
+    return flat.view(u8).numpy().tobytes() if flat.numel() else b""
+
+
+def check_tables_unchanged(session: Session) -> None:
+    """A constant of a tensor from outside is read when the kernel runs, after its function has returned."""
+    with torch._C.DisableTorchFunction():
+        for table in session.constants.values():
+            if table.is_outside and table.version != _version(table.source):
+                raise WaveError(
+                    "the kernel's function changes this tensor after it has made a constant of it",
+                    "Give wave.constant a .clone() of the tensor, or pass it as a Memory argument.",
+                    table.location,
+                )
+
+
+def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
+    _check_table(source, dims)
+    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(source).tangent is not None  # type: ignore[no-untyped-call]
+    if has_tangent or (source.requires_grad and torch.is_grad_enabled()):
+        raise WaveError(
+            "this constant's tensor requires grad, and no gradient reaches a constant",
+            "Pass it as a Memory argument, or give wave.constant its .detach().",
+        )
+    is_outside, version = session.is_outside(source), _version(source)
+    for buffer, table in session.constants.items():
+        is_again = table.source is source and (buffer.dims, table.version) == (dims, version)
+        if is_again and (is_outside or (source.is_cpu and contents_of(source) == contents_of(table.tensor))):
+            return buffer
+    if not is_outside:
+        copies = (table.tensor for table in session.constants.values() if not table.is_outside)
+        check_constant_bytes(source.nbytes + sum(copy.nbytes for copy in copies))
+    for dim, size in zip(dims, source.shape):
+        session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
+    buffer = Buffer(f"constant {len(session.constants)}", dims, as_dtype(source.dtype))
+    tensor = source.detach() if is_outside else _copy(source, source.device)
+    session.constants[buffer] = Table(source, tensor, is_outside, version, user_location())
+    return buffer
+
+
+def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise WaveError(
             f"wave.constant needs a dense tensor that holds data, not this {type(tensor).__name__}",
             "Make one with torch.tensor.",
         )
-    if tensor.dim() != len(names):
+    if tensor.dim() != len(dims):
         raise WaveError(
-            f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(names)}]",
+            f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(dims)}]",
             "Give one symbol for each of the tensor's axes.",
         )
-    _check_constant_bytes(tensor.numel() * tensor.itemsize)
-    buffers: WeakKeyDictionary[Session, Buffer] = WeakKeyDictionary()
-
-    def locate() -> Buffer:
-        session = current()
-        if session not in buffers:
-            buffers[session] = _baked(tensor, names)
-        return buffers[session]
-
-    memory = Memory("constant", as_dtype(tensor.dtype), plain_indexing(names), locate)
-    if is_tracing():
-        locate()  # from here on, its contents are fixed and its dimensions have sizes
-    return memory
+    end = (tensor.storage_offset() + span(tensor.shape, tensor.stride())) * tensor.itemsize
+    if tensor.numel() and torch._C._has_storage(tensor) and end > tensor.untyped_storage().nbytes():
+        raise WaveError(
+            "the storage of this constant's tensor has been freed or shrunk",
+            "Restore the storage before the call.",
+        )
 
 
-def contents_of(tensor: torch.Tensor) -> bytes:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(u8).numpy().tobytes() if flat.numel() else b""
-
-
-def _baked(tensor: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
-    session, contents = current(), contents_of(tensor)
-    for buffer, known in session.constants.items():
-        if known is tensor and (buffer.dims, buffer.contents) == (dims, contents):
-            return buffer
-    _check_constant_bytes(len(contents) + sum(len(buffer.contents or b"") for buffer in session.constants))
-    for dim, size in zip(dims, tensor.shape):
-        session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
-    buffer = Buffer(f"constant {len(session.constants)}", dims, tensor.dtype, contents=contents)
-    session.constants[buffer] = tensor
-    return buffer
-
-
-def _check_constant_bytes(size: int) -> None:
+def check_constant_bytes(size: int) -> None:
+    """For those that Wave copies."""
     if size > MOST_CONSTANT_BYTES:
         raise WaveError(
             f"the kernel's constants take {size:,} bytes, and the limit is {MOST_CONSTANT_BYTES >> 20} MiB",

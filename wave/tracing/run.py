@@ -14,7 +14,7 @@ from ..ops.leaves import Parameter
 from .accesses import write
 from .habits import explained
 from .loops import SeveralResults
-from .memory import memory_of
+from .memory import check_tables_unchanged, memory_of
 from .printouts import Printout
 from .promotion import Operand
 from .register import Register, wrap
@@ -37,6 +37,8 @@ class Returned:
     constants: tuple[Buffer, ...]
     rules: tuple[Rule, ...]
     printouts: tuple[Printout, ...] = ()
+    bound: tuple[tuple[Buffer, tuple[int, ...]], ...] = ()
+    """The constants that each launch is given, with their strides. The others hold their contents."""
 
     @property
     def printed(self) -> list[Buffer]:
@@ -73,6 +75,7 @@ def run(
             if (mistake := explained(error)) is None:
                 raise
             raise mistake from None
+        check_tables_unchanged(session)
         session.location = signature.location
         written = frozenset(session.written_arguments)
         as_tuple = isinstance(returned, tuple | list | SeveralResults)

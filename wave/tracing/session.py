@@ -45,14 +45,27 @@ class Inputs(NamedTuple):
     subs: Mapping[str, int]
     locate_constants: Callable[[Dim], None]
     """Brings in the constants with that dimension that were made outside the kernel."""
+    is_outside: Callable[[torch.Tensor], bool] = lambda _: False
+    """Whether a tensor is known to be from outside the kernel, where others may write it."""
+
+
+class Table(NamedTuple):
+    """The tensor behind a `wave.constant`."""
+
+    source: torch.Tensor
+    tensor: torch.Tensor
+    """A view of `source` if that is from outside. Otherwise a copy, since the kernel may reuse its own."""
+    is_outside: bool
+    version: int | None
+    location: Location
 
 
 class Session(ABC):
     def __init__(self, inputs: Inputs) -> None:
         self.sizes = inputs.sizes.copy()
-        _, self.scalars, self.leading, self.subs, self._locate_constants = inputs
+        _, self.scalars, self.leading, self.subs, self._locate_constants, self.is_outside = inputs
         self.rules: list[Rule] = []
-        self.constants: dict[Buffer, torch.Tensor] = {}
+        self.constants: dict[Buffer, Table] = {}
         self.printouts: list[Printout] = []
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
