@@ -44,7 +44,7 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tune
 
     def load(version: Version) -> Callable[[], object] | None:
         try:
-            runner = Runner(version._compilation._replace(bound=default._bound), call, layouts)
+            runner = Runner(version._compilation, call, layouts).with_constants(default._bound)
             run = partial(runner.run, call.tensors.copy(), call.scalars)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch

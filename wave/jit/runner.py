@@ -101,6 +101,8 @@ class Runner:
 
     def with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Runner:
         """The same runner, for other tensors of the same shapes and strides behind its constants."""
+        if not bound:
+            return self
         runner = copy.copy(self)
         runner._bind = self._binder(bound)
         return runner
