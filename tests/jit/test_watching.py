@@ -588,3 +588,9 @@ def test_only_a_kernel_that_reads_data_stays_out_of_inductors_cuda_graphs():
 
     assert reads_data(lambda: GAIN) and reads_data(lambda: random.random())
     assert not reads_data(lambda gain=2: gain * math.pi * torch.finfo(wave.f16).eps)
+
+    @wave.kernel
+    def scale(x: Memory[N], gains: wave.constexpr):
+        return read(x) * gains[0] * max(gains)
+
+    assert not scale._contract({"x": X, "gains": (2.0, 3)}).reads_data

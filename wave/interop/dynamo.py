@@ -12,6 +12,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, UserDefinedObjectVariable
 
+from .deferred import deferred_changes
 from .operator import route
 from .references import refer_to, resolve
 from .runnable import Runnable
@@ -29,7 +30,9 @@ def call_in_graph(kernel: Runnable, args: tuple[Any, ...], kwargs: Mapping[str, 
     objects = tuple([place for place, value in enumerate(values) if not _fits_a_graph(value)])
     for place in objects:
         values[place] = _reference(values[place])
-    return _node(_reference(kernel), tuple(kwargs), objects, *values)
+    reference, keywords = _reference(kernel), tuple(kwargs)
+    _see_changes(reference, keywords, len(args), tuple([(place, values[place]) for place in objects]))
+    return _node(reference, keywords, objects, *values)
 
 
 def _fits_a_graph(value: object) -> bool:
@@ -64,6 +67,24 @@ def _guard_identity(variable: Any) -> None:
             _guard_identity(item)
     elif variable.source is not None and not isinstance(variable, ConstantVariable):
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _see_changes(*call: Any) -> None:
+    comptime(_break_after_changes)
+
+
+def _break_after_changes(context: Any) -> None:
+    changes = deferred_changes(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output)
+    if not any(changes):
+        return
+    reference, keywords, count, objects = context.get_local("call").as_python_constant()
+    kernel = resolve(reference)
+    names = dict(enumerate((*kernel._signature.names[:count], *keywords)))
+    if kernel._may_read(changes, {names.get(place): resolve(value) for place, value in objects}):
+        context.graph_break(
+            f"kernel `{kernel._signature.name}` may read from outside what this function has just changed: "
+            "pass that to the kernel as an argument"
+        )
 
 
 def _tell_zeros_apart(values: tuple[Any, ...]) -> None:

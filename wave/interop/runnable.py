@@ -21,6 +21,15 @@ class Backward(NamedTuple):
     """The kernel's parameters whose gradients it returns."""
 
 
+class Changes(NamedTuple):
+    """What a function that is being compiled has changed so far."""
+
+    parts: set[tuple[int, str | None]]
+    """An object's `id`, with the name of an attribute, or with None for its items."""
+    globals: set[str]
+    tensors: list[torch.Tensor]
+
+
 class Runnable(ABC):
     _signature: Signature
     _backwards: dict[str, Backward]
@@ -33,6 +42,9 @@ class Runnable(ABC):
     @abstractmethod
     def _contract(self, values: Values) -> Contract:
         """Checks all of the arguments that can be checked without their sizes and values."""
+
+    def _may_read(self, changes: Changes, constexprs: Values) -> bool:
+        return False
 
 
 def is_recording() -> bool:

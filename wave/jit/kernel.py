@@ -24,6 +24,7 @@ from ..interop.custom_op import call_as_op
 from ..interop.operator import Operator
 from ..interop.parallel import parallel_dims
 from ..interop.references import offer_name
+from ..interop.runnable import Changes
 from ..ir.layout import Dim
 from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
@@ -49,7 +50,7 @@ from .shape_classes import shapes_for
 from .shortcut import NO_MATCH, Shortcut
 from .traces import Trace, trace_call, watched_run
 from .version import Lowering, Origin, Version, version_key
-from .watching.dependencies import locate_constants
+from .watching.dependencies import Dependencies, locate_constants
 
 _WIDEST_SPECIALISED = 256
 _MOST_VERSIONS = 512  # then all are dropped, and come back from the disk cache as they are needed
@@ -245,6 +246,12 @@ class Kernel(Operator):
             parallel = parallel_dims(trace, buffers, returned.rules, subs)
             contract = Contract(buffers, returned, read, parallel, found.guards.hold, found.reads_data)
             return remember(self._contracts, key, contract)
+
+    def _may_read(self, changes: Changes, constexprs: Values) -> bool:
+        parameters = [self._signature.python.parameters[name] for name in self._signature.constexprs]
+        defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
+        with on_real_tensors():
+            return Dependencies(self._signature.function, {**defaults, **constexprs}).may_read(changes)
 
     def _trace(self, call: Call, layouts: Layouts, target: Target) -> Trace:
         """What the function would give now. It runs at most once, since it may advance an iterator."""

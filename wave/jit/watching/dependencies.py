@@ -28,6 +28,7 @@ import sympy
 import torch
 from torch.nn.modules import module
 
+from ...interop.runnable import Changes
 from ...ir.layout import Dim
 from ...tracing.memory import ConstantMemory
 from ..constexprs import is_written_in_python, slots_of
@@ -87,6 +88,7 @@ class Dependencies:
         self._uses_torch = self._has_parameters = False
         self._seen: dict[object, object] = {}
         self._pending: deque[Callable[[], None]] = deque()
+        constexprs = {name: value for name, value in constexprs.items() if not _is_plain(value)}
         is_direct = "__wrapped__" not in vars(function) and "__signature__" not in vars(function)
         self._pending.append(partial(self._run_through, function, constexprs if is_direct else {}))
         self._reach(*(() if is_direct else constexprs.values()))
@@ -104,6 +106,25 @@ class Dependencies:
         memory = memory_key(tensor)
         self._walk(until=lambda: memory in self._memories)
         return memory in self._memories
+
+    def may_read(self, changes: Changes) -> bool:
+        parts: set[tuple[int, object]] = set()
+        for getter, owner, key in self.guards.lookups():
+            if getter in (getitem, contains):
+                parts.add((id(owner), None))
+                if key in changes.globals:
+                    return True
+            else:
+                parts.add((id(owner), key))
+                # An attribute may be set by a write to the dictionary that holds it.
+                own = getattr(owner, "__dict__", {})
+                holders = own, own.get("_buffers"), own.get("_parameters"), own.get("_modules")
+                parts.update((id(holder), None) for holder in holders if holder and key in holder)
+        return (
+            not self.guards.are_complete
+            or any(part in parts or part[0] in self._seen for part in changes.parts)
+            or any(map(self.is_outside, changes.tensors))
+        )
 
     def constants(self) -> list[ConstantMemory]:
         """Those that were made outside the kernel."""
@@ -367,6 +388,13 @@ def locate_constants(function: Callable[..., Any], constexprs: Mapping[str, Any]
     for constant in found:
         if dim in constant._view.dims:
             constant._locate()
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether all of a constexpr is in its key."""
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_plain, value))
+    return type(value) in _DATA or issubclass(type(value), _IMMUTABLE)
 
 
 def _class_of(value: object, _: None) -> type:

@@ -46,6 +46,10 @@ class Guards:
             self._lookups[getter, id(owner), key] = _Lookup(getter, owner, key, value)
         return value
 
+    def lookups(self) -> list[tuple[object, object, object]]:
+        """The getter, owner and key of each."""
+        return [lookup[:3] for lookup in self._lookups.values()]
+
     def keep_items(self, collection: Collection[object]) -> None:
         self.keep_length(collection)
         if collection:
