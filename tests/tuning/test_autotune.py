@@ -48,8 +48,14 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def races(monkeypatch):
-    """The nearer a step is to 512, the faster it is. Gives the steps that have raced as the newcomer."""
+def best():
+    """A step that halving reaches. The default follows this CPU's caches."""
+    return step_of(accumulate, *arguments()) // 8
+
+
+@pytest.fixture
+def races(best, monkeypatch):
+    """The nearer a step is to the best, the faster it is. Gives the steps that have raced as the newcomer."""
     plans, steps, newcomers, runner, make_version = {}, {}, [], autotune.Runner, autotune.Version.__init__
 
     def spying_version(version, *rest):
@@ -63,7 +69,7 @@ def races(monkeypatch):
 
     def speedup(old, new):
         newcomers.append(steps[new.func])
-        times = [step / 512 + 512 / step for step in (steps[old.func], steps[new.func])]
+        times = [step / best + best / step for step in (steps[old.func], steps[new.func])]
         return times[0] / times[1]
 
     monkeypatch.setattr(autotune.Version, "__init__", spying_version)
@@ -72,21 +78,21 @@ def races(monkeypatch):
     return newcomers
 
 
-def test_an_open_tile_climbs_to_the_best_and_the_record_spares_the_next_search(races, folder, capsys):
+def test_an_open_tile_climbs_to_the_best_and_the_record_spares_the_next_search(best, races, folder, capsys):
     x, totals = arguments()
     tuned = accumulate.autotune(x, totals, seconds=1000)
     assert torch.equal(totals, torch.ones(20))
-    assert step_of(tuned, *arguments(3000)) == step_of(pickle.loads(pickle.dumps(tuned)), x, totals) == 512
+    assert step_of(tuned, *arguments(3000)) == step_of(pickle.loads(pickle.dumps(tuned)), x, totals) == best
     assert step_of(tuned, x.double(), totals.double()) == step_of(accumulate, x.double(), totals.double())
-    assert step_of(accumulate, x, totals) != 512
+    assert step_of(accumulate, x, totals) != best
     assert "schedule(s), and kept one that is" in str(tuned.explain(x, totals))
     tuned(x, totals)
     assert torch.equal(totals, x.sum(1) + 1)
     (path,) = folder.iterdir()
-    assert json.loads(path.read_text())["schedule"] == {"step": {"N": 512}}
+    assert json.loads(path.read_text())["schedule"] == {"step": {"N": best}}
     races.clear()
-    assert step_of(accumulate.autotune(x, totals, seconds=2000), x, totals) == 512
-    assert set(races) == {512}
+    assert step_of(accumulate.autotune(x, totals, seconds=2000), x, totals) == best
+    assert set(races) == {best}
     assert capsys.readouterr() == ("", "")
 
 
