@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from ..ir.core import Buffer, Op, tree, without
-from ..ir.layout import Dim
+from ..ir.layout import Dim, Layout
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
 from ..ops.indexed import Gather, Take
 from ..ops.integers import as_op
@@ -26,6 +27,11 @@ from .wave import Wave
 
 _PANEL_ROWS_AHEAD = 32
 _HIDES_A_PREFETCH = 8  # instructions per element
+
+Tiles = defaultdict[Layout, dict[Op, Op]]
+"""The register tiles that one step of a sweep has computed, in each layout."""
+
+Request = tuple[Sequence[Op], View]
 
 
 class Nest:
@@ -48,6 +54,11 @@ class Nest:
         if target is not None:
             self.memories.insert(0, Touched(target.buffer, target.dims, target.unit_dim))
         self.cores = [value for value in self.inlined if isinstance(value, Contraction)]
+        self.after_cores = set[Op](self.cores)
+        """The inlined contractions, and the inlined values that depend on one."""
+        for value in self.inlined:
+            if not self.after_cores.isdisjoint(value.operands):
+                self.after_cores.add(value)
         if self.cores:
             # A product has the most to lose, so its register tile is the nest's.
             self.shape = self.plan.contraction_shape(
@@ -126,21 +137,39 @@ class Nest:
 
     def _evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         """The register tiles of `roots`."""
-        done: dict[Op, Op] = {}
-        values = tree(roots, lambda v: self._is_kept(v) or isinstance(v, Contraction | Gather | Take | Words))
-        location = self.builder.location
-        # Inner loops need every register, so nothing else is computed before them.
-        for value in sorted(values, key=lambda v: not isinstance(v, Contraction)):
-            self.builder.location = value.location or location
-            done[value] = self._compute(
-                value, [done.get(operand, operand) for operand in value.operands], view
-            )
+        location, done = self.builder.location, defaultdict[Layout, dict[Op, Op]](dict)
+        # Each gather waits on a stack for its positions, as a chain may be deeper than Python can recurse.
+        waiting = [self._tiles_in_order(roots, view, done)]
+        while waiting:
+            if request := next(waiting[-1], None):
+                waiting.append(self._tiles_in_order(*request, done))
+            else:
+                waiting.pop()
         self.builder.location = location
         for buffer in self.prefetched:
             if roots:
                 row = self.plan.grid[-1]
                 prefetch(self.wave, self._storage_of(read(buffer)), view.spans, row.dim, row.wave)
-        return [done[root] for root in roots]
+        return [done[view.unit][root] for root in roots]
+
+    def _tiles_in_order(self, roots: Sequence[Op], view: View, done: Tiles) -> Iterator[Request]:
+        """Adds the tiles of `roots` to `done`, each once. It pauses to ask for the operands of a gather."""
+        tiles, location = done[view.unit], self.builder.location
+
+        def is_leaf(value: Op) -> bool:
+            evaluates_itself = isinstance(value, Contraction | Gather | Take | Words)
+            return evaluates_itself or value in tiles or self._is_kept(value)
+
+        # Inner loops need every register, so nothing else is computed before them.
+        for value in sorted(tree(roots, is_leaf), key=lambda v: not isinstance(v, Contraction)):
+            if value in tiles:
+                continue
+            self.builder.location = value.location or location
+            if isinstance(value, Gather | Take) and not self._is_kept(value):
+                yield from self._gather(value, view, done)
+            else:
+                tiles[value] = self._compute(value, [tiles.get(x, x) for x in value.operands], view)
+        self.builder.location = location
 
     def _compute(self, op: Op, operands: Sequence[Op], view: View) -> Op:
         wave, add = self.wave, self.builder.add
@@ -152,8 +181,6 @@ class Nest:
             case Stage():
                 wave.memories.store(wave.deferred[op], operands[0], view)
                 return operands[0]
-            case Gather() | Take():
-                return self._gather(op, view)
             case Words():
                 return self._words(op, view)
             case Read():
@@ -166,22 +193,23 @@ class Nest:
                     return add(Index(view.type(op.dims, op.dtype), (first,)))
                 return add(elementwise("add", add(Index(view.type(op.dims, op.dtype), ())), first))
             case Contraction():
-                inner = (value for value in tree(op.operands, self._is_kept) if value in self.cores)
-                shape = self.shape if any(inner) else self.plan.contraction_shape(op, self.extents)
+                has_inner = not self.after_cores.isdisjoint(op.operands)
+                shape = self.shape if has_inner else self.plan.contraction_shape(op, self.extents)
                 return InnerLoops(wave, op, shape, view.spans, self._step_of(op)).run()
             case Elementwise() | Cast() | Bitcast() | Broadcast():
                 return add(op.replace(type=view.type(op.dims, op.dtype), operands=tuple(operands)))
         raise AssertionError(f"{type(op).__name__} has no place in a loop nest")
 
-    def _gather(self, op: Gather | Take, view: View) -> Op:
+    def _gather(self, op: Gather | Take, view: View, done: Tiles) -> Iterator[Request]:
         """The mask and the positions are computed as the load wants them, which saves transposing them."""
         memories, located = self.wave.memories, locate(self.wave, op)
         operands = [op.operands[isinstance(op, Take)], *located.positions]
-        contracts = any(value in self.cores for value in tree(operands, self._is_kept))
+        contracts = not self.after_cores.isdisjoint(operands)
         source = view if contracts else memories.view_in_memory(located.storage, view)
-        mask, *positions = self._evaluate(operands, source)
+        yield operands, source
+        mask, *positions = (done[source.unit][operand] for operand in operands)
         extras = Extras(mask, located.displacement(self.builder, positions))
-        return memories.regrouped(memories.load_tile(located.storage, source, extras), view)
+        done[view.unit][op] = memories.regrouped(memories.load_tile(located.storage, source, extras), view)
 
     def _words(self, op: Words, view: View) -> Op:
         """They are made along the memory's unit stride, so that what is transposed is whole words."""

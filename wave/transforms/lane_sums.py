@@ -81,8 +81,15 @@ def _lanes_of(op: Op) -> Layout | None:
 
 def _is_at_most_one(factor: Op) -> bool:
     """As `exp(old - maximum(old, new))` is. An infinite factor would make NaN of a part that is zero."""
-    if is_call(factor, "where"):
-        return all(uniform_value(x) == 1 or _is_at_most_one(x) for x in factor.operands[1:])
+    choices, pending = {factor}, [factor]
+    while pending:
+        if is_call(choice := pending.pop(), "where"):
+            pending += {*choice.operands[1:]} - choices
+            choices.update(choice.operands[1:])
+    return all(is_call(x, "where") or uniform_value(x) == 1 or _is_decay(x) for x in choices)
+
+
+def _is_decay(factor: Op) -> bool:
     if not (is_call(factor, "exp", "exp2", "native_exp2") and is_call(factor.operands[0], "sub")):
         return False
     old, new = factor.operands[0].operands

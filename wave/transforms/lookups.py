@@ -31,33 +31,43 @@ class _Lookups(Rewriter):
         self.target = target
         self.keys: dict[Op, Op] = {}
         """For each vector that depends on one such mask and otherwise on scalars, that mask."""
+        self.costly_steps: dict[Op, set[Op]] = {}
+        """The ops from the mask to each such vector that cost something, until they are worth a table."""
+        self.tables: dict[Op, Op] = {}
 
     def rewrite(self, op: Op, operands: tuple[Op, ...]) -> Op:
         keys = {self.keys.get(x) for x in op.operands if not isinstance(x, Broadcast)}
         if _is_four_bits(op):
-            self.keys[op] = op
+            self.keys[op], self.costly_steps[op] = op, {op}
         elif isinstance(op, POINTWISE) and len(keys) == 1 and (key := keys.pop()):
             self.keys[op] = key
-            steps = [x for x in tree([op], lambda x: x is key or x not in self.keys) if x in self.keys]
+            earlier = [self.costly_steps[x] for x in op.operands if x in self.keys]
+            steps = set[Op]().union(*earlier, [op] if pointwise_cost(op) else [])
+            self.costly_steps[op] = next(filter(_is_worth_a_table, earlier), steps)
             fits = (op.dtype.itemsize, op.type.layout.width) in self.target.lookups
-            if fits and sum(map(pointwise_cost, steps)) >= _WORTH_A_TABLE:
-                return self._looked_up(steps)
+            if fits and _is_worth_a_table(steps):
+                return self._looked_up(op, key)
         return super().rewrite(op, operands)
 
-    def _looked_up(self, steps: list[Op]) -> Op:
-        add, key, op = self.builder.add, steps[0], steps[-1]
-        (source, _), done = key.operands, dict[Op, Op]()
-        done[source] = add(Index(piece_type(source.dtype, _ENTRIES), ()))
+    def _looked_up(self, op: Op, key: Op) -> Op:
+        add, tables, source = self.builder.add, self.tables, key.operands[0]
 
-        def entries(x: Op) -> Op:
-            return done.get(x) or add(self.new[x].replace(type=piece_type(x.dtype, _ENTRIES)))
+        def entries(x: Op, step: Op) -> Op:
+            if step is key and x is source:
+                return add(Index(piece_type(source.dtype, _ENTRIES), ()))
+            return tables.get(x) or add(self.new[x].replace(type=piece_type(x.dtype, _ENTRIES)))
 
-        for step in steps:
-            operands = tuple(map(entries, step.operands))
-            done[step] = add(step.replace(type=piece_type(step.dtype, _ENTRIES), operands=operands))
+        for step in tree([op], lambda x: x is key or x in tables or x not in self.keys):
+            if step in self.keys and step not in tables:
+                operands = tuple(entries(x, step) for x in step.operands)
+                tables[step] = add(step.replace(type=piece_type(step.dtype, _ENTRIES), operands=operands))
         return add(
-            Lookup(op.type, (done[op], add(cast(self.new[source], i16 if op.dtype.itemsize == 2 else i32))))
+            Lookup(op.type, (tables[op], add(cast(self.new[source], i16 if op.dtype.itemsize == 2 else i32))))
         )
+
+
+def _is_worth_a_table(steps: set[Op]) -> bool:
+    return sum(map(pointwise_cost, steps)) >= _WORTH_A_TABLE
 
 
 def _is_four_bits(op: Op) -> bool:
