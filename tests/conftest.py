@@ -32,8 +32,10 @@ def pytest_collection_finish():
 def pytest_runtest_makereport(item):
     """Where drivers are meant to be installed, a skipped Vulkan, simulator or driver test is a failure."""
     report = yield
-    needs_a_target = any(word in item.nodeid.lower() for word in ("vulkan", "sim:", "simulator", "drivers/"))
-    if report.skipped and needs_a_target and os.environ.get("WAVE_REQUIRE_TARGETS"):
+    required, name = os.environ.get("WAVE_REQUIRE_TARGETS"), item.nodeid.lower()
+    needs_a_target = any(word in name for word in ("vulkan", "sim:", "simulator", "drivers/"))
+    is_excused = required == "but-vulkan" and "vulkan" in name
+    if report.skipped and needs_a_target and required and not is_excused:
         report.outcome, report.longrepr = (
             "failed",
             f"skipped, though WAVE_REQUIRE_TARGETS is set: {report.longrepr[-1]}",

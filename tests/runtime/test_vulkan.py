@@ -381,6 +381,7 @@ def test_a_discrete_gpu_is_preferred_then_an_integrated_one():
         ({"has_shuffles": False}, "no subgroup shuffles"),
         ({"takes_subgroup_size": False}, "subgroups of 8 to 32 lanes"),
         ({"is_lavapipe": True, "subgroup_size": 32}, "LP_NATIVE_VECTOR_WIDTH"),
+        ({"is_lavapipe": True, "subgroup_size": 8, "driver_version": "Mesa 22.3.6 (LLVM 15.0.6)"}, "65,535"),
     ],
 )
 def test_an_unfit_device_is_refused(changes, message):
@@ -388,9 +389,9 @@ def test_an_unfit_device_is_refused(changes, message):
         choose([modest(**changes)])
 
 
-def test_old_lavapipe_draws_a_warning():
-    with pytest.warns(RuntimeWarning, match="65,535"):
-        choose([modest(is_lavapipe=True, subgroup_size=8, driver_version="Mesa 22.3.6 (LLVM 15.0.6)")])
+def test_another_device_is_taken_in_place_of_one_that_cuts_loops_short():
+    old, new = (modest(is_lavapipe=True, subgroup_size=8, driver_version=f"Mesa {n}.0.1") for n in (25, 26))
+    assert choose([old, new]) is new
 
 
 def test_a_dtype_needs_both_its_arithmetic_and_its_storage():

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import re
 import struct
-import warnings
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,9 +15,11 @@ from ..errors import WaveError
 from ..ir import dtypes
 from .gpu import GpuTarget
 
+_LEAST_MESA = 26  # for lavapipe, whose earlier releases cut long loops short
+
 _INSTALL_DRIVER = (
     "Install your GPU's Vulkan driver, or lavapipe, which needs no GPU: "
-    "`mesa-vulkan-drivers` on Debian and Ubuntu, `mesa-lavapipe` on conda-forge."
+    f"`mesa-lavapipe` on conda-forge, or `mesa-vulkan-drivers` {_LEAST_MESA} or later on Debian and Ubuntu."
 )
 
 # What each dtype needs, in the words of IREE's `#iree_gpu.target`: its arithmetic and its storage.
@@ -117,7 +118,6 @@ def choose(devices: list[VulkanDevice]) -> VulkanDevice:
         if refusal := _refusal(device):
             refusals.append(refusal)
         else:
-            _warn_of_short_loops(device)
             return device
     raise refusals[0]
 
@@ -151,18 +151,14 @@ def _refusal(device: VulkanDevice) -> WaveError | None:
             f"lavapipe gives wrong numbers with subgroups of {device.subgroup_size}",
             "Unset LP_NATIVE_VECTOR_WIDTH, or set it to 128, 256 or 512.",
         )
-    return None
-
-
-def _warn_of_short_loops(device: VulkanDevice) -> None:
     release = re.match(r"Mesa (\d+)", device.driver_version)
-    if device.is_lavapipe and release and int(release[1]) < 26:
-        warnings.warn(
-            f"lavapipe from {device.driver_version} may silently end a thread's loops after 65,535 "
-            "iterations in all, which gives wrong numbers for long rows. Mesa 26 does not.",
-            RuntimeWarning,
-            stacklevel=1,
+    if device.is_lavapipe and release and int(release[1]) < _LEAST_MESA:
+        return WaveError(
+            f"lavapipe from {device.driver_version} ends a thread's loops after 65,535 iterations in all, "
+            "which gives wrong numbers for long rows",
+            f'Install Mesa {_LEAST_MESA} or later (`mesa-lavapipe` on conda-forge), or use target="cpu".',
         )
+    return None
 
 
 def _devices() -> list[VulkanDevice]:
