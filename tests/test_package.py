@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import wave_dsl as wave
@@ -22,6 +23,12 @@ def test_import_wave_from_the_checkout_explains_itself():
     result = python("import wave", ROOT)
     assert result.returncode != 0
     assert "Write `import wave_dsl as wave`" in result.stderr
+
+
+@pytest.mark.parametrize("system", ["win32", "darwin"])
+def test_another_system_is_told_which_is_supported(system, tmp_path):
+    result = python(f"import sys; sys.platform = {system!r}; import wave_dsl", tmp_path)
+    assert f"ImportError: Wave runs only on Linux, and this system is {system}" in result.stderr
 
 
 def test_the_standard_module_works_elsewhere_beside_ours(tmp_path):

@@ -6,8 +6,15 @@ if __name__ == "wave":
         "Write `import wave_dsl as wave`. For the audio module, run from another folder or with `python -P`."
     )
 
+import sys as _sys
 import types as _types
 import typing as _typing
+
+if _sys.platform != "linux":
+    raise ImportError(
+        f"Wave runs only on Linux, and this system is {_sys.platform}.\n"
+        "On Windows, install it inside WSL 2. Elsewhere, use a Linux container or virtual machine."
+    )
 
 from . import testing as testing
 from .errors import WaveError as WaveError
