@@ -1,5 +1,6 @@
 """`CompiledKernel.save` and `wave.load`."""
 
+import enum
 import json
 import os
 import platform
@@ -129,6 +130,23 @@ def test_the_sample_of_each_format_runs(format):
 def test_arguments_are_checked(path, arguments, message):
     with pytest.raises(wave.WaveError, match=message):
         wave.load(path)(*arguments)
+
+
+def test_no_parameter_takes_the_place_of_a_constexpr_that_was_left_out(tmp_path):
+    Sign = enum.IntEnum("Sign", {"PLUS": 1, "MINUS": -1})
+
+    @wave.kernel
+    def offset(then: wave.constexpr, x: Memory[N], sign: wave.constexpr, by: float = 10.0, times: int = 1):
+        return then(wave.read(x)) + int(sign) * by * times
+
+    offset.compile(abs, BIAS, Sign.MINUS).save(tmp_path / "offset")
+    wave.load(tmp_path / "offset").save(tmp_path / "again")
+    for loaded in map(wave.load, (tmp_path / "offset", tmp_path / "again")):
+        assert_close(loaded(BIAS, by=2.0, times=3), BIAS.abs() - 6)
+        with pytest.raises(wave.WaveError, match="too many positional arguments"):
+            loaded(BIAS, Sign.MINUS)
+        with pytest.raises(wave.WaveError, match="`x` must be a tensor"):
+            loaded(abs)
 
 
 def test_a_loaded_kernel_is_an_op_with_no_backward(path):

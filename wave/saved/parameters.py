@@ -12,18 +12,25 @@ from ..tracing.signature import PYTHON_SCALARS, Signature, constexpr
 
 
 def encode_parameters(signature: Signature, constexprs: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A constexpr that cannot be written down, such as a function, is no longer a parameter."""
-    parameters = []
+    """A constexpr that cannot be written down, such as a function, is no longer a parameter.
+
+    A caller may still pass it, and the next parameter must not take it by position. So those that
+    follow become keyword-only, unless the next is a required tensor, which no constexpr passes for.
+    """
+    parameters, follows_gap, by_keyword = [], False, False
     for name, parameter in signature.python.parameters.items():
-        entry: dict[str, Any] = {"name": name, "kind": parameter.kind.name}
+        if name in constexprs and not is_literal(constexprs[name]):
+            follows_gap = True
+            continue
+        by_keyword |= follows_gap and (name not in signature.memories or name in signature.optional)
+        follows_gap = False
+        entry: dict[str, Any] = {"name": name, "kind": "KEYWORD_ONLY" if by_keyword else parameter.kind.name}
         if memory := signature.memories.get(name):
             entry |= {"memory": memory.dims, "dtype": memory.dtype and dtype_name(memory.dtype)}
         elif scalar := signature.scalars.get(name):
             entry |= {"scalar": dtype_name(scalar.dtype), "weak": scalar.weak}
-        elif is_literal(constexprs[name]):
-            entry["constexpr"] = to_json(constexprs[name])
         else:
-            continue
+            entry["constexpr"] = to_json(constexprs[name])
         if is_literal(parameter.default):
             entry["default"] = to_json(parameter.default)
         parameters.append(entry)
