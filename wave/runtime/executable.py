@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy
 import torch
 
 # No parameter of a kernel can have these names.
@@ -20,6 +22,12 @@ class Binding(NamedTuple):
     """Flat, int8 and never empty. In a GPU's memory, its address is a multiple of 16."""
 
     is_written: bool
+
+    def array(self) -> numpy.ndarray[Any, Any]:
+        """A view of `data`. `Tensor.numpy` would stop the user's storage from being resized."""
+        return numpy.ctypeslib.as_array(
+            (ctypes.c_int8 * self.data.numel()).from_address(self.data.data_ptr())
+        )
 
 
 class Executable(Protocol):

@@ -67,7 +67,7 @@ class SimulatedExecutable:
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
         buffers = [
-            Buffer(x.name, x.data.numpy().view(np.uint8), x.is_written, x.name == SCRATCH) for x in bindings
+            Buffer(x.name, x.array().view(np.uint8), x.is_written, x.name == SCRATCH) for x in bindings
         ]
         tally = _tally.get()
         meter = Meter(self._chip, tally) if tally else None

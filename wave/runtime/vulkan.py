@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy
-import torch
 
 from ..errors import WaveError
 from ..ir.core import Buffer
@@ -85,15 +84,15 @@ _queue = _Queue()
 def _launch(
     hal: Any, module: LoadedModule, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]
 ) -> None:
-    views = [_upload(hal, binding.data) for binding in bindings]
+    views = [_upload(hal, binding.array()) for binding in bindings]
     module.call(views, workgroups, words)
     for binding, view in zip(bindings, views):
         if binding.is_written:
-            _download(hal, view, binding.data)
+            _download(hal, view, binding.array())
 
 
-def _upload(hal: Any, data: torch.Tensor) -> Any:
-    api, array = iree(), data.numpy()
+def _upload(hal: Any, array: numpy.ndarray[Any, Any]) -> Any:
+    api = iree()
     if padding := -array.size % _WORD_BYTES:
         array = numpy.pad(array, (0, padding))
     return hal.allocator.allocate_buffer_copy(
@@ -101,7 +100,7 @@ def _upload(hal: Any, data: torch.Tensor) -> Any:
     )
 
 
-def _download(hal: Any, view: Any, data: torch.Tensor) -> None:
+def _download(hal: Any, view: Any, array: numpy.ndarray[Any, Any]) -> None:
     api = iree()
     # The host may not be able to map the device's own memory.
     staging = hal.allocator.allocate_buffer(
@@ -112,7 +111,7 @@ def _download(hal: Any, view: Any, data: torch.Tensor) -> None:
     copied = hal.create_semaphore(0)
     hal.queue_copy(view.get_buffer(), staging, [], [(copied, 1)])
     copied.wait(1)
-    data.numpy()[:] = staging.map().asarray([data.numel()], numpy.dtype(numpy.int8))
+    array[:] = staging.map().asarray([array.size], numpy.dtype(numpy.int8))
 
 
 def _check_size(name: str, size: int) -> None:
