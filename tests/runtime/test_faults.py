@@ -16,7 +16,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, pipeline
-from wave_dsl.runtime import cache, compiler, launcher
+from wave_dsl.runtime import cache, compiler, launcher, pages
 from wave_dsl.targets.cpu import cpu_target
 from wave_dsl.tracing.tracer import Tracer
 from wave_dsl.tuning import search
@@ -196,6 +196,15 @@ def test_a_tensor_in_read_only_memory_is_read_but_not_written(target, tmp_path):
     assert torch.equal(out, X + 1)
     with pytest.raises(wave.WaveError, match="`out` is written, but its memory is read-only"):
         kernel(X, 1, mapped)
+
+
+def test_writable_memory_that_cannot_be_faulted_in_ahead_is_written(monkeypatch):
+    """So it is with a driver's memory, such as a GPU's pinned pages."""
+    monkeypatch.setattr(pages, "_can_tell", lambda: True)
+    monkeypatch.setattr(pages, "_refuses_advice", lambda page: True)
+    out = torch.from_numpy(numpy.zeros_like(X.numpy()))
+    shift(X, 1, out)
+    assert torch.equal(out, X + 1)
 
 
 def test_a_failure_of_iree_is_not_blamed_on_the_user(monkeypatch, tmp_path):

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from .aliasing import would_undo_each_other
 from .contract import Values
 from .gradients import differentiably
 from .runnable import Runnable, is_recording, listed
@@ -49,7 +50,15 @@ def call_as_op(kernel: Runnable, values: Values) -> Any:
         contract.reads_data
         or any(isinstance(values[name], torch.Tensor | torch.SymFloat) for name in kernel._signature.scalars)
     )
-    results = op_for(len(returned.buffers), bool(operands.written), is_uncaptured)(*operands)
+    count, written = len(returned.buffers), operands.written
+    if would_undo_each_other(written):
+        outputs = listed(op_for(count + len(written), False, is_uncaptured)(*operands))
+        with torch.no_grad():
+            for tensor, copy in zip(written, outputs[count:]):
+                tensor.copy_(copy)
+        results = _as_returned(outputs[:count])
+    else:
+        results = op_for(count, bool(written), is_uncaptured)(*operands)
     return (*listed(results),) if returned.as_tuple else results
 
 

@@ -14,6 +14,7 @@ from ..errors import WaveError
 from ..ir.core import Type, tree
 from ..tracing.literals import from_json, is_literal, to_json
 from ..tracing.size_rules import Definition, sizing_scalars
+from .aliasing import Separation, have_one_base, separation, with_views_joined
 from .contract import Contract, Values
 from .references import refer_to, resolve
 from .runnable import Runnable
@@ -41,19 +42,23 @@ class Site:
     integers: Sequence[str]
     fixed: Values
     effect: str
+    separation: Separation
     is_grad_enabled: bool
     """Where the call was recorded. A graph runs without, yet may not lose a constant's gradient."""
     checked: Contract | None = None
 
     def run(self, operands: Operands) -> Any:
-        kernel, values = self.kernel, self.values(operands)
+        tensors = [*operands.read, *operands.written]
+        self.separation.restore(tensors, self.tensors)
+        kernel, values = self.kernel, self.values(operands, tensors)
         if self.checked is None or not self.checked.is_current():
             with torch.set_grad_enabled(self.is_grad_enabled):
                 self.checked = self.contract(values)
         return kernel._run(*kernel._signature.unbind(values))
 
-    def values(self, operands: Operands) -> dict[str, Any]:
-        tensors = [*operands.read, *operands.written]
+    def values(self, operands: Operands, tensors: Sequence[torch.Tensor] = ()) -> dict[str, Any]:
+        """`tensors`, if given, stand in for the operands' own."""
+        tensors = tensors or [*operands.read, *operands.written]
         return {
             **self.fixed,
             **{name: tensors[place] for name, place in self.tensors.items()},
@@ -77,7 +82,10 @@ def as_operands(
 ) -> Operands:
     """The `unused` tensors are put among those read, under no name."""
     signature, sizing = kernel._signature, sizing_scalars(contract.returned.rules)
-    tensors = {name: values[name] for name in contract.buffers}
+    written_names = contract.returned.written
+    touched = {name: values[name] for name in contract.buffers if name in contract.read | written_names}
+    touched = with_views_joined(touched, written_names)
+    tensors = {name: values[name] for name in contract.buffers} | touched
     floats, integers = {}, {}
     for name, scalar in signature.scalars.items():
         x: Any = values[name]
@@ -90,14 +98,19 @@ def as_operands(
             floats[name] = float(x)
         else:
             integers[name] = x if isinstance(x, torch.SymInt) else int(x)
-    written = {id(x): x for name, x in tensors.items() if name in contract.returned.written}
+    # Views of a written tensor's base count as written, so that a graph copies them together.
+    targets = [tensors[name] for name in written_names]
+    written = {id(x): x for x in touched.values() if any(have_one_base(x, target) for target in targets)}
     read = {id(x): x for x in (*tensors.values(), *unused) if id(x) not in written}
+    apart, originals = separation([*read.values()], [*written.values()]) if written else (Separation(), [])
+    places = {key: place for place, key in enumerate([*read, *map(id, originals), *written])}
     fixed = {name: values[name] for name in signature.names if name not in tensors | floats | integers}
     site = {
         "kernel": refer_to(kernel),
         "effect": _effect(contract),
         "grad": torch.is_grad_enabled(),
-        "tensors": {name: [*read, *written].index(id(x)) for name, x in tensors.items()},
+        "tensors": {name: places[id(x)] for name, x in tensors.items()},
+        "separation": apart,
         "floats": [*floats],
         "integers": [*integers],
         "literals": {name: to_json(x) for name, x in fixed.items() if is_literal(x)},
@@ -105,7 +118,12 @@ def as_operands(
     }
     numbers: list[Any] = [*integers.values()]
     return Operands(
-        [*read.values()], [*written.values()], [*floats.values()], FORMAT, json.dumps(site), numbers
+        [*read.values(), *originals],
+        [*written.values()],
+        [*floats.values()],
+        FORMAT,
+        json.dumps(site),
+        numbers,
     )
 
 
@@ -124,6 +142,7 @@ def site_of(format: int, text: str) -> Site:
         site["integers"],
         fixed,
         site["effect"],
+        Separation(*site.get("separation", ())),
         site.get("grad", False),
     )
 

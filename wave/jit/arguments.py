@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
+from ..runtime.placement import byte_span
 from ..targets.detection import device_for
 from ..tracing.memory import MemoryType
 from ..tracing.session import Inputs, is_tracing
@@ -165,6 +167,18 @@ def _check_tensor(name: str, value: Any) -> None:
             f"`{name}` has no memory of its own to pass",
             "Pass a plain torch.Tensor. In place of torch.vmap, give the kernel a `...`.",
         )
+    check_storage_holds(name, value, byte_span(value))
+
+
+def check_storage_holds(name: str, tensor: torch.Tensor, span: int) -> None:
+    """A storage can be resized under its views, between one call and the next."""
+    needed = tensor.storage_offset() * tensor.itemsize + span
+    if needed > tensor.untyped_storage().nbytes() and span and not tensor.is_meta:
+        raise WaveError(
+            f"`{name}` needs {needed:,} bytes of its storage, "
+            f"which has been shrunk to {tensor.untyped_storage().nbytes():,}",
+            "Resize the storage to hold it again, or pass a view that fits.",
+        )
 
 
 def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
@@ -173,7 +187,9 @@ def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
     if getattr(value, "ndim", None) == 0:  # a scalar of PyTorch's or NumPy's
         value = value.item()
     if dtype.is_floating_point and isinstance(value, float | int | numbers.Real):
-        return float(value)
+        with suppress(OverflowError):
+            return float(value)
+        raise WaveError(f"`{name}` is too large for a float", "Pass a smaller number, or math.inf.")
     least, greatest = limits(dtype)
     if not isinstance(value, int | numbers.Integral) or not least <= int(value) <= greatest:
         wanted = "a number" if dtype.is_floating_point else f"an integer from {int(least)} to {int(greatest)}"

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy
 import torch
 
 from ..errors import WaveError
+from ..interop.aliasing import overlap_error
 from ..ir.core import Buffer
 from ..runtime.pages import is_read_only
+from ..runtime.placement import byte_span, in_memory
 from ..tracing.signature import Signature
-
-_SOLVER_STEPS = 100_000
 
 
 def aliases(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[str, str], ...]:
@@ -21,12 +20,8 @@ def aliases(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[
     first: dict[Any, str] = {}
     pairs = []
     for name, tensor in tensors.items():
-        address = tensor.data_ptr()
-        strides = tuple(n for size, n in zip(tensor.shape, tensor.stride()) if size > 1)
-        earlier = first.setdefault(
-            (address, tensor.dtype, tensor.shape, strides, signature.memories[name].dims), name
-        )
-        if earlier != name and address:
+        earlier = first.setdefault((in_memory(tensor), signature.memories[name].dims), name)
+        if earlier != name and tensor.data_ptr():
             pairs.append((name, earlier))
     return tuple(pairs)
 
@@ -43,7 +38,8 @@ class WriteCheck:
     ) -> None:
         """`buffers` has each argument's, which is named after the first argument that is that tensor."""
         self.written = [name for name in tensors if name in written]
-        lengths = {name: _length(tensors[name]) for name in tensors if buffers[name] in touched}
+        lengths = {name: byte_span(tensors[name]) for name in tensors if buffers[name] in touched}
+        self._written_lengths = [(name, byte_span(tensors[name])) for name in self.written]
         self._pairs = [
             (a, lengths[a], b, lengths[b])
             for a in self.written
@@ -59,22 +55,13 @@ class WriteCheck:
                 )
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name in self.written:
-            if is_read_only(tensors[name]):
+        for name, length in self._written_lengths:
+            if is_read_only(tensors[name], length):
                 raise WaveError(f"`{name}` is written, but its memory is read-only", f"Pass {name}.clone().")
         for a, a_length, b, b_length in self._pairs:
             near = -a_length < tensors[a].data_ptr() - tensors[b].data_ptr() < b_length
-            if near and a_length and b_length and _share_elements(tensors[a], tensors[b]):
-                raise WaveError(
-                    f"`{a}` is written, and overlaps `{b}` in memory other than element for element",
-                    f"Pass a copy for one of them, such as {b}.clone().",
-                )
-
-
-def _length(tensor: torch.Tensor) -> int:
-    """In bytes, from the first element to the end of the last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+            if near and a_length and b_length and in_memory(tensors[a]).overlaps(in_memory(tensors[b])):
+                raise overlap_error(a, b)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
@@ -85,23 +72,3 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
             return tensor.numel() > 0
         reach += (size - 1) * stride
     return False
-
-
-class _Addresses:
-    """Shows NumPy where a tensor's elements are. They are never read through it."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        size = tensor.element_size()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), True),
-            "typestr": f"<u{size}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * size for stride in tensor.stride()),
-        }
-
-
-def _share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Exact, so that interleaved views such as the halves of one row are let through."""
-    views = numpy.asarray(_Addresses(a)), numpy.asarray(_Addresses(b))
-    return bool(numpy.may_share_memory(*views, max_work=_SOLVER_STEPS))  # type: ignore[arg-type]

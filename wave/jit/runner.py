@@ -20,13 +20,14 @@ from ..ir.shapes import contiguous_strides
 from ..runtime import torch_gpu
 from ..runtime.compilation import Compilation
 from ..runtime.fresh import allocator
-from ..runtime.geometry import Geometry
+from ..runtime.geometry import Geometry, check_addressable
 from ..runtime.pages import ask_for_huge_pages, wants_huge_pages
+from ..runtime.placement import byte_span
 from ..targets.detection import gpu_of
 from ..targets.target import Target
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
-from .arguments import Call, Layouts
+from .arguments import Call, Layouts, check_storage_holds
 from .constants import Binder
 from .overlap import WriteCheck
 
@@ -47,6 +48,8 @@ def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometr
 
 def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mapping[Dim, int]) -> Geometry:
     geometry = geometry._replace(sizes={**more_sizes, **geometry.sizes})
+    for buffer in buffers:
+        check_addressable(buffer.name, math.prod(geometry.shape(buffer)) * buffer.dtype.itemsize)
     strides = {buffer: contiguous_strides(geometry.shape(buffer)) for buffer in buffers}
     return geometry._replace(strides={**geometry.strides, **strides})
 
@@ -84,6 +87,7 @@ class Runner:
         self.needs_alignment = compilation.target.aligns_vectors
         touched = {buffer for launcher in launchers for buffer in launcher.interface.bindings}
         self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
+        self._spans = [(name, byte_span(tensor)) for name, tensor in call.tensors.items()]
         geometry = geometry_of(layouts, self._returned, compilation.target)
         geometry = _with_fresh(geometry, compilation.partials, compilation.more_sizes)
         self._fresh = [
@@ -119,6 +123,8 @@ class Runner:
                 return self.run(tensors, scalars, unseen=False)
         if self._printing_gpu and torch_gpu.is_capturing(self._printing_gpu.index):
             self._returned.check_silent("captured in a CUDA graph")
+        for name, span in self._spans:
+            check_storage_holds(name, tensors[name], span)
         written = self._check.written
         if written:
             self._check(tensors)

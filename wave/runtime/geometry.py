@@ -15,6 +15,8 @@ from ..ir.launch import Interface, Source, padded_shape, scratch_bytes
 from ..ir.layout import Dim
 from ..ir.shapes import span
 
+_MOST_BYTES = 1 << 52
+
 
 class Geometry(NamedTuple):
     sizes: Mapping[Dim, int]
@@ -41,7 +43,18 @@ class Geometry(NamedTuple):
 
     def scratch_bytes(self, interface: Interface) -> int:
         """For one worker."""
-        return sum(scratch_bytes(buffer, self.sizes.__getitem__) for buffer in interface.workspace)
+        size: int = sum(scratch_bytes(buffer, self.sizes.__getitem__) for buffer in interface.workspace)
+        check_addressable("scratch", size)
+        return size
+
+
+def check_addressable(what: str, size: int) -> None:
+    """Offsets into a larger buffer, or into one for each worker, would overflow 64 bits."""
+    if size > _MOST_BYTES:
+        raise WaveError(
+            f"this call's {what} would take {size:,} bytes, which no machine has",
+            "Pass smaller sizes, such as a smaller count for topk.",
+        )
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:

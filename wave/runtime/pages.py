@@ -6,7 +6,7 @@ import ctypes
 import errno
 import math
 import mmap
-import sys
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -40,24 +40,35 @@ def ask_for_huge_pages(tensor: torch.Tensor) -> None:
     _madvise(first, (tensor.data_ptr() + tensor.nbytes - first) // _HUGE_PAGE * _HUGE_PAGE, _ADVICE)
 
 
-def is_read_only(tensor: torch.Tensor) -> bool:
-    """PyTorch keeps no such flag. Only memory that it borrowed, and so cannot resize, may be."""
-    return (
-        not tensor.untyped_storage().resizable()
-        and tensor.is_cpu
-        and tensor.numel() > 0
-        and _can_tell()
-        and _refuses_writes(tensor.data_ptr())
-    )
+def is_read_only(tensor: torch.Tensor, length: int) -> bool:
+    """Whether the first or the last of the tensor's `length` bytes lies in a page that cannot be written.
+
+    PyTorch keeps no such flag. Only memory that it borrowed, and so cannot resize, may be read-only.
+    """
+    if tensor.untyped_storage().resizable() or not tensor.is_cpu or not length or not _can_tell():
+        return False
+    first = tensor.data_ptr()
+    pages = {address - address % mmap.PAGESIZE for address in (first, first + length - 1)}
+    return any(_refuses_advice(page) and _is_mapped_read_only(page) for page in pages)
 
 
-def _refuses_writes(address: int) -> bool:
-    failed = _madvise(address - address % mmap.PAGESIZE, 1, _POPULATE_FOR_WRITING)
-    return bool(failed) and ctypes.get_errno() == errno.EINVAL
+def _refuses_advice(page: int) -> bool:
+    """A quick first test. A driver's memory, such as a GPU's pinned pages, refuses too, yet is writable."""
+    return bool(_madvise(page, 1, _POPULATE_FOR_WRITING)) and ctypes.get_errno() == errno.EINVAL
+
+
+def _is_mapped_read_only(address: int) -> bool:
+    with suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for addresses, permissions, *_ in map(bytes.split, mappings):
+            start, end = (int(number, 16) for number in addresses.split(b"-"))
+            if start <= address < end:
+                return b"w" not in permissions
+    return False
 
 
 @cache
 def _can_tell() -> bool:
-    """A system that lacks the advice gives the same error for any page."""
+    """A system that lacks the advice refuses it for any page, and reading the mappings each time is slow."""
     writable = ctypes.c_int()
-    return sys.platform == "linux" and not _refuses_writes(ctypes.addressof(writable))
+    address = ctypes.addressof(writable)
+    return not _refuses_advice(address - address % mmap.PAGESIZE)

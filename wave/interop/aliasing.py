@@ -1,0 +1,157 @@
+"""Keeps what a call's tensors share in memory the same inside a graph as outside it.
+
+PyTorch takes an op to read all of its inputs before it writes any, but a kernel may read what it has just
+written. So both of these would change a result:
+
+- Functionalization hands the op copies of what it writes, which parts `k(y[0], y[0])`.
+- Inductor drops a clone and writes in place, which joins `k(y.clone(), y)`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import WaveError
+from ..runtime.placement import in_memory, in_storage
+
+
+def overlap_error(written: str, other: str) -> WaveError:
+    return WaveError(
+        f"`{written}` is written, and overlaps `{other}` in memory other than element for element",
+        f"Pass a copy for one of them, such as {other}.clone().",
+    )
+
+
+def with_views_joined(tensors: Mapping[str, Tensor], written: Collection[str]) -> dict[str, Tensor]:
+    """Settles now what the graph would lose: the sharing of tensors that are no views of one base.
+
+    Such tensors come from `detach()` or `view(dtype)`. Equal ones become one object; overlap is refused.
+    """
+    joined = dict(tensors)
+    for a, b in itertools.product(sorted(written), tensors):
+        if _share_storage(joined[a], joined[b]) and not have_one_base(joined[a], joined[b]):
+            first, second = (in_storage(_local(joined[name])) for name in (a, b))
+            if first == second:
+                joined[b] = joined[a]
+            elif first.overlaps(second):
+                raise overlap_error(a, b)
+    return joined
+
+
+def have_one_base(a: Tensor, b: Tensor) -> bool:
+    """If an op writes both, functionalization makes them views of one copy. A DTensor is copied by itself."""
+    return a is b or (_base(a) is _base(b) and a.dtype == b.dtype and _local(a) is a)
+
+
+def would_undo_each_other(written: Sequence[Tensor]) -> bool:
+    """Functionalization writes each base's copy back whole, so of two in one storage only the last counts."""
+    return any(
+        _share_storage(*pair) and not have_one_base(*pair) for pair in itertools.combinations(written, 2)
+    )
+
+
+class Separation(NamedTuple):
+    """The pairs of an op's operands, by place, that had different storages when its graph was made."""
+
+    certain: Sequence[Sequence[int]] = ()
+    """One that is read and one that is written, of which the graph itself makes at least one."""
+
+    assumed: Sequence[Sequence[int]] = ()
+    """Both are the graph's inputs, which a later call may make views of one tensor. The second is written.
+
+    Two more places follow: where the op also reads each, to see it as it was before it was copied.
+    """
+
+    def restore(self, tensors: list[Tensor], places: Mapping[str, int]) -> None:
+        """Changes the operands of a call, so that they share what the graph's source code says."""
+        for read, written in self.certain:
+            if _share_storage(tensors[read], tensors[written]):
+                tensors[read] = tensors[read].clone()
+        for other, written, *originals in self.assumed:
+            a, b = (tensors[place] for place in originals)
+            if not _share_memory(a, b) or _share_memory(tensors[other], tensors[written]):
+                continue
+            names = {place: name for name, place in places.items()}
+            if in_memory(a) != in_memory(b):
+                if in_memory(a).overlaps(in_memory(b)):
+                    raise overlap_error(names[written], names[other])
+            elif other == originals[0]:
+                tensors[other] = tensors[written]
+            else:
+                raise WaveError(
+                    f"`{names[other]}` and `{names[written]}` are the same memory, "
+                    "but this graph was made for a call in which they were not",
+                    "Pass one tensor object for both, and compile or export the model for such a call.",
+                )
+
+
+def separation(read: Sequence[Tensor], written: Sequence[Tensor]) -> tuple[Separation, list[Tensor]]:
+    """It comes with the written tensors that the op must also read, after the others that it reads."""
+    inputs, operands = _input_storages(), [*read, *written]
+    if inputs is None or any(_local(x) is not x for x in written):  # a DTensor is always written in a copy
+        return Separation(), []
+    are_inputs = [_storage(_unwrapped(x)) in inputs for x in operands]
+    pairs = [
+        (a, b)
+        for b in range(len(read), len(operands))
+        for a in range(b)
+        if not _share_storage(operands[a], operands[b])
+    ]
+    assumed = [(a, b) for a, b in pairs if are_inputs[a] and are_inputs[b]]
+    originals = list(written) if assumed else []
+
+    def moved(place: int) -> int:
+        return place if place < len(read) else place + len(originals)
+
+    return Separation(
+        [(a, moved(b)) for a, b in pairs if a < len(read) and (a, b) not in assumed],
+        [(moved(a), moved(b), a, b) for a, b in assumed],
+    ), originals
+
+
+def _input_storages() -> set[int] | None:
+    """Those of the inputs of the graph that is being traced on fake tensors, if one is."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    mode: Any = get_proxy_mode()
+    if mode is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+        return None
+    nodes = (
+        node for op in ("placeholder", "get_attr") for node in mode.tracer.graph.find_nodes(op=op, sort=False)
+    )
+    values = (node.meta.get("val") for node in nodes)
+    return {_storage(x) for x in values if isinstance(x, Tensor) and x.layout == torch.strided}
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """What stands for a functionalized tensor in the graph."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _storage(tensor: Tensor) -> int:
+    return _local(tensor).untyped_storage()._cdata
+
+
+def _share_storage(a: Tensor, b: Tensor) -> bool:
+    return _storage(a) == _storage(b)
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    """Of real tensors. Two storages overlap where they borrow the memory of one array."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    return -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes()

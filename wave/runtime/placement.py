@@ -1,0 +1,60 @@
+"""Where a tensor's elements lie in memory, and whether two tensors share any."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+_SOLVER_STEPS = 100_000
+_ANY_ADDRESS = 1 << 12  # NumPy takes no array at address 0
+
+
+class Placement(NamedTuple):
+    """Equal for two views of the same elements in the same order."""
+
+    start: int
+    """In bytes: an address, or an offset into a storage."""
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """Shows NumPy where the elements are. They are never read through it."""
+        size = self.dtype.itemsize
+        return {
+            "version": 3,
+            "data": (_ANY_ADDRESS + self.start, True),
+            "typestr": f"<u{size}",
+            "shape": self.shape,
+            "strides": tuple(stride * size for stride in self.strides),
+        }
+
+    def overlaps(self, other: Placement) -> bool:
+        """Exact, so that interleaved views such as the halves of one row do not count."""
+        views = numpy.asarray(self), numpy.asarray(other)
+        return bool(numpy.may_share_memory(*views, max_work=_SOLVER_STEPS))  # type: ignore[arg-type]
+
+
+def in_memory(tensor: torch.Tensor) -> Placement:
+    return _placed(tensor, tensor.data_ptr())
+
+
+def in_storage(tensor: torch.Tensor) -> Placement:
+    """The tensor may have no data. Symbolic sizes are fixed at their present values."""
+    return _placed(tensor, int(tensor.storage_offset()) * tensor.itemsize)
+
+
+def _placed(tensor: torch.Tensor, start: int) -> Placement:
+    shape = tuple(map(int, tensor.shape))
+    # A dimension of size 1 has any stride that PyTorch happened to leave there.
+    strides = tuple(int(stride) * (size > 1) for size, stride in zip(shape, tensor.stride()))
+    return Placement(start, tensor.dtype, shape, strides)
+
+
+def byte_span(tensor: torch.Tensor) -> int:
+    """From the first element to the end of the last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
