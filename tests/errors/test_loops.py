@@ -13,7 +13,7 @@ def rows(count):
 
 
 def pair():
-    return wave.reduction(N, rows(2))(lambda a, b: (b, a))
+    return wave.reduction(N, rows(2), step=1)(lambda a, b: (b, a))
 
 
 def too_few_returned(x, out):

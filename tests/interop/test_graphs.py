@@ -115,6 +115,32 @@ def test_new_sizes_and_scalars_share_a_graph(ops, compiled):
     assert len(run.graphs) <= 2  # PyTorch starts over once, for the float
 
 
+@pytest.mark.parametrize("scalar", [int, torch.tensor])
+def test_a_scalar_that_does_not_fit_is_refused_when_the_graph_runs(compiled, scalar):
+    @wave.kernel
+    def clamp(x: Memory[N], limit: int):
+        return wave.minimum(wave.read(x), limit)
+
+    run, x = (
+        compiled(lambda x, limit: clamp(x, limit), dynamic=True),
+        torch.tensor([5, 100], dtype=torch.int8),
+    )
+    assert run(x, scalar(50)).tolist() == [5, 50]
+    with pytest.raises(wave.WaveError, match="300 does not fit in i8"):
+        run(x, scalar(300))
+
+
+def test_a_symbolic_size_is_computed_once_for_each_of_its_parts(compiled):
+    @wave.kernel
+    def count(x: Memory[N]):
+        size = wave.cast(N, wave.i64)
+        for _ in range(40):
+            size = wave.maximum(size, size)
+        return wave.index(wave.dim("G", size + 1))
+
+    assert compiled(lambda x: count(x), dynamic=True)(torch.ones(3)).tolist() == [0, 1, 2, 3]
+
+
 def test_an_exported_size_follows_the_kernels_rule():
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(Calls(lambda x: pooled(x, 2).flatten() + 0), (X,), dynamic_shapes=sizes)

@@ -149,6 +149,21 @@ def test_no_parameter_takes_the_place_of_a_constexpr_that_was_left_out(tmp_path)
             loaded(abs)
 
 
+def test_what_is_required_of_a_scalar_is_saved_with_each_part_of_its_expression_once(tmp_path):
+    @wave.kernel
+    def clamp(x: Memory[N], limit: int):
+        for _ in range(40):
+            limit = (limit + limit) // 2
+        return wave.minimum(wave.read(x), limit)
+
+    x = torch.tensor([5, 100], dtype=torch.int8)
+    clamp.compile(x, 9).save(tmp_path / "clamp")
+    loaded = wave.load(tmp_path / "clamp")
+    assert loaded(x, 50).tolist() == [5, 50]
+    with pytest.raises(wave.WaveError, match="300 does not fit in i8"):
+        loaded(x, 300)
+
+
 def test_a_loaded_kernel_is_an_op_with_no_backward(path):
     loaded = wave.load(path)
     assert_close(

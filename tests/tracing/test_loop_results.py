@@ -25,7 +25,7 @@ WAYS = {
 def test_each_result_is_a_get_result_of_its_slot(count, way, stages, find):
     @wave.kernel
     def kernel(x: Memory[M, N, P]):
-        loop = wave.reduction(N, [Register[slot](0) for slot in SLOTS[:count]])
+        loop = wave.reduction(N, [Register[slot](0) for slot in SLOTS[:count]], step=1)
         return WAYS[way](loop(lambda *carried: [value + 1 for value in carried]))
 
     trace = stages(kernel, torch.empty(2, 3, 4))["trace"]
@@ -41,7 +41,7 @@ def test_each_result_is_a_get_result_of_its_slot(count, way, stages, find):
 def test_a_result_taken_inside_a_later_loop_stands_beside_its_own(stages, find):
     @wave.kernel
     def kernel(x: Memory[M, N]):
-        first = wave.reduction(N, [0, 1])(lambda a, b: (b, a + b))
+        first = wave.reduction(N, [0, 1], step=1)(lambda a, b: (b, a + b))
         wave.reduction(N)(lambda: wave.write(first[1], x))
 
     trace = stages(kernel, torch.empty(2, 3))["trace"]

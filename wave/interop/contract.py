@@ -11,12 +11,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ir.core import Buffer, Op
-from ..ir.dtypes import i64
+from ..ir.dtypes import convert, i64
 from ..ir.layout import Dim
 from ..ops.elementwise import Elementwise
-from ..ops.leaves import Constant, Parameter, constant
+from ..ops.leaves import Constant, Parameter
+from ..tracing.requirements import Requirement
 from ..tracing.run import Returned
-from ..tracing.size_rules import Definition, Sizes, all_sizes, evaluate
+from ..tracing.scalar_expressions import apply_to_numbers, steps
+from ..tracing.size_rules import Definition, Sizes, all_sizes
 
 Values = Mapping[str, Any]
 """A call's arguments, by the name of every parameter."""
@@ -64,8 +66,10 @@ class Contract(NamedTuple):
                 else:
                     sizes.give(dim, size, f"`{name}`")
         if not any(isinstance(x, torch.SymInt) for x in (*sizes.values(), *values.values())):
+            # A scalar that sizes nothing may have no value yet.
+            rules = [rule for rule in self.returned.rules if not isinstance(rule, Requirement)]
             with on_real_tensors():
-                return all_sizes(self.returned.rules, sizes, values)
+                return all_sizes(rules, sizes, values)
         # The rules that only check are left to the call itself.
         for rule in self.returned.rules:
             if isinstance(rule, Definition) and rule.dim not in sizes:
@@ -80,16 +84,18 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
-def _symbolic(op: Op, sizes: Mapping[Dim, Any], scalars: Values) -> Any:
-    if isinstance(op, Constant):
-        return op.value
-    if isinstance(op, Parameter):
-        return (sizes if op.source.kind == "size" else scalars)[op.source.name]
-    operands = [_symbolic(operand, sizes, scalars) for operand in op.operands]
-    if isinstance(op, Elementwise) and op.function in _SYMBOLIC and op.dtype == i64:
-        return _SYMBOLIC[op.function](*operands)
-    # Anything else makes PyTorch specialise its graph for the sizes involved.
-    numbers = [int(x) if isinstance(x, torch.SymInt) else x for x in operands]
-    with on_real_tensors():
-        known = tuple(constant(x, operand.dtype) for x, operand in zip(numbers, op.operands))
-        return evaluate(op.replace(operands=known), {}, {}).item()
+def _symbolic(size: Op, sizes: Mapping[Dim, Any], scalars: Values) -> Any:
+    values: dict[Op, Any] = {}
+    for op in steps(size):
+        operands = [values[operand] for operand in op.operands]
+        if isinstance(op, Constant):
+            values[op] = op.value
+        elif isinstance(op, Parameter):
+            values[op] = (sizes if op.source.kind == "size" else scalars)[op.source.name]
+        elif isinstance(op, Elementwise) and op.function in _SYMBOLIC and op.dtype == i64:
+            values[op] = _SYMBOLIC[op.function](*operands)
+        else:  # anything else makes PyTorch specialise its graph for the sizes involved
+            numbers = [convert(x, operand.dtype) for x, operand in zip(operands, op.operands)]
+            with on_real_tensors():
+                values[op] = apply_to_numbers(op, numbers)
+    return values[size]

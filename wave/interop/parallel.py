@@ -10,7 +10,7 @@ from ..ops.indexed import own_axes
 from ..ops.leaves import Index, Parameter
 from ..ops.memory import Write
 from ..schedule.workload import Workload
-from ..tracing.size_rules import Definition, Factoring, Rule
+from ..tracing.size_rules import Definition, Factoring, Rule, Selection
 
 
 def parallel_dims(
@@ -37,5 +37,5 @@ def _sized_by(rule: Rule) -> Iterator[Dim]:
         yield rule.dim
     elif isinstance(rule, Factoring):
         yield from (rule.whole, *rule.parts)
-    else:
+    elif isinstance(rule, Selection):
         yield from filter(None, (rule.dim, rule.into))

@@ -25,6 +25,7 @@ from ..runtime.pages import ask_for_huge_pages, wants_huge_pages
 from ..runtime.placement import byte_span
 from ..targets.detection import gpu_of
 from ..targets.target import Target
+from ..tracing.requirements import scalar_check
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
 from .arguments import Call, Layouts, check_storage_holds
@@ -90,6 +91,7 @@ class Runner:
         self._spans = [(name, byte_span(tensor)) for name, tensor in call.tensors.items()]
         geometry = geometry_of(layouts, self._returned, compilation.target)
         geometry = _with_fresh(geometry, compilation.partials, compilation.more_sizes)
+        self._check_scalars = scalar_check(self._returned.rules, geometry.sizes)
         self._fresh = [
             (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
             for b in (*self._returned.buffers, *compilation.partials)
@@ -125,6 +127,8 @@ class Runner:
             self._returned.check_silent("captured in a CUDA graph")
         for name, span in self._spans:
             check_storage_holds(name, tensors[name], span)
+        if self._check_scalars:
+            self._check_scalars(scalars)
         written = self._check.written
         if written:
             self._check(tensors)

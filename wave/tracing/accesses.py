@@ -16,7 +16,7 @@ from .memory import Memory
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim
-from .values import as_condition, as_operand, converted, filler
+from .values import as_condition, as_operand, converted, fitted
 
 
 def read(
@@ -38,7 +38,7 @@ def read(
         conditions += [in_range] if positions else []
     if not conditions:
         return wrap(value)
-    otherwise = filler(as_operand(fill), buffer.dtype)
+    otherwise = fitted(as_operand(fill).op, buffer.dtype)
     chosen = session.add(elementwise("where", _all(conditions), value, otherwise))
     return wrap(session.add(broadcast(chosen, union(value.dims, chosen.dims))))
 
@@ -70,7 +70,7 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None 
     if atomic and buffer.dtype in (i1, *STORAGE_ONLY):
         raise WaveError(f"{call} is not defined on {NAMES[buffer.dtype]}", "Use a memory of i32 or f32.")
     indexing, positions = _indexing(m, at)
-    value = converted(as_operand(x).op, buffer.dtype)
+    value = fitted(as_operand(x).op, buffer.dtype)
     condition = as_condition(True if mask is None else mask, "a mask")
     reach = indexing.reach(positions)
     for role, op in () if atomic else (("value", value), ("mask", condition)):

@@ -12,8 +12,9 @@ from ..ir.layout import Dim
 from ..ops.indexed import Reshape
 from .memory import Memory
 from .register import Register, wrap
+from .scalar_expressions import is_computable
 from .session import current
-from .size_rules import Definition, Factoring, is_computable
+from .size_rules import Definition, Factoring
 from .symbols import LEADING, as_dim, as_dims, symbol
 from .values import as_operand, as_value, converted
 

@@ -15,7 +15,7 @@ from .promotion import Operand, category, result_dtype, settled
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
-from .values import apply, as_condition, as_operand, as_value, converted, filler
+from .values import apply, as_condition, as_operand, as_value, converted, fitted, require
 
 __all__ = [
     "abs", "bitcast", "cast", "ceil", "cos", "erf", "exp", "exp2", "floor", "fma", "index", "log", "log2",
@@ -79,7 +79,8 @@ def where(condition: Any, a: Any, b: Any) -> Register:
     dtype, weak = result_dtype(choices), all(choice.weak for choice in choices)
     if weak and chooser.dims:
         dtype, weak = settled(dtype), False
-    op = elementwise("where", chooser, *(filler(choice, dtype) for choice in choices))
+    convert = converted if dtype.is_floating_point else fitted  # as in PyTorch, -1e9 is -inf in f16
+    op = elementwise("where", chooser, *(convert(choice.op, dtype) for choice in choices))
     return Register(Operand(current().add(op), weak))
 
 
@@ -108,8 +109,7 @@ def rescale(x: Any, multiplier: Any, shift: Any, zero_point: Any = 0, dtype: DTy
             f"rescale works on integers, but its `{name}` is {NAMES[dtypes[name]]}",
             "Write a real scale as multiplier / 2**shift.",
         )
-    if not 0 <= (leaves.constant_value(as_operand(shift).op) or 0) <= 62:
-        raise WaveError(f"rescale cannot shift by {shift}", "Use a shift from 0 to 62.")
+    require(as_operand(shift).op, "shift")
     x, multiplier, shift, zero_point = (cast(value, i64) for value in given.values())
     scaled = ((x * multiplier + ((1 << shift) >> 1)) >> shift) + zero_point
     least, greatest = limits(dtype)

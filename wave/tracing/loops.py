@@ -14,9 +14,10 @@ from ..ir.tile_sizes import tile_size
 from ..ops.elementwise import broadcast
 from .promotion import Operand
 from .register import Register, wrap
-from .session import current
+from .session import Scope, current
 from .symbols import as_dim
-from .values import as_operand, as_value, converted
+from .tile_counting import Bound, Handover, Step, changed_by_each_tile
+from .values import as_operand, as_value, converted, fitted
 
 
 class Results:
@@ -82,8 +83,17 @@ def reduction(
     fixed_step = None if step is None else _fixed_step(step)
 
     def run(function: Callable[..., Any]) -> Any:
-        body = _Body(function, inits)
-        get_result = session.loop(name, bounds, fixed_step, inits, body)
+        around = session.scopes[-1].history
+        around += map(Bound, bounds)
+        # A loop over nothing has no tiles, whatever its step.
+        body = _Body(function, inits, any_step=fixed_step is None and session.sizes[name] > 0)
+        result_of = session.loop(name, bounds, fixed_step, inits, body)
+        around += body.first_trip
+
+        def get_result(res_idx: int) -> Op:
+            around.append(Handover(result := result_of(res_idx), body.first_yields[res_idx]))
+            return result
+
         if len(inits) == 1:
             return SingleResult(body.name, get_result)
         return SeveralResults(body.name, len(inits), get_result)
@@ -94,8 +104,10 @@ def reduction(
 class _Body:
     """The user's function, checked against the init_args on its way in and out."""
 
-    def __init__(self, function: Callable[..., Any], inits: Sequence[Op]) -> None:
-        self.function, self.inits = function, inits
+    def __init__(self, function: Callable[..., Any], inits: Sequence[Op], any_step: bool) -> None:
+        self.function, self.inits, self.any_step = function, inits, any_step
+        self.first_trip: list[Step] = []
+        self.first_yields = inits
         self.name = getattr(function, "__name__", "loop")
         signature = inspect.signature(function)
         self.parameters = list(signature.parameters)
@@ -118,14 +130,38 @@ class _Body:
                 f"Return one value for each of init_args: ({', '.join(self.parameters)}).",
                 self._return_location(),
             )
-        return [self._fitted(value, slot) for slot, value in enumerate(returned)]
+        yields, scope = (
+            [self._fitted(value, slot) for slot, value in enumerate(returned)],
+            current().scopes[-1],
+        )
+        if self.first_yields is self.inits:  # the interpreter comes here for each tile
+            self.first_trip, self.first_yields = (
+                [*map(Handover, iter_args, self.inits), *scope.history],
+                yields,
+            )
+            if self.any_step:
+                self._check_tiles_are_not_counted(scope, iter_args)
+        return yields
+
+    def _check_tiles_are_not_counted(self, scope: Scope, iter_args: Sequence[Op]) -> None:
+        assert scope.dim is not None
+        culprit = changed_by_each_tile(scope.dim, scope.history, self.inits, iter_args, self.first_yields)
+        if culprit is None:
+            return
+        what = f"value {culprit}" if isinstance(culprit, int) else f"`{culprit.buffer.name}`"
+        raise WaveError(
+            f"loop `{self.name}` changes {what} once for each tile of {scope.dim}, whatever the tile holds, "
+            "but the number of tiles is the schedule's to choose",
+            "Give the loop step=1 to run it once for each position, or do that part outside the loop.",
+            self._return_location() if isinstance(culprit, int) else culprit.location,
+        )
 
     def _fitted(self, value: object, slot: int) -> Op:
         try:
             init, (op, weak) = self.inits[slot], as_operand(value)
+            op = fitted(op, init.dtype) if weak else op
         except WaveError as error:
             raise error.at(self._return_location()) from None
-        op = converted(op, init.dtype) if weak else op
         if set(op.dims) != set(init.dims) or op.dtype != init.dtype:
             same_dims = set(op.dims) == set(init.dims)
             raise WaveError(

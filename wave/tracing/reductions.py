@@ -15,7 +15,7 @@ from .promotion import Operand, category, check_computable, promote, result_dtyp
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dims
-from .values import as_operand, as_value, converted, filler
+from .values import as_operand, as_value, converted, fitted
 
 
 def sum(x: Any, init: Any = None, *, dim: Any) -> Register:
@@ -102,7 +102,7 @@ def _reduce(function: str, x: Any, init: Any, dim: Any) -> Register:
     result = session.add(reduce(function, converted(value, working), dims, session.bound_dims(dims)))
     if start is not None:
         order = union(result.dims, start.op.dims)
-        result = session.add(elementwise(function, filler(start, working), result))
+        result = session.add(elementwise(function, fitted(start.op, working), result))
         if result.dims != order:
             result = session.add(broadcast(result, order))
     return wrap(converted(result, dtype))

@@ -16,7 +16,7 @@ from ..ops.elementwise import broadcast
 from .promotion import Operand
 from .session import current
 from .symbols import as_dims, as_dtype, symbol
-from .values import Traced, apply, as_operand, converted, filler
+from .values import Traced, apply, as_operand, converted, fitted
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[..., Register]:
@@ -128,7 +128,7 @@ def wrap(op: Op) -> Register:
 
 
 def filled(value: object, dims: Sequence[Dim], dtype: DType) -> Register:
-    fill = filler(as_operand(value), dtype)
+    fill = fitted(as_operand(value).op, dtype)
     if not set(fill.dims) <= set(dims):
         raise WaveError(
             f"a value over [{', '.join(fill.dims)}] cannot fill a register over [{', '.join(dims)}]",

@@ -17,7 +17,7 @@ from .promotion import check_computable
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim
-from .values import as_operand, as_value, converted
+from .values import as_operand, as_value, converted, fitted
 
 Combine = Callable[[Sequence[Op], Sequence[Op]], list[Op]]
 
@@ -99,7 +99,7 @@ def _fitted(returned: Any, values: Sequence[Op]) -> list[Op]:
                 f"the scan's value {i} is {NAMES[value.dtype]}, but its function returns {NAMES[op.dtype]}",
                 "Cast the value before the scan, or the result in the function.",
             )
-        ops.append(converted(op, value.dtype))
+        ops.append(fitted(op, value.dtype))
     return ops
 
 

@@ -20,6 +20,7 @@ from ..ops.elementwise import POINTWISE
 from ..ops.reduce import Contraction
 from .printouts import Printout
 from .size_rules import Rule, Sizes
+from .tile_counting import Step
 
 LoopBody = Callable[[Sequence[Op]], Sequence[Op]]
 
@@ -33,6 +34,8 @@ class Scope:
     dim: Dim | None = None
     bounds: Sequence[Op] = ()
     values: set[Op] = field(default_factory=set)
+    history: list[Step] = field(default_factory=list)
+    """What it has done, in order."""
 
 
 class Inputs(NamedTuple):
@@ -107,6 +110,7 @@ class Session(ABC):
             return op
         self.execute(op)
         self.scopes[-1].values.add(op)
+        self.scopes[-1].history.append(op)
         return op
 
     def _check_rows(self, op: Contraction) -> None:

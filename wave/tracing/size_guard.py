@@ -1,4 +1,4 @@
-"""Stops `if N == 5:` and `if N % 2:` from silently taking one branch.
+"""Stops `if N == 5:`, `if N % 2:` and `where(M == N, ...)` from silently taking one branch.
 
 To sympy, `==` compares structure and every expression is true. Only while a kernel's function runs,
 and only for comparisons written in the user's own code, sizes behave as they do for `N > 5`.
@@ -6,21 +6,44 @@ and only for comparisons written in the user's own code, sizes behave as they do
 
 from __future__ import annotations
 
+import dis
 import numbers
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import sympy
+from sympy.core.relational import Relational
+from sympy.logic.boolalg import Boolean, BooleanFunction
 
-from ..errors import is_ours
+from ..errors import WaveError, is_ours
 from .session import is_tracing
 
-_ORIGINALS = {name: vars(sympy.Expr).get(name) for name in ("__eq__", "__ne__", "__bool__")}
 _lock = threading.Lock()
 _running = 0
+
+
+class SameDimension(int):
+    """What `a == b` or `a != b` gives for two different symbols that are held under other names.
+
+    To Python it tells whether they are one dimension, as `dim in x.dims` needs. In a kernel's
+    arithmetic it might as well be meant to compare their sizes, so there it is refused.
+    """
+
+    symbols: tuple[Any, Any]
+
+    def ambiguity(self) -> WaveError:
+        a, b = self.symbols
+        return WaveError(
+            f"this comparison of {a} and {b} could mean their sizes, or whether they are one dimension",
+            "For sizes, write a - b == 0. For dimensions, write bool(a == b).",
+        )
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
 
 
 def _user_asks_about_size(expression: Any) -> bool:
@@ -31,14 +54,36 @@ def _user_asks_about_size(expression: Any) -> bool:
     return is_tracing() and not in_library and bool(expression.free_symbols)
 
 
+def _is_spelled_by_names(frame: FrameType, a: Any, b: Any) -> bool:
+    """Whether the frame is at `M == N` for the symbols M and N. Nobody asks if those are one dimension."""
+    steps = [x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti]
+    *earlier, last = (x for x in steps if x.opname != "EXTENDED_ARG")
+    loads = (x.argval if x.opname.startswith("LOAD") else None for x in earlier[-2:])
+    names = [name for load in loads for name in (load if isinstance(load, tuple) else [load])]
+    return last.opname == "COMPARE_OP" and names[-2:] == [a.name, b.name]
+
+
 def _comparison(original: Callable[[Any, Any], Any], relation: Any) -> Callable[[Any, Any], Any]:
     def compare(self: Any, other: Any) -> Any:
-        # Between two bare symbols, `==` still asks whether they are the same dimension.
-        of_sizes = isinstance(other, numbers.Real | sympy.Expr) and not (
-            self.is_Symbol and isinstance(other, sympy.Symbol)
-        )
-        if of_sizes and _user_asks_about_size(self):
-            return relation(self, other, evaluate=False)
+        if not isinstance(other, numbers.Real | sympy.Expr) or not _user_asks_about_size(self):
+            return original(self, other)
+        if self.is_Symbol and isinstance(other, sympy.Symbol):
+            if self.name == other.name:
+                return original(self, other)
+            if not _is_spelled_by_names(sys._getframe(1), self, other):
+                answer = SameDimension(original(self, other))
+                answer.symbols = self, other
+                return answer
+        return relation(self, other, evaluate=False)
+
+    return compare
+
+
+def _comparison_of_conditions(original: Callable[[Any, Any], Any], differ: bool) -> Callable[[Any, Any], Any]:
+    def compare(self: Any, other: Any) -> Any:
+        is_condition = isinstance(other, bool | Boolean) and not isinstance(other, sympy.Expr)
+        if is_condition and _user_asks_about_size(self):
+            return sympy.Xor(self, other, not differ)
         return original(self, other)
 
     return compare
@@ -48,11 +93,23 @@ def _truth(self: Any) -> bool:
     return bool(sympy.Ne(self, 0, evaluate=False)) if _user_asks_about_size(self) else True
 
 
+def _truth_of_conditions(self: Any) -> bool:
+    """Each comparison in it refuses to give one."""
+    return all(map(bool, self.atoms(Relational))) if _user_asks_about_size(self) else True
+
+
 _GUARDS = {
-    "__eq__": _comparison(sympy.Expr.__eq__, sympy.Eq),
-    "__ne__": _comparison(sympy.Expr.__ne__, sympy.Ne),
-    "__bool__": _truth,
+    (sympy.Expr, "__eq__"): _comparison(sympy.Expr.__eq__, sympy.Eq),
+    (sympy.Expr, "__ne__"): _comparison(sympy.Expr.__ne__, sympy.Ne),
+    (sympy.Expr, "__bool__"): _truth,
+    (BooleanFunction, "__bool__"): _truth_of_conditions,
+    **{
+        (kind, name): _comparison_of_conditions(getattr(kind, name), differ=name == "__ne__")
+        for kind in (Relational, BooleanFunction)
+        for name in ("__eq__", "__ne__")
+    },
 }
+_ORIGINALS = {(kind, name): vars(kind).get(name) for kind, name in _GUARDS}
 
 
 @contextmanager
@@ -61,12 +118,12 @@ def guarded_sizes() -> Iterator[None]:
     with _lock:
         _running += 1
         if _running == 1:
-            for name, guard in _GUARDS.items():
-                setattr(sympy.Expr, name, guard)
+            for (kind, name), guard in _GUARDS.items():
+                setattr(kind, name, guard)
     try:
         yield
     finally:
         with _lock:
             _running -= 1
-            for name, original in _ORIGINALS.items() if _running == 0 else ():
-                delattr(sympy.Expr, name) if original is None else setattr(sympy.Expr, name, original)
+            for (kind, name), original in _ORIGINALS.items() if _running == 0 else ():
+                delattr(kind, name) if original is None else setattr(kind, name, original)

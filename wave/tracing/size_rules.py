@@ -6,16 +6,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..errors import Location, WaveError
-from ..ir.core import Op, tree
+from ..ir.core import Op
 from ..ir.dtypes import Number
 from ..ir.launch import Source
 from ..ir.layout import Dim
-from ..ops.elementwise import FUNCTIONS, Cast, Elementwise
-from ..ops.leaves import Constant, Parameter
-from .named import computable
+from ..ops.elementwise import is_call
+from .requirements import Requirement
+from .scalar_expressions import evaluate_steps, sources
 
 LARGEST_SIZE = 1 << 62
 
@@ -54,16 +52,17 @@ class Definition(NamedTuple):
 
     @property
     def sources(self) -> list[Source]:
-        return [value.source for value in _expression(self.size) if isinstance(value, Parameter)]
+        return sources(self.size)
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
-        if any(not evaluate(divisor, sizes, scalars) for divisor in _divisors(self.size)):
+        values = evaluate_steps(self.size, sizes, scalars)
+        if any(is_call(op, "div", "floordiv", "mod") and not values[op.operands[1]] for op in values):
             raise WaveError(
                 f"the size of {self.dim} is divided by zero",
                 "Pass sizes and arguments for which the divisor is not 0.",
                 self.location,
             )
-        size = int(evaluate(self.size, sizes, scalars))
+        size = int(values[self.size])
         if not 0 <= size <= LARGEST_SIZE:
             raise WaveError(
                 f"dimension {self.dim} would have size {size}",
@@ -106,7 +105,7 @@ class Selection(NamedTuple):
             )
 
 
-Rule = Definition | Factoring | Selection
+Rule = Definition | Factoring | Selection | Requirement
 
 
 def all_sizes(rules: Sequence[Rule], given: Sizes, scalars: Mapping[str, Number]) -> Sizes:
@@ -114,13 +113,6 @@ def all_sizes(rules: Sequence[Rule], given: Sizes, scalars: Mapping[str, Number]
     for rule in rules:
         rule.apply(sizes, scalars)
     return sizes
-
-
-def is_computable(op: Op) -> bool:
-    """Whether the host can tell its value before the kernel runs."""
-    return not op.dims and all(
-        isinstance(value, Constant | Parameter | Cast | Elementwise) for value in _expression(op)
-    )
 
 
 def sizing_scalars(rules: Sequence[Rule]) -> tuple[str, ...]:
@@ -141,27 +133,3 @@ def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collect
         if any(source.kind == "scalar" or source.name in dims for source in rule.sources):
             dims.add(rule.dim)
     return dims
-
-
-def _expression(op: Op) -> list[Op]:
-    return tree([op], lambda _: False)
-
-
-def _divisors(op: Op) -> list[Op]:
-    functions = ("div", "floordiv", "mod")
-    return [x.operands[1] for x in _expression(op) if isinstance(x, Elementwise) and x.function in functions]
-
-
-def evaluate(op: Op, sizes: Mapping[Dim, int], scalars: Mapping[str, Number]) -> torch.Tensor:
-    values: dict[Op, torch.Tensor] = {}
-    for x in _expression(op):
-        operands = [computable(values[operand]) for operand in x.operands]
-        if isinstance(x, Constant):
-            values[x] = torch.tensor(x.value, dtype=x.dtype, device="cpu")
-        elif isinstance(x, Parameter):
-            known = sizes if x.source.kind == "size" else scalars
-            values[x] = torch.tensor(known[x.source.name], dtype=x.dtype, device="cpu")
-        else:
-            result = FUNCTIONS[x.function].reference(*operands) if isinstance(x, Elementwise) else operands[0]
-            values[x] = result.to(x.dtype)
-    return values[op]

@@ -9,22 +9,29 @@ from typing import Any
 
 import numpy
 import sympy
+import torch
 
-from ..errors import WaveError
+from ..errors import WaveError, user_location
 from ..ir.core import Op
 from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
 from ..ops import leaves
 from ..ops.elementwise import FUNCTIONS, cast, elementwise
 from .promotion import Operand, category, check_computable, result_dtype, settled
+from .requirements import Requirement
+from .scalar_expressions import is_computable, sources
 from .session import current
+from .size_guard import SameDimension
 
 _SYMPY_FUNCTIONS = {
     sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum", sympy.Mod: "mod",
     sympy.Abs: "abs", sympy.log: "log", sympy.exp: "exp", sympy.And: "and", sympy.Or: "or",
     sympy.Lt: "lt", sympy.Le: "le", sympy.Gt: "gt", sympy.Ge: "ge", sympy.Eq: "eq", sympy.Ne: "ne",
+    sympy.Not: "invert", sympy.Xor: "xor",
 }  # fmt: skip
 
 _REFUSED_CATEGORIES = {"number": (0,), "integer": (0, 2), "bits": (2,)}
+_MODULAR = ("add", "sub", "mul", "fma", "and", "or", "xor")
+"""The result of these wraps to the same number whether or not an operand has."""
 
 
 class Traced:
@@ -43,7 +50,9 @@ def as_operand(value: object) -> Operand:
         current().check_visible(value._operand.op)
         return value._operand
     if isinstance(value, sympy.Basic):
-        return _size_expression(value)
+        return _size_expression(value, {})
+    if isinstance(value, SameDimension):
+        raise value.ambiguity()
     if isinstance(value, bool | numpy.bool_):
         return _literal(bool(value), i1)
     if isinstance(value, numbers.Integral):
@@ -84,15 +93,29 @@ def converted(op: Op, dtype: DType) -> Op:
     return op if op.dtype == dtype else current().add(cast(op, dtype))
 
 
-def filler(operand: Operand, dtype: DType) -> Op:
-    """Converts a value that stands in for elements. A literal must survive that, whole."""
-    literal = leaves.constant_value(operand.op)
-    least, greatest = limits(dtype)
-    if literal is not None and category(dtype) == 1 and (literal % 1 or not least <= literal <= greatest):
-        raise WaveError(
-            f"{literal} does not fit in {NAMES[dtype]}", f"Use a whole number from {least} to {greatest}."
-        )
-    return converted(operand.op, dtype)
+def fitted(op: Op, dtype: DType) -> Op:
+    """Converts where the user wrote no cast. A scalar must survive that: it may round, but not wrap."""
+    if op.dtype != dtype and not _always_fits(op.dtype, dtype):
+        require(op, NAMES[dtype])
+    return converted(op, dtype)
+
+
+def require(op: Op, condition: str) -> None:
+    """Has the host check a `Requirement` of the value, unless it is one that only the kernel knows."""
+    if is_computable(op):
+        requirement = Requirement(op, condition, user_location())
+        if sources(op):
+            current().require(requirement)
+        else:
+            requirement.apply({}, {})
+
+
+def _always_fits(source: DType, dtype: DType) -> bool:
+    if dtype.is_floating_point:
+        greatest = torch.finfo(source).max if source.is_floating_point else limits(source)[1]
+        return greatest <= torch.finfo(dtype).max
+    (low, high), (least, most) = limits(source), limits(dtype)
+    return least <= low and high <= most
 
 
 def apply(function: str, *operands: Operand) -> Operand:
@@ -108,13 +131,31 @@ def apply(function: str, *operands: Operand) -> Operand:
             f"`{function}` is not defined on {NAMES[dtype]}",
             "Cast the operands first, as in x.to(wave.i32).",
         )
-    ops = [operand.op for operand in operands]
+    ops, working = [operand.op for operand in operands], computed_in(dtype)
     if domain == "compare":
-        dtype = _comparison_dtype(dtype, operands)
+        working = computed_in(dtype := _comparison_dtype(dtype, operands))
+    elif category(dtype) == 1:
+        working = _integer_dtype(function, dtype, ops)
     # Only a scalar skips the rounding to 16 bits on its way to f32, and not into a comparison.
     ops = [converted(op, dtype) if op.dims or domain == "compare" else op for op in ops]
-    result = current().add(elementwise(function, *(converted(op, computed_in(dtype)) for op in ops)))
+    result = current().add(elementwise(function, *(converted(op, working) for op in ops)))
     return Operand(result if domain == "compare" else converted(result, dtype), weak)
+
+
+def _integer_dtype(function: str, dtype: DType, operands: Sequence[Op]) -> DType:
+    """What a function with a result of `dtype` computes in, so that no scalar wraps on its way in."""
+    last = operands[-1]
+    if function == "pow":
+        require(last, "exponent")
+    # A size may well be 0, where nothing is left to divide.
+    if function in ("floordiv", "mod") and {x.kind for x in sources(last)} != {"size"}:
+        require(last, "divisor")
+    if function == "and" and not dtype.is_signed:
+        return dtype  # the bits of a mask such as ~1 that do not fit meet zeros
+    wider = [op for op in operands if not op.dims and not _always_fits(op.dtype, dtype)]
+    for op in wider:
+        require(op, NAMES[dtype])
+    return dtype if function in _MODULAR or all(map(is_computable, wider)) else i64
 
 
 def _comparison_dtype(dtype: DType, operands: Sequence[Operand]) -> DType:
@@ -134,7 +175,14 @@ def _literal(value: bool | int | float, dtype: DType) -> Operand:
     return Operand(current().add(leaves.constant(value, dtype)), weak=True)
 
 
-def _size_expression(expression: Any) -> Operand:
+def _size_expression(expression: Any, done: dict[Any, Operand]) -> Operand:
+    """`done` has the parts that were met before, which may be many times."""
+    if (key := (type(expression), expression)) not in done:
+        done[key] = _size_operation(expression, done)
+    return done[key]
+
+
+def _size_operation(expression: Any, done: dict[Any, Operand]) -> Operand:
     session = current()
     if expression.is_Symbol:
         if expression.name in session.subs and expression.name not in session.sizes:
@@ -148,8 +196,8 @@ def _size_expression(expression: Any) -> Operand:
     if expression.is_number and expression.is_extended_real:
         return as_operand(int(expression) if expression.is_Integer else float(expression))
     if expression.func in (sympy.floor, sympy.ceiling):
-        return _rounded(expression)
-    operands = [_size_expression(argument) for argument in expression.args]
+        return _rounded(expression, done)
+    operands = [_size_expression(argument, done) for argument in expression.args]
     if expression.is_Pow:
         exact = expression.exp.is_Integer and expression.exp >= 0
         base = operands[0] if exact else Operand(converted(operands[0].op, f64), weak=True)
@@ -165,9 +213,11 @@ def _size_expression(expression: Any) -> Operand:
     return reduce(lambda left, right: apply(function, left, right), operands)
 
 
-def _rounded(expression: Any) -> Operand:
+def _rounded(expression: Any, done: dict[Any, Operand]) -> Operand:
     """sympy spells `N // 3` as floor(N/3); dividing the integers keeps it exact."""
-    top, bottom = (_size_expression(part) for part in sympy.together(expression.args[0]).as_numer_denom())
+    top, bottom = (
+        _size_expression(part, done) for part in sympy.together(expression.args[0]).as_numer_denom()
+    )
     if expression.func is sympy.floor:
         result = apply("floordiv", top, bottom)
     else:

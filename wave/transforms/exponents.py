@@ -22,7 +22,7 @@ from ..ops.leaves import Parameter
 from ..ops.loop import Reduction
 from ..ops.mma import Mma
 from ..ops.reduce import Reduce
-from ..tracing.size_rules import evaluate, is_computable
+from ..tracing.scalar_expressions import evaluate, is_computable
 from .base import Pass
 
 _COARSE = 2.0**24  # from here on, neighbouring floats are at least 2 apart
