@@ -75,11 +75,11 @@ def test_mistake(message):
 
 def test_check_suspects_a_loop_that_depends_on_its_step():
     @wave.kernel
-    def count_tiles(x: Memory[N]):
-        return wave.reduction(N, init_args=[0])(lambda count: count + 1)
+    def sum_of_peaks(x: Memory[N]):
+        return wave.reduction(N, init_args=[0.0])(lambda total: total + wave.max(wave.read(x), dim=N))
 
     with pytest.raises(AssertionError, match="Is each body right for any step"):
-        wave.testing.check(count_tiles, torch.ones(200))
+        wave.testing.check(sum_of_peaks, torch.ones(200))
 
 
 @pytest.mark.parametrize("fill", [-1e9, torch.finfo().min, -torch.inf])

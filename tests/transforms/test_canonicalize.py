@@ -62,7 +62,7 @@ def test_a_chain_folds_to_the_last_loop_that_changed_the_slot(count, canonical, 
     def body(x, y):
         values = seeds(y, count)
         for changed in range(count):
-            values = wave.reduction(N, values)(
+            values = wave.reduction(N, values, step=1)(
                 lambda *carried, changed=changed: [
                     c * 2 if i == changed else c for i, c in enumerate(carried)
                 ]
@@ -85,7 +85,9 @@ def test_a_value_passed_through_nested_loops_folds(canonical, find):
 @pytest.mark.parametrize("count", COUNTS)
 def test_unused_slots_are_removed_and_the_rest_renumbered(count, canonical, find):
     def body(x, y):
-        return wave.reduction(N, seeds(y, count))(lambda *carried: [wave.exp(c) for c in carried])[::-2]
+        return wave.reduction(N, seeds(y, count), step=1)(lambda *carried: [wave.exp(c) for c in carried])[
+            ::-2
+        ]
 
     program, used = canonical(body), list(range(count))[::-2]
     (loop,) = find(program, Reduction)
@@ -97,7 +99,7 @@ def test_unused_slots_are_removed_and_the_rest_renumbered(count, canonical, find
 @pytest.mark.parametrize("count", COUNTS[1:])
 def test_slots_that_feed_a_used_one_are_kept(count, canonical, find):
     def body(x, y):
-        return wave.reduction(N, seeds(y, count))(lambda first, *rest: (*rest, first))[0]
+        return wave.reduction(N, seeds(y, count), step=1)(lambda first, *rest: (*rest, first))[0]
 
     (loop,) = find(canonical(body), Reduction)
     assert [*map(seed_number, loop.init_args)] == list(range(count))
@@ -105,7 +107,7 @@ def test_slots_that_feed_a_used_one_are_kept(count, canonical, find):
 
 def test_a_loop_that_writes_stays_and_one_that_does_nothing_goes(canonical, find):
     def body(x, y):
-        @wave.reduction(N, seeds(y, 2))
+        @wave.reduction(N, seeds(y, 2), step=1)
         def _(unused, written):
             wave.write(written, x)
             return wave.sin(unused), wave.cos(written)
@@ -120,7 +122,7 @@ def test_a_loop_that_writes_stays_and_one_that_does_nothing_goes(canonical, find
 
 def test_equal_computations_and_results_are_shared(canonical, find):
     def body(x, y):
-        results = wave.reduction(N, seeds(y, 2))(lambda a, b: (b, a))
+        results = wave.reduction(N, seeds(y, 2), step=1)(lambda a, b: (b, a))
         return wave.exp(read(x) - results[1]), wave.exp(read(x) - results[-1])
 
     first, second = find(canonical(body), Write)
@@ -156,7 +158,7 @@ def test_what_is_the_same_on_every_trip_is_hoisted(canonical, find):
 
 def test_a_read_of_what_the_loop_writes_is_not_hoisted(canonical, find):
     def body(x, y):
-        wave.reduction(N)(lambda: wave.write(wave.exp(read(y)), y))
+        wave.reduction(N, step=1)(lambda: wave.write(wave.exp(read(y)), y))
 
     (loop,) = find(canonical(body), Reduction)
     assert [type(op) for op in loop.body.ops] == [Read, Elementwise, Write]

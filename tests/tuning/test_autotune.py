@@ -106,14 +106,14 @@ def test_fixed_tiles_stay_and_no_time_means_no_search(races):
 
 def test_a_schedule_that_changes_the_result_is_never_timed(races):
     @wave.kernel(accumulate._options.constraints)
-    def count_tiles(x: Memory[M, N], out: Memory[M]):
+    def sum_of_peaks(x: Memory[M, N], out: Memory[M]):
         @wave.reduction(N, init_args=[read(out)])
-        def tiles(count):
-            return count + 1
+        def tiles(total):
+            return total + wave.max(read(x), dim=N)
 
         return tiles
 
-    count_tiles.autotune(*arguments(8192), seconds=1000)
+    sum_of_peaks.autotune(*arguments(8192), seconds=1000)
     assert not races
 
 

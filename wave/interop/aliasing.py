@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..errors import WaveError
-from ..runtime.placement import in_memory, in_storage
+from ..runtime.elements import in_memory, in_storage
 
 
 def overlap_error(written: str, other: str) -> WaveError:

@@ -15,7 +15,7 @@ from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..runtime.placement import byte_span
+from ..runtime.elements import byte_span
 from ..targets.detection import device_for
 from ..tracing.memory import MemoryType
 from ..tracing.session import Inputs, is_tracing

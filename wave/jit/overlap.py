@@ -10,8 +10,8 @@ import torch
 from ..errors import WaveError
 from ..interop.aliasing import overlap_error
 from ..ir.core import Buffer
+from ..runtime.elements import byte_span, in_memory
 from ..runtime.pages import is_read_only
-from ..runtime.placement import byte_span, in_memory
 from ..tracing.signature import Signature
 
 

@@ -19,10 +19,10 @@ from ..ir.layout import Dim
 from ..ir.shapes import contiguous_strides
 from ..runtime import torch_gpu
 from ..runtime.compilation import Compilation
+from ..runtime.elements import byte_span
 from ..runtime.fresh import allocator
 from ..runtime.geometry import Geometry, check_addressable
 from ..runtime.pages import ask_for_huge_pages, wants_huge_pages
-from ..runtime.placement import byte_span
 from ..targets.detection import gpu_of
 from ..targets.target import Target
 from ..tracing.requirements import scalar_check

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from ..ir.shapes import span
+
 _SOLVER_STEPS = 100_000
 _ANY_ADDRESS = 1 << 12  # NumPy takes no array at address 0
 
 
-class Placement(NamedTuple):
+class Elements(NamedTuple):
     """Equal for two views of the same elements in the same order."""
 
     start: int
@@ -32,29 +34,28 @@ class Placement(NamedTuple):
             "strides": tuple(stride * size for stride in self.strides),
         }
 
-    def overlaps(self, other: Placement) -> bool:
+    def overlaps(self, other: Elements) -> bool:
         """Exact, so that interleaved views such as the halves of one row do not count."""
         views = numpy.asarray(self), numpy.asarray(other)
         return bool(numpy.may_share_memory(*views, max_work=_SOLVER_STEPS))  # type: ignore[arg-type]
 
 
-def in_memory(tensor: torch.Tensor) -> Placement:
-    return _placed(tensor, tensor.data_ptr())
+def in_memory(tensor: torch.Tensor) -> Elements:
+    return _from_start(tensor, tensor.data_ptr())
 
 
-def in_storage(tensor: torch.Tensor) -> Placement:
+def in_storage(tensor: torch.Tensor) -> Elements:
     """The tensor may have no data. Symbolic sizes are fixed at their present values."""
-    return _placed(tensor, int(tensor.storage_offset()) * tensor.itemsize)
+    return _from_start(tensor, int(tensor.storage_offset()) * tensor.itemsize)
 
 
-def _placed(tensor: torch.Tensor, start: int) -> Placement:
+def _from_start(tensor: torch.Tensor, start: int) -> Elements:
     shape = tuple(map(int, tensor.shape))
     # A dimension of size 1 has any stride that PyTorch happened to leave there.
     strides = tuple(int(stride) * (size > 1) for size, stride in zip(shape, tensor.stride()))
-    return Placement(start, tensor.dtype, shape, strides)
+    return Elements(start, tensor.dtype, shape, strides)
 
 
 def byte_span(tensor: torch.Tensor) -> int:
     """From the first element to the end of the last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return span(tensor.shape, tensor.stride()) * tensor.itemsize
