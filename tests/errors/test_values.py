@@ -24,6 +24,7 @@ MISTAKES = {
     "if on a bare size": ("a size is symbolic", lambda x, out: 1 if N else 2),
     "if on the equality of a size": ("a size is symbolic", lambda x, out: 1 if N == 5 else 2),
     "if on two sizes": ("a size is symbolic", lambda x, out: 1 if M == N else 2),
+    "if on a chain of sizes": ("a size is symbolic", lambda x, out: 1 if M == N == K else 2),
     "if on two conditions": ("a size is symbolic", lambda x, out: 1 if (M > 2) & (N > 2) else 2),
     "sizes or dimensions": ("could mean their sizes", lambda x, out: wave.where(x.dims[0] == N, 1, 2)),
     "size divided by zero": ("divided by zero", lambda x, out: wave.dim("G", N // 0)),

@@ -144,7 +144,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _storage(tensor: Tensor) -> int:
-    return _local(tensor).untyped_storage()._cdata
+    return int(_local(tensor).untyped_storage()._cdata)
 
 
 def _share_storage(a: Tensor, b: Tensor) -> bool:

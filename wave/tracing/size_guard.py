@@ -57,7 +57,7 @@ def _user_asks_about_size(expression: Any) -> bool:
 def _is_spelled_by_names(frame: FrameType, a: Any, b: Any) -> bool:
     """Whether the frame is at `M == N` for the symbols M and N. Nobody asks if those are one dimension."""
     steps = [x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti]
-    *earlier, last = (x for x in steps if x.opname != "EXTENDED_ARG")
+    *earlier, last = (x for x in steps if x.opname not in ("EXTENDED_ARG", "SWAP", "COPY"))
     loads = (x.argval if x.opname.startswith("LOAD") else None for x in earlier[-2:])
     names = [name for load in loads for name in (load if isinstance(load, tuple) else [load])]
     return last.opname == "COMPARE_OP" and names[-2:] == [a.name, b.name]

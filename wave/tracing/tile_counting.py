@@ -80,7 +80,7 @@ def changed_by_each_tile(
     if model.has_bounds_from_tile:
         return None
     counting = [key for key in once if _keeps_changing(key, once[key], twice[key])]
-    return next((model.writes.get(key) or iter_args.index(key) for key in counting), None)  # type: ignore[arg-type]
+    return next((model.writes.get(key) or iter_args.index(key) for key in counting), None)
 
 
 def _keeps_changing(key: Hashable, once: _Value, twice: _Value) -> bool:
