@@ -71,6 +71,18 @@ def check_that_parallel_work_moves_no_data():
         centred(x, torch.randn(4), 2.0)
 
 
+def check_that_views_of_one_tensor_stay_one():
+    @interpreted
+    def bump_twice(x: Memory[N], out: Memory[N]):
+        for _ in range(2):
+            wave.write(wave.read(x) + 1, out)
+
+    y = placed(torch.zeros(3, 4), Shard(1))
+    bump_twice(y[0], y[0])
+    bump_twice(y[0], y[1])
+    assert y.full_tensor()[:, 0].tolist() == [2, 3, 0]
+
+
 def check_the_library_on_uneven_shards():
     os.environ["WAVE_TARGET"] = "interpret"
     x, w, labels, offsets = (
@@ -107,5 +119,6 @@ mesh = init_device_mesh("cpu", (2,))
 runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharding.py"))["main"](mesh)
 check_every_placement()
 check_that_parallel_work_moves_no_data()
+check_that_views_of_one_tensor_stay_one()
 check_the_library_on_uneven_shards()
 dist.destroy_process_group()
