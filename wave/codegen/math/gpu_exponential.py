@@ -7,6 +7,7 @@ import math
 import numpy
 
 from ...ir.dtypes import f32
+from ..mlir import Overrides
 from . import exponential
 from .expr import Expr, fma, overridable, where
 from .floats import EXPONENT_BIAS, low_bits_as_exponent, rounder
@@ -39,4 +40,4 @@ def exp2(x: Expr) -> Expr:
     return native_exp2(where(is_subnormal, x + lift, x)) * where(is_subnormal, x.like(2.0**-lift), 1)
 
 
-OVERRIDES = {(exponential.exp, f32): exp, (exponential.exp2, f32): exp2}
+OVERRIDES: Overrides = {(exponential.exp, f32): exp, (exponential.exp2, f32): exp2}
