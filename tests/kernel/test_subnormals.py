@@ -118,11 +118,24 @@ def product(a: Memory[M, K], b: Memory[K, N]):
     return wave.mma(read(a), read(b), dim=K)
 
 
-@pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
-@pytest.mark.parametrize(("rows", "transposed"), [(1, True), (50, False)])
-def test_products(dtype, rows, transposed, assert_same):
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "transposed"),
+    [
+        (f32, 50, 80, False),
+        (bf16, 50, 80, False),
+        (bf16, 1, 80, True),
+        (bf16, 4, 3, True),
+        (bf16, 64, 70, True),
+    ],
+    ids=str,
+)
+def test_products(dtype, rows, columns, transposed, assert_same):
     """Small whole numbers times powers of two, so that every sum is exact."""
-    for left, right in [(-130, 100), (100, -130), (-70, -70), (0, 0)]:
-        a, b = torch.randint(-7, 8, (rows, 96)) * 2.0**left, torch.randint(-7, 8, (96, 80)) * 2.0**right
-        b = b.T.contiguous().T if transposed else b
-        assert_same(product(a.to(dtype), b.to(dtype)), (a.double() @ b.double()).float())
+    for left, right in [(-130, 120), (120, -130), (-130, 0), (0, -130), (-70, -70), (0, 0)]:
+        a, b = torch.randint(-7, 8, (rows, 301)).double(), torch.randint(-7, 8, (301, columns)).double()
+        # Either every term is so scaled, or a single one among ordinary terms.
+        for terms in [slice(None), 5, 300] if left + right == -10 else [slice(None)]:
+            x, y = a.clone(), b.T.clone(memory_format=torch.contiguous_format).T if transposed else b.clone()
+            x[:, terms] *= 2.0**left
+            y[terms] *= 2.0**right
+            assert_same(product(x.to(dtype), y.to(dtype)), (x @ y).float())

@@ -17,9 +17,10 @@ from ..ir.launch import CALLER_FLUSHES_AT, Interface, Source
 from ..ops.leaves import Parameter, WorkerId, WorkgroupId
 from ..ops.pieces import Lookup
 from ..ops.registers import Prefetch
-from ..ops.words import Dot, Words
+from ..ops.words import Dot, MayHaveFlushed, Watch, Words
 from ..targets.cpu import CpuTarget
 from . import cpu_memory, cpu_words
+from .cpu_exponent_watch import ExponentWatch
 from .cpu_lookup import lookup
 from .emit import Access, Emitter
 from .llvm_atomics import LlvmAtomics, Spelling
@@ -34,8 +35,10 @@ _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
 
 class _Environment:
-    def __init__(self, out: Writer, interface: Interface, target: CpuTarget) -> None:
+    def __init__(self, out: Writer, program: Program, interface: Interface, target: CpuTarget) -> None:
         self.out, self.target = out, target
+        is_watched = any(isinstance(op, Watch | MayHaveFlushed) for op in program.body.walk())
+        self.watch = ExponentWatch(out) if is_watched else None
         self.slots = interface.slots()
         self.ids: dict[type[Op], Value] = {}
         self.bases = {buffer: out.name() for buffer in interface.bindings}
@@ -60,6 +63,11 @@ class _Environment:
             return None
         if isinstance(op, Words):
             return cpu_words.words(self.out, operands)
+        if isinstance(op, Watch) and self.watch:
+            self.watch.note(op.side, *operands)
+            return None
+        if isinstance(op, MayHaveFlushed) and self.watch:
+            return self.watch.may_have_flushed(op.only_side, *operands)
         if isinstance(op, Lookup):
             return lookup(self.out, self.target.lookups[op.dtype.itemsize, op.type.layout.width], *operands)
         if isinstance(op, Dot):
@@ -95,7 +103,7 @@ def emit_module(program: Program, interface: Interface, target: CpuTarget) -> st
 
 
 def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
-    environment = _Environment(out, interface, target)
+    environment = _Environment(out, program, interface, target)
     with _in_ieee_mode(out, target):
         count = environment.parameter(Source("workgroups"), i64)
         environment.ids = {WorkerId: environment.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
@@ -104,6 +112,8 @@ def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarg
             out.line(f"%more = arith.cmpi slt, {drawn}, {count} : i64")
             out.line(f"scf.condition(%more) {drawn} : i64")
         with out.region("} do { ^next(%workgroup: i64):"):
+            if environment.watch:
+                environment.watch.reset()
             Emitter(out, environment, program).block(program.body)
             out.location = None
             out.line("scf.yield")

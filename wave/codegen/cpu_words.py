@@ -6,9 +6,9 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from ..ir.dtypes import i32
-from ..targets.dots import DotInstruction
-from .math.expr import Expr
+from ..ir.dtypes import f32, i32
+from ..targets.dots import BF16_BY_FMA, DotInstruction
+from .math.expr import Expr, fma
 from .mlir import Value, Writer, native_type_of, type_of
 
 
@@ -22,6 +22,10 @@ def words(out: Writer, parts: Sequence[Value]) -> Value:
 
 
 def dot(out: Writer, instruction: DotInstruction, a: Value, b: Value, total: Value) -> Value:
+    if instruction == BF16_BY_FMA:
+        left, right = Expr(out, a), Expr(out, b)
+        upper = fma((left & -0x10000).bitcast(f32), (right & -0x10000).bitcast(f32), Expr(out, total))
+        return fma((left << 16).bitcast(f32), (right << 16).bitcast(f32), upper).value
     narrow = native_type_of(instruction.factors[0], total.width * instruction.terms)
     factors = [out.op(f"llvm.bitcast {x} : {x.type} to {narrow}", i32, x.width).name for x in (a, b)]
     typed = [(total.name, total.type)] * instruction.accumulates + [(x, narrow) for x in factors]

@@ -11,14 +11,16 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..ir.core import Op, Type, without
+from ..ir.dtypes import i64
 from ..ir.layout import Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, Elementwise, elementwise, is_call
-from ..ops.integers import Int, least
+from ..ops.integers import Int, as_int, least
 from ..ops.leaves import constant
 from ..ops.mma import Mma, is_reproducible, word_of
 from ..ops.reduce import Contraction, Reduce, combining_function, identity
-from ..ops.words import in_words
+from ..ops.words import MayHaveFlushed, Words, in_words
 from ..schedule.plan import TileShape
+from ..targets.dots import BF16_BY_FMA
 from ..targets.gpu import GpuTarget
 from ..transforms.summation import LONGEST_PRODUCT_CHAIN, LONGEST_SUM_CHAIN, add_compensated, is_too_long
 from .fragments import as_fragments
@@ -39,6 +41,7 @@ class InnerLoops:
         self.outer = {**outer, **wave.held_spans(shape, op.contracted)}
         self.function = combining_function(op)
         self.use = wave.plan.matrix_use(op)
+        self.dot = op.dot if isinstance(op, Mma) else None
         self.across = tuple(dim for dim in op.contracted if shape.unit.extent(dim) > 1)
         # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.
         dims = sorted(op.dims, key=lambda dim: dim == shape.unit.vector_dim)
@@ -55,13 +58,23 @@ class InnerLoops:
         # The longest is innermost, as it is in scratch.
         extents = self.wave.plan.extents(self.wave.steps)
         axes = self.wave.axes(self.shape, sorted(op.contracted, key=extents.__getitem__), shrinks=False)
-        if self.function == "add" and op.dtype.is_floating_point:
+        total = self._total(axes, start)
+        if self.dot is not None and self.dot.flushes:
+            # In the rare case that its factors are tiny, the product is computed again by multiply-adds.
+            repeats, self.dot = self._may_have_flushed(total), BF16_BY_FMA
+            (total,) = counted_loop(
+                self.builder, 0, repeats, 1, [total], lambda *_: [self._total(axes, start)]
+            )
+        return self._combined(total, *given) if given else total
+
+    def _total(self, axes: Sequence[Axis], start: Op) -> Op:
+        if self.function == "add" and self.op.dtype.is_floating_point:
             total = self._sum_in_parts(axes, self.outer, start)
         else:
             (total,) = sweep(self.builder, axes, self.outer, [start], self._step)
         if self.across:
-            total = self._across_waves(self._reduced(total, self.across), view)
-        return self._combined(total, *given) if given else total
+            total = self._across_waves(self._reduced(total, self.across), View(self.outer, self.shape.unit))
+        return total
 
     def _step(self, spans: Spans, state: Sequence[Op]) -> Sequence[Op]:
         op, (total,), unit = self.op, state, self.shape.unit
@@ -81,7 +94,7 @@ class InnerLoops:
             padded = [dim for dim in op.contracted if not self._is_neutral_past_end(factor, dim, spans[dim])]
             values[i] = without_padding(self.builder, x, view, padded, identity(self.function, x.dtype))
         if isinstance(op, Mma):
-            return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, op.dot))]
+            return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, self.dot))]
         if self._fuses(values[0], folded):
             fused = self.builder.add(elementwise("fma", *values[0].operands, total))
             return [self._reduced(fused, folded) if folded else self._spread(fused, self.carried)]
@@ -154,6 +167,30 @@ class InnerLoops:
         if per_part > 1:
             return counted_loop(self.builder, 0, first.end, length, state, part)[0]
         return sweep(self.builder, [first], outer, state, row)[0]
+
+    def _may_have_flushed(self, total: Op) -> Int:
+        add, question = self.builder.add, MayHaveFlushed(Type((), i64), ())
+        for side, factor in enumerate(self.op.operands):
+            if isinstance(factor, Words) and factor.watched_side is None:
+                sizes = add(elementwise("abs", total))
+                least_size = add(Reduce(Type((), total.dtype), (sizes,), total.dims, "minimum"))
+                question = question.replace(operands=(least_size,), only_side=1 - side)
+            elif isinstance(factor, Words) and self.shape.unit.vector_dim not in factor.dims:
+                self._watch(factor)
+        return as_int(self.builder, add(question))
+
+    def _watch(self, factor: Words) -> None:
+        """For one that the inner loop reads word by word. That has just brought it into the cache."""
+        (dim, terms), width = factor.word, self.wave.plan.width
+
+        def body(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
+            self.evaluate([factor], View(spans, self.shape.unit).along(dim, width))
+            return ()
+
+        shape = self.shape._replace(
+            sizes=self.shape.sizes | {dim: terms * width}, held=self.shape.held - {dim}
+        )
+        sweep(self.builder, self.wave.axes(shape, self.op.contracted, shrinks=False), self.outer, (), body)
 
     def _across_waves(self, partial: Op, view: View) -> Op:
         """Each wave leaves its part in scratch, and every thread then combines them all."""

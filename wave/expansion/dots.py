@@ -44,5 +44,8 @@ class _UseDots(PlannedPass[CpuPlan]):
 
     def _product(self, op: Mma, dot: DotInstruction, word: Word, a: Op, b: Op) -> Op:
         ordered = (a, b) if a.dtype == dot.factors[0] else (b, a)
-        words = tuple(self.builder.add(Words(x.type.as_dtype(i32), (x,), word)) for x in ordered)
+        words = tuple(
+            self.builder.add(Words(x.type.as_dtype(i32), (x,), word, side if dot.flushes else None))
+            for side, x in enumerate(ordered)
+        )
         return self.builder.add(op.replace(operands=words, dot=dot, word=word))

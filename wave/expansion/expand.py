@@ -25,7 +25,7 @@ from ..ops.pieces import ELEMENTS, CopyPiece, Shuffle, assemble, piece_type
 from ..ops.reduce import Reduce
 from ..ops.registers import Below, Load, LoadFragments, Place, Relayout, Store, Swap, as_copy
 from ..ops.threads import Exchange, Uniform
-from ..ops.words import Dot, Words
+from ..ops.words import Dot, Watch, Words
 from .addresses import Address, Addresses, Coordinates
 from .fragments import fragment_pieces
 from .matrix import matrix_pieces, own_elements, regrouped
@@ -54,6 +54,9 @@ class Expansion:
                 self._loop(op)
             elif isinstance(op, Store):
                 self._store(op)
+            elif isinstance(op, Watch):
+                for piece in op.operands[0].type.layout.pieces():
+                    self.builder.add(op.replace(operands=(self.pieces[op.operands[0], piece],)))
             elif isinstance(op, Relayout) and self.addresses.threads == 1:
                 self._transpose(op)
             elif isinstance(op, Mma) and op.use is not None:

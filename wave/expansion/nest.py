@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..ir.core import Buffer, Op, tree, without
+from ..ir.core import NO_VALUE, Buffer, Op, tree, without
 from ..ir.layout import Dim, Layout
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, cast, elementwise
 from ..ops.indexed import Gather, Take
@@ -14,7 +14,7 @@ from ..ops.leaves import Index
 from ..ops.memory import Read, Stage, read
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
-from ..ops.words import Words, in_words
+from ..ops.words import Watch, Words, in_words
 from ..schedule.footprint import Touched, touched
 from ..schedule.plan import Pointwise
 from .contraction import Evaluate, InnerLoops
@@ -223,6 +223,9 @@ class Nest:
             source = source.along(dim, terms * made.unit.extent(dim))
         elements = without_padding(self.builder, self._evaluate(op.operands, source)[0], source, (dim,), 0)
         words = self.builder.add(op.replace(type=made.type(op.dims, op.dtype), operands=(elements,)))
+        # Single words in a product's inner loop are watched later, in vectors.
+        if op.watched_side is not None and (words.type.layout.width > 1 or not self.cores):
+            self.builder.add(Watch(NO_VALUE, (words,), op.watched_side))
         return memories.regrouped(words, wanted)
 
     def _laid_out(self, value: Op, view: View) -> Op:

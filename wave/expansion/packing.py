@@ -16,7 +16,7 @@ from ..ops.indexed import Take
 from ..ops.memory import Read, Stage
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction
-from ..ops.words import in_words
+from ..ops.words import Words, in_words
 from ..schedule.cpu.plan import CpuPlan
 from ..schedule.cpu.register_tiles import contraction_tile
 from ..schedule.footprint import main_unit_dim
@@ -42,6 +42,11 @@ class _Pack(PlannedPass[CpuPlan]):
         if isinstance(op, Mma):
             widened = operands if op.dot else [self.builder.add(cast(x, op.dtype)) for x in operands]
             operands = tuple(self._staged(op, old, new) for old, new in zip(op.operands, widened))
+            streamed = [x for x in operands if isinstance(x, Words) and x.watched_side is not None]
+            if len(streamed) == 1 and self.plan.vector_dim(op.space) in op.contracted:
+                # Each of its vectors meets only a few others, so it is cheaper to look at the results.
+                unwatched = self.builder.add(streamed[0].replace(watched_side=None))
+                operands = tuple(unwatched if x in streamed else x for x in operands)
         return super().rewrite(op, operands)
 
     def _staged(self, op: Mma, old: Op, operand: Op) -> Op:
@@ -66,7 +71,9 @@ class _Pack(PlannedPass[CpuPlan]):
         computed = not isinstance(source, Read | Take) and not is_uniform
         transposes = bool(reads) and unit_dim not in op.contracted and uses >= _USES_THAT_REPAY_A_TRANSPOSE
         if vector_dim in operand.dims:
-            reordered = vector_dim in op.dims and uses >= _USES_THAT_REPAY_A_COPY
+            # Where words are watched for subnormals, a copy also spares watching them at each use.
+            is_watched = op.dot is not None and op.dot.flushes
+            reordered = (vector_dim in op.dims or is_watched) and uses >= _USES_THAT_REPAY_A_COPY
             wanted = (
                 (computed and uses > 1) or reordered or any(is_strided(plan, x, vector_dim) for x in reads)
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .core import Block, Op, Program
+from .core import NO_VALUE, Block, Op, Program
 
 
 def show(program: Program) -> str:
@@ -33,7 +33,7 @@ def show(program: Program) -> str:
                 yield f"{head} ({arguments}) {{{tag}"
                 yield from lines(op.region, indent + "  ")
                 yield indent + "}"
-            elif op.has_effect:
+            elif op.has_effect and op.type == NO_VALUE:
                 yield indent + call + tag
             else:
                 yield f"{indent}{define(op)} = {call} : {op.type}{tag}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..ir.core import Op
 from ..ir.launch import ceil_div
@@ -35,6 +35,31 @@ class Words(Op):
     """
 
     word: Word
+
+    watched_side: int | None = None
+    """Which factor it is, if it is to be watched for an instruction that flushes subnormals."""
+
+
+@dataclass(frozen=True, eq=False)
+class Watch(Op):
+    """Notes the range of exponents in the operand, which is words of bf16 on that side of a product."""
+
+    side: int
+
+    has_effect: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, eq=False)
+class MayHaveFlushed(Op):
+    """1 if a subnormal could come up in a product of what this workgroup has watched so far, else 0.
+
+    Where only one side is watched, the operand is the least magnitude among the product's results,
+    and the question is whether a subnormal could show in those.
+    """
+
+    only_side: int | None = None
+
+    has_effect: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, eq=False)

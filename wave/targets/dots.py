@@ -14,6 +14,8 @@ class DotInstruction(NamedTuple):
     factors: tuple[DType, DType]
     result: DType
     accumulates: bool = True
+    flushes: bool = False
+    """Whether it takes subnormal factors and sums for zero, whatever the float mode."""
 
     @property
     def terms(self) -> int:
@@ -28,9 +30,12 @@ class DotInstruction(NamedTuple):
         return self.intrinsic
 
 
+BF16_BY_FMA = DotInstruction("two multiply-adds", "", (bf16, bf16), f32)
+"""What stands in where the instruction would flush."""
+
 # For each vector width, the best first.
 AVX512 = (
-    DotInstruction("x86.avx512bf16.dpbf16ps.512", "avx512_bf16", (bf16, bf16), f32),
+    DotInstruction("x86.avx512bf16.dpbf16ps.512", "avx512_bf16", (bf16, bf16), f32, flushes=True),
     DotInstruction("x86.avx512.vpdpbusd.512", "avx512_vnni", (u8, i8), i32),
     DotInstruction("x86.avx512.vpdpwssd.512", "avx512_vnni", (i16, i16), i32),
     DotInstruction("x86.avx512.pmaddw.d.512", "avx512_bw", (i16, i16), i32, accumulates=False),

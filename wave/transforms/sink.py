@@ -11,6 +11,7 @@ from ..ir.rewrite import Rewriter
 from ..ops.elementwise import Broadcast
 from ..ops.pieces import LoadPiece
 from ..ops.registers import Prefetch
+from ..ops.words import Watch
 
 
 def sink_loads(program: Program) -> Program:
@@ -33,7 +34,7 @@ class _Sink(Rewriter):
             if isinstance(op, LoadPiece | Broadcast):
                 waiting[op] = None
                 continue
-            if (op.has_effect and not isinstance(op, Prefetch)) or op.region is not None:
+            if (op.has_effect and not isinstance(op, Prefetch | Watch)) or op.region is not None:
                 ordered += waiting
                 waiting.clear()
             release(op)
