@@ -47,6 +47,7 @@ from .transforms.launches import Launch, cut_into_launches
 from .transforms.long_sums import shorten_long_sums
 from .transforms.lookups import use_lookups
 from .transforms.narrow import narrow_positions
+from .transforms.nonpositive_exponents import mark_nonpositive_exponents
 from .transforms.realign import realign_operands
 from .transforms.reciprocals import multiply_by_reciprocals
 from .transforms.reshapes import lower_reshapes
@@ -180,6 +181,8 @@ def _to_plain_tiles(stages: Stages, program: Program, plan: Plan) -> Program:
         program = stages["exponents"] = remove_dead_code(fold_exponents(program, plan.shapes))
         if plan.target.maximum_drops_nan:
             program = stages["absorbed_nans"] = pass_over_absorbed_nans(program)
+    else:
+        program = stages["nonpositive_exponents"] = mark_nonpositive_exponents(program)
     program = stages["implicit_loops"] = add_implicit_loops(program, plan)
     program = stages["bounds"] = lower_bounds(program, plan)
     program = stages["long_sums"] = shorten_long_sums(program, plan)

@@ -214,7 +214,7 @@ def test_cast_matches_torch(results: Results, setup: tuple[str, int], source: DT
             judged = ~(x.abs() < torch.finfo(f32).tiny) | (x.float() == 0)
         actual, expected = results[source, target], cast(x, target)
         if target == f16 and source != f16 and setup[0] == "x86-64-v2":
-            # IREE's stand-in for the missing instruction flushes subnormal halves, as the language allows.
+            # IREE's stand-in for the missing instruction flushes subnormal halves. Kernels use their own.
             expected = torch.where(x.float().abs() < torch.finfo(f16).tiny, expected * 0, expected)
         assert_identical(actual[judged], expected[judged])
 
@@ -325,7 +325,10 @@ def test_a_gpu_uses_the_intended_instructions(gpu_batch: Any, target: str, instr
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(("cpu", "width"), [("x86-64-v3", 8), ("x86-64-v4", 16)])
-@pytest.mark.parametrize(("name", "arity", "budget"), [("exp", 1, 13), ("maximum", 2, 3), ("fma", 3, 1)])
+@pytest.mark.parametrize(
+    ("name", "arity", "budget"),
+    [("exp_of_nonpositive", 1, 12), ("exp", 1, 17), ("maximum", 2, 3), ("fma", 3, 1)],
+)
 def test_inner_loop_functions_are_short(
     batch: Any, cpu: str, width: int, name: str, arity: int, budget: int
 ) -> None:

@@ -103,6 +103,22 @@ def test_exponentials_cover_the_whole_range(dtype, model):
     assert not got[0][y < low - 2].any()
 
 
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("dtype", [f32, f64], ids=str)
+def test_the_least_weights_of_a_softmax(dtype, model):
+    @wave.kernel(target=model)
+    def weights(x: Memory[M, N]):
+        return wave.exp(read(x) - wave.max(read(x), dim=N))
+
+    x = torch.linspace(1.2 * math.log(least(dtype)), 0, 3001, dtype=dtype).repeat(3, 1)
+    x[0, :20], x[1, 9], x[2, 9] = -math.inf, math.inf, math.nan
+    got, wanted = weights(x), (x - x.amax(1, keepdim=True)).double().exp().to(dtype)
+    torch.testing.assert_close(
+        got, wanted, rtol=3 * torch.finfo(dtype).eps, atol=least(dtype), equal_nan=True
+    )
+    assert not got[0, :20].any()
+
+
 def test_reductions_and_constants(assert_same):
     @wave.kernel
     def folds(x: Memory[N], scale: f32):

@@ -60,6 +60,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "ceil": lambda x: x.apply("math.ceil"),
     "round": floats.round_to_even,
     "exp": exponential.exp,
+    "exp_of_nonpositive": exponential.exp_of_nonpositive,
     "exp2": exponential.exp2,
     "native_exp2": gpu_exponential.native_exp2,
     "sigmoid": exponential.sigmoid,

@@ -56,6 +56,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": Function(torch.maximum, "any", 2),
     "minimum": Function(torch.minimum, "any", 2),
     "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
+    "exp_of_nonpositive": Function(torch.exp, "float", 13),
     "native_exp2": Function(torch.exp2, "float", 4),  # a GPU's instruction, which flushes subnormals
     "where": Function(torch.where, "any"),
     "and": Function(torch.bitwise_and, "bits"),

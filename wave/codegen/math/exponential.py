@@ -8,6 +8,8 @@ from ...ir.dtypes import f32, f64
 from .expr import Expr, fma, overridable
 from .floats import (
     EXPONENT_BIAS,
+    FRACTION_BITS,
+    at_least,
     at_most,
     clamp,
     copysign,
@@ -58,6 +60,15 @@ def exp(x: Expr) -> Expr:
 
 
 @overridable
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """With no large results, one scale does: it is raised to stay normal, and the polynomial lowered."""
+    lift = FRACTION_BITS[x.dtype] + 1
+    offset = EXPONENT_BIAS[x.dtype] + lift
+    shifted, _, r = reduce_by_ln2(at_least(x, -offset / LOG2_E), offset)
+    return exp_near_zero(r, 2.0**-lift) * low_bits_as_exponent(shifted)
+
+
+@overridable
 def exp2(x: Expr) -> Expr:
     bias = EXPONENT_BIAS[x.dtype]
     x = clamp(x, -2 * bias, 2 * bias)
@@ -83,8 +94,10 @@ def tanh(x: Expr) -> Expr:
     return copysign(e / (e + 2), x)
 
 
-def exp_near_zero(r: Expr) -> Expr:
-    return polynomial(r, (1, *_SHORT_EXP) if r.dtype == f32 else (1, 1, *EXPM1[r.dtype]))
+def exp_near_zero(r: Expr, factor: float = 1) -> Expr:
+    """`factor * exp(r)`."""
+    coefficients = _SHORT_EXP if r.dtype == f32 else (1, *EXPM1[r.dtype])
+    return polynomial(r, [factor * c for c in (1, *coefficients)])
 
 
 def reduce_by_ln2(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:

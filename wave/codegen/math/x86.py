@@ -22,7 +22,7 @@ _CURRENT_ROUNDING = 4
 def overrides(features: Collection[str]) -> Overrides:
     steps: dict[Any, Callable[..., Expr]] = {}
     if "avx512_f" in features:
-        steps[exponential.exp] = _exp_by_scalef
+        steps[exponential.exp] = steps[exponential.exp_of_nonpositive] = _exp_by_scalef
     if "avx512_bf16" in features:
         steps[casts.round_to_bf16] = _round_to_bf16
     if "x86_64" in features and "f16c" not in features:
