@@ -7,6 +7,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory
+from wave_dsl.runtime.compiler import dumps
 from wave_dsl.targets import names
 from wave_dsl.targets.cpu import cpu_target
 
@@ -31,4 +32,6 @@ def test_indirect_jumps_suit_branch_target_protection():
     def copy(x: Memory[N]):
         return wave.read(x)
 
-    assert re.findall(r"\bbr\s+(\w+)", copy.compile(torch.empty(8)).asm) == ["x16"]
+    mlir, flags = copy.compile(torch.empty(8)).mlir, ["--iree-hal-dump-executable-intermediates-to={folder}"]
+    (whole_module,) = dumps(mlir, cpu_target("neoverse-n1"), flags, ["*.s"])
+    assert re.findall(r"\bbr\s+(\w+)", whole_module) == ["x16"]
