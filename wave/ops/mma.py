@@ -125,7 +125,7 @@ def reference_in_order(
         return laid_out[..., None].flatten(len(dims)).double()
 
     left, right = terms(a, a_dims), terms(b, b_dims)
-    total = left.new_zeros(torch.broadcast_shapes(left.shape[:-1], right.shape[:-1]))
+    total = (left[..., :0] * right[..., :0]).sum(-1)  # zeros of the result's shape
     for x, y in zip(left.unbind(-1), right.unbind(-1)):
         total += x * y
     return total.to(a.dtype)

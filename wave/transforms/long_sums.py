@@ -192,8 +192,8 @@ class _Shorten(_SumPass):
 
     def _compensated_step(self, op: Op, operands: Sequence[Op]) -> tuple[Op, Op]:
         if is_call(op, "where"):
-            condition, lost = operands[0], [self.lost[x] for x in op.operands[1:]]
-            return self.apply("where", *operands), self.apply("where", condition, *lost)
+            choices = (self.lost[x] for x in op.operands[1:])
+            return self.apply("where", *operands), self.apply("where", operands[0], *choices)
         at = next(i for i, x in enumerate(op.operands) if x in self.paths)
         total, lost, others = operands[at], self.lost[op.operands[at]], [*operands[:at], *operands[at + 1 :]]
         if is_call(op, "mul", "fma") and at < 2:

@@ -20,7 +20,7 @@ LONGEST_PRODUCT_CHAIN = 256
 """About the depth of a block in the matrix products that PyTorch calls."""
 
 
-def is_too_long(additions: float, longest: int) -> bool:
+def is_too_long(additions: float, longest: float) -> bool:
     """A chain that is only a little over its limit is not worth dividing."""
     return additions > 1.5 * longest
 
