@@ -35,3 +35,13 @@ def test_indirect_jumps_suit_branch_target_protection():
     mlir, flags = copy.compile(torch.empty(8)).mlir, ["--iree-hal-dump-executable-intermediates-to={folder}"]
     (whole_module,) = dumps(mlir, cpu_target("neoverse-n1"), flags, ["*.s"])
     assert re.findall(r"\bbr\s+(\w+)", whole_module) == ["x16"]
+
+
+def test_a_fused_sum_keeps_its_accumulators_order_of_dimensions():
+    """Only a schedule with narrow vectors makes the term's order differ from it."""
+
+    @wave.kernel(target="cpu:neoverse-n1")
+    def nearest(x: Memory[M, K], codes: Memory[N, K]):
+        return wave.argmax(-wave.sum((wave.read(x) - wave.read(codes)) ** 2, dim=K), dim=N)
+
+    assert "fmla" in nearest.compile(torch.empty(21, 5), torch.empty(70, 5)).asm

@@ -97,7 +97,7 @@ class InnerLoops:
             return [self.builder.add(Mma(self.carried, (*values, total), folded, self.use, self.dot))]
         if self._fuses(values[0], folded):
             fused = self.builder.add(elementwise("fma", *values[0].operands, total))
-            return [self._reduced(fused, folded) if folded else self._spread(fused, self.carried)]
+            return [self._spread(self._reduced(fused, folded) if folded else fused, self.carried)]
         x = self._reduced(values[0], folded) if folded else values[0]
         return [self._spread(x, self.carried) if total is self.nothing else self._combined(total, x)]
 
