@@ -30,11 +30,11 @@ def check(
     if shape is None:
         return
     is_open = len(shape) > 0 and shape[0] is ...
-    last = shape[1:] if is_open else shape
-    sizes = tensor.shape[max(tensor.dim() - len(last), 0) :] if is_open else tensor.shape
-    fits = len(sizes) == len(last)
-    for size, asked in zip(sizes, last):
-        fits = fits and (type(asked) is str or size == asked)
+    sizes = tensor.shape
+    fits = len(sizes) >= len(shape) - 1 if is_open else len(sizes) == len(shape)
+    for place in range(is_open - len(shape), 0) if fits else ():
+        if type(shape[place]) is not str and sizes[place] != shape[place]:
+            fits = False
     if not fits:
         wanted = ", ".join("..." if size is ... else str(size) for size in shape)
         raise WaveError(f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor of shape [{wanted}].")

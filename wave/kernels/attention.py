@@ -70,13 +70,14 @@ def scaled_dot_product_attention(
     options = score_options(query, scale, is_causal, window_size, softcap)
 
     outer = -2 - len(heads)
-    batch = shared = batch_shape(query=query.shape[:outer], key=key.shape[:outer], value=value.shape[:outer])
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)  # a torch.Size is slow to slice
+    batch = shared = batch_shape(query=q[:outer], key=k[:outer], value=v[:outer])
     group = 1
     if enable_gqa:
-        (key_heads,) = batch_shape(key=key.shape[-3:-2], value=value.shape[-3:-2])
-        group = group_size(query.shape[-3], key_heads)
-        shared, batch = (*batch, key_heads), (*batch, query.shape[-3])
-    rows = (*batch, query.shape[-2])
+        (key_heads,) = batch_shape(key=k[-3:-2], value=v[-3:-2])
+        group = group_size(q[-3], key_heads)
+        shared, batch = (*batch, key_heads), (*batch, q[-3])
+    rows = (*batch, q[-2])
     # In the order of the queries, as PyTorch's result is, so that a model's next transpose needs no copy.
     by_token = is_transposed(query)
 
@@ -85,14 +86,14 @@ def scaled_dot_product_attention(
 
     if attn_mask is not None:
         check("attn_mask", attn_mask, [i1, query.dtype, f32])
-        attn_mask = grouped(expanded("attn_mask", attn_mask, (*rows, key.shape[-2])))
-    query = grouped(query if same(query.shape[:-1], rows) else broadcast(query, (*rows, -1)))
-    if not (same(key.shape[:-2], shared) and same(value.shape[:-2], shared)):
+        attn_mask = grouped(expanded("attn_mask", attn_mask, (*rows, k[-2])))
+    query = grouped(query if same(q[:-1], rows) else broadcast(query, (*rows, -1)))
+    if not (same(k[:-2], shared) and same(v[:-2], shared)):
         key, value = broadcast(key, (*shared, -1, -1)), broadcast(value, (*shared, -1, -1))
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
     order = result_order(tensors[0].dim(), 2 * by_token)
     has_backward = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     out, _, _ = flash_attention(*tensors, group=group, order=order, has_backward=has_backward, **options)
     if by_token:
-        return out.view(*batch[:-1], rows[-1], batch[-1], value.shape[-1]).transpose(-2, -3)
-    return out.view(*rows, value.shape[-1])
+        return out.view(*batch[:-1], rows[-1], batch[-1], v[-1]).transpose(-2, -3)
+    return out.view(*rows, v[-1])

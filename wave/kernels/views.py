@@ -17,7 +17,10 @@ def same(a: Sequence[int], b: Sequence[int]) -> bool:
 def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
     """What the named arguments' leading dimensions broadcast to."""
     first, *others = shapes.values()
-    if all([same(other, first) for other in others]):  # noqa: C419 (Dynamo prefers a list)
+    for other in others:
+        if not same(other, first):
+            break
+    else:
         return first
     try:
         return tuple(torch.broadcast_shapes(first, *others))  # type: ignore[no-untyped-call]
@@ -67,7 +70,9 @@ def reshaped(tensor: Tensor, start: int, shape: Sequence[int]) -> Tensor:
 
 def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A view costs as much as a small kernel's work, so none is made that changes nothing."""
-    return tensor if tensor.dim() == len(shape) and tensor.shape == shape else tensor.view(shape)
+    if tensor.dim() == len(shape) and tensor.shape == shape:
+        return tensor
+    return tensor.view(*shape) if shape else tensor.view(())  # PyTorch is slow to parse a torch.Size
 
 
 def folded(rank: int, *tensors: Any) -> list[Any]:
