@@ -87,7 +87,9 @@ LEFT = {
     "has no backward": lambda: X.clone().requires_grad_().cumsum(0),
     "an argument is a Tagged": lambda: X.as_subclass(Tagged).softmax(0).as_subclass(torch.Tensor),
     "transform of torch.func": lambda: torch.func.grad(lambda x: x.softmax(0)[0, 0, 0])(X),
-    "has no memory of its own": lambda: torch.vmap(lambda x: x.softmax(0))(X),
+    "under a transform": lambda: torch.vmap(lambda x: x.softmax(0))(X),
+    "its own order for equal": lambda: X.round().topk(2).indices,
+    "no elements": lambda: X[:0].softmax(1),
 }
 
 

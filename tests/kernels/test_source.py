@@ -32,9 +32,10 @@ def test_a_kernel_and_its_helpers_are_short(kernel, limit):
 
 
 def test_only_the_public_language_is_imported():
-    for file in Path(kernels.__file__).parent.glob("*.py"):
+    folder = Path(kernels.__file__).parent
+    for file in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level > 1:
+            if isinstance(node, ast.ImportFrom) and node.level > len(file.relative_to(folder).parts):
                 assert node.module is None and {name.name for name in node.names} <= set(wave.__all__), file
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 assert "wave_dsl" not in ast.unparse(node), file

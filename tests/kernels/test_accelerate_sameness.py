@@ -1,0 +1,316 @@
+"""A program gives the same values, errors and gradients with `accelerate` as without."""
+
+import threading
+from contextlib import nullcontext
+from functools import partial
+from math import inf, nan
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad, grad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from wave_dsl import Kernel, kernels
+
+attend = F.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def _interpreted(run_on):
+    run_on("interpret")
+
+
+def outcome(program):
+    torch.manual_seed(0)
+    try:
+        return program()
+    except Exception as error:
+        return type(error), str(error)[:60]
+
+
+def same(program, fails=False):
+    """Gives the report. `fails` says whether PyTorch raises, or is None where it may or may not."""
+    want = outcome(program)
+    with kernels.accelerate() as report:
+        got = outcome(program)
+    if fails is None:
+        fails = isinstance(want[0], type)
+    if fails:
+        assert isinstance(want[0], type) and isinstance(got[0], type) and got == want
+    else:
+        assert_close(got, want, equal_nan=True, check_stride=torch.is_tensor(want))
+    return report
+
+
+def draw(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def with_one(value, x, place):
+    x[place] = value
+    return x
+
+
+CLASSES = torch.tensor([0, 3, 1])
+
+MISTAKES = {
+    "a token past the table": lambda: F.embedding(torch.tensor([0, 5]), draw(5, 2)),
+    "one negative token": lambda: F.embedding(torch.tensor([[-1]]), draw(5, 2)),
+    "a class past the last": lambda: F.cross_entropy(draw(3, 3), CLASSES),
+    "the same in training": lambda: F.cross_entropy(draw(3, 3).requires_grad_(), CLASSES),
+    "the same with smoothing": lambda: F.cross_entropy(draw(3, 3), CLASSES, label_smoothing=0.1),
+    "classes of 32 bits": lambda: F.cross_entropy(draw(3, 4), CLASSES.int()),
+    "a narrower weight": lambda: F.layer_norm(draw(3, 4), [4], torch.ones(4)),
+    "a bool for a dimension": lambda: F.softmax(draw(3, 4), True),
+    "a list for a tensor": lambda: F.layer_norm([1.0], [1]),
+    "a mask and is_causal": lambda: attend(*draw(3, 1, 4, 2), draw(4, 4), is_causal=True),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_raises_pytorchs_error(mistake):
+    same(MISTAKES[mistake], fails=True)
+
+
+@pytest.mark.parametrize("mistake", ["a token past the table", "a class past the last"])
+def test_a_bad_index_raises_in_a_graph_too(mistake):
+    same(torch.compile(MISTAKES[mistake], backend="aot_eager", fullgraph=True), fails=True)
+
+
+def heads():
+    return draw(1, 2, 6, 4)
+
+
+EXTREMES = {
+    "a hidden value of NaN": lambda f: f(heads(), heads(), with_one(nan, heads(), (0, 0, 5)), is_causal=True),
+    "a value after every query": lambda f: f(
+        heads()[:, :, :2], heads(), with_one(inf, heads(), (0, 0, 5)), is_causal=True
+    ),
+    "a masked key of NaN": lambda f: f(
+        heads(), with_one(nan, heads(), (0, 0, 5)), heads(), torch.arange(6).expand(6, 6) < 5
+    ),
+    "a query of NaN": lambda f: f(with_one(nan, heads(), (0, 0, 1)), heads()[:, :, :1], heads()[:, :, :1]),
+    "a row that sees no key": lambda f: f(heads(), heads(), heads(), torch.ones(6, 6).tril(-1).bool()),
+    "a row of the least float": lambda f: f(
+        heads(), heads(), heads(), with_one(torch.finfo(torch.float64).min, draw(6, 6), 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("case", EXTREMES)
+def test_attention_spreads_what_is_not_finite_as_pytorch_does(case, is_compiled):
+    torch.compiler.reset()
+
+    def model(*args, **kwargs):
+        return attend(*args, **kwargs)
+
+    same(partial(EXTREMES[case], torch.compile(model, backend="aot_eager") if is_compiled else model))
+
+
+def test_ties_keep_pytorchs_order():
+    same(lambda: torch.randint(3, (4, 200)).float().topk(5).indices)
+    assert same(lambda: draw(4, 200).topk(5, largest=False).indices).wave == {"topk": 1}
+
+
+LAYERS = {
+    "linear": (F.linear, [(2, 3, 4), (5, 4), (5,)]),
+    "matmul": (torch.matmul, [(2, 3, 4), (4, 3)]),
+    "matmul of stacks": (lambda a, b: a.transpose(0, 1) @ b, [(2, 3, 2, 4), (3, 1, 4, 2)]),
+    "addmm": (torch.addmm, [(2,), (3, 4), (4, 2)]),
+    "softmax": (lambda x: x.softmax(1), [(2, 3, 4)]),
+    "log_softmax": (lambda x: F.log_softmax(x, -1), [(3, 4)]),
+    "layer_norm": (lambda x, weight, bias: F.layer_norm(x, [4], weight, bias), [(3, 4), (4,), (4,)]),
+    "rms_norm": (lambda x, weight: F.rms_norm(x, [4], weight), [(3, 4), (4,)]),
+    "cross_entropy": (lambda x: F.cross_entropy(x, CLASSES, reduction="none"), [(3, 4)]),
+    "scaled_dot_product_attention": (attend, [(1, 2, 3, 4)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_training_runs_in_the_library_both_ways(name):
+    layer, shapes = LAYERS[name]
+    inputs = [draw(*shape).requires_grad_() for shape in shapes]
+    with kernels.accelerate() as report:
+        loss = layer(*inputs).sin().sum()
+    with mock.patch.object(Kernel, "_run", autospec=True, side_effect=Kernel._run) as run:
+        got = grad(loss, inputs)
+    assert report.wave == {name.split()[0]: 1} and run.called
+    assert_close(got, grad(layer(*inputs).sin().sum(), inputs))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_tensor_may_change_in_place_exactly_where_pytorch_allows_it(name):
+    layer, shapes = LAYERS[name]
+
+    def program(trained, changed):
+        leaves = [draw(*shape).requires_grad_(i in trained) for i, shape in enumerate(shapes)]
+        inputs = [x.clone() for x in leaves]
+        result = layer(*inputs)
+        [*inputs, result][changed].mul_(2)
+        return grad(result.sin().sum(), [leaves[i] for i in trained])
+
+    places = range(len(shapes))
+    for trained in (places, *([i] for i in places)):
+        for changed in (*places, -1):
+            assert same(partial(program, trained, changed), fails=None).wave
+
+
+def second_order(f, *inputs):
+    slopes = grad(f(*inputs).sin().sum(), inputs, create_graph=True)
+    return grad(sum(x.square().sum() for x in slopes), inputs)
+
+
+def forward_mode(f, *inputs):
+    with forward_ad.dual_level():
+        return [*forward_ad.unpack_dual(f(*[forward_ad.make_dual(x, x.cos()) for x in inputs]))]
+
+
+DERIVATIVES = {
+    "second order": second_order,
+    "batched": lambda f, *inputs: torch.autograd.functional.jacobian(f, inputs, vectorize=True),
+    "forward mode": forward_mode,
+    "torch.func": lambda f, *inputs: [torch.func.jacrev(f)(*inputs)],
+    "of zeros without memory": lambda f, *inputs: grad(f(*inputs).sgn().sum(), inputs),
+}
+
+
+@pytest.mark.parametrize("how", DERIVATIVES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_kind_of_derivative_is_pytorchs(name, how):
+    layer, shapes = LAYERS[name]
+    fails = layer is attend and how in ("second order", "forward mode")
+    same(lambda: DERIVATIVES[how](layer, *[draw(*shape).requires_grad_() for shape in shapes]), fails)
+
+
+def test_a_hook_runs_once_for_a_tensor_in_two_places():
+    def program():
+        x = draw(4).requires_grad_()
+        x.register_hook(lambda slope: slope * 2)
+        return second_order(lambda x: F.layer_norm(x, [4], x), x)
+
+    assert same(program).wave
+
+
+def test_views_of_a_compiled_result_keep_their_gradients():
+    def model(x):
+        y = x.softmax(1)
+        return y[0], y.T
+
+    def program():
+        x = draw(2, 3).requires_grad_()
+        return grad(sum(y.sin().sum() for y in torch.compile(model, backend="aot_eager")(x)), x)
+
+    same(program)
+
+
+def test_a_model_that_is_one_graph_stays_one():
+    model = torch.compile(lambda x: x.unflatten(0, (2, 2)).softmax(0), backend="aot_eager", fullgraph=True)
+    same(lambda: model(draw(4)))
+
+
+def test_a_default_device_is_no_obstacle():
+    with torch.device("cpu"):
+        assert same(lambda: draw(4).softmax(0)).wave
+
+
+@pytest.fixture
+def less_precision():
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_a_product_follows_the_precision_that_was_asked_for(less_precision):
+    assert not same(lambda: torch.randn(32, 32) @ torch.randn(32, 32)).wave
+    assert same(lambda: draw(4, 4) @ draw(4, 4)).wave
+
+
+def test_deterministic_mode_has_pytorchs_kernels():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert not same(lambda: draw(4, 4).softmax(0)).wave
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+def test_a_chosen_backend_of_attention_runs(backend):
+    with sdpa_kernel(backend):
+        report = same(lambda: attend(heads(), heads(), heads()))
+    assert not report.wave and "sdpa_kernel" in str(report)
+
+
+class Rounding(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result.round() if func is F.linear else result
+
+
+@pytest.mark.parametrize(
+    "context", [Rounding, partial(torch.autograd.graph.saved_tensors_hooks, torch.round, torch.clone)]
+)
+def test_what_the_user_put_around_the_block_still_acts(context):
+    def program():
+        x = draw(3, 3).requires_grad_()
+        return grad(F.layer_norm(F.linear(x, x), [3]).sin().sum(), x)
+
+    with context():
+        same(program)
+
+
+def test_pytorchs_tools_see_pytorchs_ops():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    with kernels.accelerate():
+        with FlopCounterMode(display=False) as counter:
+            layer(x)
+        exported = torch.export.export(layer, (x,))
+    assert counter.get_total_flops() == 2 * 2 * 4 * 4
+    assert "aten.linear" in str(exported.graph)
+
+
+def padded(module, training=False, context=torch.no_grad):
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [0]])
+    with context():
+        if isinstance(module, nn.MultiheadAttention):
+            return module.train(training)(x, x, x, padding, need_weights=False)[0]
+        return module.train(training)(x, src_key_padding_mask=padding)
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.TransformerEncoder(encoder_layer(), 2),
+        encoder_layer,
+        lambda: nn.MultiheadAttention(8, 2, batch_first=True),
+    ],
+)
+def test_a_fused_inference_path_is_taken_where_pytorch_takes_it(build):
+    assert not same(lambda: padded(build())).wave
+    assert same(lambda: padded(build(), training=True)).wave
+    assert same(lambda: padded(build(), context=nullcontext)).wave
+
+
+def test_the_fused_path_outlasts_another_threads_block():
+    def open_and_close():
+        with kernels.accelerate():
+            pass
+
+    def program():
+        thread = threading.Thread(target=open_and_close)
+        thread.start()
+        thread.join()
+        return padded(nn.TransformerEncoder(encoder_layer(), 1))
+
+    same(program)
+    assert nn.modules.transformer.torch is torch

@@ -1,0 +1,139 @@
+"""The substitute for `scaled_dot_product_attention`, which follows the backend that PyTorch would pick."""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ... import bf16, f16, f32, i1
+from .. import attention
+from ..autocast import narrowed
+from .gradients import with_fallback
+from .obstacles import PLAIN, Declined, is_finite, is_readable, needs_gradient, require_full_precision
+
+_C: Any = torch._C
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
+_GPU_ALIGNMENT = 8
+"""PyTorch's GPU kernels pad rows to a multiple of this many elements, and save the padded copies."""
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout_p != 0:
+        raise Declined("`dropout_p` is not supported")
+    if not _has_every_backend():
+        raise Declined("a backend was chosen, as by sdpa_kernel")
+    if scale is not None and not 0 < scale < inf:
+        raise Declined("`scale` is not a positive number")
+    require_full_precision(query)
+    query, key, value, attn_mask = narrowed(query, key, value, attn_mask)
+    backend = _backend(query, key, value, attn_mask, is_causal, enable_gqa)
+    is_recorded = needs_gradient(query, key, value, attn_mask)
+    if is_recorded and (backend == _MATH or (not query.is_cpu and query.shape[-1] % _GPU_ALIGNMENT)):
+        raise Declined("PyTorch would not save these very tensors for its backward")
+    if attn_mask is not None:
+        if is_causal and (backend == _MATH or not query.is_cpu):
+            raise Declined("it has both `attn_mask` and `is_causal`")
+        attn_mask = _additive(attn_mask, query, is_recorded)
+    arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, backend
+    if not is_recorded:
+        is_checked_later = query.is_cpu and not is_readable(query)
+        return torch.ops.wave.attention(*arguments) if is_checked_later else _attend(*arguments)
+    pytorchs = partial(
+        F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    return with_fallback(_attend(*arguments), pytorchs, query, key, value, attn_mask, saves_result=True)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None,
+    enable_gqa: bool, backend: int,
+) -> Tensor:  # fmt: skip
+    """How far a NaN or an infinity spreads depends on a kernel's tiles, so that is left to PyTorch's."""
+    options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    result = attention.scaled_dot_product_attention(query, key, value, mask, **options)
+    # The library skips the keys and values that `is_causal` hides, so the result may not show theirs.
+    if is_readable(query) and not all(
+        map(is_finite, (result, query, key, value) if is_causal else (result,))
+    ):
+        raise Declined("an input or the result is not finite")
+    return _laid_out(result, query, backend)
+
+
+def _attend_in_graph(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None,
+    enable_gqa: bool, backend: int,
+) -> Tensor:  # fmt: skip
+    """A graph's tensors have values only when it runs, so this op makes the choice then."""
+    try:
+        return _attend(query, key, value, mask, is_causal, scale, enable_gqa, backend)
+    except Declined:
+        options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return _laid_out(F.scaled_dot_product_attention(query, key, value, mask, **options), query, backend)
+
+
+_library: Any = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define("attention" + torch.library.infer_schema(_attend_in_graph, mutates_args=()))
+_library.impl("attention", _attend_in_graph, "CPU")
+torch.library.register_fake("wave::attention", _attend, lib=_library)
+
+
+def _has_every_backend() -> bool:
+    return (
+        _C._get_math_sdp_enabled()
+        and _C._get_flash_sdp_enabled()
+        and _C._get_mem_efficient_sdp_enabled()
+        and _C._get_cudnn_sdp_enabled()
+        and _C._get_overrideable_sdp_enabled()
+    )
+
+
+def _backend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
+) -> int:
+    if type(query) in PLAIN:
+        return torch._fused_sdp_choice(query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa)
+    # A graph's tensors would be dispatched as meta tensors, so the device's own function is named.
+    keys = _C.DispatchKeySet(_C.DispatchKey.CPU if query.is_cpu else _C.DispatchKey.CUDA)
+    choose = torch.ops.aten._fused_sdp_choice.default.redispatch
+    return choose(keys, query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa)
+
+
+def _additive(mask: Tensor, query: Tensor, is_recorded: bool) -> Tensor:
+    """PyTorch adds -inf to a hidden score, so a NaN there stays one. It saves this mask, not the bools."""
+    if mask.dim() < 2:
+        raise Declined("`attn_mask` has fewer than two dimensions")
+    if mask.dtype == i1:
+        return torch.where(mask, 0.0, -inf).to(query.dtype)
+    if mask.dtype != query.dtype and not (mask.dtype == f32 and query.is_cpu and query.dtype in (f16, bf16)):
+        raise Declined("`attn_mask` and `query` have different dtypes")
+    if is_recorded and not mask.is_cpu and any(stride % _GPU_ALIGNMENT for stride in mask.stride()[:-1]):
+        return mask.clone()
+    return mask
+
+
+def _laid_out(result: Tensor, query: Tensor, backend: int) -> Tensor:
+    """A model may view the result wherever the layout of PyTorch's allows that."""
+    if backend == _MATH:
+        return result.contiguous()
+    if backend == _EFFICIENT:
+        return result.transpose(1, 2).contiguous().transpose(1, 2)
+    if result.stride() == query.stride() or (query.shape[0] == 1 == query.shape[2] and query.stride(1)):
+        return result
+    blank = torch.empty_like(query)
+    if result.shape != query.shape:
+        raise Declined("the values have another width than the queries")
+    return result if blank.stride() == result.stride() else blank.copy_(result)

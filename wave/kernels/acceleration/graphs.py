@@ -1,0 +1,54 @@
+"""Puts a call that `torch.compile` meets into its graph as one node, which runs as an eager call does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+
+from .obstacles import has_saved_tensor_hooks, outer_mode, unusual_tensor
+from .substitutes import SUBSTITUTES, attempt
+
+_FUNCTIONS = list(SUBSTITUTES)
+_PLACES = {func: place for place, func in enumerate(_FUNCTIONS)}
+
+
+def send_in_graph(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Dynamo traces this."""
+    if (
+        torch.compiler.is_exporting()
+        or "out" in kwargs
+        or unusual_tensor((*args, *kwargs.values()))
+        or outer_mode()
+        or (torch.is_grad_enabled() and _guarded_saved_tensor_hooks())
+    ):
+        return func(*args, **kwargs)
+    return _node(_PLACES[func], *args, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _guarded_saved_tensor_hooks() -> bool:
+    """Dynamo calls this as it traces, and makes another graph where the answer differs."""
+    answer = has_saved_tensor_hooks()
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(
+            lambda _: has_saved_tensor_hooks() == answer,
+            [f"has_saved_tensor_hooks() == {answer}"],
+            guard.user_stack,
+        )
+
+    install_guard(GlobalStateSource().make_guard(add))
+    return answer
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _node(place: int, /, *args: Any, **kwargs: Any) -> Any:
+    return _call(_FUNCTIONS[place], args, kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    result = attempt(func, args, kwargs)
+    return func(*args, **kwargs) if type(result) is str else result

@@ -1,0 +1,99 @@
+"""Intercepts an unmodified model's calls, and reports where each one went."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .fast_paths import fast_paths_kept
+from .obstacles import (
+    ALWAYS_USUAL,
+    TransparentMode,
+    has_saved_tensor_hooks,
+    is_watched,
+    outer_mode,
+    unusual_tensor,
+)
+from .substitutes import SUBSTITUTES, attempt
+
+# PyTorch shows a mode this call as a whole, though it is Python that calls functions with substitutes.
+_COMPOSITE = F.multi_head_attention_forward
+# Inside any mode, Dynamo steps into this method and breaks its graph there.
+_UNFLATTEN = torch.Tensor.unflatten
+_WATCHED = frozenset((*SUBSTITUTES, _COMPOSITE, _UNFLATTEN))
+
+
+class Report:
+    """Where the calls of functions that the library has went. Those in compiled graphs are not counted."""
+
+    def __init__(self) -> None:
+        self.wave: Counter[str] = Counter()
+        """By the function's name."""
+        self.pytorch: Counter[tuple[str, str]] = Counter()
+        """By the function's name and the reason."""
+
+    def __str__(self) -> str:
+        lines = [f"Wave    {n:7} {name}" for name, n in self.wave.most_common()]
+        lines += [f"PyTorch {n:7} {name}: {reason}" for (name, reason), n in self.pytorch.most_common()]
+        return "\n".join([*lines, "PyTorch has the rest, for which the library has no function."])
+
+
+class _Accelerator(TransparentMode):
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Every call of PyTorch's passes through here, thousands for each token of a language model."""
+        if func in _WATCHED:
+            return self._send(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _send(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is _UNFLATTEN:
+            return (torch.unflatten if torch.compiler.is_dynamo_compiling() else func)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            from .graphs import send_in_graph  # it imports Dynamo, which takes seconds
+
+            return func(*args, **kwargs) if func is _COMPOSITE else send_in_graph(func, args, kwargs)
+        outcome = _obstacle((*args, *kwargs.values()) if kwargs else args)
+        if outcome is None:
+            if func is _COMPOSITE:
+                with self:
+                    return _opened(func)(*args, **kwargs)
+            outcome = attempt(func, args, kwargs)
+            if type(outcome) is not str:
+                self._report.wave[func.__name__] += 1
+                return outcome
+        self._report.pytorch[func.__name__, outcome] += 1
+        return func(*args, **kwargs)
+
+
+def _obstacle(arguments: tuple[Any, ...]) -> str | None:
+    if is_watched():
+        return "PyTorch's ops are being recorded or counted"
+    if torch.is_grad_enabled() and has_saved_tensor_hooks():
+        return "a checkpoint or a hook handles what PyTorch saves for the backward pass"
+    if ALWAYS_USUAL.issuperset(map(type, arguments)) and not torch._C._len_torch_function_stack():
+        return None  # the common case, in less time
+    return unusual_tensor(arguments) or outer_mode()
+
+
+def _opened(function: Any) -> Callable[..., Any]:
+    """The same code, less its first step of offering the whole call to the mode."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+@contextmanager
+def accelerate() -> Iterator[Report]:
+    """Inside, this thread's calls of PyTorch run in the library where only their speed changes by that.
+
+    Gives a report of where they went.
+    """
+    report = Report()
+    with fast_paths_kept(), _Accelerator(report):
+        yield report
