@@ -1,0 +1,1 @@
+"""Random `nn` programs, each of which must behave the same with and without `accelerate()`."""
