@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from wave_dsl import kernels
+from wave_dsl import Kernel, kernels
 
 X = torch.arange(24.0).view(2, 3, 4).sin()
 
@@ -154,6 +155,23 @@ def test_a_compiled_model_is_one_graph_with_the_kernels_in_it():
     ):
         compiled(X)
     assert sum(event.name == "wave::call_1" for event in seen.events()) >= 3
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_compiled_model_has_the_library_for_each_function(is_training):
+    def model(x):
+        heads = F.rms_norm(F.layer_norm(F.linear(x, x[0].T @ x[1]), [4]), [4])[None]
+        return F.cross_entropy(F.scaled_dot_product_attention(heads, heads, heads)[0, 0], torch.arange(3))
+
+    x = X.clone().requires_grad_(is_training)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    with (
+        kernels.accelerate(),
+        mock.patch.object(Kernel, "_run", autospec=True, side_effect=Kernel._run) as run,
+    ):
+        got = compiled(x)
+    assert_close(got, model(x))
+    assert run.call_count == (5 if is_training else 6)  # a graph that trains has PyTorch's attention
 
 
 @pytest.mark.parametrize("how", ["plain", "reentrant", "compiled"])

@@ -211,7 +211,7 @@ def test_views_of_a_compiled_result_keep_their_gradients():
 
 
 def test_a_model_that_is_one_graph_stays_one():
-    model = torch.compile(lambda x: x.unflatten(0, (2, 2)).softmax(0), backend="aot_eager", fullgraph=True)
+    model = torch.compile(lambda x: x.softmax(0).unflatten(0, (2, 2)), backend="aot_eager", fullgraph=True)
     same(lambda: model(draw(4)))
 
 

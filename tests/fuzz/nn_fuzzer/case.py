@@ -184,7 +184,8 @@ class Case:
                 name = f"{kind}[{i}]"
                 assert _form(a, kind) == _form(b, kind), f"{name} is {_form(a, kind)}, not {_form(b, kind)}"
                 if b is not None:
-                    _compare(name, a, b, [x[i] for x in others if len(x) == len(theirs)], unit)
+                    disturbed = [x[i] for x in others if len(x) == len(theirs) and x[i] is not None]
+                    _compare(name, a, b, disturbed, unit)
         return reports[0]
 
     def run(self, block, disturb=None):

@@ -171,4 +171,7 @@ def generate(seed, device="cpu"):
         options["wrapper"] = draft.choose([*case.WRAPPERS])
     if options.get("wrapper", "").startswith("compile") and options.get("gradients") in case.BEYOND_INDUCTOR:
         options["gradients"] = "plain"
+    if device != "cpu" and re.search("attention|key_padding_mask", str(draft.lines)):
+        # PyTorch's GPU kernels differ among themselves in how far these spread.
+        draft.inputs = {name: re.sub("'(nan|-?inf)'", "'normal'", x) for name, x in draft.inputs.items()}
     return Program(draft.inputs, draft.lines, options).without_unused_inputs()

@@ -49,9 +49,12 @@ def scaled_dot_product_attention(
             raise Declined("it has both `attn_mask` and `is_causal`")
         attn_mask = _additive(attn_mask, query, is_recorded)
     arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, backend
+    if query.is_cpu and not is_readable(query):
+        if is_recorded:
+            raise Declined("a graph's backward pass could not follow a choice that the values decide")
+        return torch.ops.wave.attention(*arguments)
     if not is_recorded:
-        is_checked_later = query.is_cpu and not is_readable(query)
-        return torch.ops.wave.attention(*arguments) if is_checked_later else _attend(*arguments)
+        return _attend(*arguments)
     pytorchs = partial(
         F.scaled_dot_product_attention, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -22,9 +22,9 @@ from .substitutes import SUBSTITUTES, attempt
 
 # PyTorch shows a mode this call as a whole, though it is Python that calls functions with substitutes.
 _COMPOSITE = F.multi_head_attention_forward
-# Inside any mode, Dynamo steps into this method and breaks its graph there.
+_WATCHED = frozenset((*SUBSTITUTES, _COMPOSITE))
+# Inside any mode, Dynamo would step into this method and break its graph there.
 _UNFLATTEN = torch.Tensor.unflatten
-_WATCHED = frozenset((*SUBSTITUTES, _COMPOSITE, _UNFLATTEN))
 
 
 class Report:
@@ -50,11 +50,11 @@ class _Accelerator(TransparentMode):
         """Every call of PyTorch's passes through here, thousands for each token of a language model."""
         if func in _WATCHED:
             return self._send(func, args, kwargs or {})
+        if func is _UNFLATTEN and torch.compiler.is_dynamo_compiling():
+            func = torch.unflatten
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _send(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func is _UNFLATTEN:
-            return (torch.unflatten if torch.compiler.is_dynamo_compiling() else func)(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             from .graphs import send_in_graph  # it imports Dynamo, which takes seconds
 
