@@ -114,6 +114,15 @@ def test_attention_spreads_what_is_not_finite_as_pytorch_does(case, is_compiled)
     same(partial(EXTREMES[case], torch.compile(model, backend="aot_eager") if is_compiled else model))
 
 
+@pytest.mark.parametrize("hidden", [-inf, -1e30, torch.finfo(torch.float64).min])
+def test_a_row_that_sees_no_key_has_pytorchs_gradients(hidden):
+    def program():
+        inputs = [heads().requires_grad_() for _ in range(3)]
+        return grad(attend(*inputs, with_one(hidden, draw(6, 6), 0)).sin().sum(), inputs)
+
+    same(program)
+
+
 def test_ties_keep_pytorchs_order():
     same(lambda: torch.randint(3, (4, 200)).float().topk(5).indices)
     assert same(lambda: draw(4, 200).topk(5, largest=False).indices).wave == {"topk": 1}

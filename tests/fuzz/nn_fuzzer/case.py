@@ -1,7 +1,7 @@
 """Runs a script with and without `accelerate()`, and compares all that a user could see.
 
-Two correct runs differ by rounding, which a program may magnify without bound. So PyTorch also runs it with
-a little noise on each input and result, and how far that moves a value sets the value's tolerance.
+Two correct runs differ by rounding, which a program may magnify without bound. So PyTorch also runs it in
+f64, and with a little noise on each input and result. How far that moves a value sets the value's tolerance.
 """
 
 import math
@@ -177,6 +177,7 @@ class Case:
             self.run(nullcontext, partial(_disturb, unit, torch.Generator().manual_seed(i)))
             for i in range(_NOISY_RUNS)
         ]
+        noisy.append(self.run(nullcontext, lambda x: x, in_f64=True))
         for kind in ("results", "gradients"):
             ours, theirs, *others = (getattr(outcome, kind) for outcome in (got, want, *noisy))
             assert len(ours) == len(theirs), f"there are {len(ours)} {kind}, not {len(theirs)}"
@@ -188,9 +189,9 @@ class Case:
                     _compare(name, a, b, disturbed, unit)
         return reports[0]
 
-    def run(self, block, disturb=None):
+    def run(self, block, disturb=None, in_f64=False):
         with warnings.catch_warnings(action="ignore"):
-            inputs, options = self.inputs(Maker(self.device)), self.options
+            inputs, options = self.inputs(Maker(self.device, in_f64)), self.options
         tensors = [x for y in inputs for x in (y.parameters() if isinstance(y, nn.Module) else [y])]
         wrapper = options.get("wrapper", "")
         if disturb:

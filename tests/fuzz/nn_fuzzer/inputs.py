@@ -35,14 +35,17 @@ def _visible(shape):
 class Maker:
     """Each input has a seed of its own, so that it stays the same when a program is shrunk."""
 
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, in_f64=False):
+        self.device, self.in_f64 = device, in_f64
+
+    def _widened(self, x):
+        return x.double() if self.in_f64 else x
 
     def floats(self, seed, shape, dtype, fill="normal", order=None, grad=False):
         torch.manual_seed(seed)
         values = _FILLS[fill](torch.randn(shape, dtype=torch.float64), dtype)
         blank = torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=self.device)
-        return blank.copy_(values).requires_grad_(grad)
+        return self._widened(blank.copy_(values)).requires_grad_(grad)
 
     def integers(self, seed, shape, stop, dtype=torch.int64, stray=None):
         torch.manual_seed(seed)
@@ -59,4 +62,4 @@ class Maker:
 
     def module(self, seed, build, dtype, training, grad):
         torch.manual_seed(seed)
-        return build().to(self.device, dtype).train(training).requires_grad_(grad)
+        return self._widened(build().to(self.device, dtype)).train(training).requires_grad_(grad)

@@ -19,6 +19,8 @@ _C: Any = torch._C
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _GPU_ALIGNMENT = 8
 """PyTorch's GPU kernels pad rows to a multiple of this many elements, and save the padded copies."""
+_SWAMPING = -1000
+"""Added to this, an f32 keeps only four decimals."""
 
 
 def scaled_dot_product_attention(
@@ -69,9 +71,8 @@ def _attend(
     options: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     result = attention.scaled_dot_product_attention(query, key, value, mask, **options)
     # The library skips the keys and values that `is_causal` hides, so the result may not show theirs.
-    if is_readable(query) and not all(
-        map(is_finite, (result, query, key, value) if is_causal else (result,))
-    ):
+    suspects = (result, query, key, value) if is_causal else (result,)
+    if is_readable(query) and not all(map(is_finite, suspects)):
         raise Declined("an input or the result is not finite")
     return _laid_out(result, query, backend)
 
@@ -123,9 +124,17 @@ def _additive(mask: Tensor, query: Tensor, is_recorded: bool) -> Tensor:
         return torch.where(mask, 0.0, -inf).to(query.dtype)
     if mask.dtype != query.dtype and not (mask.dtype == f32 and query.is_cpu and query.dtype in (f16, bf16)):
         raise Declined("`attn_mask` and `query` have different dtypes")
+    if is_recorded and is_readable(mask) and _swamps_a_row(mask):
+        raise Declined("`attn_mask` hides a whole row with a finite number")
     if is_recorded and not mask.is_cpu and any(stride % _GPU_ALIGNMENT for stride in mask.stride()[:-1]):
         return mask.clone()
     return mask
+
+
+def _swamps_a_row(mask: Tensor) -> bool:
+    """PyTorch saves a row's peak and its total as one sum, so its backward loses the total of such a row."""
+    peaks = mask.detach().amax(-1).nan_to_num(neginf=0)
+    return peaks.min().item() < _SWAMPING
 
 
 def _laid_out(result: Tensor, query: Tensor, backend: int) -> Tensor:
@@ -136,7 +145,7 @@ def _laid_out(result: Tensor, query: Tensor, backend: int) -> Tensor:
         return result.transpose(1, 2).contiguous().transpose(1, 2)
     if result.stride() == query.stride() or (query.shape[0] == 1 == query.shape[2] and query.stride(1)):
         return result
-    blank = torch.empty_like(query)
     if result.shape != query.shape:
         raise Declined("the values have another width than the queries")
+    blank = torch.empty_like(query)  # the other backends follow the queries
     return result if blank.stride() == result.stride() else blank.copy_(result)
