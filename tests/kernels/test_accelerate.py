@@ -84,7 +84,7 @@ LEFT = {
     "`dropout_p` is not supported": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=1.0),
     "`input` has dtype torch.complex64": lambda: X.cfloat() @ X.cfloat().mT,
     "unexpected keyword argument 'beta'": lambda: torch.addmm(X[0, :, 0], X[0], X[1].T, beta=2),
-    "`bias` has shape [3, 3]": lambda: torch.addmm(X[0, :, :3], X[0], X[1].T),
+    "`bias`": lambda: torch.addmm(X[0, :, :3], X[0], X[1].T),
     "has no backward": lambda: X.clone().requires_grad_().cumsum(0),
     "an argument is a Tagged": lambda: X.as_subclass(Tagged).softmax(0).as_subclass(torch.Tensor),
     "transform of torch.func": lambda: torch.func.grad(lambda x: x.softmax(0)[0, 0, 0])(X),

@@ -279,9 +279,9 @@ def test_pytorchs_tools_see_pytorchs_ops():
     with kernels.accelerate():
         with FlopCounterMode(display=False) as counter:
             layer(x)
-        exported = torch.export.export(layer, (x,))
+        programs = [torch.export.export(layer, (x,), strict=strict) for strict in (False, True)]
     assert counter.get_total_flops() == 2 * 2 * 4 * 4
-    assert "aten.linear" in str(exported.graph)
+    assert all("aten.linear" in str(program.graph) for program in programs)
 
 
 def padded(module, training=False, context=torch.no_grad):

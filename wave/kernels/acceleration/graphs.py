@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 
-from .obstacles import has_saved_tensor_hooks, outer_mode, unusual_tensor
+from .obstacles import has_saved_tensor_hooks, outer_mode, subclass_among
 from .substitutes import SUBSTITUTES, attempt
 
 _FUNCTIONS = list(SUBSTITUTES)
@@ -17,14 +17,20 @@ _PLACES = {func: place for place, func in enumerate(_FUNCTIONS)}
 def send_in_graph(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo traces this."""
     if (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or "out" in kwargs
-        or unusual_tensor((*args, *kwargs.values()))
+        or subclass_among((*args, *kwargs.values()))
         or outer_mode()
         or (torch.is_grad_enabled() and _guarded_saved_tensor_hooks())
     ):
         return func(*args, **kwargs)
     return _node(_PLACES[func], *args, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """If Dynamo traced the question, PyTorch 2.11 would always say yes."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

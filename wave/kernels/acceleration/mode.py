@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 from .fast_paths import fast_paths_kept
 from .obstacles import (
-    ALWAYS_USUAL,
+    PLAIN,
     TransparentMode,
     has_saved_tensor_hooks,
     is_watched,
     outer_mode,
-    unusual_tensor,
+    subclass_among,
 )
 from .substitutes import SUBSTITUTES, attempt
 
@@ -25,6 +25,8 @@ _COMPOSITE = F.multi_head_attention_forward
 _WATCHED = frozenset((*SUBSTITUTES, _COMPOSITE))
 # Inside any mode, Dynamo would step into this method and break its graph there.
 _UNFLATTEN = torch.Tensor.unflatten
+_COMMON_TYPES = frozenset((*PLAIN, type(None), bool, int, float, str, tuple, torch.dtype))
+_HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # PyTorch 2.13 has none
 
 
 class Report:
@@ -77,9 +79,11 @@ def _obstacle(arguments: tuple[Any, ...]) -> str | None:
         return "PyTorch's ops are being recorded or counted"
     if torch.is_grad_enabled() and has_saved_tensor_hooks():
         return "a checkpoint or a hook handles what PyTorch saves for the backward pass"
-    if ALWAYS_USUAL.issuperset(map(type, arguments)) and not torch._C._len_torch_function_stack():
+    if _HAS_NAMED_TENSORS and any(type(x) in PLAIN and x.has_names() for x in arguments):
+        return "an argument has named dimensions"
+    if _COMMON_TYPES.issuperset(map(type, arguments)) and not torch._C._len_torch_function_stack():
         return None  # the common case, in less time
-    return unusual_tensor(arguments) or outer_mode()
+    return subclass_among(arguments) or outer_mode()
 
 
 def _opened(function: Any) -> Callable[..., Any]:

@@ -14,11 +14,6 @@ from ... import f16, f32
 from ..autocast import is_cast
 
 PLAIN = (Tensor, torch.nn.Parameter)
-_HAS_NAMED_TENSORS = hasattr(Tensor, "has_names")  # until PyTorch 2.13
-ALWAYS_USUAL = frozenset(
-    (*(() if _HAS_NAMED_TENSORS else PLAIN), type(None), bool, int, float, str, tuple, torch.dtype)
-)
-"""The types of argument for which `unusual_tensor` finds nothing."""
 _FULL_PRECISION = ("none", "ieee")
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
@@ -32,12 +27,10 @@ class TransparentMode(TorchFunctionMode):
     """A mode that changes no result, so that it does not matter which calls it sees."""
 
 
-def unusual_tensor(arguments: Iterable[object]) -> str | None:
+def subclass_among(arguments: Iterable[object]) -> str | None:
     for x in arguments:
         if type(x) not in PLAIN and isinstance(x, Tensor):
             return f"an argument is a {type(x).__name__}, which has its own way"
-        if _HAS_NAMED_TENSORS and isinstance(x, Tensor) and x.has_names():  # type: ignore[attr-defined]
-            return "an argument has named dimensions"
     return None
 
 

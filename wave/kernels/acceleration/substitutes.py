@@ -48,7 +48,7 @@ def attempt(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     try:
         result = SUBSTITUTES[func](*args, **kwargs)
     except _REFUSALS as error:
-        return str(error.args[0]) if error.args else repr(error)
+        return str(error.args[0]).partition("\n")[0] if error.args else repr(error)
     if type(result) is not Tensor:
         return result
     if not result.numel() or result.is_meta:
