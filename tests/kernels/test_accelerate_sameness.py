@@ -123,6 +123,15 @@ def test_a_row_that_sees_no_key_has_pytorchs_gradients(hidden):
     same(program)
 
 
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_norm_of_an_image_keeps_pytorchs_layout(width):
+    same(lambda: F.rms_norm(draw(2, 2, width, 4).permute(0, 3, 1, 2), [width]))
+
+
+def test_a_convolution_of_no_channels_has_pytorchs_shape():
+    same(lambda: F.conv2d(draw(1, 0, 2, 2), draw(2, 0, 1, 1)))
+
+
 def test_ties_keep_pytorchs_order():
     same(lambda: torch.randint(3, (4, 200)).float().topk(5).indices)
     assert same(lambda: draw(4, 200).topk(5, largest=False).indices).wave == {"topk": 1}

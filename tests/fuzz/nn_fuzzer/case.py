@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch import config as aot_config
 from torch.autograd import forward_ad, grad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -208,6 +209,8 @@ class Case:
             with ExitStack() as stack:
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
                 stack.enter_context(SETTINGS.get(options.get("setting"), nullcontext)())
+                # Whether a compiled graph could be retained would depend on what it happens to save.
+                stack.enter_context(aot_config.patch(donated_buffer=False))
                 stack.enter_context(block())
                 narrow = getattr(torch, options.get("autocast", "bfloat16"))
                 with torch.autocast(self.device, narrow, enabled="autocast" in options):

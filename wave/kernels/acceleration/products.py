@@ -158,6 +158,8 @@ def conv2d(
 ) -> Tensor:
     require_no_gradient(input, weight, bias)
     require_full_precision(input, "conv")
+    if not input.numel():
+        raise Declined("`input` is empty")
     if input.dim() == 3:
         return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
     input, weight, bias = narrowed(input, weight, bias)
