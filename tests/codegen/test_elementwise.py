@@ -317,7 +317,7 @@ def test_vulkan_division_is_corrected(batch: Any) -> None:
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_gpu_uses_the_intended_instructions(gpu_batch: Any, target: str, instructions: list[str]) -> None:
-    arities = {"div": 2, "sqrt": 1, "exp": 1, "maximum": 2, "round": 1}
+    arities = {"div": 2, "sqrt": 1, "native_exp2": 1, "maximum": 2, "round": 1}
     cases = {name: (name, [torch.ones(1)] * arity) for name, arity in arities.items()}
     assembly = gpu_batch(cases, 1, target).assembly()
     assert [name for name in instructions if name not in assembly] == []
