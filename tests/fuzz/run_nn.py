@@ -1,6 +1,7 @@
 """Runs random `nn` programs with and without `accelerate()` for as long as asked. `make fuzz-nn` calls it."""
 
 import argparse
+import faulthandler
 import itertools
 import os
 import secrets
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--target", help="in place of the device's own, such as interpret, which is quicker")
     parser.add_argument("--folder", type=Path, default=Path(".fuzz"), help="for the scripts that fail")
     options = parser.parse_args()
+    faulthandler.enable()
     if options.target:
         os.environ["WAVE_TARGET"] = options.target
     if not options.scripts:

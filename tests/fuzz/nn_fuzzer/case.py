@@ -53,6 +53,11 @@ class _DoubledLinears(TorchFunctionMode):
         return func(*args, **kwargs or {}) * 2 if func is F.linear else func(*args, **kwargs or {})
 
 
+def _halved(x):
+    """Not indices: PyTorch's backward passes trust those, and would write out of bounds."""
+    return x.detach() / 2 if x.is_floating_point() else x
+
+
 SETTINGS = {
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
@@ -67,7 +72,7 @@ SETTINGS = {
         partial(setattr, torch.backends, "fp32_precision"),
         "tf32",
     ),
-    "lossy saving": partial(torch.autograd.graph.saved_tensors_hooks, lambda x: x.detach() // 2, lambda x: x),
+    "lossy saving": partial(torch.autograd.graph.saved_tensors_hooks, _halved, lambda x: x),
     "another mode": _DoubledLinears,
 }
 
