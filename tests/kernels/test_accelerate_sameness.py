@@ -128,8 +128,13 @@ def test_a_norm_of_an_image_keeps_pytorchs_layout(width):
     same(lambda: F.rms_norm(draw(2, 2, width, 4).permute(0, 3, 1, 2), [width]))
 
 
-def test_a_convolution_of_no_channels_has_pytorchs_shape():
+def test_a_sum_over_nothing_is_pytorchs():
     same(lambda: F.conv2d(draw(1, 0, 2, 2), draw(2, 0, 1, 1)))
+    same(lambda: F.cross_entropy(draw(0), draw(0)))
+    same(lambda: F.linear(draw(2, 0), draw(3, 0), draw(3)))
+    same(lambda: draw(2, 2, 0) @ draw(2, 0, 3))
+    same(lambda: attend(heads(), draw(1, 2, 0, 4), draw(1, 2, 0, 4)))
+    same(lambda: attend(draw(1, 2, 6, 0), draw(1, 2, 6, 0), heads()))
 
 
 def test_ties_keep_pytorchs_order():

@@ -124,6 +124,8 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    if not input.numel():
+        raise Declined("`input` is empty")
     if size_average is not None or reduce is not None:
         raise Declined("`size_average` and `reduce` are not supported")
     if not (target.is_floating_point() or (target.dtype == i64 and target.dim() < input.dim())):
