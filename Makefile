@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-gpus test-library test-arm test-oldest-torch fuzz lint bench bench-accuracy bench-models bench-gpu kit
+.PHONY: demo test test-gpus test-library test-arm test-oldest-torch fuzz fuzz-nn lint bench bench-accuracy bench-models bench-gpu kit
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/attention.py
 
 # Each core has a process of its own, so a spinning thread would only take time from another test.
-test test-gpus test-library test-arm test-oldest-torch fuzz: export OMP_WAIT_POLICY := passive
+test test-gpus test-library test-arm test-oldest-torch fuzz fuzz-nn: export OMP_WAIT_POLICY := passive
 
 # The tests' many subprocesses would each compile the package's source again.
 test test-arm: export PYTHONDONTWRITEBYTECODE :=
@@ -48,6 +48,11 @@ MINUTES ?= 10
 TARGETS ?= cpu,sim:gfx942,sim:sm_80
 fuzz: $(READY)
 	$(BIN)/python tests/fuzz/run.py --minutes $(MINUTES) --targets $(TARGETS)
+
+# Random nn programs with and without accelerate(). DEVICE=cuda puts their tensors on a GPU.
+DEVICE ?= cpu
+fuzz-nn: $(READY)
+	$(BIN)/python tests/fuzz/run_nn.py --minutes $(MINUTES) --device $(DEVICE)
 
 # The examples are checked as a user's code would be, against the package under its installed name.
 lint: $(READY)
