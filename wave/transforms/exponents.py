@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 import torch
 
@@ -114,23 +114,28 @@ class _Fold(Pass):
         return self.apply("where", vanishes, zero, sign), self.apply("where", vanishes, one, size)
 
     def _weight(self, score: Op, peak: Op) -> Op:
-        x, factor = self.factors.get(score, (self.new[score], None))
-        base = self._base(score, self.new[peak])
-        slope = base if factor is None else self.apply("mul", base, factor)
-        shift = self.apply("neg", self.apply("mul", self.new[peak], base))
-        return self.apply("native_exp2", self.apply("fma", x, slope, shift))
+        x, factor = self.factors.get(score) or (self.new[score], self.constant(1, f32))
+        slope, shift = (self._times_base(score, peak, y) for y in (factor, self.new[peak]))
+        return self.apply("native_exp2", self.apply("fma", x, slope, self.apply("neg", shift)))
 
     def _decay(self, earlier_peak: Op, score: Op, peak: Op) -> Op:
-        base = self._base(score, self.new[peak])
-        shifts = (self.apply("mul", self.new[x], base) for x in (earlier_peak, peak))
-        return self.apply("native_exp2", self.apply("sub", *shifts))
+        return self.apply(
+            "native_exp2", self._times_base(score, peak, self.new[earlier_peak], self.new[peak])
+        )
 
-    def _base(self, score: Op, peak: Op) -> Op:
-        """Where the peak is too large to be scaled, a score is equal to it or far away, in either base."""
+    def _times_base(self, score: Op, peak: Op, *terms: Op) -> Op:
+        """The first term less the others, each rounded after it is multiplied by the base for this peak."""
+
+        def difference(base: Op | None) -> Op:
+            scaled = (x if base is None else self.apply("mul", x, base) for x in terms)
+            return reduce(partial(self.apply, "sub"), scaled)
+
         if score in self.scaled and math.frexp(self._static_factor(score) or 0)[0] != 0.5:
-            return self._shrinking_base(peak)
-        one, log2_e, coarse = (self.constant(x, f32) for x in (1, 1 / math.log(2), _COARSE))
-        return self.apply("where", self.apply("lt", self.apply("abs", peak), coarse), log2_e, one)
+            return difference(self._shrinking_base(self.new[peak]))
+        # Where the peak is too large to be scaled, a score is equal to it or far away, in either base.
+        log2_e, coarse = (self.constant(value, f32) for value in (1 / math.log(2), _COARSE))
+        is_fine = self.apply("lt", self.apply("abs", self.new[peak]), coarse)
+        return self.apply("where", is_fine, difference(log2_e), difference(None))
 
     def _shrinking_base(self, peak: Op) -> Op:
         """log2(e), or the power of two that brings a larger peak down to the binade of `_COARSE`.

@@ -90,12 +90,18 @@ def _is_at_most_one(factor: Op) -> bool:
 
 
 def _is_decay(factor: Op) -> bool:
-    if not (is_call(factor, "exp", "exp2", "native_exp2") and is_call(factor.operands[0], "sub")):
+    if not is_call(factor, "exp", "exp2", "native_exp2"):
         return False
-    old, new = factor.operands[0].operands
-    if is_call(factor, "native_exp2") and is_call(old, "mul") and is_call(new, "mul"):
-        # `fold_exponents` has multiplied both by one positive number.
-        old, new = old.operands[0], new.operands[0]
+    return _is_at_most_zero(factor.operands[0], is_scaled=is_call(factor, "native_exp2"))
+
+
+def _is_at_most_zero(exponent: Op, is_scaled: bool) -> bool:
+    """`is_scaled` says that `fold_exponents` may have multiplied both peaks by one positive number."""
+    if is_call(exponent, "where"):
+        return all(_is_at_most_zero(x, is_scaled) for x in exponent.operands[1:])
+    if not is_call(exponent, "sub"):
+        return False
+    old, new = (x.operands[0] if is_scaled and is_call(x, "mul") else x for x in exponent.operands)
     return is_call(new, "maximum") and old in new.operands
 
 

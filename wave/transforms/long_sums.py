@@ -115,7 +115,9 @@ def _is_softmax_decay(factor: Op) -> bool:
     """As `exp(old_peak - peak)` is. It is exactly 1 in most iterations, so the additions' errors dominate."""
     if is_call(factor, "where"):
         return any(map(_is_softmax_decay, factor.operands[1:]))
-    return is_call(factor, "exp", "exp2", "native_exp2") and is_call(factor.operands[0], "sub")
+    if is_call(factor, "native_exp2"):
+        return not is_call(factor.operands[0], "fma")  # `fold_exponents` makes only decays and weights
+    return is_call(factor, "exp", "exp2") and is_call(factor.operands[0], "sub")
 
 
 class _Unnest(_SumPass):
