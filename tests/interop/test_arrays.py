@@ -52,6 +52,21 @@ def test_arrays_are_written_in_place(ops):
     assert (tensor.numpy() == numbers() + 2).all()
 
 
+def test_a_backward_sees_an_array_as_it_was_at_the_call():
+    (N,) = wave.symbols("N")
+
+    @wave.kernel
+    def weighted(x: wave.Memory[N], weights: wave.Memory[N]):
+        return wave.read(x) * wave.read(weights)
+
+    weighted.register_backward(lambda grad, weights: grad * weights, "x")
+    x, weights = torch.ones(3, requires_grad=True), np.full(3, 2, np.float32)
+    result = weighted(x, weights)
+    weights[:] = 5
+    result.sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
 def test_a_kernel_compiles_for_arrays(ops):
     assert ops.scaled_sums.compile(numbers())(numbers()).tolist() == [6, 22, 38]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,10 @@ def checked_backward(signature: Signature, function: Any, of: Sequence[object]) 
     return Backward(function, tuple(parameters), tuple(map(str, of or signature.memories)))
 
 
-def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> Any:
-    """`run` makes the call."""
+def differentiably(
+    kernel: Runnable, values: Values, run: Callable[[], Any], arrays: Collection[str] = ()
+) -> Any:
+    """`run` makes the call. `arrays` names the tensors that view another library's arrays."""
     if forward_ad._current_level >= 0 and any(map(_has_tangent, values.values())):
         raise WaveError(
             f"kernel `{kernel._signature.name}` has no forward-mode derivative",
@@ -73,7 +75,7 @@ def differentiably(kernel: Runnable, values: Values, run: Callable[[], Any]) -> 
     inputs = {name: x for name, x in inputs.items() if name in contract.read or name not in written}
     if not inputs or not contract.returned.buffers:
         return returned
-    return _Recorded.apply(_Call(kernel, values, contract, returned, tuple(inputs)), *inputs.values())  # type: ignore[no-untyped-call]
+    return _Recorded.apply(_Call(kernel, values, contract, returned, tuple(inputs), arrays), *inputs.values())  # type: ignore[no-untyped-call]
 
 
 def _has_tangent(value: object) -> bool:
@@ -87,6 +89,7 @@ class _Call(NamedTuple):
     returned: Any
     inputs: tuple[str, ...]
     """The arguments that require grad."""
+    arrays: Collection[str]
 
 
 class _Recorded(torch.autograd.Function):
@@ -98,6 +101,8 @@ class _Recorded(torch.autograd.Function):
         known = {**call.values, **{f"result{suffix}": x for suffix, x in zip(suffixes, results)}}
         ctx.step = step = _Step(call, suffixes, results)
         kept = {name: known[name] for b in step.backwards for name in b.parameters if name in known}
+        # No version counter would tell that an array has changed before the backward pass.
+        kept |= {name: kept[name].clone() for name in call.arrays if name in kept}
         ctx.saved_names = [name for name, x in kept.items() if isinstance(x, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.saved_names])
         ctx.others = kept

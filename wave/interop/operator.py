@@ -62,13 +62,14 @@ def route(kernel: Runnable, values: Values) -> Any:
     if is_recording():
         values = {**values, **{name: _specialised(values[name]) for name in kernel._signature.constexprs}}
     viewed = with_arrays_as_tensors(kernel, values)
-    result = _route_tensors(kernel, viewed)
-    if viewed is not values:
-        wait_for_arrays([x for name, x in viewed.items() if x is not values[name]])
+    arrays = [name for name, x in viewed.items() if x is not values[name]]
+    result = _route_tensors(kernel, viewed, arrays)
+    if arrays:
+        wait_for_arrays([viewed[name] for name in arrays])
     return result
 
 
-def _route_tensors(kernel: Runnable, values: Values) -> Any:
+def _route_tensors(kernel: Runnable, values: Values, arrays: list[str]) -> Any:
     tensors = [x for x in values.values() if isinstance(x, torch.Tensor)]
     if torch._C._are_functorch_transforms_active():
         raise WaveError(
@@ -76,7 +77,7 @@ def _route_tensors(kernel: Runnable, values: Values) -> Any:
             "Use .backward() or torch.autograd.grad, and in place of vmap give the kernel a `...`.",
         )
     if not is_recording() and not any(map(_dispatches_in_python, tensors)):
-        return differentiably(kernel, values, partial(kernel._run, *kernel._signature.unbind(values)))
+        return differentiably(kernel, values, partial(kernel._run, *kernel._signature.unbind(values)), arrays)
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed and any(isinstance(x, distributed.DTensor) for x in tensors):
         from .sharding import call_sharded
