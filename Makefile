@@ -43,11 +43,12 @@ test-oldest-torch:
 	.venv/oldest/bin/pip install --quiet torch==2.11.0 --editable ".[test]"
 	.venv/oldest/bin/pytest -n auto
 
-# Random programs against the interpreter. A failure is shrunk to a script in .fuzz/.
+# Random programs against the interpreter, or with ORACLE=pytorch against PyTorch. A failure is shrunk to a script in .fuzz/.
 MINUTES ?= 10
 TARGETS ?= cpu,sim:gfx942,sim:sm_80
+ORACLE ?= interpreter
 fuzz: $(READY)
-	$(BIN)/python tests/fuzz/run.py --minutes $(MINUTES) --targets $(TARGETS)
+	$(BIN)/python tests/fuzz/run.py --minutes $(MINUTES) --targets $(TARGETS) --oracle $(ORACLE)
 
 # Random nn programs with and without accelerate(). DEVICE=cuda puts their tensors on a GPU.
 DEVICE ?= cpu
