@@ -13,6 +13,7 @@ from .. import (
     WaveError,
     constexpr,
     f32,
+    fma,
     kernel,
     maximum,
     minimum,
@@ -56,9 +57,8 @@ def normalize_rows(
     bias: Memory[N] | None = None,
 ) -> Register:  # fmt: skip
     row, *_ = standardized(input, eps, centre)
-    if weight is not None:
-        row *= read(weight)
-    return (row if bias is None else row + read(bias)).to(input.dtype)
+    gain = 1 if weight is None else read(weight)
+    return (row * gain if bias is None else fma(row, gain, read(bias))).to(input.dtype)
 
 
 @kernel
