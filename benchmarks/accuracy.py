@@ -55,7 +55,7 @@ def operands(name: str, dtype: torch.dtype) -> list[torch.Tensor]:
     ]
     x = torch.stack(kinds)[torch.arange(count) % len(kinds), torch.arange(count)].to(dtype)
     found = [x.abs(), (between(-most, most) / x.abs().log()).to(dtype)] if name == "pow" else [x]
-    # A subnormal may be flushed.
+    # A Vulkan driver may flush a subnormal.
     sizes = torch.stack([*found, getattr(torch, name)(*found)]).abs()
     return [x[((sizes >= 2 * info.tiny) & (sizes < info.max)).all(0)] for x in found]
 
