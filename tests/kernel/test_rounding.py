@@ -85,14 +85,7 @@ def powers(x: Memory[N]):
 
 def test_exponentials_keep_their_digits_at_large_arguments():
     x = torch.cat(
-        [torch.linspace(-86, 88.5, 4001), torch.tensor([-math.inf, -1e30, 1e30, math.inf, math.nan])]
+        [torch.linspace(-87, 88.5, 4001), torch.tensor([-math.inf, -1e30, 1e30, math.inf, math.nan])]
     )
     for got, want in zip(powers(x), (x.double().exp(), (x * 1.4375).double().exp2())):
         torch.testing.assert_close(got, want.float(), rtol=3 * 2.0**-23, atol=0, equal_nan=True)
-
-
-@pytest.mark.not_on("vulkan", "cpu")
-def test_exponentials_have_subnormal_results():
-    x = torch.linspace(-105, -86, 200)
-    for got, want in zip(powers(x), (x.double().exp(), (x * 1.4375).double().exp2())):
-        torch.testing.assert_close(got, want.float(), rtol=3 * 2.0**-23, atol=2.0**-149)

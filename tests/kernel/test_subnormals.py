@@ -1,4 +1,4 @@
-"""On the CPU, a subnormal is a number like any other."""
+"""A subnormal is a number like any other, except where a Vulkan driver flushes it."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from wave_dsl.targets.cpu import cpu_target
 
 M, N, K = wave.symbols("M N K")
 
-pytestmark = pytest.mark.not_on("sim", "vulkan", "cuda", "rocm")
+pytestmark = pytest.mark.not_on("vulkan")
 
 # This machine, and one of each older kind that it can stand in for.
 MODELS = [None, *(f"cpu:{name}" for name in ("x86-64-v2", "x86-64-v3") if not cpu_target(name).missing)]
@@ -145,6 +145,7 @@ def product(a: Memory[M, K], b: Memory[K, N]):
     ],
     ids=str,
 )
+@pytest.mark.not_on("sim", "cuda", "rocm")  # matrix instructions have their own rules
 def test_products(dtype, rows, columns, transposed, assert_same):
     """Small whole numbers times powers of two, so that every sum is exact."""
     for left, right in [(-130, 120), (120, -130), (-130, 0), (0, -130), (-70, -70), (0, 0)]:
