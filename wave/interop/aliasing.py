@@ -77,6 +77,8 @@ class Separation(NamedTuple):
             if not _share_memory(a, b) or _share_memory(tensors[other], tensors[written]):
                 continue
             names = {place: name for name, place in places.items()}
+            if other not in names:  # it is an operand only to keep its place in the order
+                continue
             if in_memory(a) != in_memory(b):
                 if in_memory(a).overlaps(in_memory(b)):
                     raise overlap_error(names[written], names[other])

@@ -41,9 +41,9 @@ _ops: dict[tuple[int, bool, bool], Any] = {}
 _defining = threading.Lock()
 
 
-def call_as_op(kernel: Runnable, values: Values) -> Any:
+def call_as_op(kernel: Runnable, values: Values, outside: Sequence[torch.Tensor] = ()) -> Any:
     contract = kernel._contract(values)
-    operands, returned = as_operands(kernel, values, contract), contract.returned
+    operands, returned = as_operands(kernel, values, contract, outside), contract.returned
     if is_recording():  # a graph drops a call whose results go unused
         returned.check_silent("put in a graph")
     is_uncaptured = any(x.is_cuda for x in (*operands.read, *operands.written)) and (

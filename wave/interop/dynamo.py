@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -12,10 +12,10 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables import ConstantVariable, TupleVariable, UserDefinedObjectVariable
 
-from .deferred import deferred_changes
+from .deferred import deferred_changes, written_later
 from .operator import route
 from .references import refer_to, resolve
-from .runnable import Runnable
+from .runnable import Changes, Runnable
 
 _IN_A_GRAPH = (torch.Tensor, type(None), bool, int, float, str, torch.dtype)
 
@@ -31,8 +31,8 @@ def call_in_graph(kernel: Runnable, args: tuple[Any, ...], kwargs: Mapping[str, 
     for place in objects:
         values[place] = _reference(values[place])
     reference, keywords = _reference(kernel), tuple(kwargs)
-    _see_changes(reference, keywords, len(args), tuple([(place, values[place]) for place in objects]))
-    return _node(reference, keywords, objects, *values)
+    call = reference, keywords, len(args), tuple([(place, values[place]) for place in objects])
+    return _node(reference, keywords, objects, _read_from_outside(call), *values)
 
 
 def _fits_a_graph(value: object) -> bool:
@@ -69,22 +69,29 @@ def _guard_identity(variable: Any) -> None:
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
 
 
-def _see_changes(*call: Any) -> None:
-    comptime(_break_after_changes)
+def _read_from_outside(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+    """The tensors that must keep their values until the call has run, though they are no arguments."""
+    tensors: list[torch.Tensor] = []
+    comptime(_order_changes)
+    return tuple(tensors)
 
 
-def _break_after_changes(context: Any) -> None:
-    changes = deferred_changes(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output)
-    if not any(changes):
-        return
+def _order_changes(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     reference, keywords, count, objects = context.get_local("call").as_python_constant()
     kernel = resolve(reference)
     names = dict(enumerate((*kernel._signature.names[:count], *keywords)))
-    if kernel._may_read(changes, {names.get(place): resolve(value) for place, value in objects}):
+
+    def may_read(changes: Changes) -> bool:
+        return kernel._may_read(changes, {names.get(place): resolve(value) for place, value in objects})
+
+    if any(changes := deferred_changes(tracer.output)) and may_read(changes):
         context.graph_break(
             f"kernel `{kernel._signature.name}` may read from outside what this function has just changed: "
             "pass that to the kernel as an argument"
         )
+    tensors = context.get_local("tensors")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    tensors.items += written_later(tracer, may_read)
 
 
 def _tell_zeros_apart(values: tuple[Any, ...]) -> None:
@@ -114,7 +121,10 @@ def _node(*arguments: Any) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call(reference: str, keywords: tuple[str, ...], objects: tuple[int, ...], *given: Any) -> Any:
+def _call(
+    reference: str, keywords: tuple[str, ...], objects: tuple[int, ...], outside: Sequence[torch.Tensor],
+    *given: Any,
+) -> Any:  # fmt: skip
     kernel, count = resolve(reference), len(given) - len(keywords)
     given = tuple(resolve(x) if place in objects else x for place, x in enumerate(given))
-    return route(kernel, kernel._signature.bind(given[:count], dict(zip(keywords, given[count:]))))
+    return route(kernel, kernel._signature.bind(given[:count], dict(zip(keywords, given[count:]))), outside)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
@@ -58,18 +58,21 @@ class Operator(Runnable):
         return backward
 
 
-def route(kernel: Runnable, values: Values) -> Any:
+def route(kernel: Runnable, values: Values, outside: Sequence[torch.Tensor] = ()) -> Any:
+    """A graph takes the call to read the tensors in `outside` too."""
     if is_recording():
         values = {**values, **{name: _specialised(values[name]) for name in kernel._signature.constexprs}}
     viewed = with_arrays_as_tensors(kernel, values)
     arrays = [name for name, x in viewed.items() if x is not values[name]]
-    result = _route_tensors(kernel, viewed, arrays)
+    result = _route_tensors(kernel, viewed, arrays, outside)
     if arrays:
         wait_for_arrays([viewed[name] for name in arrays])
     return result
 
 
-def _route_tensors(kernel: Runnable, values: Values, arrays: list[str]) -> Any:
+def _route_tensors(
+    kernel: Runnable, values: Values, arrays: list[str], outside: Sequence[torch.Tensor]
+) -> Any:
     tensors = [x for x in values.values() if isinstance(x, torch.Tensor)]
     if torch._C._are_functorch_transforms_active():
         raise WaveError(
@@ -82,8 +85,8 @@ def _route_tensors(kernel: Runnable, values: Values, arrays: list[str]) -> Any:
     if distributed and any(isinstance(x, distributed.DTensor) for x in tensors):
         from .sharding import call_sharded
 
-        return call_sharded(kernel, values)
-    return call_as_op(kernel, values)
+        return call_sharded(kernel, values, outside)
+    return call_as_op(kernel, values, outside)
 
 
 def _specialised(constexpr: Any) -> Any:

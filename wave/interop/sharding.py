@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -19,14 +20,14 @@ from .runnable import Runnable, listed
 from .site import Operands, as_operands, site_of
 
 
-def call_sharded(kernel: Runnable, values: Values) -> Any:
+def call_sharded(kernel: Runnable, values: Values, outside: Sequence[torch.Tensor]) -> Any:
     contract = kernel._contract(values)
     _check_meshes({name: values[name] for name in contract.buffers})
     for name in contract.returned.written:
         if any(placement.is_partial() for placement in getattr(values[name], "placements", ())):
             raise WaveError(f"`{name}` is written, but is a partial sum", "Redistribute it first.")
     mesh = next(x.device_mesh for x in values.values() if isinstance(x, DTensor))
-    operands, returned = as_operands(kernel, values, contract), contract.returned
+    operands, returned = as_operands(kernel, values, contract, outside), contract.returned
     if not operands.read:  # PyTorch 2.11 looks for the mesh in an op's first argument
         operands = as_operands(kernel, values, contract, unused=[torch.empty(())])
 
