@@ -10,6 +10,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
@@ -147,6 +148,28 @@ def test_no_parameter_takes_the_place_of_a_constexpr_that_was_left_out(tmp_path)
             loaded(BIAS, Sign.MINUS)
         with pytest.raises(wave.WaveError, match="`x` must be a tensor"):
             loaded(abs)
+
+
+def test_nor_does_one_in_a_file_that_does_not_show_where_that_was(tmp_path):
+    Sign = enum.IntEnum("Sign", {"PLUS": 1, "MINUS": -1})
+
+    @wave.kernel
+    def offset(x: Memory[N], gain: float, sign: wave.constexpr, by: float = 10.0):
+        return wave.read(x) * gain + int(sign) * by
+
+    def as_of_an_earlier_release(manifest, files):
+        del manifest["shows gaps"]
+        manifest["parameters"][-1]["kind"] = "POSITIONAL_OR_KEYWORD"
+
+    offset.compile(BIAS, 1.0, Sign.MINUS).save(tmp_path / "offset")
+    rewrite(tmp_path / "offset", as_of_an_earlier_release)
+    wave.load(tmp_path / "offset").save(tmp_path / "again")
+    for loaded in map(wave.load, (tmp_path / "offset", tmp_path / "again")):
+        assert_close(loaded(BIAS, 1.0, 2.0), BIAS - 2)
+        assert_close(loaded(BIAS, numpy.float32(1), by=numpy.float32(2)), BIAS - 2)
+        for sign in Sign.MINUS, numpy.int64(-1):
+            with pytest.raises(wave.WaveError, match="may be meant for a constexpr"):
+                loaded(BIAS, 1.0, sign)
 
 
 def test_what_is_required_of_a_scalar_is_saved_with_each_part_of_its_expression_once(tmp_path):

@@ -20,7 +20,7 @@ from ..tracing.run import Returned
 from ..tracing.signature import Signature
 from .archive import read_archive, refusing_damage, write_archive
 from .machine import decode_target, encode_target, runs_binaries_of
-from .parameters import decode_parameters, encode_parameters
+from .parameters import SignatureWithHiddenGaps, decode_parameters, encode_parameters
 from .rules import decode_rule, encode_rule
 
 _ALIGNED_GROUPS = ("shifted", "rows", "whole", "small")
@@ -43,6 +43,7 @@ def write(path: Path, saved: Saved) -> None:
         "iree": saved.iree or compiler_version(),
         "target": encode_target(target),
         "parameters": encode_parameters(saved.signature, admission.constexprs),
+        "shows gaps": not isinstance(saved.signature, SignatureWithHiddenGaps),
         "arguments": dict(zip(admission.buffers, writer.numbers(admission.buffers.values()))),
         "sizes": {dim: [sizes[0], sizes[-1]] for dim, sizes in admission.sizes.items()},
         "strides": [*zip(writer.numbers(admission.strides), admission.strides.values())],
@@ -61,7 +62,9 @@ def read(path: Path) -> Saved:
     with refusing_damage(path):
         target = decode_target(manifest["target"], path)
         reader = _Reader(manifest, files, target, runs_binaries_of(manifest["iree"], path))
-        signature, constexprs = decode_parameters(manifest["name"], manifest["parameters"])
+        signature, constexprs = decode_parameters(
+            manifest["name"], manifest["parameters"], manifest.get("shows gaps", False)
+        )
         admission = Admission(
             {name: reader.buffers[number] for name, number in manifest["arguments"].items()},
             constexprs,

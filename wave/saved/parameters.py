@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
+
+from ..errors import WaveError
 from ..tracing.literals import dtype_name, dtype_named, from_json, is_literal, to_json
 from ..tracing.memory import MemoryType
 from ..tracing.signature import PYTHON_SCALARS, Signature, constexpr
+
+_NUMBERS = (numbers.Real, numpy.generic)
 
 
 def encode_parameters(signature: Signature, constexprs: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -37,7 +43,35 @@ def encode_parameters(signature: Signature, constexprs: Mapping[str, Any]) -> li
     return parameters
 
 
-def decode_parameters(name: str, entries: list[dict[str, Any]]) -> tuple[Signature, dict[str, Any]]:
+class SignatureWithHiddenGaps(Signature):
+    """That of an older file, which does not show where a constexpr was left out.
+
+    If a caller still passes one, such as a member of an `IntEnum`, it moves the later arguments along. That
+    can go unnoticed only where it passes for a scalar, and the last place that is filled has a default.
+    """
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().bind(args, kwargs)
+        if args and self.names[len(args) - 1] in self._defaults:
+            for name, value in zip(self.names, args):
+                if name in self.scalars and type(value) not in PYTHON_SCALARS and isinstance(value, _NUMBERS):
+                    raise WaveError(
+                        f"`{name}` got {value!r} by position, which may be meant for a constexpr that the "
+                        f"file of `{self.name}` left out",
+                        f"Leave the constexpr out, pass `{name}` by keyword, or compile and save it again.",
+                    )
+        return values
+
+    def unbind(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What came by keyword must not be refused now."""
+        named = {name: values[name] for name in self.names}
+        parameters = self.python.parameters.values()
+        return tuple([named.pop(x.name) for x in parameters if x.kind == x.POSITIONAL_ONLY]), named
+
+
+def decode_parameters(
+    name: str, entries: list[dict[str, Any]], shows_gaps: bool
+) -> tuple[Signature, dict[str, Any]]:
     """The signature, and the constexprs' values."""
     parameters = [
         inspect.Parameter(
@@ -55,7 +89,7 @@ def decode_parameters(name: str, entries: list[dict[str, Any]]) -> tuple[Signatu
     function.__name__ = function.__qualname__ = name
     vars(function)["__signature__"] = inspect.Signature(parameters, __validate_parameters__=False)
     constexprs = {entry["name"]: from_json(entry["constexpr"]) for entry in entries if "constexpr" in entry}
-    return Signature(function, {}), constexprs
+    return (Signature if shows_gaps else SignatureWithHiddenGaps)(function, {}), constexprs
 
 
 def _annotation(entry: Mapping[str, Any]) -> object:
