@@ -34,6 +34,12 @@ def test_a_constant_row_normalizes_to_zero(width, dtype):
 
 
 @pytest.mark.also_on("cpu")
+def test_a_row_whose_variance_overflows_is_nan_as_in_pytorch():
+    x = torch.randn(3, 768) * torch.tensor([[1e16], [1e21], [1e30]])
+    assert_close(kernels.layer_norm(x, [768]), F.layer_norm(x, [768]), equal_nan=True)
+
+
+@pytest.mark.also_on("cpu")
 def test_a_large_mean_or_one_large_element_costs_a_norm_no_digits():
     x, weight, grad = torch.randn(4, 768), torch.randn(768), torch.randn(4, 768)
     x[:2] += torch.tensor([[1e4], [-1e6]])

@@ -1,7 +1,7 @@
 """Norms: each row is scaled by its own statistics."""
 
 from collections.abc import Sequence, Set
-from math import prod
+from math import inf, nan, prod
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .. import (
     rsqrt,
     sum,
     symbols,
+    where,
 )
 from .arguments import FLOATS, check, check_optional, integer, real
 from .autocast import widened
@@ -47,7 +48,10 @@ def standardized(input: Memory[..., N], eps: float, centre: bool) -> tuple[Regis
     """The rows less their means and times their scales; then the means' two terms, and the scales."""
     zero = Register[..., working(input.dtype)](0)
     row, *mean = centred(read_wide(input)) if centre else (read_wide(input), zero, zero)
-    scale = rsqrt(sum(row * row, dim=N) / N + eps)
+    variance = sum(row * row, dim=N) / N
+    scale = rsqrt(variance + eps)
+    if centre:  # as in PyTorch, a row that overflows is NaN, where a scale of 0 would hide that
+        scale = where(variance < inf, scale, nan)
     return row * scale, *mean, scale
 
 
