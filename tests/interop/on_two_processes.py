@@ -95,6 +95,12 @@ def check_the_library_on_uneven_shards():
         (lambda x, w: kernels.layer_norm(x, [3, 4], w), True, (x, Shard(1)), (w, Partial())),
         (kernels.cross_entropy, True, (x, Shard(0)), (labels, Shard(0))),
         (kernels.matmul, True, (x, Shard(0)), (w.T[None], Shard(0))),
+        (
+            lambda q, k: kernels.scaled_dot_product_attention(q, k, k, enable_gqa=True),
+            True,
+            (torch.randn(1, 6, 3, 4), Shard(1)),
+            (x[None], Shard(1)),
+        ),
         (lambda x: kernels.cumsum(x, 1), False, (x[:2, :2], Partial())),
         (kernels.conv2d, False, (x[None], Shard(1)), (x[..., None, :2], Shard(0))),
         (

@@ -22,7 +22,7 @@ from .online_softmax import (
     score_options,
     visible,
 )
-from .views import batch_shape, broadcast, expanded, folded, is_transposed, same
+from .views import batch_shape, broadcast, expanded, folded, in_even_shards, is_transposed, same
 
 
 @kernel
@@ -77,6 +77,9 @@ def scaled_dot_product_attention(
         (key_heads,) = batch_shape(key=k[-3:-2], value=v[-3:-2])
         group = group_size(q[-3], key_heads)
         shared, batch = (*batch, key_heads), (*batch, q[-3])
+        query, key, value, attn_mask = (
+            in_even_shards(x, -3, key_heads) for x in (query, key, value, attn_mask)
+        )
     rows = (*batch, q[-2])
     # In the order of the queries, as PyTorch's result is, so that a model's next transpose needs no copy.
     by_token = is_transposed(query)

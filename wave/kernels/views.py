@@ -1,6 +1,7 @@
 """The views of their arguments that the functions pass to kernels."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -58,6 +59,16 @@ def gathered(tensor: Tensor, dims: Collection[int] = ()) -> Tensor:
     moved = [x.is_partial() or getattr(x, "dim", None) in dims for x in sharded.placements]
     placements = [Replicate() if moves else x for x, moves in zip(sharded.placements, moved)]
     return sharded.redistribute(placements=placements)
+
+
+def in_even_shards(tensor: Any, dim: int, parts: int) -> Any:
+    """A DTensor is gathered along `dim` if its shards would not have equal numbers of its `parts`."""
+    if parts == 1 or not _is_sharded(tensor):
+        return tensor
+    dim += tensor.dim()
+    sharding = zip(tensor.device_mesh.shape, tensor.placements)
+    shards = prod(size for size, placement in sharding if getattr(placement, "dim", None) == dim)
+    return gathered(tensor, [dim]) if parts % shards else tensor
 
 
 def reshaped(tensor: Tensor, start: int, shape: Sequence[int]) -> Tensor:
