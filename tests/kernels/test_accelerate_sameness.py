@@ -114,11 +114,22 @@ def test_attention_spreads_what_is_not_finite_as_pytorch_does(case, is_compiled)
     same(partial(EXTREMES[case], torch.compile(model, backend="aot_eager") if is_compiled else model))
 
 
-@pytest.mark.parametrize("hidden", [-inf, -1e30, torch.finfo(torch.float64).min])
+@pytest.mark.parametrize("hidden", [-inf, -1e30, 1e30, torch.finfo(torch.float64).min])
 def test_a_row_that_sees_no_key_has_pytorchs_gradients(hidden):
     def program():
         inputs = [heads().requires_grad_() for _ in range(3)]
         return grad(attend(*inputs, with_one(hidden, draw(6, 6), 0)).sin().sum(), inputs)
+
+    same(program)
+
+
+def test_a_causal_row_that_sees_only_padding_has_pytorchs_gradients():
+    def program():
+        inputs, padding = (
+            [heads().requires_grad_() for _ in range(3)],
+            with_one(-1e30, draw(1, 6), (0, [0, 1])),
+        )
+        return grad(attend(*inputs, padding, is_causal=True).sin().sum(), inputs)
 
     same(program)
 
@@ -212,6 +223,26 @@ def test_every_kind_of_derivative_is_pytorchs(name, how):
     same(lambda: DERIVATIVES[how](layer, *[draw(*shape).requires_grad_() for shape in shapes]), fails)
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_graphs_gradients_may_be_batched(name):
+    layer, shapes = LAYERS[name]
+    torch.compiler.reset()
+    model = torch.compile(lambda *inputs: layer(*inputs).sin(), backend="aot_eager")
+
+    def program():
+        inputs = [draw(*shape).requires_grad_() for shape in shapes]
+        result = model(*inputs)
+        return grad(result, inputs, draw(2, *result.shape), is_grads_batched=True)
+
+    same(program)
+
+
+def test_inference_mode_records_no_gradient_even_if_asked():
+    x = draw(3, 3).requires_grad_()
+    with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():
+        assert not (x @ x).requires_grad
+
+
 def test_a_hook_runs_once_for_a_tensor_in_two_places():
     def program():
         x = draw(4).requires_grad_()
@@ -296,6 +327,15 @@ def test_pytorchs_tools_see_pytorchs_ops():
         programs = [torch.export.export(layer, (x,), strict=strict) for strict in (False, True)]
     assert counter.get_total_flops() == 2 * 2 * 4 * 4
     assert all("aten.linear" in str(program.graph) for program in programs)
+
+
+def test_fx_records_the_same_graph():
+    def model(x, weight):
+        return F.cross_entropy(F.linear(x, weight).softmax(1), x)
+
+    want = torch.fx.symbolic_trace(model).code
+    with kernels.accelerate():
+        assert torch.fx.symbolic_trace(model).code == want
 
 
 def padded(module, training=False, context=torch.no_grad):

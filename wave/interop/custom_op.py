@@ -20,6 +20,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .aliasing import would_undo_each_other
+from .batched import run_for_each
 from .contract import Values
 from .gradients import differentiably
 from .runnable import Runnable, is_recording, listed
@@ -81,6 +82,8 @@ def _define(results: int, writes: bool, is_uncaptured: bool) -> Any:
     op = getattr(torch.ops.wave, name).default
     _library.impl(name, partial(_run, writes), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _library.impl(name, partial(_record, op, writes), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+    if results and not writes:
+        _library.impl(name, partial(run_for_each, op), "Batched")  # type: ignore[no-untyped-call]
     torch.library.register_fake(op, partial(_pretend, writes), lib=_library)
     return op
 

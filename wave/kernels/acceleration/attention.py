@@ -19,7 +19,7 @@ _C: Any = torch._C
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _GPU_ALIGNMENT = 8
 """PyTorch's GPU kernels pad rows to a multiple of this many elements, and save the padded copies."""
-_SWAMPING = -1000
+_SWAMPING = 1000
 """Added to this, an f32 keeps only four decimals."""
 
 
@@ -49,7 +49,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         if is_causal and (backend == _MATH or not query.is_cpu):
             raise Declined("it has both `attn_mask` and `is_causal`")
-        attn_mask = _additive(attn_mask, query, is_recorded)
+        attn_mask = _additive(attn_mask, query, is_recorded, is_causal)
     arguments = query, key, value, attn_mask, is_causal, scale, enable_gqa, backend
     if query.is_cpu and not is_readable(query):
         if is_recorded:
@@ -116,7 +116,7 @@ def _backend(
     return choose(keys, query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa)
 
 
-def _additive(mask: Tensor, query: Tensor, is_recorded: bool) -> Tensor:
+def _additive(mask: Tensor, query: Tensor, is_recorded: bool, is_causal: bool) -> Tensor:
     """PyTorch adds -inf to a hidden score, so a NaN there stays one. It saves this mask, not the bools."""
     if mask.dim() < 2:
         raise Declined("`attn_mask` has fewer than two dimensions")
@@ -124,17 +124,18 @@ def _additive(mask: Tensor, query: Tensor, is_recorded: bool) -> Tensor:
         return torch.where(mask, 0.0, -inf).to(query.dtype)
     if mask.dtype != query.dtype and not (mask.dtype == f32 and query.is_cpu and query.dtype in (f16, bf16)):
         raise Declined("`attn_mask` and `query` have different dtypes")
-    if is_recorded and is_readable(mask) and _swamps_a_row(mask):
+    if is_recorded and is_readable(mask) and _swamps_a_row(mask, is_causal):
         raise Declined("`attn_mask` hides a whole row with a finite number")
     if is_recorded and not mask.is_cpu and any(stride % _GPU_ALIGNMENT for stride in mask.stride()[:-1]):
         return mask.clone()
     return mask
 
 
-def _swamps_a_row(mask: Tensor) -> bool:
+def _swamps_a_row(mask: Tensor, is_causal: bool) -> bool:
     """PyTorch saves a row's peak and its total as one sum, so its backward loses the total of such a row."""
-    peaks = mask.detach().amax(-1).nan_to_num(neginf=0)
-    return peaks.min().item() < _SWAMPING
+    # A causal row ends early, so any of its running peaks may be its last.
+    peaks = mask.detach().cummax(-1).values if is_causal else mask.detach().amax(-1)
+    return peaks.nan_to_num(neginf=0).abs().max().item() > _SWAMPING
 
 
 def _laid_out(result: Tensor, query: Tensor, backend: int) -> Tensor:

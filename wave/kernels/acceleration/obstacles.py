@@ -28,8 +28,9 @@ class TransparentMode(TorchFunctionMode):
 
 
 def subclass_among(arguments: Iterable[object]) -> str | None:
+    """A subclass of `Tensor`, or anything else that PyTorch lets stand for one, such as a proxy of FX."""
     for x in arguments:
-        if type(x) not in PLAIN and isinstance(x, Tensor):
+        if type(x) not in PLAIN and hasattr(type(x), "__torch_function__"):
             return f"an argument is a {type(x).__name__}, which has its own way"
     return None
 
@@ -64,6 +65,8 @@ def unusual_setting() -> str | None:
         return "it is under a transform of torch.func"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is on"
+    if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
+        return "gradients were turned on in inference mode"
     return None
 
 
