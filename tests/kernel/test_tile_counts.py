@@ -1,5 +1,6 @@
 """A loop without `step=` may not depend on how many tiles it has."""
 
+import contextlib
 import math
 
 import pytest
@@ -45,6 +46,14 @@ COUNTING = {
     "rising maximum": lambda x, out, a, b: (wave.max(read(x), a + 1, dim=N), b),
     "conditional count": lambda x, out, a, b: (where(a < 0, a + 1, a), b),
     "pointer": lambda x, out, a, b: (read(out, at={M: a.to(i64)}), b),
+    "halving of the huge": lambda x, out, a, b: (where(a > 1e9, a / 2, a), b),
+    "tiny increment": lambda x, out, a, b: (maximum(a, 1) + 1e-20, b),
+    "states": lambda x, out, a, b: (where(a == 7, 8, where(a == 8, 9, a)), b),
+    "smoothing": lambda x, out, a, b: ((a + wave.sum(a, dim=M) / M) / 2, b),
+    "power iteration": lambda x, out, a, b: (a * read(out) / wave.max(a * read(out), dim=M), b),
+    "sharpening in memory": lambda x, out, a, b: (
+        wave.write(read(out) ** 2 / wave.max(read(out), dim=M), out) or (a, b)
+    ),
     "inner loop": in_an_inner_loop,
     "memory": through_memory,
     "atomic": by_atomics,
@@ -72,6 +81,27 @@ def test_a_body_that_counts_tiles_is_refused(name):
 def test_with_a_step_it_runs_once_for_each_tile():
     _, count = looping(COUNTING["counter beside a sum"], step=2)(torch.ones(3, 5), torch.ones(3))
     assert count.tolist() == [3, 3, 3]
+
+
+@pytest.mark.cpu_suffices
+def test_a_first_call_with_no_tiles_lets_no_later_one_through():
+    @wave.kernel
+    def halve(x: Memory[M], times: int):
+        return wave.reduction(wave.dim("I", times), [read(x)])(lambda value: value / 2)
+
+    with contextlib.suppress(wave.WaveError):  # the interpreter never sees the body
+        halve(torch.ones(3), 0)
+    with pytest.raises(wave.WaveError, match="once for each tile of I"):
+        halve(torch.ones(3), 10)
+
+
+@pytest.mark.cpu_suffices
+def test_a_loop_over_one_position_needs_no_step():
+    @wave.kernel
+    def halve_if(x: Memory[M], wanted: int):
+        return wave.reduction(wave.dim("ONCE", 1), [read(x)], stop=wanted)(lambda value: value / 2)
+
+    assert [halve_if(torch.ones(1), wanted).item() for wanted in (0, 1)] == [1, 0.5]
 
 
 def online_softmax(x, out, peak, weight):
@@ -119,6 +149,7 @@ ANY_STEP = [
     divided_at_the_end,
     rescaled,
     pytest.param(lambda x, out, a, b: (maximum(a, read(out)), a * 0 + math.pi), id="settles"),
+    pytest.param(lambda x, out, a, b: (where(read(out) > 1, a * 1, 3), maximum(b + 0, 2)), id="kept"),
     pytest.param(lambda x, out, a, b: (a * 0.9 ** length() + 0, (b + length()) % 7), id="by_length"),
     pytest.param(lambda x, out, a, b: wave.write(read(out) + total(x), out) or (a, b), id="in_memory"),
 ]

@@ -15,6 +15,7 @@ from ..ops.elementwise import broadcast
 from .promotion import Operand
 from .register import Register, wrap
 from .session import Scope, current
+from .size_rules import fixed_dims
 from .symbols import as_dim
 from .tile_counting import Bound, Handover, Step, changed_by_each_tile
 from .values import as_operand, as_value, converted, fitted
@@ -85,8 +86,9 @@ def reduction(
     def run(function: Callable[..., Any]) -> Any:
         around = session.scopes[-1].history
         around += map(Bound, bounds)
-        # A loop over nothing has no tiles, whatever its step.
-        body = _Body(function, inits, any_step=fixed_step is None and session.sizes[name] > 0)
+        # Whatever its step, a loop over one position has one tile. Other sizes may change without a trace.
+        has_one_tile = session.sizes[name] <= 1 and name in fixed_dims(session.rules)
+        body = _Body(function, inits, any_step=fixed_step is None and not has_one_tile)
         result_of = session.loop(name, bounds, fixed_step, inits, body)
         around += body.first_trip
 

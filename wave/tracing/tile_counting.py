@@ -9,6 +9,9 @@ tile changes nothing more. So the body is run twice on an empty tile, with sampl
 
 A value here is one number for each sample, the same along all dimensions. NaN stands for what this model
 cannot tell, such as a tile's first element, and is no reason to refuse a value that depends on the tile.
+
+Samples cannot show that a value settles: `v / sum(v, dim=N)` and `where(v > 1e6, v / 2, v)` would seem to.
+So one that does not depend on the tile is refused whenever it is computed from itself.
 """
 
 from __future__ import annotations
@@ -24,9 +27,9 @@ from torch import Tensor
 from ..ir.core import Buffer, Op, tree
 from ..ir.dtypes import DType, f64, i1
 from ..ir.layout import Dim
-from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Elementwise
+from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Broadcast, Cast, Elementwise
 from ..ops.indexed import Gather, Reshape, Scatter, Take, atomic_of
-from ..ops.leaves import Constant, Index, Parameter
+from ..ops.leaves import Constant, Index, Parameter, constant_value
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage, Write
 from ..ops.reduce import Contraction, combining_function, identity
@@ -37,6 +40,9 @@ _SAMPLES = 32
 _PLAUSIBLE = _SAMPLES // 2
 """These first samples are at least 1, as a count or a weight that a loop carries may have to be."""
 _TOLERANCE = 2e-4  # a body may guard a division with a small epsilon
+
+_SETTLING = ("maximum", "minimum", "and", "or", "where", "abs", "floor", "ceil", "round")
+_NEUTRAL = {"add": 0, "mul": 1}
 
 
 class Handover(NamedTuple):
@@ -61,6 +67,8 @@ class _Value(NamedTuple):
     uses_positions: bool = False
     state: frozenset[Hashable] = frozenset()
     """The iter_args and the places in memory that it depends on."""
+    computed_from: frozenset[Hashable] = frozenset()
+    """The part of `state` that it does more with than to choose, clamp or round."""
 
     @property
     def varies(self) -> bool:
@@ -88,8 +96,17 @@ def _keeps_changing(key: Hashable, once: _Value, twice: _Value) -> bool:
     if twice.uses_tile:
         changed = a.isfinite() & b.isfinite() & ~torch.isclose(a, b, _TOLERANCE, _TOLERANCE)
         return bool(changed[:_PLAUSIBLE].any())
-    # What only feeds on itself, as in following a pointer, has to be seen to settle.
-    return not torch.allclose(a, b, 1e-12, 0, equal_nan=key not in twice.state)
+    return key in twice.computed_from or not torch.allclose(a, b, 1e-12, 0, equal_nan=key not in twice.state)
+
+
+def _settles(op: Op) -> bool:
+    """Whether applying `op` to its own result changes nothing."""
+    if not isinstance(op, Elementwise):
+        return isinstance(op, Cast | Broadcast | Stage)
+    if op.function in _NEUTRAL:
+        parts = tree(op.operands, lambda x: not isinstance(x, Cast))
+        return _NEUTRAL[op.function] in map(constant_value, parts)
+    return op.function in _SETTLING
 
 
 class _EmptyTile:
@@ -143,6 +160,8 @@ class _EmptyTile:
 
     def _compute(self, op: Op, operands: Sequence[_Value]) -> _Value:
         value = _joined(_uniform(math.nan), operands)
+        if not _settles(op):
+            value = value._replace(computed_from=value.state)
         if isinstance(op, Index | Scan | Take | Reshape):
             value = value._replace(uses_positions=True)
         if self.dim in op.dims:
@@ -216,7 +235,7 @@ def _joined(numbers: Tensor, operands: Iterable[_Value]) -> _Value:
     value = _Value(numbers)
     for x in operands:
         flags = value.uses_tile or x.uses_tile, value.uses_positions or x.uses_positions
-        value = _Value(numbers, *flags, value.state | x.state)
+        value = _Value(numbers, *flags, value.state | x.state, value.computed_from | x.computed_from)
     return value
 
 
