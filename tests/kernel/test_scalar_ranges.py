@@ -148,6 +148,8 @@ def test_symbols_under_other_names_compare_as_dimensions():
     @wave.kernel
     def reduce_others(x: Memory[M, N], kept: wave.constexpr):
         assert kept in x.dims and x.dims == (M, N) != (N, M)
+        assert 0 < sum(dim == kept for dim in x.dims) == 1 and (kept == M) | (kept == N)
+        assert (M, N)[kept != M] is kept and sorted(x.dims, key=lambda dim: dim != kept)[0] is kept
         return wave.sum(read(x), dim=[dim for dim in x.dims if dim != kept])
 
     x = torch.arange(4).view(2, 2)

@@ -8,42 +8,76 @@ from __future__ import annotations
 
 import dis
 import numbers
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partialmethod, total_ordering
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean, BooleanFunction
 
-from ..errors import WaveError, is_ours
+from ..errors import Location, WaveError, is_ours, user_location
 from .session import is_tracing
 
 _lock = threading.Lock()
 _running = 0
 
 
-class SameDimension(int):
+@total_ordering
+class SameDimension:
     """What `a == b` or `a != b` gives for two different symbols that are held under other names.
 
     To Python it tells whether they are one dimension, as `dim in x.dims` needs. In a kernel's
-    arithmetic it might as well be meant to compare their sizes, so there it is refused.
+    arithmetic it might as well be meant to compare their sizes, so there it is refused, and so is a
+    count made of it. It is no `int`, which `2.0 * (a == b)` would take without asking.
     """
 
-    symbols: tuple[Any, Any]
+    def __init__(self, value: int, symbols: tuple[Any, Any], location: Location) -> None:
+        self._value, self._symbols, self._location = value, symbols, location
 
-    def ambiguity(self) -> WaveError:
-        a, b = self.symbols
-        return WaveError(
+    def refuse(self, *_: object) -> NoReturn:
+        a, b = self._symbols
+        raise WaveError(
             f"this comparison of {a} and {b} could mean their sizes, or whether they are one dimension",
             "For sizes, write a - b == 0. For dimensions, write bool(a == b).",
+            self._location,
         )
 
+    def _combine(self, other: object, function: Callable[[int, int], int]) -> SameDimension:
+        if not isinstance(other, int | SameDimension):
+            self.refuse()
+        value = function(self._value, operator.index(other))
+        return SameDimension(value, self._symbols, self._location)
+
+    __add__ = __radd__ = partialmethod(_combine, function=operator.add)
+    __and__ = __rand__ = partialmethod(_combine, function=operator.and_)
+    __or__ = __ror__ = partialmethod(_combine, function=operator.or_)
+    __xor__ = __rxor__ = partialmethod(_combine, function=operator.xor)
+    __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __invert__ = refuse
+    __int__ = __float__ = refuse
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def __index__(self) -> int:
+        return int(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return self._value == other
+
+    def __lt__(self, other: Any) -> Any:
+        return self._value < other
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
     def __repr__(self) -> str:
-        return repr(bool(self))
+        return repr(self._value)
 
 
 def _user_asks_about_size(expression: Any) -> bool:
@@ -71,9 +105,7 @@ def _comparison(original: Callable[[Any, Any], Any], relation: Any) -> Callable[
             if self.name == other.name:
                 return original(self, other)
             if not _is_spelled_by_names(sys._getframe(1), self, other):
-                answer = SameDimension(original(self, other))
-                answer.symbols = self, other
-                return answer
+                return SameDimension(original(self, other), (self, other), user_location())
         return relation(self, other, evaluate=False)
 
     return compare

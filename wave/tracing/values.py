@@ -52,7 +52,7 @@ def as_operand(value: object) -> Operand:
     if isinstance(value, sympy.Basic):
         return _size_expression(value, {})
     if isinstance(value, SameDimension):
-        raise value.ambiguity()
+        value.refuse()
     if isinstance(value, bool | numpy.bool_):
         return _literal(bool(value), i1)
     if isinstance(value, numbers.Integral):
