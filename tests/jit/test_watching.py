@@ -391,11 +391,72 @@ def getenv():
     return lambda: float(os.getenv("KERNEL_GAIN", "2")), storing(os.environ, "KERNEL_GAIN", "3")
 
 
-@traced_again
-def cache_cleared():
+@guarded
+def result_of_a_bounded_cache():
+    cached = functools.lru_cache(2)(lambda size: torch.full((size,), 2.0))
+    table = cached(1)
+    return lambda: float(cached(1)), lambda: table.data.fill_(3)
+
+
+def refilling(maxsize, evict):
     gains = [2.0]
-    cached = functools.cache(lambda: gains[0])
-    return cached, lambda: (gains.insert(0, 3.0), cached.cache_clear())
+    cached = functools.lru_cache(maxsize)(lambda _: gains[0])
+    cached(0)
+    return cached, lambda: (gains.insert(0, 3.0), evict(cached), cached(0))
+
+
+@guarded
+def cache_cleared():
+    cached, refill = refilling(None, lambda cached: cached.cache_clear())
+    return lambda: cached(0), refill
+
+
+@guarded
+def bounded_cache_cleared():
+    cached, refill = refilling(4, lambda cached: cached.cache_clear())
+    return lambda: cached(0), refill
+
+
+@guarded
+def cache_overflowed():
+    cached, refill = refilling(1, lambda cached: cached(1))
+    return lambda: cached(0), refill
+
+
+@guarded
+def mapping_proxy():
+    options = {"gain": 2.0}
+    frozen = types.MappingProxyType(options)
+    return lambda: frozen["gain"], storing(options, "gain")
+
+
+@guarded
+def command_line_options_whole():
+    options = argparse.Namespace(gain=2.0)
+    return lambda: getattr(options, "gain", None), setting(options, "gain")
+
+
+@guarded
+def numpy_functions_written_in_python():
+    gains = [2.0]
+    polyval = np.polynomial.polynomial.polyval
+    return lambda: float(polyval(np.ones(1), gains)[0]), storing(gains, 0)
+
+
+@guarded
+def helper_without_gradients():
+    gain = torch.tensor(2.0)
+
+    @torch.no_grad()
+    def helper(value: torch.Tensor):
+        return float(torch.Tensor([value])) if isinstance(value, torch.Tensor) else value
+
+    return lambda: helper(gain), lambda: gain.data.fill_(3)
+
+
+@guarded
+def default_dtype_by_name():
+    return lambda: 1 + torch.get_default_dtype().itemsize // 4, lambda: torch.set_default_dtype(torch.float64)
 
 
 @traced_again
@@ -493,6 +554,12 @@ def test_random_numbers_are_drawn_in_each_call(seed, draw):
     want = [draw() for _ in range(12)]
     seed(0)
     assert [scale(X)[0] for _ in range(12)] == want and len(set(want)) == 2
+
+
+def test_a_cache_that_the_function_fills_takes_one_more_trace(runs, lowerings):
+    scale = scaled_by(functools.cache(lambda: 2.0))
+    assert [scale(X)[0] for _ in range(4)] == [2] * 4
+    assert (len(runs), len(lowerings)) == (2, 1)
 
 
 def test_a_log_and_an_equal_number_cause_no_trace(runs):

@@ -9,6 +9,7 @@ It runs before the trace, so a function that changes what it reads breaks its ow
 
 from __future__ import annotations
 
+import gc
 import inspect
 import logging
 import os
@@ -19,7 +20,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, EnumType
-from functools import partial
+from functools import cache, partial
 from operator import contains, getitem
 from typing import Any
 
@@ -42,16 +43,18 @@ _MOST_GUARDS = 4000
 _MOST_ARRAY_BYTES = 1 << 20
 
 _MISSING = object()
+_CACHE_LINKS = [x for x in gc.get_referents(cache(len)) if getattr(x, "__name__", "") == "_lru_list_elem"]
 _DATA = (bool, int, float, complex, str, bytes, range, torch.Size, numpy.number, numpy.bool, Enum)
 _IMMUTABLE = (
     *(type(None), type(...), type(NotImplemented), types.CodeType, types.GenericAlias, types.UnionType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, re.Pattern),
+    *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, re.Pattern, *_CACHE_LINKS),
 )
 _FIELDS = (types.MemberDescriptorType, type(Path.name))
 """A slot, and an item of a named tuple."""
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _NUMPY_FUNCTION = type(numpy.sum)
+_CACHED_FUNCTION = type(cache(len))
 
 _WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -70,7 +73,7 @@ _SEEN_THROUGH = frozenset(
 )
 """The classes written in C of whose instances the walk sees everything."""
 
-_LOGGING = {list: ("append",), logging.Logger: ("debug", "info", "warning")}
+_LOGGING = {list: ("append",), logging.Logger: ("debug", "info", "warning", "error")}
 """Methods that only write, and tell the function nothing."""
 
 _BOOKKEEPING = re.compile(
@@ -176,6 +179,10 @@ class Dependencies:
             self._reach(value.__self__)
         elif cls in (types.BuiltinFunctionType, _NUMPY_FUNCTION):
             self._require_pure(value)
+        elif cls is _CACHED_FUNCTION:
+            self._visit_cached(value)
+        elif cls is types.MappingProxyType:
+            self._reach(*gc.get_referents(value))
         elif cls is numpy.ufunc:
             self.guards.are_complete &= getattr(numpy, value.__name__, None) is value
         elif cls in _C_METHODS:
@@ -228,6 +235,14 @@ class Dependencies:
             self.guards.look_up(getattr, function, "__name__")
             self._visit_items(vars(function).values())
             self._call(function, {})
+
+    def _visit_cached(self, function: Any) -> None:
+        """Only the garbage collector is shown what `functools.cache` and `lru_cache` hold."""
+        if is_library(function):
+            self._require_pure(function)
+            return
+        self.guards.keep_equal(lambda: function.cache_info().misses)  # a full cache reuses its links
+        self._reach(*gc.get_referents(function))
 
     def _call(self, function: Any, arguments: Mapping[str, object]) -> None:
         self._reach(*self.guards.look_up(getattr, function, "__defaults__") or ())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ir.shapes import span
+from ...runtime.elements import byte_span
 from ..constexprs import float_bits
 
 
@@ -75,7 +75,7 @@ class Guards:
 
     def keep_elements(self, tensor: torch.Tensor) -> None:
         """Of a tensor on the CPU. Its version counter misses `.data`, NumPy and fused optimizers."""
-        if length := span(tensor.shape, tensor.stride()) * tensor.element_size():
+        if length := byte_span(tensor):
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
             place = storage.data_ptr(), storage.nbytes()
             if address + length > sum(place):

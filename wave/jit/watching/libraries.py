@@ -6,6 +6,7 @@ be impure, which costs a trace at each call and never gives a stale result.
 
 from __future__ import annotations
 
+import argparse
 import re
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -25,11 +26,15 @@ _PURE_PACKAGES = frozenset(
 _IMPURE_BUILTINS = frozenset(
     {"__import__", "breakpoint", "dir", "eval", "exec", "globals", "input", "locals", "vars"}
 )
-_NUMPY_MODULES = ("numpy", "numpy.fft", "numpy.linalg")
+_NUMPY_MODULES = re.compile(r"numpy(\.(fft|linalg|polynomial\.\w+))?")
 _NUMPY_INPUT = re.compile("load|file|memmap|fromtxt|fromregex|datetime|^get|^set")
-_TORCH_OP_MODULES = ("torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special")
+_C_TORCH_OP_MODULES = ("torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special")
 _TORCH_OPS: Any = getattr(torch._C, "_VariableFunctions")  # noqa: B009 (its stub lacks it)
-_TORCH_TYPES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
+_PYTHON_TORCH_OP_MODULES = re.compile(
+    r"torch\.(functional|nn\.functional|nn\.modules\..+|signal\.windows.*|utils\._contextlib)"
+)
+_OTHER_TORCH_OPS = (torch.Tensor, torch.get_default_dtype, torch.is_tensor, torch.no_grad)
+_PURE_TYPES = (argparse.Namespace, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
 
 
 def module_of(value: Any) -> str:
@@ -63,16 +68,19 @@ def is_pure(value: Any) -> bool:
     module, name = module_of(value), getattr(value, "__name__", "")
     if module == "builtins":
         return name not in _IMPURE_BUILTINS
-    if module in _NUMPY_MODULES:
+    # NumPy defines its functions in private modules, and gives them the name of the public one.
+    if module.startswith("numpy") and _NUMPY_MODULES.fullmatch(getattr(value, "__module__", module)):
         return not _NUMPY_INPUT.search(name)
-    return is_pure_module(module) or any(value is cls for cls in _TORCH_TYPES)
+    return is_pure_module(module) or any(value is cls for cls in _PURE_TYPES)
 
 
 def is_torch_op(value: Any) -> bool:
     """Such a function or layer is pure but for what `tensor_reads` sees of it."""
     module = module_of(value)
+    if any(value is op for op in _OTHER_TORCH_OPS):
+        return True
     if not isinstance(value, BuiltinFunctionType):
-        return module in ("torch.functional", "torch.nn.functional") or module.startswith("torch.nn.modules.")
+        return bool(_PYTHON_TORCH_OP_MODULES.fullmatch(module))
     name = value.__name__
-    is_op = module in _TORCH_OP_MODULES or getattr(_TORCH_OPS, name, None) is value
+    is_op = module in _C_TORCH_OP_MODULES or getattr(_TORCH_OPS, name, None) is value
     return is_op and name != "from_file"
