@@ -17,11 +17,13 @@ from ..ir.core import Block, Buffer, Op, Program
 from ..ir.launch import ALIGNMENT
 from ..ir.limits import MOST_CONSTANT_BYTES
 from ..ir.shapes import span
+from ..runtime.elements import byte_span
 from ..targets.cpu import CpuTarget
 from ..targets.target import Target
 from ..tracing.memory import contents_of
 from ..tracing.run import Returned
 from ..tracing.session import Table
+from .overlap import WriteCheck
 from .watching.guards import Guards
 
 Strides = Mapping[Buffer, tuple[int, ...]]
@@ -103,16 +105,13 @@ class Binder:
         self._constants = []
         for buffer, x in bound.items():
             is_aligned = not (x.data_ptr() % alignment or x.untyped_storage().data_ptr() % alignment)
-            self._constants.append((buffer.name, x, is_aligned and x.device == device and not x.is_neg()))
+            is_usable = is_aligned and x.device == device and not x.is_neg()
+            self._constants.append((buffer.name, x, byte_span(x), is_usable))
 
-    def __call__(self, tensors: dict[str, torch.Tensor], written: Iterable[str]) -> None:
-        for name, tensor, is_usable in self._constants:
+    def __call__(self, tensors: dict[str, torch.Tensor], writes: WriteCheck) -> None:
+        for name, tensor, length, is_usable in self._constants:
             # A constant keeps its elements for the whole call, even if the kernel writes to its tensor.
-            for other in written:
-                is_usable = is_usable and not _may_overlap(tensor, tensors[other])
-            tensors[name] = tensor if is_usable else copy_to(tensor, self._device)
-
-
-def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = a.untyped_storage(), b.untyped_storage()
-    return -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes()
+            if is_usable and not (writes.written and writes.overwrites(tensors, tensor, length)):
+                tensors[name] = tensor
+            else:
+                tensors[name] = copy_to(tensor, self._device)

@@ -59,9 +59,16 @@ class WriteCheck:
             if is_read_only(tensors[name], length):
                 raise WaveError(f"`{name}` is written, but its memory is read-only", f"Pass {name}.clone().")
         for a, a_length, b, b_length in self._pairs:
-            near = -a_length < tensors[a].data_ptr() - tensors[b].data_ptr() < b_length
-            if near and a_length and b_length and in_memory(tensors[a]).overlaps(in_memory(tensors[b])):
+            if _overlap(tensors[a], a_length, tensors[b], b_length):
                 raise overlap_error(a, b)
+
+    def overwrites(self, tensors: Mapping[str, torch.Tensor], other: torch.Tensor, other_length: int) -> bool:
+        return any(_overlap(tensors[name], n, other, other_length) for name, n in self._written_lengths)
+
+
+def _overlap(a: torch.Tensor, a_length: int, b: torch.Tensor, b_length: int) -> bool:
+    near = -a_length < a.data_ptr() - b.data_ptr() < b_length
+    return near and a_length > 0 and b_length > 0 and in_memory(a).overlaps(in_memory(b))
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

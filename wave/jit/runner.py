@@ -133,7 +133,7 @@ class Runner:
         if written:
             self._check(tensors)
         if self._bind:
-            self._bind(tensors, written)
+            self._bind(tensors, self._check)
         for name, allocate in self._fresh:
             tensors[name] = allocate()
         for name in self._huge:
