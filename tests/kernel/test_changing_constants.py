@@ -147,12 +147,33 @@ def test_a_freed_storage_is_refused():
         add(torch.ones(4))
 
 
-def test_a_function_may_not_change_an_outside_tensor_after_making_it_a_constant():
-    scratch = torch.zeros(4)
+@pytest.mark.parametrize("way", ["in place", "through .data", "through NumPy"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_function_may_not_change_an_outside_tensor_after_making_it_a_constant(way, stride):
+    scratch, write = torch.zeros(4 * stride, device="cpu")[::stride], WRITES[way]
 
     @wave.kernel
     def both():
-        return [read(wave.constant(scratch.fill_(value), [N])) for value in (1, 2)]
+        first = wave.constant(scratch, [N])
+        write(scratch)
+        return read(first), read(wave.constant(scratch, [N]))
 
     with pytest.raises(WaveError, match=r"a \.clone\(\)"):
         both()
+
+
+@pytest.mark.cpu_suffices
+def test_a_function_may_fill_one_column_after_another():
+    columns = torch.zeros(4, 2)
+
+    @wave.kernel
+    def both():
+        return [read(wave.constant(columns[:, i].fill_(i + 1), [N])) for i in range(2)]
+
+    assert [x.tolist() for x in both()] == [[1] * 4, [2] * 4]
+
+
+@pytest.mark.cpu_suffices
+def test_a_tensor_that_vmap_batches_is_refused():
+    with pytest.raises(WaveError, match="is batched by"):
+        torch.vmap(lambda bias: adding(lambda: bias)(torch.ones(4)))(torch.ones(2, 4))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -131,7 +133,7 @@ def check_tables_unchanged(session: Session) -> None:
     """A constant of a tensor from outside is read when the kernel runs, after its function has returned."""
     with torch._C.DisableTorchFunction():
         for table in session.constants.values():
-            if table.is_outside and table.version != _version(table.source):
+            if table.is_outside and table.stamp != _stamp(table.tensor):
                 raise WaveError(
                     "the kernel's function changes this tensor after it has made a constant of it",
                     "Give wave.constant a .clone() of the tensor, or pass it as a Memory argument.",
@@ -147,9 +149,10 @@ def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) ->
             "this constant's tensor requires grad, and no gradient reaches a constant",
             "Pass it as a Memory argument, or give wave.constant its .detach().",
         )
-    is_outside, version = session.is_outside(source), _version(source)
+    is_outside = session.is_outside(source)
+    stamp = _stamp(source) if is_outside else None
     for buffer, table in session.constants.items():
-        is_again = table.source is source and (buffer.dims, table.version) == (dims, version)
+        is_again = table.source is source and (buffer.dims, table.stamp) == (dims, stamp)
         if is_again and (is_outside or (source.is_cpu and contents_of(source) == contents_of(table.tensor))):
             return buffer
     if not is_outside:
@@ -159,7 +162,7 @@ def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) ->
         session.require(Definition(dim, leaves.constant(size, i64), "a constant", user_location()))
     buffer = Buffer(f"constant {len(session.constants)}", dims, as_dtype(source.dtype))
     tensor = source.detach() if is_outside else _copy(source, source.device)
-    session.constants[buffer] = Table(source, tensor, is_outside, version, user_location())
+    session.constants[buffer] = Table(source, tensor, is_outside, stamp, user_location())
     return buffer
 
 
@@ -167,8 +170,14 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+def _stamp(tensor: torch.Tensor) -> int | None:
+    """Changes with the elements. The version counter misses `.data` and NumPy, but waits for no GPU."""
+    if not tensor.is_cpu:
+        return None if tensor.is_inference() else tensor._version
+    length = span(tensor.shape, tensor.stride()) * tensor.itemsize
+    if length > tensor.nbytes or not torch._C._has_storage(tensor):  # what lies in its gaps may change
+        return zlib.crc32(contents_of(tensor))
+    return zlib.crc32((ctypes.c_char * length).from_address(tensor.data_ptr())) if length else 0
 
 
 def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
@@ -176,6 +185,11 @@ def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
         raise WaveError(
             f"wave.constant needs a dense tensor that holds data, not this {type(tensor).__name__}",
             "Make one with torch.tensor.",
+        )
+    if torch._C._functorch.is_batchedtensor(tensor):
+        raise WaveError(
+            "this constant's tensor is batched by torch.vmap",
+            "Pass the whole batch as a Memory argument, with a dimension for it.",
         )
     if tensor.dim() != len(dims):
         raise WaveError(

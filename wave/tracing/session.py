@@ -59,7 +59,8 @@ class Table(NamedTuple):
     tensor: torch.Tensor
     """A view of `source` if that is from outside. Otherwise a copy, since the kernel may reuse its own."""
     is_outside: bool
-    version: int | None
+    stamp: int | None
+    """Of one from outside: what tells whether the function changes it later."""
     location: Location
 
 
