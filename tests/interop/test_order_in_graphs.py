@@ -77,3 +77,28 @@ def test_an_earlier_write_comes_before_the_call(call):
 
     run, x = torch.compile(model, backend="aot_eager"), torch.ones(4, requires_grad=True)
     assert [run(x)[0] for _ in range(2)] == [3, 4]
+
+
+class Counting(torch.nn.Module):
+    """Its kernel reads `table`. It adds to one buffer before the call, and to `table` after it."""
+
+    def __init__(self, first):
+        super().__init__()
+        self.first = first
+        self.register_buffer("table", TABLE)
+        self.register_buffer("unread", torch.zeros(4))
+
+    def forward(self, x):
+        getattr(self, self.first).add_(1)
+        result = shift(x)
+        self.table.add_(x)
+        return result
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_may_write_the_tensor_only_after_the_call(strict):
+    x = torch.ones(4)
+    run = torch.export.export(Counting("unread"), (x,), strict=strict).run_decompositions().module()
+    assert [run(x)[0] for _ in range(2)] == [1, 2]
+    with pytest.raises(Exception, match="pass that to the kernel as an argument"):
+        torch.export.export(Counting("table"), (x,), strict=strict)

@@ -65,10 +65,16 @@ def _written_inputs(graph: Any) -> dict[Any, torch.Tensor]:
     # By storage, because `.data` has a version counter of its own.
     written = {x.untyped_storage()._cdata for x in fakes.values() if not x.is_inference() and x._version}
     return {
-        node.meta["grapharg"].source: node.meta["grapharg"].example
+        source: graph.example_value_from_input_node(node)
         for node, fake in fakes.items()
-        if "grapharg" in node.meta and fake.untyped_storage()._cdata in written
+        if fake.untyped_storage()._cdata in written and (source := _source(graph, node))
     }
+
+
+def _source(graph: Any, node: Any) -> Any:
+    if node.op == "get_attr":  # a module's buffer, under torch.export
+        return graph.param_name_to_source.get(node.target)
+    return node.meta["grapharg"].source if "grapharg" in node.meta else None
 
 
 def _is_stored(value: object) -> bool:

@@ -16,6 +16,7 @@ from ..tracing.session import is_tracing
 from .arrays import wait_for_arrays, with_arrays_as_tensors
 from .contract import Values
 from .custom_op import call_as_op
+from .exporting import check_order
 from .gradients import checked_backward, differentiably
 from .runnable import Runnable, is_recording
 
@@ -45,7 +46,10 @@ class Operator(Runnable):
             and not is_recording()
         ) or is_tracing():
             return self._run(args, kwargs)
-        return route(self, self._signature.bind(args, kwargs))
+        values = self._signature.bind(args, kwargs)
+        if torch.compiler.is_exporting():
+            check_order(self, values)
+        return route(self, values)
 
     def register_backward(self, backward: Function, /, *of: str) -> Function:
         """Attaches a kernel or function that returns the gradients of the named arguments, or of all tensors.
