@@ -243,6 +243,11 @@ def test_inference_mode_records_no_gradient_even_if_asked():
         assert not (x @ x).requires_grad
 
 
+def test_an_anomaly_is_blamed_on_pytorchs_function():
+    with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="SoftmaxBackward0"):
+        same(lambda: torch.tensor([inf, 1.0], requires_grad=True).softmax(0)[0].backward(), fails=True)
+
+
 def test_a_hook_runs_once_for_a_tensor_in_two_places():
     def program():
         x = draw(4).requires_grad_()
