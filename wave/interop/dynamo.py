@@ -79,11 +79,11 @@ def _read_from_outside(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
 def _order_changes(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     reference, keywords, count, objects = context.get_local("call").as_python_constant()
-    kernel = resolve(reference)
+    kernel: Runnable = resolve(reference)
     names = dict(enumerate((*kernel._signature.names[:count], *keywords)))
 
     def may_read(changes: Changes) -> bool:
-        return kernel._may_read(changes, {names.get(place): resolve(value) for place, value in objects})
+        return kernel._may_read(changes, {names.get(place, ""): resolve(value) for place, value in objects})
 
     if any(changes := deferred_changes(tracer.output)) and may_read(changes):
         context.graph_break(
