@@ -28,6 +28,8 @@ MISTAKES = {
     "`x` is not a dense tensor": lambda out: add(X.to_sparse(), BIAS, out),
     "`x` is a lazily negated view": lambda out: add(X.to(torch.complex64).conj().imag, BIAS, out),
     "cannot run under a transform of torch.func": lambda out: torch.func.grad(lambda x: add(x, BIAS, out))(X),
+    "under a transform": lambda out: torch.func.grad(lambda _: add(X, BIAS, out))(X),
+    "of torch.func": lambda out: torch.vmap(lambda x: add(x, BIAS, out))(X[None]),
     "missing a required argument: 'out'": lambda out: add(X, out),
     "unexpected keyword argument 'm'": lambda out: add(X, BIAS, out, m=1),
     "`n` is a scalar of type i8, but got 1.5": lambda out: add(X, BIAS, out, 1.5),

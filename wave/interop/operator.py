@@ -27,6 +27,7 @@ _ORDINARY = frozenset(
 )
 _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _any_requires_grad: Any = torch._C._any_requires_grad
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Operator(Runnable):
@@ -43,7 +44,7 @@ class Operator(Runnable):
             _ORDINARY.issuperset(map(type, given))
             and not (_any_requires_grad(*given) and torch.is_grad_enabled())
             and forward_ad._current_level < 0
-            and not is_recording()
+            and not (is_recording() or _is_transformed())
         ) or is_tracing():
             return self._run(args, kwargs)
         values = self._signature.bind(args, kwargs)
@@ -78,7 +79,7 @@ def _route_tensors(
     kernel: Runnable, values: Values, arrays: list[str], outside: Sequence[torch.Tensor]
 ) -> Any:
     tensors = [x for x in values.values() if isinstance(x, torch.Tensor)]
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed():
         raise WaveError(
             f"kernel `{kernel._signature.name}` cannot run under a transform of torch.func",
             "Use .backward() or torch.autograd.grad, and in place of vmap give the kernel a `...`.",

@@ -186,11 +186,6 @@ def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
             f"wave.constant needs a dense tensor that holds data, not this {type(tensor).__name__}",
             "Make one with torch.tensor.",
         )
-    if torch._C._functorch.is_batchedtensor(tensor):
-        raise WaveError(
-            "this constant's tensor is batched by torch.vmap",
-            "Pass the whole batch as a Memory argument, with a dimension for it.",
-        )
     if tensor.dim() != len(dims):
         raise WaveError(
             f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(dims)}]",
