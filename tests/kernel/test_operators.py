@@ -161,6 +161,24 @@ def test_u32_is_unsigned_and_wraps(assert_same):
     assert_same(computed(closed | operators(COMPARISONS) | signed, a, b), want)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_later_operations_see_that_a_result_has_wrapped(dtype):
+    """A compiler that takes overflow for impossible knows the sign of each of these."""
+    info = torch.iinfo(dtype)
+    a = torch.tensor([info.min, info.min + 1, -1, 0, 1, info.max], dtype=dtype)
+    wrapping = {
+        "abs": abs, "neg": lambda x: -x, "square": lambda x: x * x, "next": lambda x: x + 1,
+        "previous": lambda x: x - 1, "double": lambda x: x << 1,
+    }  # fmt: skip
+    cases = {}
+    for name, f in wrapping.items():
+        cases[f"sign of {name}"] = lambda _, x, y, f=f: f(x) < 0
+        cases[f"order of {name}"] = lambda _, x, y, f=f: f(x) < x
+        cases[f"third of {name}"] = lambda _, x, y, f=f: f(x) // 3
+        cases[f"{name} as a float"] = lambda _, x, y, f=f: f(x).to(torch.float32)
+    check(cases, a, a)
+
+
 @pytest.mark.cpu_suffices
 def test_integer_division_rounds_down_and_never_traps():
     least = torch.iinfo(i32).min

@@ -108,7 +108,8 @@ class Expr:
     def __abs__(self) -> Expr:
         if self.dtype.is_floating_point:
             return self.apply("math.absf")
-        return self.apply("math.absi") if self.dtype.is_signed else self
+        # For CUDA, `math.absi` becomes a library function that is undefined for the least integer.
+        return self.apply("arith.maxsi", -self) if self.dtype.is_signed else self
 
     def __and__(self, other: Operand) -> Expr:
         return self.apply("arith.andi", other)
