@@ -176,7 +176,7 @@ def test_a_loop_over_nothing_gives_its_init_args_and_writes_nothing(assert_same)
         @wave.reduction(N, init_args=[wave.read(seed), Register[M, i32](4)])
         def results(value, count):
             wave.write(1, out)
-            return value + 1, count + 1
+            return wave.maximum(value, 9), count | 1
 
         return results
 

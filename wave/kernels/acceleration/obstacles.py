@@ -65,7 +65,8 @@ def unusual_setting() -> str | None:
         return "it is under a transform of torch.func"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is on"
-    if torch.is_anomaly_enabled():
+    # AOTAutograd traces in anomaly mode, without the check.
+    if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
         return "anomalies are being looked for"
     if torch.is_grad_enabled() and torch.is_inference_mode_enabled():
         return "gradients were turned on in inference mode"
