@@ -237,6 +237,21 @@ def test_a_graphs_gradients_may_be_batched(name):
     same(program)
 
 
+@pytest.mark.parametrize("overflow", [inf, -inf, nan])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_gradient_that_has_overflowed_spreads_as_in_pytorch(name, overflow):
+    layer, shapes = LAYERS[name]
+
+    def program():
+        inputs = [draw(*shape).requires_grad_() for shape in shapes]
+        result = layer(*inputs)
+        incoming = draw(*result.shape)
+        incoming[..., 0] = overflow
+        return grad(result, inputs, incoming)
+
+    same(program)
+
+
 def test_inference_mode_records_no_gradient_even_if_asked():
     x = draw(3, 3).requires_grad_()
     with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():

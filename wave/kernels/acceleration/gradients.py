@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .obstacles import PLAIN, is_watched, unusual_setting
+from .obstacles import PLAIN, is_finite, is_readable, is_watched, unusual_setting
 
 
 def suits_the_library(grad: Tensor, is_in_graph: bool) -> bool:
@@ -43,6 +43,11 @@ def with_fallback(
     return _Fallback.apply(function, saves_result, result, *inputs)  # type: ignore[no-untyped-call]
 
 
+def _has_overflowed(grad: Tensor) -> bool:
+    """Then the form of a backward's formula decides which of its results are infinite, and which NaN."""
+    return is_readable(grad) and not is_finite(grad)
+
+
 class _Fallback(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -57,7 +62,7 @@ class _Fallback(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         _, *inputs = ctx.saved_tensors  # this raises if one of them was changed in place
-        if grad is None or suits_the_library(grad, ctx.is_in_graph):
+        if grad is None or (suits_the_library(grad, ctx.is_in_graph) and not _has_overflowed(grad)):
             return None, None, grad, *[None] * len(inputs)
         needed, create_graph = ctx.needs_input_grad[3:], torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
