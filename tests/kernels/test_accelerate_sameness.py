@@ -252,6 +252,20 @@ def test_a_gradient_that_has_overflowed_spreads_as_in_pytorch(name, overflow):
     same(program)
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_infinite_input_spreads_through_gradients_as_in_pytorch(name):
+    layer, shapes = LAYERS[name]
+
+    def program(place):
+        inputs = [draw(*shape) for shape in shapes]
+        inputs[place][..., 0] = inf
+        result = layer(*[x.requires_grad_() for x in inputs])
+        return result, grad(result, inputs, draw(*result.shape))
+
+    for place in range(len(shapes)):
+        same(partial(program, place))
+
+
 def test_inference_mode_records_no_gradient_even_if_asked():
     x = draw(3, 3).requires_grad_()
     with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():

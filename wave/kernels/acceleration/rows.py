@@ -77,6 +77,8 @@ def layer_norm(
     may_be_wider = input.is_cpu and input.dtype in (f16, bf16) and weight is not None
     if dtypes - {input.dtype} and not (may_be_wider and dtypes == {f32}):
         raise Declined("its tensors have different dtypes")
+    if weight is not None and needs_gradient(input) and is_readable(weight) and not is_finite(weight):
+        raise Declined("`weight` is not finite")  # nor is the gradient that it scales
     result = normalization.layer_norm(input, normalized_shape, weight, bias, eps)
     if not result.requires_grad:
         return result
