@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.exc import Unsupported
 from torch._functorch import config as aot_config
 from torch.autograd import forward_ad, grad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -176,6 +177,8 @@ class Case:
                 yield
 
         want, got = self.run(nullcontext), self.run(accelerated)
+        if isinstance(want.error, Unsupported) and not got.error:  # the block mends one of Dynamo's own gaps
+            return reports[0]
         if _gist(got.error) != _gist(want.error):
             raise AssertionError(f"it raised {got.error!r}, and PyTorch {want.error!r}") from got.error
         unit = self._rounding_unit(want)
