@@ -266,6 +266,20 @@ def test_an_infinite_input_spreads_through_gradients_as_in_pytorch(name):
         same(partial(program, place))
 
 
+@pytest.mark.parametrize("size", [(4, 4), (1, 4), (4, 1)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_one_channel_passes_its_layout_on(channels, size):
+    def program():
+        image = torch.randn(2, channels, *size).to(memory_format=torch.channels_last)
+        grey = F.conv2d(
+            image, torch.randn(1, channels, 3, 3).to(memory_format=torch.channels_last), padding=1
+        )
+        features = F.conv2d(F.rms_norm(grey, size), torch.randn(2, 1, 3, 3), padding=1)
+        return grey.stride(), features.stride(), features
+
+    same(program)
+
+
 def test_inference_mode_records_no_gradient_even_if_asked():
     x = draw(3, 3).requires_grad_()
     with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():

@@ -173,6 +173,7 @@ def conv2d(
     backend = torch._C._select_conv_backend(
         input, weight, bias, steps, pair("padding", padding, 0), gaps, False, (0, 0), groups
     )
-    return result.contiguous(
-        memory_format=torch._C._conv_determine_backend_memory_format(input, weight, backend)
-    )
+    layout = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    result = result.contiguous(memory_format=layout)
+    # One channel fits either layout. Its stride still tells the next layer which to choose.
+    return result.resize_(result.shape, memory_format=layout)

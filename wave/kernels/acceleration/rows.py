@@ -93,7 +93,7 @@ def rms_norm(
         if not _AUTOCAST_WIDENS_RMS_NORM:
             raise Declined("this release of PyTorch does not widen it under autocast")
         input, weight = widened(input, weight, on_cpu=False)
-    if input.dim() in (4, 5) and input.stride(1) <= input.stride(-1) and not input.is_contiguous():
+    if input.dim() in (4, 5) and input.stride(1) <= input.stride(-1):
         raise Declined("PyTorch may keep the input's channels-last layout")
     if not needs_gradient(input, weight):
         return normalization.rms_norm(input, normalized_shape, weight, eps)
