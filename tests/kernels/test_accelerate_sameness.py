@@ -271,13 +271,17 @@ def test_an_infinite_input_spreads_through_gradients_as_in_pytorch(name):
 def test_one_channel_passes_its_layout_on(channels, size):
     def program():
         image = torch.randn(2, channels, *size).to(memory_format=torch.channels_last)
-        grey = F.conv2d(
-            image, torch.randn(1, channels, 3, 3).to(memory_format=torch.channels_last), padding=1
-        )
+        grey = F.conv2d(image, torch.randn(1, channels, 1, 1))
         features = F.conv2d(F.rms_norm(grey, size), torch.randn(2, 1, 3, 3), padding=1)
         return grey.stride(), features.stride(), features
 
     same(program)
+
+
+def test_a_graph_keeps_a_convolutions_channels_last():
+    torch.compiler.reset()
+    model = torch.compile(lambda *inputs: F.conv2d(*inputs), backend="aot_eager")
+    same(lambda: model(draw(2, 4, 4, 8), draw(2, 4, 2, 3).to(memory_format=torch.channels_last)))
 
 
 def test_inference_mode_records_no_gradient_even_if_asked():

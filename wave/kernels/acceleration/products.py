@@ -174,6 +174,5 @@ def conv2d(
         input, weight, bias, steps, pair("padding", padding, 0), gaps, False, (0, 0), groups
     )
     layout = torch._C._conv_determine_backend_memory_format(input, weight, backend)
-    result = result.contiguous(memory_format=layout)
-    # One channel fits either layout. Its stride still tells the next layer which to choose.
-    return result.resize_(result.shape, memory_format=layout)
+    # One channel is contiguous in either layout. `to` sets its stride, which the next layer goes by.
+    return result.contiguous(memory_format=layout).to(memory_format=layout)
