@@ -284,6 +284,10 @@ def test_a_graph_keeps_a_convolutions_channels_last():
     same(lambda: model(draw(2, 4, 4, 8), draw(2, 4, 2, 3).to(memory_format=torch.channels_last)))
 
 
+def test_grouped_attention_may_have_no_heads():
+    same(lambda: attend(*[draw(1, 0, 2, 8)] * 3, enable_gqa=True))
+
+
 def test_inference_mode_records_no_gradient_even_if_asked():
     x = draw(3, 3).requires_grad_()
     with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():

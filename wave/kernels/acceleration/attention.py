@@ -40,6 +40,8 @@ def scaled_dot_product_attention(
         raise Declined("a backend was chosen, as by sdpa_kernel")
     if scale is not None and not 0 < scale < inf:
         raise Declined("`scale` is not a positive number")
+    if not (query.numel() and key.numel() and value.numel()):
+        raise Declined("an input is empty")  # PyTorch's choice of a backend would divide by zero heads
     require_full_precision(query)
     query, key, value, attn_mask = narrowed(query, key, value, attn_mask)
     backend = _backend(query, key, value, attn_mask, is_causal, enable_gqa)
