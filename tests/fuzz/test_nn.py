@@ -51,3 +51,21 @@ def test_a_planted_difference_is_found_and_shrunk(function, planted, symptom, mo
     failing = next(x for x in programs if run_nn.fault_of(str(x), "cpu"))
     small = run_nn.shrunk(failing, "cpu")
     assert symptom in str(run_nn.fault_of(str(small), "cpu")) and len(str(small)) <= len(str(failing))
+
+
+TRACED_WITH_OTHER_STRIDES = """
+def inputs(make):
+    return [torch.ones(20).as_strided((1, 4, 5, 1), (4, 1, 4, 4)), torch.ones(2, 4, 1, 1)]
+
+def forward(see, image, weight):
+    return [F.conv2d(image * 1, weight)]
+
+OPTIONS = {"wrapper": "compile"}
+"""
+
+
+def test_a_compiled_result_may_have_inductors_layout_and_no_third(monkeypatch):
+    monkeypatch.setenv("WAVE_TARGET", "interpret")
+    assert run_nn.fault_of(TRACED_WITH_OTHER_STRIDES, "cpu") is None
+    monkeypatch.setitem(SUBSTITUTES, F.conv2d, lambda *args: F.conv2d(*args).repeat(1, 1, 1, 2)[..., :1])
+    assert "results[0] is" in str(run_nn.fault_of(TRACED_WITH_OTHER_STRIDES, "cpu"))

@@ -78,9 +78,9 @@ SETTINGS = {
 }
 
 
-def _compiled(forward, **options):
+def _compiled(forward, backend="aot_eager", **options):
     torch.compiler.reset()
-    return torch.compile(forward, backend="aot_eager", fullgraph=True, **options)
+    return torch.compile(forward, backend=backend, fullgraph=True, **options)
 
 
 def _with_tangents(forward):
@@ -186,19 +186,31 @@ class Case:
             self.run(nullcontext, partial(_disturb, unit, torch.Generator().manual_seed(i)))
             for i in range(_NOISY_RUNS)
         ]
-        noisy.append(self.run(nullcontext, lambda x: x, in_f64=True))
+        # Nothing is wider than f64. There, plain attention shows how far PyTorch's fused one is off.
+        precise = SETTINGS["math attention"] if unit == torch.finfo(torch.float64).eps else nullcontext
+        noisy.append(self.run(precise, lambda x: x, in_f64=True))
         for kind in ("results", "gradients"):
             ours, theirs, *others = (getattr(outcome, kind) for outcome in (got, want, *noisy))
             assert len(ours) == len(theirs), f"there are {len(ours)} {kind}, not {len(theirs)}"
             for i, (a, b) in enumerate(zip(ours, theirs)):
                 name = f"{kind}[{i}]"
-                assert _form(a, kind) == _form(b, kind), f"{name} is {_form(a, kind)}, not {_form(b, kind)}"
+                is_alike = _form(a, kind) == _form(b, kind) or self._is_inductors_form(a, kind, i)
+                assert is_alike, f"{name} is {_form(a, kind)}, not {_form(b, kind)}"
                 if b is not None:
                     disturbed = [x[i] for x in others if len(x) == len(theirs) and x[i] is not None]
                     _compare(name, a, b, disturbed, unit)
         return reports[0]
 
-    def run(self, block, disturb=None, in_f64=False):
+    def _is_inductors_form(self, x, kind, i):
+        """A convolution's layout may go by the stride of an axis of size 1, which PyTorch can trace otherwise
+        than it computes. Inductor then keeps to the trace, and the quicker back end used here does not."""
+        if kind != "results" or not self.options.get("wrapper", "").startswith("compile"):
+            return False
+        return _form(x, kind) in (
+            _form(y, kind) for y in self.run(nullcontext, backend="inductor").results[i : i + 1]
+        )
+
+    def run(self, block, disturb=None, in_f64=False, **compile_options):
         with warnings.catch_warnings(action="ignore"):
             inputs, options = self.inputs(Maker(self.device, in_f64)), self.options
         tensors = [x for y in inputs for x in (y.parameters() if isinstance(y, nn.Module) else [y])]
@@ -210,7 +222,7 @@ class Case:
         if disturb and wrapper.startswith(("compile", "checkpoint")):
             wrapper = ""
         forward = partial(self.forward, disturb if disturb and not wrapper else lambda x: x)
-        forward = WRAPPERS[wrapper](forward) if wrapper else forward
+        forward = WRAPPERS[wrapper](forward, **compile_options) if wrapper else forward
         results, gradients = [], []
         torch.manual_seed(0)
         try:
