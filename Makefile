@@ -27,12 +27,12 @@ test-gpus: $(READY)
 
 # The library's tests, compiled. `make test` runs most of them only on the interpreter.
 test-library: $(READY)
-	$(BIN)/pytest -n auto tests/kernels --targets cpu
-	$(BIN)/pytest -n auto tests/kernels --targets vulkan,sim:gfx942,sim:sm_80 -k "strided_input or test_edges"
+	$(BIN)/pytest -n auto tests/library --targets cpu
+	$(BIN)/pytest -n auto tests/library --targets vulkan,sim:gfx942,sim:sm_80 -k "strided_input or test_edges"
 
 # The CPU's tests on an emulated Arm core. It needs Debian 12 with qemu-user, and PyTorch for Arm takes gigabytes.
 test-arm: .venv/arm/python
-	$< -P -m pytest -n auto --targets cpu tests/kernel tests/runtime/test_float_mode.py tests/runtime/test_launch.py
+	$< -P -m pytest -n auto --targets cpu tests/kernel tests/backends/cpu/test_float_mode.py tests/backends/cpu/test_launch.py
 
 .venv/arm/python: tests/arm/install.sh $(READY)
 	tests/arm/install.sh $(BIN)/python $(@D)

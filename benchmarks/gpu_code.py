@@ -16,7 +16,7 @@ from gpu_cases import GpuCase, attentions, gemms, streams
 from machine_code import Code, Estimate, estimate
 
 import wave_dsl as wave
-from wave_dsl.runtime.listing import assembly
+from wave_dsl.toolchain.listing import assembly
 
 TARGETS = {"gfx942": "rocm:gfx942", "sm_80": "cuda:sm_80"}
 MOST_RAGGED = 1.25

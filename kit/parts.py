@@ -10,7 +10,7 @@ from pathlib import Path
 from jobs import Jobs, Outcome
 from report import Machine, Report
 
-KERNEL_TESTS, LAUNCH_TESTS, LIBRARY_TESTS = "tests/kernel", "tests/runtime/drivers", "tests/kernels"
+KERNEL_TESTS, LAUNCH_TESTS, LIBRARY_TESTS = "tests/kernel", "tests/backends/gpu/drivers", "tests/library"
 BENCHMARK = "benchmarks/gpu_speed.py"
 
 # After these, a test or a case is taken to hang. A rehearsal is far slower.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from wave_dsl.commands import doctor
-from wave_dsl.runtime import cache, compiler
+from wave_dsl.toolchain import cache, compiler
 
 
 @pytest.fixture

@@ -14,23 +14,24 @@ import iree.runtime as rt
 import pytest
 import torch
 
-from wave_dsl.codegen import elementwise, gpu_memory
-from wave_dsl.codegen.cuda import Cuda
+from wave_dsl.backends.gpu.codegen import memory as gpu_memory
+from wave_dsl.backends.gpu.codegen.emit import thread_counts
+from wave_dsl.backends.gpu.cuda.codegen import Cuda
+from wave_dsl.backends.gpu.launch.executable import Binding
+from wave_dsl.backends.gpu.launch.simulated import SimulatedExecutable
+from wave_dsl.backends.gpu.rocm.codegen import Rocm
+from wave_dsl.backends.gpu.vulkan.codegen import Vulkan
+from wave_dsl.backends.gpu.vulkan.executable import VulkanExecutable
+from wave_dsl.codegen import elementwise
 from wave_dsl.codegen.emit import Access
-from wave_dsl.codegen.gpu import thread_counts
 from wave_dsl.codegen.mlir import Value, Writer, type_of
 from wave_dsl.codegen.module import module_text
-from wave_dsl.codegen.rocm import Rocm
-from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.errors import WaveError
-from wave_dsl.runtime.compiler import compile_module
-from wave_dsl.runtime.executable import Binding
-from wave_dsl.runtime.listing import assembly
-from wave_dsl.runtime.simulated import SimulatedExecutable
-from wave_dsl.runtime.vulkan import VulkanExecutable
 from wave_dsl.targets.gpu import GpuTarget
 from wave_dsl.targets.names import find_target
 from wave_dsl.targets.vulkan import VulkanDevice, describe, vulkan_device
+from wave_dsl.toolchain.compiler import compile_module
+from wave_dsl.toolchain.listing import assembly
 
 Key = TypeVar("Key", bound=Hashable)
 # The name of an elementwise function, or code that emits something else; then its operands.

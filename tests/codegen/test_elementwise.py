@@ -14,9 +14,9 @@ import pytest
 import torch
 from casts import cast
 
+from wave_dsl.backends.gpu.vulkan.codegen import Vulkan
 from wave_dsl.codegen import elementwise
 from wave_dsl.codegen.math.division import divide, quotient_estimate, refined
-from wave_dsl.codegen.vulkan import Vulkan
 from wave_dsl.ir.dtypes import (
     HALVES,
     NAMES,

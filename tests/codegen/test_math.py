@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from wave_dsl.ir.dtypes import NAMES, DType, f32, f64
-from wave_dsl.runtime.compiler import run_compiler
+from wave_dsl.toolchain.compiler import run_compiler
 
 Tensor = torch.Tensor
 Results = dict[tuple[str, DType, str], Tensor]

@@ -8,7 +8,10 @@ import subprocess
 import pytest
 import torch
 
-from wave_dsl.codegen import cpu, gpu
+from wave_dsl.backends.cpu.codegen import emit as cpu
+from wave_dsl.backends.gpu.codegen import emit as gpu
+from wave_dsl.backends.gpu.ops import ThreadId
+from wave_dsl.backends.registry import backend_for
 from wave_dsl.errors import WaveError
 from wave_dsl.ir.core import NO_VALUE, Block, Buffer, Program, Type
 from wave_dsl.ir.dtypes import NAMES, bf16, f16, f32, f64, i1, i8, i16, i32, i64, u8, u32
@@ -17,13 +20,11 @@ from wave_dsl.ir.shapes import Alignment, Shapes
 from wave_dsl.ops.elementwise import cast, elementwise
 from wave_dsl.ops.leaves import WorkgroupId, constant
 from wave_dsl.ops.pieces import LoadPiece, StorePiece, piece_type
-from wave_dsl.ops.threads import ThreadId
-from wave_dsl.runtime.compiler import run_compiler
 from wave_dsl.runtime.geometry import Geometry
-from wave_dsl.runtime.launcher import Launcher
-from wave_dsl.runtime.listing import assembly
 from wave_dsl.targets.cpu import CpuTarget
 from wave_dsl.targets.names import find_target
+from wave_dsl.toolchain.compiler import run_compiler
+from wave_dsl.toolchain.listing import assembly
 
 DTYPES = [i8, u8, i16, i32, u32, i64, f16, bf16, f32, f64]
 FUNCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}
@@ -83,7 +84,7 @@ class Pieces:
         sizes = {buffer.name: len(tensor) for buffer, tensor in self.tensors.items()}
         sizes["grid"] = COUNT // self.width // self.threads
         geometry = Geometry(sizes, dict.fromkeys(self.tensors, (1,)), {}, torch.device("cpu"))
-        launch = Launcher(*self.emit(), self.target).prepare(geometry)
+        launch = backend_for(self.target).launcher(*self.emit(), self.target).prepare(geometry)
         launch.run({buffer.name: tensor for buffer, tensor in self.tensors.items()}, {})
 
 

@@ -8,7 +8,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, Register, f32, f64, i32, i64
-from wave_dsl.expansion.expand import Expansion, expand
+from wave_dsl.expansion.expand import Expansion
 from wave_dsl.ir.builder import Builder
 from wave_dsl.ir.core import Program, Type
 from wave_dsl.ir.layout import Digit, Layout, Owner
@@ -21,8 +21,8 @@ COUNTS = [1, 2, 3, 5]
 ROWS = {"M": [Digit(Owner.COPY, 2)]}
 COLUMNS = {"N": [Digit(Owner.COPY, 3), Digit(Owner.ELEMENT, 8)]}
 
-# The layout and dtype of each slot, then the number of its pieces and their width.
-SLOTS = [
+# The layout and dtype of each iter_arg, then the number of its pieces and their width.
+ITER_ARGS = [
     (ROWS, f32, 2, 1),
     (ROWS | COLUMNS, f32, 6, 8),
     (COLUMNS, i32, 3, 8),
@@ -32,11 +32,11 @@ SLOTS = [
 
 
 def tiled_loop(count):
-    """Slot `i` starts as `i` and is squared on each trip."""
+    """Iter_arg `i` starts as `i` and is squared on each iteration."""
     builder = Builder(())
     inits = [
         builder.add(Broadcast(Type.laid_out(Layout.of(digits), dtype), (builder.add(constant(i, dtype)),)))
-        for i, (digits, dtype, _, _) in enumerate(SLOTS[:count])
+        for i, (digits, dtype, _, _) in enumerate(ITER_ARGS[:count])
     ]
     bounds = [builder.add(constant(n, i64)) for n in (0, 10)]
     loop = add_loop(
@@ -52,25 +52,25 @@ def start_of(piece):
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_one_loop_carries_every_piece_of_every_iter_arg(count, find):
-    program = expand(tiled_loop(count)[0])
+    program = Expansion(tiled_loop(count)[0]).run()
     verify(program)
     (loop,) = find(program, Reduction)
-    want = [(i, dtype, width) for i, (_, dtype, n, width) in enumerate(SLOTS[:count]) for _ in range(n)]
+    want = [(i, dtype, width) for i, (_, dtype, n, width) in enumerate(ITER_ARGS[:count]) for _ in range(n)]
     assert [(start_of(init), init.dtype, init.type.layout.width) for init in loop.init_args] == want
     assert [value.operands for value in loop.body.yields] == [(x, x) for x in loop.iter_args]
 
 
 @pytest.mark.parametrize("count", COUNTS)
-def test_each_piece_of_a_result_comes_from_a_slot_of_its_own(count):
+def test_each_piece_of_a_result_comes_from_an_iter_arg_of_its_own(count):
     program, loop, results = tiled_loop(count)
     expansion = Expansion(program)
-    expansion.block(program.body)
-    expanded, slots = expansion.loops[loop]
-    assert sorted(slots.values()) == list(range(len(expanded.init_args)))
+    expansion.run()
+    expanded, table = expansion.regions[loop]
+    assert sorted(table.values()) == list(range(len(expanded.init_args)))
     for res_idx, result in enumerate(results):
         for piece in result.type.layout.pieces():
             taken = expansion.pieces[result, piece]
-            assert isinstance(taken, GetResult) and taken.res_idx == slots[res_idx, piece]
+            assert isinstance(taken, GetResult) and taken.res_idx == table[res_idx, piece]
             assert start_of(expanded.init_args[taken.res_idx]) == res_idx
             assert expanded.iter_args[taken.res_idx] is expansion.pieces[loop.iter_args[res_idx], piece]
 
@@ -78,15 +78,15 @@ def test_each_piece_of_a_result_comes_from_a_slot_of_its_own(count):
 @pytest.mark.parametrize("count", COUNTS)
 def test_each_init_arg_and_each_op_of_the_body_is_expanded_once(count, monkeypatch):
     program, loop, _ = tiled_loop(count)
-    expansions, expand_piece = Counter(), Expansion._piece
+    expansions, expand_piece = Counter(), Expansion.piece
 
-    def counted(self, op, piece, at):
+    def counted(self, op, at):
         expansions[op] += 1
-        return expand_piece(self, op, piece, at)
+        return expand_piece(self, op, at)
 
-    monkeypatch.setattr(Expansion, "_piece", counted)
-    expand(program)
-    pieces = [n for _, _, n, _ in SLOTS[:count]]
+    monkeypatch.setattr(Expansion, "piece", counted)
+    Expansion(program).run()
+    pieces = [n for _, _, n, _ in ITER_ARGS[:count]]
     assert [expansions[init] for init in loop.init_args] == pieces
     assert [expansions[value] for value in loop.body.yields] == pieces
 
@@ -102,7 +102,7 @@ def test_a_value_that_lacks_a_dimension_is_shared_along_it(find):
         return builder.add(elementwise("add", tile, builder.add(elementwise("exp", columns)))), columns
 
     add_loop(builder, [builder.add(constant(n, i64)) for n in (0, 10)], 1, inits, body)
-    ops = find(expand(Program("shared", builder.finish())), Elementwise)
+    ops = find(Expansion(Program("shared", builder.finish())).run(), Elementwise)
     assert Counter(op.function for op in ops) == {"exp": 3, "add": 6}
     assert [op.operands[1] for op in ops if op.function == "add"] == ops[:3] * 2
 

@@ -9,12 +9,13 @@ from fuzzer import programs
 from fuzzer.generation import small_scripts
 
 import wave_dsl as wave
-from wave_dsl import pipeline
-from wave_dsl.expansion import contraction
-from wave_dsl.ir.rewrite import Rewriter
+from wave_dsl.backends.gpu import pipeline
+from wave_dsl.backends.gpu.ops import Barrier
 from wave_dsl.ops.loop import GetResult
-from wave_dsl.ops.threads import Barrier
+from wave_dsl.passes.base import Pass
 from wave_dsl.targets.names import find_target
+from wave_dsl.tiling import contraction
+from wave_dsl.tiling.tile import Tiler
 
 SLICE = [*["cpu"] * 6, "vulkan", "sim:gfx942", "sim:sm_80"]
 scripts = partial(small_scripts, programs)
@@ -30,17 +31,19 @@ def test_a_generated_program_agrees_with_the_interpreter(number, target, case):
 
 
 def swap_results(monkeypatch, planted):
-    real = pipeline.tile
+    real = Tiler.__init__
 
-    class Swap(Rewriter):
-        def rewrite(self, op, operands):
+    class Swap(Pass):
+        def rewrite(self, op):
             if isinstance(op, GetResult):
-                alike = [i for i, x in enumerate(operands[0].init_args) if x.type == op.type]
+                alike = [i for i, x in enumerate(op.source.init_args) if x.type == op.type]
                 planted.append(len(alike) > 1)
                 op = op.replace(res_idx=alike[alike.index(op.res_idx) - 1])
-            return super().rewrite(op, operands)
+            return super().rewrite(op)
 
-    monkeypatch.setattr(pipeline, "tile", lambda program, plan: real(Swap(program).run(), plan))
+    monkeypatch.setattr(
+        Tiler, "__init__", lambda tiler, program, *rest: real(tiler, Swap(program).run(), *rest)
+    )
 
 
 def drop_edge_masks(monkeypatch, planted):
@@ -56,9 +59,9 @@ def drop_edge_masks(monkeypatch, planted):
 def drop_a_barrier(monkeypatch, planted):
     real = pipeline.place_barriers
 
-    class DropLast(Rewriter):
-        def rewrite(self, op, operands):
-            return op if op in self.dropped else super().rewrite(op, operands)
+    class DropLast(Pass):
+        def rewrite(self, op):
+            return op if op in self.dropped else super().rewrite(op)
 
     def place_barriers(*arguments):
         rewriter = DropLast(real(*arguments))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import f32, i64, pipeline
+from wave_dsl import f32, i64
+from wave_dsl.backends.cpu import pipeline
 from wave_dsl.ir.core import NO_VALUE, Argument, Block, Buffer, Op, Program, Type
 from wave_dsl.ir.verifier import verify
 from wave_dsl.ops.elementwise import broadcast, cast, elementwise

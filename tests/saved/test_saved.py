@@ -17,8 +17,8 @@ from torch.testing import assert_close
 
 import wave_dsl as wave
 from wave_dsl import Memory
-from wave_dsl.runtime import compiler
 from wave_dsl.saved.archive import FORMAT
+from wave_dsl.toolchain import compiler
 
 M, N = wave.symbols("M N")
 SAMPLES = Path(__file__).with_name("samples")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import pytest
 import torch
 
-from wave_dsl.runtime.executable import Binding
-from wave_dsl.runtime.simulated import SimulatedExecutable
+from wave_dsl.backends.gpu.launch.executable import Binding
+from wave_dsl.backends.gpu.launch.simulated import SimulatedExecutable
 from wave_dsl.simulator.chips import chip_named
 from wave_dsl.simulator.counts import Counts
 from wave_dsl.simulator.meter import Meter, Tally

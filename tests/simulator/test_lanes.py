@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import wave_dsl as wave
+from wave_dsl.backends.gpu.launch.executable import Binding
+from wave_dsl.backends.gpu.launch.simulated import SimulatedExecutable
 from wave_dsl.errors import WaveError
-from wave_dsl.runtime.executable import Binding
-from wave_dsl.runtime.simulated import SimulatedExecutable
 from wave_dsl.simulator import matrix
 
 ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80"]

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import Memory, pipeline
+from wave_dsl import Memory
+from wave_dsl.backends.gpu import pipeline
+from wave_dsl.backends.gpu.ops import Barrier
 from wave_dsl.ir.layout import Layout
-from wave_dsl.ir.rewrite import Rewriter
 from wave_dsl.ops.loop import Reduction
-from wave_dsl.ops.threads import Barrier
+from wave_dsl.passes.base import Pass
 from wave_dsl.targets import detection
 from wave_dsl.targets.names import find_target
 
@@ -32,9 +33,9 @@ def is_right(target):
 def test_each_barrier_in_a_products_loop_is_missed(target, monkeypatch, find):
     place, dropped, inside = pipeline.place_barriers, 0, [None]
 
-    class Drop(Rewriter):
-        def rewrite(self, op, operands):
-            return op if op is inside[dropped] else super().rewrite(op, operands)
+    class Drop(Pass):
+        def rewrite(self, op):
+            return op if op is inside[dropped] else super().rewrite(op)
 
     def all_but_one(*arguments):
         program = place(*arguments)

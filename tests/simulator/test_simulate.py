@@ -13,9 +13,8 @@ import wave_dsl as wave
 from wave_dsl import Memory, kernels
 from wave_dsl.jit import version
 from wave_dsl.jit.options import Tuned
-from wave_dsl.runtime.simulated import counting
 from wave_dsl.simulator.counts import GlobalAccesses, SharedAccesses, Traffic
-from wave_dsl.simulator.meter import Meter
+from wave_dsl.simulator.meter import Meter, counting
 
 M, N = wave.symbols("M N")
 TARGETS = ["sim:gfx942", "sim:sm_80"]

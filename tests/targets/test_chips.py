@@ -8,9 +8,9 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, bf16, f16, i8
-from wave_dsl.runtime.compiler import compile_module
-from wave_dsl.runtime.device_code import device_code
+from wave_dsl.backends.gpu.launch.device_code import device_code
 from wave_dsl.targets.names import find_target
+from wave_dsl.toolchain.compiler import compile_module
 
 M, N, K, P = wave.symbols("M N K P")
 

@@ -6,18 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.dtypes import DType, i1
-from .math import (
-    arithmetic,
-    casts,
-    division,
-    erf,
-    exponential,
-    floats,
-    gpu_exponential,
-    logarithm,
-    power,
-    trigonometric,
-)
+from .math import arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
 from .math.expr import Expr, fma, where
 from .mlir import Value, Writer
 
@@ -62,7 +51,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp_of_nonpositive": exponential.exp_of_nonpositive,
     "exp2": exponential.exp2,
-    "native_exp2": gpu_exponential.native_exp2,
+    "native_exp2": exponential.native_exp2,
     "sigmoid": exponential.sigmoid,
     "tanh": exponential.tanh,
     "log": logarithm.log,

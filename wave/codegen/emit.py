@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from ..analysis.multiples import Multiples
 from ..ir.core import Block, Buffer, Op, Program
 from ..ir.dtypes import DType, i64
 from ..ir.launch import ALIGNMENT
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise
 from ..ops.leaves import Constant, Index
 from ..ops.loop import GetResult, Reduction
-from ..ops.multiples import Multiples
-from ..ops.pieces import FromBase, LoadPiece, Shuffle, StorePiece
+from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from . import elementwise
 from .mlir import Value, Writer
@@ -27,7 +28,7 @@ class Access(NamedTuple):
     """If a vector, how far each element is from `offset`."""
     mask: Value | None
     multiple: int = 1
-    """Of elements: the offset is sure to be one."""
+    """What the offset is sure to be a multiple of."""
     parts: tuple[Value, Value] | None = None
     """The offset as what all threads share, and the rest, which is not negative."""
     guard: Value | None = None
@@ -46,27 +47,25 @@ class Access(NamedTuple):
         return [(offset, mask and out.element(mask, i)) for i, offset in enumerate(offsets)]
 
 
-class Environment(Protocol):
-    """What differs between targets."""
+class Emitter(ABC):
+    """A back end's subclass spells accesses to memory, and its own ops."""
 
-    def load(self, buffer: Buffer, access: Access) -> Value: ...
-
-    def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
-
-    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
-        """An atomic store, to a tensor."""
-
-    def special(self, op: Op, operands: Sequence[Value]) -> Value | None:
-        """A parameter, an id within the grid, or an op that only this kind of target has."""
-
-
-class Emitter:
-    def __init__(self, out: Writer, environment: Environment, program: Program, counter: DType = i64) -> None:
+    def __init__(self, out: Writer, program: Program, counter: DType = i64) -> None:
         """Loops count in `counter`."""
-        self.out, self.environment, self.counter = out, environment, counter
+        self.out, self.counter = out, counter
         self.multiples = Multiples(program)
         self.values: dict[Op, Value] = {}
         self.results: dict[Op, list[Value]] = {}
+
+    @abstractmethod
+    def load(self, buffer: Buffer, access: Access) -> Value: ...
+
+    @abstractmethod
+    def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
+
+    @abstractmethod
+    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
+        """An atomic store, to a tensor."""
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -74,20 +73,21 @@ class Emitter:
             if isinstance(op, Reduction):
                 self._loop(op)
             elif isinstance(op, GetResult):
-                self.values[op] = self.results[op.operands[0]][op.res_idx]
+                self.values[op] = self.results[op.source][op.res_idx]
             elif isinstance(op, StorePiece):
                 self._store(op)
-            elif value := self._value(op, [self.values[operand] for operand in op.operands]):
+            elif value := self.value(op, [self.values[operand] for operand in op.operands]):
                 self.values[op] = value
 
-    def _value(self, op: Op, operands: Sequence[Value]) -> Value | None:
+    def value(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        """A back end overrides this for parameters, ids within the grid, and ops of its own."""
         out, width = self.out, op.type.layout.width
         match op:
             case Elementwise():
                 return elementwise.lower(out, op.function, operands)
             case Constant():
                 return out.constant(op.value, op.dtype)
-            case Broadcast(operands=(Constant(value=value),)):
+            case Broadcast(source=Constant(value=value)):
                 return out.constant(value, op.dtype, width)
             case Broadcast():
                 return out.splat(operands[0], width)
@@ -96,7 +96,7 @@ class Emitter:
             case Bitcast():
                 return out.reinterpret(operands[0], op.dtype)
             case LoadPiece():
-                return self.environment.load(op.buffer, self._access(op, op.buffer, width))
+                return self.load(op.buffer, self._access(op, width))
             case Shuffle():
                 a, b = operands
                 if 1 in (a.width, width):
@@ -106,29 +106,27 @@ class Emitter:
                 return elementwise.reduce_lanes(out, op.function, operands[0])
             case Index():
                 return out.positions(op.dtype, width)
-        return self.environment.special(op, operands)
+        raise AssertionError(f"this target has no {type(op).__name__}")
 
     def _store(self, op: StorePiece) -> None:
-        value, guard = op.operands[3:]
-        access = self._access(op, op.buffer, value.type.layout.width)
-        guarded = None if isinstance(guard, Constant) else self.values[guard]
+        access, value = self._access(op, op.value.type.layout.width), self.values[op.value]
+        guard = None if isinstance(op.guard, Constant) else self.values[op.guard]
         if op.atomic is None:
-            self.environment.store(op.buffer, access._replace(guard=guarded), self.values[value])
+            self.store(op.buffer, access._replace(guard=guard), value)
         else:
-            with self.out.only_if(guarded):
-                self.environment.update(op.buffer, access, self.values[value], op.atomic)
+            with self.out.only_if(guard):
+                self.update(op.buffer, access, value, op.atomic)
 
-    def _access(self, op: Op, buffer: Buffer, width: int) -> Access:
-        offset, stride, mask = op.operands[:3]
-        known = int(stride.value) if isinstance(stride, Constant) else self.values[stride]
-        live = self.values[mask] if mask.dims else None
-        return self.run_at(offset, buffer.dtype, width)._replace(stride=known, mask=live)
+    def _access(self, op: LoadPiece | StorePiece, width: int) -> Access:
+        stride = int(op.stride.value) if isinstance(op.stride, Constant) else self.values[op.stride]
+        mask = self.values[op.mask] if op.mask.dims else None
+        return self.run_at(op.offset, op.buffer.dtype, width)._replace(stride=stride, mask=mask)
 
     def run_at(self, offset: Op, dtype: DType, width: int) -> Access:
-        multiple, parts = math.gcd(self.multiples.of(offset), ALIGNMENT), None
-        if isinstance(offset, FromBase):
-            parts = self.values[offset.operands[0]], self.values[offset.operands[1]]
-        return Access(dtype, width, self.values[offset], 1, None, multiple, parts)
+        """An access to neighbouring elements, with no mask."""
+        return Access(
+            dtype, width, self.values[offset], 1, None, math.gcd(self.multiples.of(offset), ALIGNMENT)
+        )
 
     def _loop(self, loop: Reduction) -> None:
         out = self.out

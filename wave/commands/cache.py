@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 
-from ..runtime.cache import MOST_BYTES, cache_folder, stored_modules
+from ..toolchain.cache import MOST_BYTES, cache_folder, stored_modules
 from ..tuning.records import stored_records
 
 

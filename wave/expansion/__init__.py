@@ -1,1 +1,1 @@
-"""From whole tiles to loops over register tiles, and from those to instruction-sized pieces."""
+"""From register tiles to instruction-sized pieces."""

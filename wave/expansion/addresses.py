@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..analysis.multiples import Multiples
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Buffer, Op, Type
-from ..ir.dtypes import DType, i1, i32, i64
-from ..ir.layout import Digit, Dim, Layout, Owner
+from ..ir.dtypes import DType, i1, i32
+from ..ir.layout import Dim, Layout, Owner
 from ..ops.elementwise import Broadcast, cast, elementwise, unbroadcast
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Index, constant, constant_value
-from ..ops.multiples import Multiples
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece, piece_type
-from ..ops.threads import ThreadId
+from ..ops.registers import Load, Store
 
 Coordinates = Mapping[Dim, int]
 
@@ -29,22 +29,30 @@ class Address(NamedTuple):
     """Whether the piece's row is inside its limits."""
 
 
-Stores = Iterable[tuple[Coordinates, Address]]
+class Numbers(NamedTuple):
+    """The scalar operands of a Load or a Store, in the expanded program."""
+
+    offset: Int
+    strides: Mapping[Dim, Int]
+    limits: Mapping[Dim, Int]
 
 
 class Addresses:
-    def __init__(self, builder: Builder, threads: int = 1) -> None:
-        self.builder, self.threads, self.multiples = builder, threads, Multiples()
-        self.thread = as_int(builder, builder.add(ThreadId(Type((), i64), ()))) if threads > 1 else 0
+    """For one thread that holds whole register tiles. A back end with lanes overrides `thread_position`."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.multiples = builder, Multiples()
         self.true = builder.add(constant(True, i1))
-        self._thread_positions: dict[tuple[Digit, ...], Int] = {}
+
+    def thread_position(self, layout: Layout, dim: Dim) -> Int:
+        return 0
 
     def start(self, layout: Layout, dim: Dim, at: Coordinates) -> Int:
         """The position of the piece's first element."""
-        return self._thread_position(layout, dim) + layout.position(dim, {Owner.COPY: at[dim]})
+        return self.thread_position(layout, dim) + layout.position(dim, {Owner.COPY: at[dim]})
 
     def positions(self, layout: Layout, dim: Dim, first: Int, dtype: DType) -> Op:
-        """Those of a piece's elements along `dim`, counted from `first`."""
+        """The positions of a piece's elements along `dim`, counted from `first`."""
         add, start = self.builder.add, self.builder.add(cast(as_op(self.builder, first), dtype))
         if dim != layout.vector_dim:
             return start
@@ -71,18 +79,16 @@ class Addresses:
             )
         )
 
-    def of(
-        self, buffer: Buffer, layout: Layout, operands: Sequence[Int], at: Coordinates, clamp: bool
-    ) -> Address:
-        """`operands` are a Load's. With `clamp`, a row past its limit is the last again: no branch."""
-        builder, rank = self.builder, len(layout.dims)
-        offset, strides, limits = operands[0], operands[1 : 1 + rank], operands[1 + rank :]
+    def of(self, op: Load | Store, layout: Layout, numbers: Numbers, at: Coordinates, clamp: bool) -> Address:
+        """With `clamp`, a row past its limit is the last row again, which takes no branch."""
+        builder = self.builder
         mask = guard = self.true
         # The constant part of the offset is added last, so that it can be an instruction's immediate.
         moving: Int = 0
         fixed: Int = 0
         element_stride: Int = 1
-        for dim, stride, limit in zip(layout.dims, strides, limits):
+        for dim in layout.dims:
+            stride, limit = numbers.strides[dim], numbers.limits[dim]
             last = layout.last_position(dim, at[dim])
             inside = last == 0 or (isinstance(limit, int) and last < limit)
             is_vector = dim == layout.vector_dim
@@ -95,12 +101,14 @@ class Addresses:
                 continue
             elif not inside:
                 guard = builder.add(elementwise("and", guard, self.below(layout, dim, at, limit)))
-            moving = moving + self._thread_position(layout, dim) * stride
+            moving = moving + self.thread_position(layout, dim) * stride
             fixed = fixed + layout.position(dim, {Owner.COPY: at[dim]}) * stride
-        return Address(*self._sum(buffer, layout, offset, moving, fixed, element_stride), mask, guard)
+        return Address(
+            *self._sum(op.buffer, layout, numbers.offset, moving, fixed, element_stride), mask, guard
+        )
 
-    def narrowed(self, address: Address, allowed: Op) -> Address:
-        """Less the elements for which a scalar or a vector is false."""
+    def masked(self, address: Address, allowed: Op) -> Address:
+        """The address without the elements for which `allowed`, a scalar or a vector, is false."""
         add = self.builder.add
         allowed = unbroadcast(allowed)
         if not allowed.dims:
@@ -130,21 +138,9 @@ class Addresses:
     def store(self, buffer: Buffer, value: Op, address: Address, atomic: str | None) -> None:
         if _is_reversed(address, value.type):
             address, value = self._forwards(address, value.type), self._reversed(value)
-        if constant_value(address.guard) is not False:
-            self.builder.add(StorePiece(NO_VALUE, (*address[:3], value, address.guard), buffer, atomic))
-
-    def in_order(self, buffer: Buffer, stores: Stores) -> Stores:
-        return stores
-
-    def is_first_replica(self, layout: Layout) -> Op:
-        """Threads that differ only in digits that the layout leaves unclaimed hold the same elements."""
-        if layout.threads == self.threads:
-            return self.true
-        digits = [digit for _, digits in layout.digits for digit in digits if digit.is_thread]
-        claimed = sum((self.thread // digit.stride % digit.radix * digit.stride for digit in digits), 0)
-        return self.builder.add(
-            elementwise("eq", as_op(self.builder, self.thread), as_op(self.builder, claimed))
-        )
+        offset, stride, mask, guard = address
+        if constant_value(guard) is not False:
+            self.builder.add(StorePiece(NO_VALUE, (offset, stride, mask, value, guard), buffer, atomic))
 
     def _cuts_between_vectors(self, layout: Layout, limit: Int) -> bool:
         """Whether each vector is inside the limit or outside it as a whole, and best taken so."""
@@ -166,13 +162,6 @@ class Addresses:
 
     def _reversed(self, x: Op) -> Op:
         return self.builder.add(Shuffle(x.type, (x, x), tuple(reversed(range(x.type.layout.width)))))
-
-    def _thread_position(self, layout: Layout, dim: Dim) -> Int:
-        """Cached because every piece asks. It is computed outside all loops, so any block may use it."""
-        digits = layout.along(dim)
-        if digits not in self._thread_positions:
-            self._thread_positions[digits] = layout.thread_position(dim, self.thread)
-        return self._thread_positions[digits]
 
 
 def _is_reversed(address: Address, type: Type) -> bool:

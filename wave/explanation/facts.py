@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-import torch
-
-from ..ir.core import Block, Op, Program, tree
+from ..analysis.sites import Site, sites
+from ..backends.registry import backend_for
+from ..ir.core import Block, Op, Program, postorder
 from ..ir.dtypes import NAMES
-from ..ir.launch import ceil_div, scratch_bytes
+from ..ir.launch import ceil_div
 from ..ir.layout import Dim, Layout, Owner
 from ..ops.elementwise import Elementwise
 from ..ops.loop import Reduction
@@ -18,11 +18,8 @@ from ..ops.mma import Mma
 from ..ops.reduce import Contraction, Reduce
 from ..ops.registers import Load, Store
 from ..pipeline import Lowered
-from ..runtime.grid import divide
-from ..schedule.workload import Site, sites
-from ..targets.cpu import CpuTarget
-from ..targets.gpu import GpuTarget
-from .spelling import counted, named, spelled_bytes
+from ..wording import counted
+from .spelling import named
 
 _OWNERS = {
     Owner.WAVE: "waves",
@@ -40,7 +37,7 @@ class Facts:
         self._interface = launch.interface
         self._sizes = {**plan.shapes.sizes, **sizes}
         self._stages = {name: x.body for name, x in launch.stages.items() if isinstance(x, Program)}
-        self.is_gpu = isinstance(plan.target, GpuTarget)
+        self._resources = backend_for(plan.target).resources(launch.interface, self._sizes)
         self.lanes_in_a_wave = plan.target.threads_per_wave
         self.tiles = _main_tiles(self._stages["tile"])
 
@@ -51,23 +48,17 @@ class Facts:
             "lanes": [line for pair in self.tiles.items() for line in self._lanes(*pair)] or ["unused"],
             "staged": [*dict.fromkeys(map(self._staged, self._sites("stage", Stage)))] or ["nothing"],
             "registers": [self._registers()],
-            "shared memory" if self.is_gpu else "scratch": [self._scratch()],
+            **self._resources.memory,
         }
 
     def _sites(self, stage: str, kind: type[Op]) -> list[Site]:
         return [site for site in sites(self._stages[stage]) if isinstance(site.op, kind)]
 
     def _grid(self) -> list[str]:
-        interface, sizes, waves = self._interface, self._sizes, self._plan.waves
-        if self.is_gpu:
-            tiles, count = waves, math.prod(ceil_div(sizes[dim], tile) for dim, tile in waves.items())
-            each = f"of {counted(interface.threads // self.lanes_in_a_wave, 'wave')}"
-        else:
-            tiles, count, workers = divide(interface, sizes, torch.get_num_threads())
-            each = f"on {counted(workers, 'thread')}"
+        sizes, waves, (tiles, count, workers, *_) = self._sizes, self._plan.waves, self._resources
         whole, in_turn = ({dim: min(tiles[dim], x[dim], sizes[dim]) for dim in x} for x in (tiles, waves))
         return [
-            f"{counted(count, 'workgroup')} {each}",
+            f"{counted(count, 'workgroup')} {workers}",
             *[f"a workgroup takes {self._tile(whole)}"] * bool(whole),
             *[f"in wave tiles of {self._tile(in_turn)}"] * (in_turn != whole),
         ]
@@ -93,8 +84,7 @@ class Facts:
             ]:
                 yield f"  {kind}: {', '.join(counts)}"
         if isinstance(op, Mma):
-            instruction = op.use.instruction if op.use else op.dot
-            yield f"  by {instruction or 'multiply-adds, with no matrix instruction'}"
+            yield f"  by {op.instruction or 'multiply-adds, with no matrix instruction'}"
         elif self._has_short_rows():
             yield "  no tensor's contiguous axis fills a vector, which is slow: try a longer last axis"
 
@@ -109,7 +99,7 @@ class Facts:
             dim: min(n, tiles.get(dim, n)) for dim, n in self._sizes.items()
         }
         (source,) = site.op.operands
-        parts = tree([source], lambda x: isinstance(x, Contraction | Stage))
+        parts = postorder([source], lambda x: isinstance(x, Contraction | Stage))
         names = {f"`{x.reads.name}`" for x in parts if x.reads}
         is_copy = len(names) == 1 and not any(isinstance(x, Contraction | Stage | Elementwise) for x in parts)
         what = names.pop() if is_copy else _described(source)
@@ -117,8 +107,7 @@ class Facts:
 
     def _registers(self) -> str:
         """The back end adds those for addresses and operands."""
-        target, loops = self._plan.target, sites(self._stages["sink"])
-        size = target.vector_bytes if isinstance(target, CpuTarget) else 4
+        size, loops = self._resources.register_bytes, sites(self._stages["sink"])
 
         def held(values: Iterable[Op]) -> int:
             return sum(ceil_div(x.type.layout.width * x.dtype.itemsize, size) for x in values)
@@ -126,22 +115,7 @@ class Facts:
         most = max((held(site.op.iter_args) for site in loops if isinstance(site.op, Reduction)), default=0)
         if not most:
             return "none are carried around a loop"
-        if isinstance(target, CpuTarget):
-            return f"a loop carries up to {most} of {target.vector_registers} vector registers"
-        assert isinstance(target, GpuTarget)
-        return f"a loop carries up to {most} of a thread's {target.registers}"
-
-    def _scratch(self) -> str:
-        interface, target = self._interface, self._plan.target
-        workspace = sum(scratch_bytes(x, self._sizes.__getitem__) for x in interface.workspace)
-        if not isinstance(target, GpuTarget):
-            return f"{spelled_bytes(workspace)} for each thread"
-        ends: dict[object, int] = {}
-        for buffer, place in interface.shared.items():
-            arena = target.has_untyped_memory or buffer.dtype
-            ends[arena] = max(ends.get(arena, 0), place.stop)
-        more = f", and {spelled_bytes(workspace)} of scratch in global memory" * bool(workspace)
-        return f"{spelled_bytes(sum(ends.values()))} of {spelled_bytes(target.shared_bytes)}{more}"
+        return f"a loop carries up to {most} of {self._resources.registers}"
 
     def _tile(self, extents: Mapping[Dim, int]) -> str:
         spelled = (f"{named(dim)}={n:,}" for dim, n in extents.items() if self._sizes.get(dim) != 1)
@@ -157,7 +131,7 @@ def _described(op: Op) -> str:
 def _main_tiles(body: Block) -> dict[Op, Layout]:
     """The largest result of each line's product, or else the largest value that moves to or from memory."""
     layouts: dict[Op, Layout] = {
-        op: op.layout if isinstance(op, Store) else op.type.layout
+        op: op.tile if isinstance(op, Store) else op.type.layout
         for op in body.walk()
         if isinstance(op, Mma | Load | Store)
     }

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 
+from ..analysis.sites import Site
+from ..analysis.workload import Workload
 from ..ir.core import Buffer, Program, union
 from ..ir.launch import ceil_div
 from ..ir.layout import Dim
@@ -12,8 +14,8 @@ from ..ops.elementwise import Elementwise, is_call
 from ..ops.mma import Mma
 from ..ops.reduce import Reduce
 from ..ops.scan import Scan
-from ..schedule.workload import Site, Workload
-from .spelling import named, spelled_bytes
+from ..wording import spelled_bytes
+from .spelling import named
 
 
 def work_table(

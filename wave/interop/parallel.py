@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
+from ..analysis.workload import Workload
 from ..ir.core import Buffer, Op, Program, union, without
 from ..ir.layout import Dim
 from ..ops.indexed import own_axes
 from ..ops.leaves import Index, Parameter
 from ..ops.memory import Write
-from ..schedule.workload import Workload
 from ..tracing.size_rules import Definition, Factoring, Rule, Selection
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import WaveError
-from ..ir.core import Type, tree
+from ..ir.core import Type, postorder
 from ..tracing.literals import from_json, is_literal, to_json
 from ..tracing.size_rules import Definition, sizing_scalars
 from .aliasing import Separation, have_one_base, separation, with_views_joined
@@ -161,6 +161,6 @@ def _made_sizes(contract: Contract) -> list[str]:
     for rule in reversed(contract.returned.rules):
         if isinstance(rule, Definition) and rule.dim in needed - given:
             needed |= {source.name for source in rule.sources}
-            words = (x for op in tree([rule.size], lambda _: False) for x in op.attributes().values())
+            words = (x for op in postorder([rule.size], lambda _: False) for x in op.attributes().values())
             lines.append(f"{rule.dim} = {' '.join(str(getattr(x, 'name', x)) for x in words)}")
     return lines

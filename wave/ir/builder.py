@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import Location
-from .core import Argument, Block, Buffer, Op, Type
+from .core import Argument, Block, Buffer, Op, RegionOp, Type
 from .layout import Dim
 
 
@@ -20,7 +20,7 @@ class _Scope:
 class Builder:
     """An op that only computes goes to the outermost block in which it means the same, once.
 
-    Effects, loops, and reads of scratch or of what is `written` stay where they are added.
+    Effects, regions, and reads of scratch or of `written` buffers are pinned: they stay where they are added.
     """
 
     def __init__(self, written: Container[Buffer], location: Location | None = None) -> None:
@@ -44,7 +44,7 @@ class Builder:
     def is_pinned(self, op: Op) -> bool:
         source = op.reads
         changes = source is not None and (source.is_scratch or source in self._written)
-        return changes or op.has_effect or op.region is not None
+        return changes or op.has_effect or isinstance(op, RegionOp)
 
     def block(
         self, types: Sequence[Type], build: Callable[..., Sequence[Op]], dim: Dim | None = None

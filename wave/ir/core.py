@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 from ..errors import Location
 from .dtypes import NAMES, DType, i1
 from .layout import Dim, Layout
+from .operands import OperandGroup, Operands, operands_with
 
 
 class Type(NamedTuple):
@@ -41,7 +42,7 @@ class Buffer(NamedTuple):
     name: str
     dims: tuple[Dim, ...]
     dtype: DType
-    space: Literal["tensor", "workspace", "shared"] = "tensor"
+    address_space: Literal["tensor", "workspace", "shared"] = "tensor"
     contents: bytes | None = None
     """A constant's elements, in row-major order."""
     is_padded: bool = False
@@ -49,7 +50,7 @@ class Buffer(NamedTuple):
 
     @property
     def is_scratch(self) -> bool:
-        return self.space != "tensor"
+        return self.address_space != "tensor"
 
     def __str__(self) -> str:
         return f"@{self.name}"
@@ -57,13 +58,17 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Subclasses add their attributes as fields. Ops compare and hash by identity."""
+    """Subclasses add attributes as fields, and name their operands. Ops compare and hash by identity."""
 
     type: Type
     operands: tuple[Op, ...]
     location: Location | None = field(default=None, kw_only=True)
 
     has_effect: ClassVar[bool] = False
+    is_hint: ClassVar[bool] = False
+    """Whether its effect touches no memory that the program reads, so that loads may move past it."""
+    single_operands: ClassVar[tuple[str, ...]] = ()
+    operand_groups: ClassVar[dict[str, OperandGroup]] = {}
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -75,7 +80,7 @@ class Op:
 
     @property
     def space(self) -> tuple[Dim, ...]:
-        """Every dimension that computing this op runs over."""
+        """The iteration space: every dimension that computing this op runs over."""
         return self.type.dims
 
     @property
@@ -86,10 +91,6 @@ class Op:
     def writes(self) -> Buffer | None:
         return None
 
-    @property
-    def region(self) -> Block | None:
-        return None
-
     def attributes(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("type", "operands", "location")}
 
@@ -98,6 +99,9 @@ class Op:
         return type(self), tuple([value for name, value in vars(self).items() if name != "location"])
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with other attributes, or with other operands: all of them, or some by name."""
+        if not changes.keys() <= vars(self).keys():
+            changes["operands"] = operands_with(self, changes)
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
         return copy
@@ -125,11 +129,42 @@ class Block:
     dim: Dim | None = None
 
     def walk(self) -> Iterator[Op]:
-        """Every op in program order, a loop before its body."""
+        """Every op in program order, each before those of its body."""
         for op in self.ops:
             yield op
-            if op.region is not None:
-                yield from op.region.walk()
+            if isinstance(op, RegionOp):
+                yield from op.body.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class RegionOp(Op):
+    """An op that runs its body any number of times, perhaps none. Passes need know no more of it than this.
+
+    The body's last arguments are the iter_args. They start as the init_args, and each run replaces them by
+    its yields. `GetResult` takes out what they hold at the end.
+    """
+
+    body: Block
+    init_args = Operands()
+
+    @property
+    def controls(self) -> tuple[Op, ...]:
+        """The operands that decide how often the body runs, such as a loop's bounds."""
+        return self.operands[: len(self.single_operands)]
+
+    @property
+    def counters(self) -> tuple[Op, ...]:
+        """The body's arguments before the iter_args, such as a loop's position."""
+        return self.body.arguments[: len(self.body.arguments) - len(self.body.yields)]
+
+    @property
+    def iter_args(self) -> tuple[Op, ...]:
+        return self.body.arguments[len(self.body.arguments) - len(self.body.yields) :]
+
+    def verify(self) -> None:
+        carried = zip(self.init_args, self.iter_args, self.body.yields, strict=True)
+        assert all(init.type == argument.type == yielded.type for init, argument, yielded in carried)
+        assert all(self.body.dim not in init.dims for init in self.init_args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +189,7 @@ class Program:
 def uses(block: Block) -> Counter[Op]:
     """How often each value is an operand or is yielded, in the block or deeper."""
     ops = list(block.walk())
-    blocks = (block, *filter(None, (op.region for op in ops)))
+    blocks = (block, *(op.body for op in ops if isinstance(op, RegionOp)))
     return Counter([*(x for inner in blocks for x in inner.yields), *(x for op in ops for x in op.operands)])
 
 
@@ -167,7 +202,7 @@ def without(dims: Sequence[Dim], others: Sequence[Dim]) -> tuple[Dim, ...]:
     return tuple(dim for dim in dims if dim not in others)
 
 
-def tree(roots: Iterable[Op], is_leaf: Callable[[Op], bool]) -> list[Op]:
+def postorder(roots: Iterable[Op], is_leaf: Callable[[Op], bool]) -> list[Op]:
     """The roots and what they depend on, down to the leaves. Operands come before their users."""
     ordered: dict[Op, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]

@@ -70,7 +70,7 @@ class Scratch(NamedTuple):
     """A dimension's size is rounded up to this, so that whole vectors fit at the end of a row."""
 
     def fixed_bytes(self) -> int | None:
-        """None if that depends on the call."""
+        """None if the size depends on the call."""
         fixed = all(isinstance(extent, int) for extent in self.extents)
         return int(scratch_bytes(self, len)) if fixed else None
 
@@ -85,7 +85,7 @@ def scratch_extents(buffer: Scratch, size_of: Callable[[Dim], Any]) -> list[Any]
 
 
 def constant_bytes(buffer: Buffer) -> bytes:
-    """Never none, as a masked load reads the first element, and in whole words, as Vulkan binds those."""
+    """Never empty, as a masked load reads the first element. Padded to words, which Vulkan binds."""
     contents = buffer.contents or bytes(ALIGNMENT)
     return contents + bytes(-len(contents) % 4)
 
@@ -131,14 +131,18 @@ class Interface:
 
     @property
     def constants(self) -> list[Buffer]:
-        """Those that the module holds."""
+        """The bindings that the module holds."""
         return [buffer for buffer in self.bindings if buffer.contents is not None]
 
     @property
     def workspace_dtypes(self) -> list[DType]:
         return list(dict.fromkeys(scratch.dtype for scratch in self.workspace))
 
-    def slots(self) -> dict[Source, int]:
+    def scratch_bytes(self, sizes: Mapping[Dim, int]) -> int:
+        """What one worker needs of the workspace."""
+        return sum(scratch_bytes(buffer, sizes.__getitem__) for buffer in self.workspace)
+
+    def workspace_offsets(self) -> dict[Source, int]:
         """The byte offset in a CPU's workspace of each parameter, the launch's own included."""
         own = [
             *map(Source, ("workgroups", "workers", "team")),

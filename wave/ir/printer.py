@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .core import NO_VALUE, Block, Op, Program
+from .core import NO_VALUE, Block, Op, Program, RegionOp
 
 
 def show(program: Program) -> str:
@@ -27,11 +27,11 @@ def show(program: Program) -> str:
             ]
             call = f"{type(op).__name__}({', '.join(filter(None, [listed(op.operands), *attributes]))})"
             tag = f"  # {op.location}" if op.location else ""
-            if op.region is not None:
-                head = f"{indent}{define(op)} = {call}" + (f" over {op.region.dim}" if op.region.dim else "")
-                arguments = ", ".join(f"{define(value)}: {value.type}" for value in op.region.arguments)
+            if isinstance(op, RegionOp):
+                head = f"{indent}{define(op)} = {call}" + (f" over {op.body.dim}" if op.body.dim else "")
+                arguments = ", ".join(f"{define(value)}: {value.type}" for value in op.body.arguments)
                 yield f"{head} ({arguments}) {{{tag}"
-                yield from lines(op.region, indent + "  ")
+                yield from lines(op.body, indent + "  ")
                 yield indent + "}"
             elif op.has_effect and op.type == NO_VALUE:
                 yield indent + call + tag

@@ -15,6 +15,10 @@ from .limits import LARGEST_TILE
 Size = TypeVar("Size", bound=int | None)
 
 
+LONGEST_HELD_ROW = 1 << 15
+"""The longest row that a GPU's workgroup keeps in registers, and so the greatest ceiling."""
+
+
 class Alignment(NamedTuple):
     """What a GPU's code takes for granted of tensors' addresses, beyond the class of their sizes."""
 
@@ -87,7 +91,7 @@ def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size | int, ...]:
-    """Those of a fresh tensor, but 0 where a size is 1 or less. None is not known before the call."""
+    """The strides of a fresh tensor, but 0 where a size is 1 or less. None is not known before the call."""
     strides: list[Any] = []
     stride: Any = 1
     for size in reversed(sizes):

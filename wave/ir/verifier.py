@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .core import Block, Buffer, Op, Program
+from .core import Block, Buffer, Op, Program, RegionOp
 
 
 def verify(program: Program) -> None:
@@ -18,9 +18,12 @@ def _verify_block(block: Block, outer: set[Op]) -> None:
         assert len(set(op.dims)) == len(op.dims), f"{name} repeats a dimension"
         named = {x for x in op.attributes().values() if isinstance(x, Buffer)}
         assert named <= {op.reads, op.writes}, f"{name} hides a buffer, which would go unbound"
+        if op.single_operands or op.operand_groups:
+            count = len(op.single_operands) + sum(len(group.of(op)) for group in op.operand_groups.values())
+            assert count == len(op.operands), f"{name} has other operands than it declares"
         op.verify()
-        if op.region is not None:
+        if isinstance(op, RegionOp):
             # Inside a loop over a dimension, only values made there may have that dimension.
-            _verify_block(op.region, {value for value in visible if op.region.dim not in value.dims})
+            _verify_block(op.body, {value for value in visible if op.body.dim not in value.dims})
         visible.add(op)
     assert visible.issuperset(block.yields), "a block yields a value that it cannot see"

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
+from ..backends.registry import backend_for
 from ..errors import WaveError
 from ..schedule.constraints import Choices, Requests, tiles_of
 from ..schedule.plan import Plan
-from ..targets.gpu import GpuTarget
 from ..targets.target import Target
-from ..targets.vulkan import vulkan_device
 from ..tracing.literals import dtype_name
 from ..tracing.signature import Signature
 from ..tuning import records
@@ -82,7 +80,7 @@ def _subject(
     return {
         "kernel": f"{signature.function.__module__}.{signature.function.__qualname__}",
         "target": target.name,
-        "device": _device_name(target, call.device),
+        "device": backend_for(target).device_name(call.device),
         "tensors": {
             name: {
                 "dtype": dtype_name(buffer.dtype),
@@ -96,9 +94,3 @@ def _subject(
         },
         "constraints": {word: tiles_of(table) for word, table in tables.items() if tiles_of(table)},
     }
-
-
-def _device_name(target: Target, device: torch.device) -> str:
-    if not isinstance(target, GpuTarget):
-        return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} thread(s)"
-    return vulkan_device().name if target.copies_tensors else torch.cuda.get_device_name(device)

@@ -17,9 +17,9 @@ from ..ir.core import Type
 from ..ir.shapes import Alignment
 from ..runtime.compilation import Compilation
 from ..runtime.geometry import Geometry
-from ..runtime.listing import assembly
 from ..saved import manifest
 from ..saved.archive import as_path
+from ..toolchain.listing import assembly
 from ..tracing.size_rules import sizing_scalars
 from .arguments import Layouts, check_call, check_types
 from .constexprs import constexpr_key

@@ -18,7 +18,6 @@ from ..ir.launch import ALIGNMENT
 from ..ir.limits import MOST_CONSTANT_BYTES
 from ..ir.shapes import span
 from ..runtime.elements import byte_span
-from ..targets.cpu import CpuTarget
 from ..targets.target import Target
 from ..tracing.memory import contents_of
 from ..tracing.run import Returned
@@ -48,7 +47,7 @@ def place_constants(
         tensor, is_outside = table.tensor, table.is_outside
         is_at_hand = tensor.device == device
         if tensor.is_cpu:
-            binds = is_outside and isinstance(target, CpuTarget)
+            binds = is_outside and target.reads_host_memory
         else:
             binds = is_outside or not guards.are_complete
         binds |= tensor.nbytes > room or (is_at_hand and not guards.are_complete)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..errors import WaveError
-from ..runtime.cache import as_file_name
-from ..runtime.listing import tagged_assembly
 from ..targets.target import Target
+from ..toolchain.cache import as_file_name
+from ..toolchain.listing import tagged_assembly
 
 
 def dump_folder() -> Path | None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 import torch
 
+from ..analysis.workload import Workload
 from ..errors import WaveError
 from ..explanation.page import Explanation
 from ..interop.arrays import with_arrays_as_tensors
@@ -26,10 +27,9 @@ from ..interop.parallel import parallel_dims
 from ..interop.references import offer_name
 from ..interop.runnable import Changes
 from ..ir.layout import Dim
-from ..runtime.simulated import counting
 from ..schedule.constraints import Constraint, resolve
-from ..schedule.workload import Workload
 from ..simulator.counts import Counts
+from ..simulator.meter import counting
 from ..targets.detection import target_for
 from ..targets.names import INTERPRET, real_name, simulator_for
 from ..targets.target import Target

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from ..ir.core import Buffer
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..ir.shapes import Alignment, Shapes
+from ..ir.shapes import LONGEST_HELD_ROW, Alignment, Shapes
 from ..runtime.geometry import Geometry
-from ..schedule.gpu.streams import LONGEST_HELD_ROW
 from ..targets.target import Target
 from ..tracing.size_rules import LARGEST_SIZE
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..analysis.workload import Workload
+from ..backends.registry import backend_for
 from ..interop.contract import Contract, Values
 from ..interop.runnable import Backward
 from ..ir.core import Buffer, Program
@@ -21,10 +23,8 @@ from ..ops.memory import Write
 from ..pipeline import lower
 from ..runtime.compilation import Admission, Compilation
 from ..runtime.geometry import Geometry
-from ..runtime.launcher import Launcher
 from ..saved.manifest import Saved
 from ..schedule.constraints import Choices, Requests
-from ..schedule.workload import Workload
 from ..targets.target import Target
 from ..tracing.memory import check_constant_bytes, contents_of
 from ..tracing.run import Returned
@@ -73,7 +73,10 @@ class Version(CompiledKernel):
             lowering.target,
             origin.returned,
             shapes.alignment,
-            [Launcher(launch.mlir, launch.interface, lowering.target) for launch in launches],
+            [
+                backend_for(lowering.target).launcher(launch.mlir, launch.interface, lowering.target)
+                for launch in launches
+            ],
             [buffer for launch in launches for buffer in launch.partials],
             launches[-1].shapes.sizes,
             frozenset(op.buffer for op in lowering.trace.body.walk() if type(op) is Write),

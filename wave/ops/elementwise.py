@@ -13,6 +13,7 @@ import torch
 from ..ir.core import Op, Type, union
 from ..ir.dtypes import DType, Number, i1
 from ..ir.layout import Dim, Layout
+from ..ir.operands import Operand
 from .leaves import Constant, constant, constant_value
 
 
@@ -74,6 +75,8 @@ FUNCTIONS: dict[str, Function] = {
 }
 """`tracing/functions.py` adds those that users call by name."""
 
+COMMUTATIVE = frozenset(["add", "mul", "maximum", "minimum", "fmax", "and", "or", "xor", "eq", "ne"])
+
 _INTEGER_FOLDS: dict[str, Callable[[Any, Any], Number]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -131,9 +134,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Op):
+    source = Operand()
+
     def simplify(self) -> Op:
-        (source,) = self.operands
-        if source.dtype == self.dtype:
+        if (source := self.source).dtype == self.dtype:
             return source
         if isinstance(source, Constant) and (self.dtype.is_floating_point or math.isfinite(source.value)):
             return constant(source.value, self.dtype)
@@ -144,39 +148,41 @@ class Cast(Op):
 class Bitcast(Op):
     """The same bits as another dtype of their size."""
 
+    source = Operand()
+
     def simplify(self) -> Op:
-        (source,) = self.operands
-        return source if source.dtype == self.dtype else self
+        return self.source if self.source.dtype == self.dtype else self
 
 
 @dataclass(frozen=True, eq=False)
 class Broadcast(Op):
     """Gives a value more dimensions, or the same ones in another order."""
 
+    source = Operand()
+
     def simplify(self) -> Op:
-        (source,) = self.operands
-        if isinstance(source, Broadcast):
+        if isinstance(source := self.source, Broadcast):
             return self.replace(operands=source.operands)
         return source if source.type == self.type else self
 
     def verify(self) -> None:
-        assert set(self.operands[0].dims) <= set(self.dims)
+        assert set(self.source.dims) <= set(self.dims)
 
 
 POINTWISE = (Elementwise, Cast, Bitcast, Broadcast)
 
 
 def unbroadcast(op: Op) -> Op:
-    return op.operands[0] if isinstance(op, Broadcast) else op
+    return op.source if isinstance(op, Broadcast) else op
 
 
 def uniform_value(op: Op) -> Number | None:
-    """That of a constant, broadcast or not."""
+    """The value of a constant, broadcast or not; None for any other op."""
     return constant_value(unbroadcast(op))
 
 
 def broadcast_dims(operands: Sequence[Op]) -> tuple[Dim, ...]:
-    """Those of the widest operand, the leftmost among equals, then the rest as they appear."""
+    """The dimensions of the widest operand, the leftmost among equals, then the rest as they appear."""
     groups = [operand.dims for operand in operands]
     return union(max(groups, key=len), *groups)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,20 +11,19 @@ import torch
 from ..ir.core import Op, union, without
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
+from ..ir.operands import Operand, OperandsByKey
 from .memory import Read, Write
 
 
 class Indexing(NamedTuple):
-    """Its operands come last among an op's: the positions along `at`, then a scalar for each slope."""
+    """How a gather or a scatter views its buffer, and along which dimensions it is given positions."""
 
     axes: tuple[tuple[Dim, ...], ...]
     """For each dimension of the source, the view's dimensions that it is factored into."""
-
     at: tuple[Dim, ...] = ()
-    """The view's dimensions whose positions are given. The others are taken at their own."""
-
-    slopes: tuple[tuple[Dim, Dim], ...] = ()
-    """For `(A, D)`, the position along `A` grows by that scalar with each step along `D`."""
+    """The view's dimensions whose positions are operands. The others are taken at their own."""
+    strides: tuple[tuple[Dim, Dim], ...] = ()
+    """For each `(A, D)`, a scalar operand says how far the position along `A` moves in a step along `D`."""
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -34,73 +33,74 @@ class Indexing(NamedTuple):
     def own(self) -> tuple[Dim, ...]:
         return without(self.dims, self.at)
 
-    def positions(self, operands: Sequence[Op]) -> dict[Dim, Op]:
-        return dict(zip(self.at, operands[len(operands) - len(self.at) - len(self.slopes) :]))
-
-    def coefficients(self, operands: Sequence[Op]) -> dict[tuple[Dim, Dim], Op]:
-        return dict(zip(self.slopes, operands[len(operands) - len(self.slopes) :]))
-
-    def reach(self, operands: Sequence[Op]) -> tuple[Dim, ...]:
-        """The view's dimensions, with those of the positions in place of the ones that they stand for."""
-        positions = self.positions(operands)
+    def reach(self, positions: Mapping[Dim, Op]) -> tuple[Dim, ...]:
+        """The dimensions along which the address changes: the view's own, and those of the positions."""
 
         def standing_for(dim: Dim) -> tuple[Dim, ...]:
-            along = tuple(step for indexed, step in self.slopes if indexed == dim)
+            along = tuple(step for indexed, step in self.strides if indexed == dim)
             return positions[dim].dims + along if dim in positions else (dim,)
 
         return union(*map(standing_for, self.dims))
 
     def __str__(self) -> str:
         view = ", ".join("*".join(axis) for axis in self.axes)
-        slopes = "".join(f", {indexed} by {step}" for indexed, step in self.slopes)
-        return f"[{view}] at ({', '.join(self.at)}{slopes})"
+        strides = "".join(f", {indexed} by {step}" for indexed, step in self.strides)
+        return f"[{view}] at ({', '.join(self.at)}{strides})"
 
 
 @dataclass(frozen=True, eq=False)
-class Gather(Read):
-    """The first operand is true only where all positions are in range. Elsewhere the value means nothing."""
+class Indexed(Op):
+    """An access by position. Its mask is true only where all positions are in range."""
 
     indexing: Indexing
+    positions = OperandsByKey[Dim](lambda op: op.indexing.at)
+    strides = OperandsByKey[tuple[Dim, Dim]](lambda op: op.indexing.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Indexed, Read):
+    """Where the mask is false, the value means nothing."""
+
+    mask = Operand()
 
     def verify(self) -> None:
-        assert self.operands[0].dtype == i1
-        assert set(self.dims) == set(union(self.indexing.reach(self.operands), self.operands[0].dims))
+        assert self.mask.dtype == i1
+        assert set(self.dims) == set(union(reach(self), self.mask.dims))
 
 
 @dataclass(frozen=True, eq=False)
-class Scatter(Write):
-    """Its mask is true only where all positions are in range."""
-
-    indexing: Indexing
-
+class Scatter(Indexed, Write):
     atomic: str | None = None
     """Joins each value to what is there, by add, maximum or minimum."""
 
     @property
     def space(self) -> tuple[Dim, ...]:
-        return union(self.indexing.reach(self.operands), *(operand.dims for operand in self.operands))
+        return union(reach(self), *(operand.dims for operand in self.operands))
 
 
 @dataclass(frozen=True, eq=False)
-class Take(Op):
-    """A Gather from a value in scratch. Operands: a Stage, then a Gather's."""
+class Take(Indexed):
+    """A Gather from a value in scratch. The source is a Stage."""
 
-    indexing: Indexing
+    source, mask = Operand(), Operand()
 
 
 @dataclass(frozen=True, eq=False)
 class Reshape(Op):
-    """Splits `whole` into `parts`, or merges those into it, whichever the operand has."""
+    """Splits `whole` into `parts`, or merges those into it, whichever the source has."""
 
     whole: Dim
     parts: tuple[Dim, ...]
-
-
-Indexed = Gather | Scatter | Take
+    source = Operand()
 
 
 def indexing_of(op: Read | Write) -> Indexing:
-    return op.indexing if isinstance(op, Gather | Scatter) else plain_indexing(op.buffer.dims)
+    return op.indexing if isinstance(op, Indexed) else plain_indexing(op.buffer.dims)
+
+
+def reach(op: Read | Write | Indexed) -> tuple[Dim, ...]:
+    """The dimensions along which the op's address changes."""
+    return op.indexing.reach(op.positions) if isinstance(op, Indexed) else op.buffer.dims
 
 
 def atomic_of(op: Op) -> str | None:

@@ -8,6 +8,7 @@ from ..ir.core import Op, Type
 from ..ir.dtypes import DType, Number, convert, i64
 from ..ir.launch import Source
 from ..ir.layout import Dim
+from ..ir.operands import OptionalOperand
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,10 @@ class Parameter(Op):
 class Index(Op):
     """The position along the type's one dimension; with a layout, within the register tile.
 
-    An operand is added to it. Done so, no position is worth keeping in a register across a loop.
+    A GPU's register tiles add `first` here and not in an op apart, which would hold registers across loops.
     """
+
+    first = OptionalOperand()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +46,7 @@ class WorkgroupId(Op):
 
 @dataclass(frozen=True, eq=False)
 class WorkerId(Op):
-    """Which thread runs the workgroup. Each has scratch of its own."""
+    """Which worker runs the workgroup. Each has scratch of its own."""
 
 
 def constant(value: Number, dtype: DType) -> Constant:

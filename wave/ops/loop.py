@@ -6,78 +6,65 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..ir.builder import Builder
-from ..ir.core import NO_VALUE, Block, Op, Type, union
+from ..ir.core import NO_VALUE, Op, RegionOp, Type, union
 from ..ir.dtypes import i64
 from ..ir.launch import Source
 from ..ir.layout import Dim
+from ..ir.operands import Operand
 from .leaves import Parameter, constant_value
 
 POSITION = Type((), i64)
 
 
 @dataclass(frozen=True, eq=False)
-class Reduction(Op):
-    """Operands: start, stop, then the init_args. The body takes a position, then the iter_args.
+class Reduction(RegionOp):
+    """A loop. Its body takes a position, then the iter_args.
 
     With `body.dim` set it is a loop over that dimension's tiles, and the position is the
     multiple of the step at which a tile begins. Without, it counts from start to stop.
     """
 
-    body: Block
     step: int | None = None
     """None leaves the step to the schedule."""
-
     is_edge: bool = False
-    """It takes the one ragged tile that a loop over whole tiles leaves, if there is one."""
+    """Whether it takes the one ragged tile that a loop over whole tiles leaves, if there is one."""
+    start, stop = Operand(), Operand()
 
     @property
-    def region(self) -> Block:
-        return self.body
-
-    @property
-    def bounds(self) -> tuple[Op, ...]:
-        return self.operands[:2]
-
-    @property
-    def init_args(self) -> tuple[Op, ...]:
-        return self.operands[2:]
-
-    @property
-    def iter_args(self) -> tuple[Op, ...]:
-        return self.body.arguments[1:]
+    def position(self) -> Op:
+        return self.body.arguments[0]
 
     @property
     def bound_dims(self) -> tuple[Dim, ...]:
-        return union(*(bound.dims for bound in self.bounds))
+        """The rows along which its bounds differ."""
+        return union(self.start.dims, self.stop.dims)
 
     @property
     def covers_dim(self) -> bool:
         """Whether it runs over its whole dimension."""
-        start, stop = self.bounds
-        whole = isinstance(stop, Parameter) and stop.source == Source("size", self.body.dim or "")
-        return whole and constant_value(start) == 0
-
-    def verify(self) -> None:
-        slots = zip(self.init_args, self.iter_args, self.body.yields, strict=True)
-        assert all(init.type == argument.type == yielded.type for init, argument, yielded in slots)
-        assert all(self.body.dim not in init.dims for init in self.init_args)
+        whole = isinstance(self.stop, Parameter) and self.stop.source == Source("size", self.body.dim or "")
+        return whole and constant_value(self.start) == 0
 
 
 @dataclass(frozen=True, eq=False)
 class GetResult(Op):
-    """What slot `res_idx` of a loop holds when the loop ends."""
+    """What iter_arg number `res_idx` of its one operand holds at the end."""
 
     res_idx: int
 
+    @property
+    def source(self) -> RegionOp:
+        (source,) = self.operands
+        assert isinstance(source, RegionOp)
+        return source
+
     def verify(self) -> None:
-        (loop,) = self.operands
-        assert isinstance(loop, Reduction)
-        assert loop.init_args[self.res_idx].type == self.type
+        assert self.source.init_args[self.res_idx].type == self.type
 
 
-def get_result(loop: Op, res_idx: int) -> GetResult:
-    assert isinstance(loop, Reduction)
-    return GetResult(loop.init_args[res_idx].type, (loop,), res_idx)
+def get_result(source: Op, res_idx: int) -> GetResult:
+    assert isinstance(source, RegionOp)
+    return GetResult(source.init_args[res_idx].type, (source,), res_idx)
 
 
 def add_loop(
@@ -93,6 +80,6 @@ def add_loop(
     return builder.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step, is_edge))
 
 
-def add_results(builder: Builder, loop: Op) -> list[Op]:
-    assert isinstance(loop, Reduction)
-    return [builder.add(get_result(loop, res_idx)) for res_idx in range(len(loop.init_args))]
+def add_results(builder: Builder, source: Op) -> list[Op]:
+    assert isinstance(source, RegionOp)
+    return [builder.add(get_result(source, res_idx)) for res_idx in range(len(source.init_args))]

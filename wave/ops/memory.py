@@ -8,6 +8,7 @@ from typing import ClassVar
 from ..ir.core import NO_VALUE, Buffer, Op, Type, union
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
+from ..ir.operands import Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +22,10 @@ class Read(Op):
 
 @dataclass(frozen=True, eq=False)
 class Write(Op):
-    """Operands: the value and a mask. Under per-row bounds they may have dimensions the buffer lacks."""
+    """Under per-row bounds, the value and the mask may have dimensions that the buffer lacks."""
 
     buffer: Buffer
+    value, mask = Operand(), Operand()
 
     has_effect: ClassVar[bool] = True
 
@@ -36,12 +38,12 @@ class Write(Op):
         return union(self.buffer.dims, *(operand.dims for operand in self.operands))
 
     def verify(self) -> None:
-        assert [operand.dtype for operand in self.operands[:2]] == [self.buffer.dtype, i1]
+        assert (self.value.dtype, self.mask.dtype) == (self.buffer.dtype, i1)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage(Op):
-    """The operand, computed once and kept in scratch."""
+    """The source, computed once and kept in scratch."""
 
     along: Dim | None = None
     """The dimension that is contiguous in scratch, if not the plan's vector dimension."""
@@ -54,10 +56,10 @@ class Stage(Op):
 
     zeroed: Dim | None = None
     """A product sums along this, and would rather find zeros past the tile's end than mask them."""
+    source = Operand()
 
     def simplify(self) -> Op:
-        (source,) = self.operands
-        plain = self.along is None and self.panel is None
+        source, plain = self.source, self.along is None and self.panel is None
         # A deferred source is not in scratch yet, and counts on this op's nest to put it there.
         return source if plain and isinstance(source, Stage) and not source.deferred else self
 

@@ -4,77 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from ..errors import WaveError
 from ..ir.core import Op, Type, union, without
 from ..ir.dtypes import DType, bf16, f16, f32, i8, i16, i32, u8
-from ..ir.layout import Digit, Dim, Layout, Owner
-from ..targets.dots import DotInstruction
-from ..targets.matrix import MatrixInstruction
+from ..ir.layout import Dim
+from ..ir.operands import Operand, OptionalOperand
 from .reduce import Contraction
-from .words import Word
 
 _ACCUMULATORS = {f16: f32, bf16: f32, i8: i32, u8: i32, i16: i32}
 
 
-class MatrixUse(NamedTuple):
-    """A matrix instruction, and the dimensions that its m, n and k run along."""
-
-    instruction: MatrixInstruction
-    m: Dim
-    n: Dim
-    k: Dim
-
-    depth: tuple[Digit, ...]
-    """The operands' digits along k. A sum does not mind its order, so only their lanes are prescribed."""
-
-    @property
-    def fragments(self) -> list[Layout]:
-        """Those of A, B and C, by the kernel's own names."""
-        layouts = self.instruction.a, self.instruction.b, self.instruction.c
-        return [Layout(tuple((getattr(self, axis), digits) for axis, digits in x.digits)) for x in layouts]
-
-    def operand_unit(self, fragment: Layout, result: Layout) -> Layout:
-        """The waves divide an operand as they divide the result; the lanes, as the instruction wants."""
-        waves = {
-            dim: [digit for digit in digits if digit.owner == Owner.WAVE] for dim, digits in result.digits
-        }
-        lanes = dict(fragment.digits) | {self.k: self.depth}
-        return Layout.of(
-            {dim: [*waves.get(dim, ()), *lanes.get(dim, ())] for dim in union(result.dims, fragment.dims)}
-        )
-
-    def __str__(self) -> str:
-        return f"{self.instruction} on {self.m} x {self.n} x {self.k}"
-
-
 @dataclass(frozen=True, eq=False)
 class Mma(Contraction):
-    """The sum of `a * b`, computed in the op's dtype whatever the operands' are.
+    """The sum of `a * b`, computed in the op's dtype whatever the factors' are, and added to the accumulator.
 
-    A third operand is the accumulator. In a trace, adding one is an op apart.
+    In a trace there is no accumulator: adding one is an op apart.
     """
-
-    use: MatrixUse | None = None
-
-    dot: DotInstruction | None = None
-    word: Word | None = None
-    """With these two, the factors are `Words`, in the instruction's order."""
 
     reproducible: bool = False
     """Whether the order of its additions must be the same under every schedule."""
+    a, b = Operand(), Operand()
+    accumulator = OptionalOperand()
+
+    @property
+    def inputs(self) -> tuple[Op, ...]:
+        return self.a, self.b
+
+    @property
+    def instruction(self) -> object:
+        """What a back end's subclass computes it by. None is plain multiply-adds."""
+        return None
 
     def verify(self) -> None:
-        a, b = self.operands[:2]
-        assert set(self.contracted) <= set(a.dims) & set(b.dims)
-        assert set(union(a.dims, b.dims)) <= set(self.space)
-
-
-def word_of(op: Contraction) -> Word | None:
-    return op.word if isinstance(op, Mma) else None
+        assert set(self.contracted) <= set(self.a.dims) & set(self.b.dims)
+        assert set(union(self.a.dims, self.b.dims)) <= set(self.space)
 
 
 def is_reproducible(op: Op) -> bool:
@@ -82,10 +48,10 @@ def is_reproducible(op: Op) -> bool:
     return isinstance(op, Mma) and op.reproducible and op.dtype.is_floating_point
 
 
-def own_dims(op: Mma, operand: Op) -> list[Dim]:
-    """The result's dimensions that this operand has and the other lacks."""
-    other = op.operands[operand is op.operands[0]]
-    return [dim for dim in op.dims if dim in operand.dims and dim not in other.dims]
+def own_dims(op: Mma, factor: Op) -> list[Dim]:
+    """The result's dimensions that this factor has and the other lacks."""
+    other = op.b if factor is op.a else op.a
+    return [dim for dim in op.dims if dim in factor.dims and dim not in other.dims]
 
 
 def accumulator_dtype(dtype: DType) -> DType:

@@ -11,7 +11,7 @@ from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, Type
 from ..ir.dtypes import DType
 from ..ir.layout import Digit, Layout, Owner
-from .elementwise import Elementwise
+from ..ir.operands import Operand
 
 ELEMENTS = "element"
 """The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
@@ -25,12 +25,10 @@ def piece_type(dtype: DType, width: int) -> Type:
 
 @dataclass(frozen=True, eq=False)
 class LoadPiece(Op):
-    """Operands: offset, the stride between elements, and a mask that is a vector or true.
-
-    In place of the stride may stand a vector: how far each element is from the offset.
-    """
+    """The mask is a vector, or true. The stride may be a vector: how far each element is from the offset."""
 
     buffer: Buffer
+    offset, stride, mask = Operand(), Operand(), Operand()
 
     @property
     def reads(self) -> Buffer:
@@ -39,55 +37,19 @@ class LoadPiece(Op):
 
 @dataclass(frozen=True, eq=False)
 class StorePiece(Op):
-    """Operands: a LoadPiece's three, the value, and a scalar that says whether to store at all."""
+    """Its address is a LoadPiece's. The guard is a scalar that says whether to store at all."""
 
     buffer: Buffer
 
     atomic: str | None = None
     """Joins the value to what is there, indivisibly, by add, maximum or minimum."""
+    offset, stride, mask, value, guard = Operand(), Operand(), Operand(), Operand(), Operand()
 
     has_effect: ClassVar[bool] = True
 
     @property
     def writes(self) -> Buffer:
         return self.buffer
-
-
-@dataclass(frozen=True, eq=False)
-class FromBase(Elementwise):
-    """An offset, as what all threads share plus this thread's own part, which is not negative."""
-
-
-@dataclass(frozen=True, eq=False)
-class CopyPiece(Op):
-    """Starts a copy into shared memory.
-
-    Operands: the source's offset, the target's, whether to write at all, and whether to read or write zeros.
-    """
-
-    source: Buffer
-    target: Buffer
-    width: int
-
-    has_effect: ClassVar[bool] = True
-
-    @property
-    def reads(self) -> Buffer:
-        return self.source
-
-    @property
-    def writes(self) -> Buffer:
-        return self.target
-
-
-@dataclass(frozen=True, eq=False)
-class LoadMatrices(LoadPiece):
-    """Eight lanes each point to a row of 16 bytes, and the wave shares that matrix out, four bytes a lane.
-
-    The next eight point to the next matrix, for as many as the type holds.
-    """
-
-    transposed: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,13 +63,8 @@ class Shuffle(Op):
         return first if first.type == self.type and self.picks == tuple(range(len(self.picks))) else self
 
 
-@dataclass(frozen=True, eq=False)
-class Lookup(Op):
-    """Operands: sixteen values, and integers whose low four bits pick among them."""
-
-
 def assemble(builder: Builder, elements: Sequence[tuple[Op, int]]) -> Op:
-    """A piece of a power of two elements, each given as a piece and a place in that."""
+    """A piece of a power of two elements, each given as a piece and its index in that piece."""
     elements = [_origin(*element) for element in elements]
     sources = list(dict.fromkeys(piece for piece, _ in elements))
     first, last, count = sources[0], sources[-1], len(elements)

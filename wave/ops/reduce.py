@@ -11,6 +11,7 @@ from ..errors import WaveError
 from ..ir.core import Op, Type, union, without
 from ..ir.dtypes import DType, Number, limits
 from ..ir.layout import Dim
+from ..ir.operands import Operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,12 @@ class Contraction(Op):
     contracted: tuple[Dim, ...]
 
     masked: tuple[tuple[int, Dim], ...] = field(default=(), kw_only=True)
-    """Operands, each with a dimension, that per-row bounds have already made neutral past its tile's end."""
+    """Pairs of an input's number and a dimension. Past the tile's end, row bounds have made it neutral."""
+
+    @property
+    def inputs(self) -> tuple[Op, ...]:
+        """The operands that have the contracted dimensions."""
+        return self.operands
 
     @property
     def space(self) -> tuple[Dim, ...]:
@@ -35,11 +41,11 @@ class Reduce(Contraction):
     """
 
     function: str
+    source = Operand()
 
     def verify(self) -> None:
-        (x,) = self.operands
-        assert x.dtype == self.dtype
-        assert set(self.contracted) <= set(x.dims) <= set(self.space)
+        assert self.source.dtype == self.dtype
+        assert set(self.contracted) <= set(self.source.dims) <= set(self.space)
 
 
 REFERENCES: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
@@ -61,7 +67,8 @@ def identity(function: str, dtype: DType) -> Number:
 
 def reduce(function: str, x: Op, dims: Sequence[Dim], gained: Sequence[Dim] = ()) -> Reduce:
     """`gained` are the dimensions of the per-row bounds that limit `dims`."""
-    for dim in without(dims, x.dims):
+    if missing := without(dims, x.dims):
+        dim = missing[0]
         raise WaveError(
             f"cannot reduce over {dim}: the value has dimensions [{', '.join(x.dims)}]",
             "Name one of the value's own dimensions in dim=."

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ..ir.core import Block, Op
 from ..ir.layout import Dim
+from ..ir.operands import Operands
 from .elementwise import Broadcast
 
 T = TypeVar("T")
@@ -15,14 +16,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Scan(Op):
-    """Result `res_idx` of a scan. Operands: the values, then whatever else `combiner` uses.
+    """Result `res_idx` of a scan.
 
-    The combiner is pointwise. It takes the left values, the right values and those other operands.
+    The combiner is a closed, pointwise function. It takes the left values, the right ones and the captured.
     """
 
     dim: Dim
     combiner: Block
     res_idx: int
+    values = Operands(lambda op: op.count)
+    captured = Operands()
 
     @property
     def count(self) -> int:

@@ -1,1 +1,1 @@
-"""Everything that touches IREE: compiling MLIR, loading modules and launching them."""
+"""What launches on every target share: sizes and strides, results' memory, and the launcher's interface."""

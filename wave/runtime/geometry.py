@@ -11,7 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, f32, f64, i8, rounded
-from ..ir.launch import Interface, Source, padded_shape, scratch_bytes
+from ..ir.launch import Interface, Source, padded_shape
 from ..ir.layout import Dim
 from ..ir.shapes import span
 
@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
 
     def scratch_bytes(self, interface: Interface) -> int:
         """For one worker."""
-        size: int = sum(scratch_bytes(buffer, self.sizes.__getitem__) for buffer in interface.workspace)
+        size = interface.scratch_bytes(self.sizes)
         check_addressable("scratch", size)
         return size
 

@@ -7,19 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backends.registry import backend_for
 from ..ir.core import Buffer
 from ..ir.launch import Interface, Scratch, Source, Spread
 from ..ir.shapes import Alignment
 from ..runtime.compilation import Admission, Compilation
-from ..runtime.compiler import compiler_version
 from ..runtime.launcher import Launcher
-from ..targets.gpu import GpuTarget
+from ..targets.requirements import bound_words_in_format_1, decode_target, encode_target
 from ..targets.target import Target
+from ..toolchain.compiler import compiler_version
 from ..tracing.literals import dtype_name, dtype_named
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
 from .archive import read_archive, refusing_damage, write_archive
-from .machine import decode_target, encode_target, runs_binaries_of
+from .machine import runs_binaries_of
 from .parameters import SignatureWithHiddenGaps, decode_parameters, encode_parameters
 from .rules import decode_rule, encode_rule
 
@@ -178,12 +179,11 @@ class _Reader:
             shared={},  # only the code generator needs it
             work=[(cycles, tuple(dims)) for cycles, dims in entry["work"]],
         )
-        binds_words = entry["binds words"] if self.format > 1 else self._bound_words_in_format_1(interface)
+        binds_words = (
+            entry["binds words"] if self.format > 1 else bound_words_in_format_1(self.target, interface)
+        )
         interface = replace(interface, binds_words=binds_words)
         binary = self.files[entry["binary"]] if self.has_binaries else None
-        return Launcher(self.files[entry["mlir"]].decode(), interface, self.target, binary)
-
-    def _bound_words_in_format_1(self, interface: Interface) -> bool:
-        """That format did not record it. Vulkan took no word by value, and the other GPUs up to 64."""
-        target = self.target
-        return isinstance(target, GpuTarget) and interface.word_count > (0 if target.copies_tensors else 64)
+        return backend_for(self.target).launcher(
+            self.files[entry["mlir"]].decode(), interface, self.target, binary
+        )

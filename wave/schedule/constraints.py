@@ -118,7 +118,7 @@ def checked_subs(subs: object) -> dict[str, int]:
     if not isinstance(subs, Mapping):
         raise WaveError("subs must be a dict", "Write subs={BLOCK_M: 64}.")
     values = {_name_of(symbol): tile_size(value, {}, f"subs[{symbol}]") for symbol, value in subs.items()}
-    for name in (name for name, value in values.items() if value is None):
+    if name := next((name for name, value in values.items() if value is None), None):
         raise WaveError(f"subs[{name}] is not a number", "Give each symbol an integer, or leave it out.")
     return {name: value for name, value in values.items() if value is not None}
 
@@ -198,7 +198,7 @@ def _check_axes(constraints: Sequence[Constraint]) -> None:
 
 
 def _check_nesting(requests: Requests) -> None:
-    for dim in requests.workgroups.keys() & requests.steps.keys():
+    if dim := next((dim for dim in requests.workgroups if dim in requests.steps), None):
         raise WaveError(
             f"{dim} is both spread over workgroups and given a loop step",
             f"Keep the TilingConstraint if the kernel loops or reduces over {dim}; else drop it.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ..analysis.workload import Workload
 from ..errors import WaveError
 from ..ir.core import union, without
 from ..ir.layout import Dim
@@ -12,9 +13,8 @@ from ..ops.indexed import Take
 from ..ops.leaves import constant_value
 from ..ops.memory import Write
 from .constraints import Requests, tiles_of
-from .workload import Workload
 
-_TYPICAL_TILE = 256
+_TYPICAL_TILE = 256  # for guessing the number of tiles, before any is chosen
 
 
 def spread_dims(workload: Workload, shapes: Shapes, requests: Requests) -> list[Dim]:
@@ -41,15 +41,14 @@ def by_contiguity(workload: Workload, shapes: Shapes) -> list[Dim]:
         weights[memory.unit_dim] += workload.points(memory.dims)
     weights.update(memory.unit_dim for memory in workload.footprints(shapes, Write))
     for op in (site.op for site in workload.sites if isinstance(site.op, Take)):
-        slopes = op.indexing.coefficients(op.operands)
         weights.update(
-            {dim: workload.points(op.dims) for (_, dim), x in slopes.items() if constant_value(x) == 1}
+            {dim: workload.points(op.dims) for (_, dim), x in op.strides.items() if constant_value(x) == 1}
         )
     return sorted(workload.dims, key=lambda dim: -weights[dim])
 
 
 def _check_requests(workload: Workload, requests: Requests) -> None:
-    for dim in requests.workgroups.keys() & workload.serial.keys():
+    if dim := next((dim for dim in requests.workgroups if dim in workload.serial), None):
         raise WaveError(
             f"{dim} cannot be spread over workgroups: {workload.serial[dim]}",
             f"Remove this constraint{', or send the result only to atomics' * (dim in workload.contracted)}. "

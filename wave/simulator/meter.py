@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -150,3 +152,17 @@ def _cycles(service: Service, span: int, offsets: Array, lanes: Array) -> Array:
     return np.asarray(
         np.bincount(places[is_new], minlength=len(wanted) * slots).reshape(-1, slots).max(axis=1)
     )
+
+
+current_tally: ContextVar[Tally | None] = ContextVar("tally", default=None)
+
+
+@contextmanager
+def counting() -> Iterator[Tally]:
+    """Counts this thread's simulated launches, and has them look for races on global memory."""
+    tally = Tally()
+    token = current_tally.set(tally)
+    try:
+        yield tally
+    finally:
+        current_tally.reset(token)

@@ -41,6 +41,10 @@ class CpuTarget(Target):
     missing: tuple[str, ...]
     """What this machine lacks to run the code. It can still compile it."""
 
+    @property
+    def reads_host_memory(self) -> bool:
+        return True
+
 
 class _InstructionSet(NamedTuple):
     architecture: str

@@ -24,3 +24,8 @@ class Target:
     def aligns_vectors(self) -> bool:
         """Whether its vector accesses need aligned addresses."""
         return False
+
+    @property
+    def reads_host_memory(self) -> bool:
+        """Whether its code reads a CPU tensor in place, at no cost."""
+        return False

@@ -33,7 +33,7 @@ def read(
         value = session.add(memory.read(buffer))
     else:
         in_range = _all(_range_checks(indexing, positions))
-        type = Type(indexing.reach(positions), buffer.dtype)
+        type = Type(indexing.reach(dict(zip(indexing.at, positions))), buffer.dtype)
         value = session.add(Gather(type, (in_range, *positions), buffer, indexing))
         conditions += [in_range] if positions else []
     if not conditions:
@@ -72,7 +72,7 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None 
     indexing, positions = _indexing(m, at)
     value = fitted(as_operand(x).op, buffer.dtype)
     condition = as_condition(True if mask is None else mask, "a mask")
-    reach = indexing.reach(positions)
+    reach = indexing.reach(dict(zip(indexing.at, positions)))
     for role, op in () if atomic else (("value", value), ("mask", condition)):
         for dim in without(op.dims, reach + session.bound_dims()):
             raise WaveError(

@@ -107,9 +107,9 @@ class Interpreter(Session):
             case Index():
                 return self._index(*op.dims)
             case Gather():
-                return self._gather(op, self._contents(op.buffer), op.operands[0])
+                return self._gather(op, self._contents(op.buffer), op.mask)
             case Take():
-                return self._gather(op, self._values[op.operands[0]], op.operands[1])
+                return self._gather(op, self._values[op.source], op.mask)
             case Read(buffer=buffer):
                 return Named(self._contents(buffer)[self._window(buffer.dims)].clone(), buffer.dims)
             case Stage():
@@ -151,8 +151,8 @@ class Interpreter(Session):
     def _scan(self, op: Scan) -> Named:
         """Each round doubles how far back a position has looked."""
         dims = union((op.dim,), op.dims)
-        values = [self._expanded(self._named(x), dims) for x in op.operands[: op.count]]
-        captured = [self._named(x).over(dims) for x in op.operands[op.count :]]
+        values = [self._expanded(self._named(x), dims) for x in op.values]
+        captured = [self._named(x).over(dims) for x in op.captured]
         distance = 1
         while distance < len(values[0]):
             left, right = [x[:-distance] for x in values], [x[distance:] for x in values]
@@ -179,7 +179,7 @@ class Interpreter(Session):
 
     def _offsets(self, op: Indexed, dims: Sequence[Dim]) -> torch.Tensor:
         """Into the source's elements in row-major order. That of a Take is the current tile."""
-        given, offsets = op.indexing.positions(op.operands), self._scalar(0, torch.int64).over(dims)
+        given, offsets = op.positions, self._scalar(0, torch.int64).over(dims)
         for dim in op.indexing.dims:
             held = self._positions(dim) if isinstance(op, Take) else range(self.sizes[dim])
             position = self._named(given[dim]) if dim in given else self._index(dim)
@@ -211,7 +211,7 @@ class Interpreter(Session):
         )
 
     def _write(self, op: Write) -> None:
-        buffer, (value, mask) = op.buffer, map(self._named, op.operands[:2])
+        buffer, value, mask = op.buffer, self._named(op.value), self._named(op.mask)
         space = union(op.space, self.bound_dims())
         extra = without(space, buffer.dims)
         dims = space if isinstance(op, Scatter) else extra + buffer.dims

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..ir.core import Op, tree
+from ..ir.core import Op, postorder
 from ..ir.dtypes import Number, cast_tensor, convert, i64
 from ..ir.launch import Source
 from ..ir.layout import Dim
@@ -25,7 +25,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
 
 def steps(op: Op) -> list[Op]:
     """The expression's ops, each once, and operands first."""
-    return tree([op], lambda x: bool(x.dims) or not isinstance(x, Cast | Elementwise))
+    return postorder([op], lambda x: bool(x.dims) or not isinstance(x, Cast | Elementwise))
 
 
 def is_computable(op: Op) -> bool:

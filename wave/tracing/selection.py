@@ -110,8 +110,9 @@ def _ranked_by_groups(keys: Register, found: Register, dim: Any, into: Any) -> R
 
 def _taken(source: Register, dim: Any, positions: Register, exists: Register, fill: Number) -> Register:
     value = as_value(source)
-    indexing, operands = plain_indexing(value.dims, (as_dim(dim),)), (as_value(exists), as_value(positions))
-    taken = Take(Type(indexing.reach(operands), value.dtype), (value, *operands), indexing)
+    mask, at = as_value(exists), {as_dim(dim): as_value(positions)}
+    indexing = plain_indexing(value.dims, [*at])
+    taken = Take(Type(indexing.reach(at), value.dtype), (value, mask, *at.values()), indexing)
     return where(exists, wrap(current().add(taken)), fill)
 
 

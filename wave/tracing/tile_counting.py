@@ -24,7 +24,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir.core import Buffer, Op, tree
+from ..ir.core import Buffer, Op, postorder
 from ..ir.dtypes import DType, f64, i1
 from ..ir.layout import Dim
 from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Broadcast, Cast, Elementwise
@@ -104,7 +104,7 @@ def _settles(op: Op) -> bool:
     if not isinstance(op, Elementwise):
         return isinstance(op, Cast | Broadcast | Stage)
     if op.function in _NEUTRAL:
-        parts = tree(op.operands, lambda x: not isinstance(x, Cast))
+        parts = postorder(op.operands, lambda x: not isinstance(x, Cast))
         return _NEUTRAL[op.function] in map(constant_value, parts)
     return op.function in _SETTLING
 
@@ -140,7 +140,7 @@ class _EmptyTile:
 
     def value_of(self, value: Op) -> _Value:
         """One from outside the loop keeps its arithmetic, so that a scale and its inverse still cancel."""
-        for op in tree([value], lambda x: x in self.values or not isinstance(x, POINTWISE)):
+        for op in postorder([value], lambda x: x in self.values or not isinstance(x, POINTWISE)):
             if op in self.values:
                 continue
             if isinstance(op, (*POINTWISE, Constant, Parameter, Index)):

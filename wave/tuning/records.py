@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ir.limits import LARGEST_TILE
-from ..runtime.cache import as_file_name, cache_folder, write_whole
+from ..toolchain.cache import as_file_name, cache_folder, write_whole
 from .search import Outcome
 
 FORMAT = 1

@@ -78,13 +78,17 @@ class Search:
     def _neighbours(self) -> Iterator[Choices]:
         choices, plans = self.best.choices, self.best.plans
         if not self.requests.vector_shapes:
-            yield from (alternative for plan in plans for alternative in plan.alternatives())
+            yield from (alternative for plan in plans for alternative in plan.tuning_space().alternatives)
         if not self.requests.waves:
-            yield from ({**choices, **variation} for plan in plans for variation in plan.variations())
+            yield from (
+                {**choices, **variation} for plan in plans for variation in plan.tuning_space().variations
+            )
         for factor in (2, 4):
             for plan in plans:
                 sizes = plan.shapes.sizes
-                for (table, dim), tile in sorted(plan.tunable().items(), key=lambda item: -sizes[item[0][1]]):
+                for (table, dim), tile in sorted(
+                    plan.tuning_space().tiles.items(), key=lambda item: -sizes[item[0][1]]
+                ):
                     if self.requests.is_open(table, dim) and dim not in self.requests.unspread:
                         tiles = [tile * factor] * (tile < sizes[dim]) + [min(tile, sizes[dim]) // factor]
                         yield from ({**choices, (table, dim): other} for other in tiles if other)

@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 
 import wave_dsl as wave
+from wave_dsl.backends.cpu.launch import launcher as cpu_launch
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
 from wave_dsl.jit import runner
-from wave_dsl.runtime import cpu_launch
 from wave_dsl.targets.cpu import missing_features
 
 from . import oracle

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import torch
 
+from wave_dsl.backends.gpu.launch.executable import Binding
+from wave_dsl.backends.gpu.launch.simulated import SimulatedExecutable
 from wave_dsl.runtime import torch_gpu
-from wave_dsl.runtime.executable import Binding
 from wave_dsl.runtime.launcher import Launcher
-from wave_dsl.runtime.simulated import SimulatedExecutable
 
 from .library import StandIn
 

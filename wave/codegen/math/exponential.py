@@ -76,6 +76,12 @@ def exp2(x: Expr) -> Expr:
     return times_power_of_two(polynomial(x - n, (1, *_EXP2[x.dtype])), n + (rounder(x.dtype) + 2 * bias))
 
 
+@overridable
+def native_exp2(x: Expr) -> Expr:
+    """A back end may put its own instruction here, which need have no subnormal results."""
+    return exp2(x)
+
+
 def sigmoid(x: Expr) -> Expr:
     """Beside the 1, a subnormal exponential cannot show, so one factor does for its scale."""
     # The largest results need a scale one past the largest power of two, so the scale is halved and the

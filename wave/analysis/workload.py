@@ -1,0 +1,106 @@
+"""What a traced kernel asks of each dimension."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..ir.core import Buffer, Op, Program, union, without
+from ..ir.layout import Dim
+from ..ir.shapes import Shapes
+from ..ops.indexed import Take, atomic_of, own_axes, reach
+from ..ops.loop import Reduction
+from ..ops.memory import Read, Write
+from ..ops.mma import Mma, is_reproducible
+from ..ops.reduce import Contraction
+from ..ops.scan import Scan
+from .footprint import Footprint, footprint
+from .sites import sites
+
+
+class Workload:
+    def __init__(self, program: Program, sizes: Mapping[Dim, int]) -> None:
+        self.sizes = sizes
+        self.sites = list(sites(program.body))
+        self.dims = union(*(site.space + site.looped for site in self.sites))
+        self.loops = [site.op for site in self.sites if isinstance(site.op, Reduction)]
+        self.looped = union([loop.body.dim for loop in self.loops if loop.body.dim is not None])
+        self.contractions = [site.op for site in self.sites if isinstance(site.op, Contraction)]
+        self.contracted = union(*(op.contracted for op in self.contractions))
+        mmas = (op for op in self.contractions if isinstance(op, Mma))
+        self.mmas = sorted(mmas, key=lambda op: -self.points(op.space))
+        self.scanned = union([site.op.dim for site in self.sites if isinstance(site.op, Scan)])
+        self.serial = self._serial_dims()
+        """Dimensions that workgroups cannot share, each with the reason."""
+
+    def points(self, dims: tuple[Dim, ...]) -> int:
+        return math.prod(self.sizes[dim] for dim in dims)
+
+    def work(self, lacking: Dim | None = None) -> int:
+        return sum(s.instructions * self.points(s.space) for s in self.sites if lacking not in s.space)
+
+    def footprints(self, shapes: Shapes, kind: Any = Read | Write) -> list[Footprint]:
+        return [footprint(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]
+
+    @property
+    def summed_in_order(self) -> tuple[Dim, ...]:
+        """The dimensions that reproducible products contract."""
+        return union(*(op.contracted for op in self.mmas if is_reproducible(op)))
+
+    @property
+    def revisited(self) -> tuple[Dim, ...]:
+        """The dimensions that a kernel with no product reduces, and then reduces again or writes along."""
+        passes = [site.op.space for site in self.sites if isinstance(site.op, Contraction | Write)]
+        again = (dim for dim in self.contracted if sum(dim in space for space in passes) > 1)
+        return () if self.mmas else without(tuple(again), self.scanned)
+
+    def held_dims(self) -> tuple[Dim, ...]:
+        """Dimensions that some loop takes whole in every iteration, such as attention's head width."""
+        held: list[Dim] = []
+        for loop in self.loops:
+            products = [op for op in loop.body.walk() if isinstance(op, Mma)]
+            carried = union(*(init.dims for init in loop.init_args))
+            held += (
+                dim for dim in carried if dim in self.serial or any(dim not in x.space for x in products)
+            )
+            held += (dim for op in products if loop.body.dim in op.dims for dim in op.contracted)
+        return without(union(held), self.looped)
+
+    def _serial_dims(self) -> dict[Dim, str]:
+        reasons = dict.fromkeys(self.contracted, "the kernel reduces over it")
+        reasons |= dict.fromkeys(self.looped, "the kernel loops over it")
+        reasons |= dict.fromkeys(self.scanned, "the kernel scans along it")
+        accesses: defaultdict[Buffer, list[Read | Write]] = defaultdict(list)
+        for site in self.sites:
+            op = site.op
+            if isinstance(op, Take):
+                reasons = dict.fromkeys(op.indexing.at, "the kernel rearranges a value along it") | reasons
+            if isinstance(op, Read | Write):
+                accesses[op.buffer].append(op)
+            if isinstance(op, Write) and not atomic_of(op):
+                rows_apart = union(*(loop.bound_dims for loop in site.loops if loop.body.dim in reach(op)))
+                for dim in without(site.space, reach(op) + rows_apart):
+                    reasons.setdefault(dim, f"`{op.buffer.name}` lacks it, and every row of it writes there")
+        for buffer, ops in accesses.items():
+            if _must_keep_order(ops):
+                # Workgroups stay apart only along what every access takes at its own position.
+                apart = [
+                    dim
+                    for dim, axis in own_axes(ops[0]).items()
+                    if all(own_axes(op).get(dim) == axis for op in ops)
+                ]
+                for dim in without(self.dims, apart):
+                    cause = "is not divided along it" if dim in buffer.dims else "lacks it"
+                    reasons.setdefault(
+                        dim, f"`{buffer.name}` {cause}, and is written and also read or rewritten"
+                    )
+        return reasons
+
+
+def _must_keep_order(accesses: Sequence[Op]) -> bool:
+    """Whether the order of one buffer's accesses matters. That of atomics of one kind does not."""
+    atomics = {atomic_of(op) for op in accesses}
+    commute = len(atomics) == 1 and None not in atomics
+    return len(accesses) > 1 and any(op.has_effect for op in accesses) and not commute

@@ -1,0 +1,1 @@
+"""CPUs: one lane, wide vectors, and tiles sized to the caches."""

@@ -1,0 +1,1 @@
+"""Spells pieces as MLIR for a CPU."""

@@ -1,0 +1,218 @@
+"""Wraps a kernel's body as an IREE module for the CPU.
+
+IREE dispatches `@kernel` once, on the calling thread, with the workspace, which holds the tensors'
+addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws
+workgroups from a counter until none is left, so a slow core or a light tile leaves nobody idle.
+Only IREE knows where the module's constants are, so `@kernel` adds their addresses first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ....codegen.emit import Access, Emitter
+from ....codegen.llvm_atomics import LlvmAtomics, Spelling
+from ....codegen.mlir import Value, Writer, quoted
+from ....codegen.module import module_text
+from ....ir.core import Buffer, Op, Program
+from ....ir.dtypes import DType, i64
+from ....ir.launch import CALLER_FLUSHES_AT, Interface, Source
+from ....ops.leaves import Parameter, WorkerId, WorkgroupId
+from ....targets.cpu import CpuTarget
+from ..ops import Dot, Lookup, MayHaveFlushed, Prefetch, Watch, Words
+from . import memory, words, x86
+from .exponent_watch import ExponentWatch
+from .lookup import lookup
+
+_WORDS = "memref<?xi64>"
+_TEAM_ARGUMENTS = "!llvm.ptr, !llvm.ptr, i32, i32, i64"
+_PRIVATE = 'no_inline, sym_visibility = "private"'
+_UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
+
+
+class _CpuEmitter(Emitter):
+    def __init__(self, out: Writer, program: Program, interface: Interface, target: CpuTarget) -> None:
+        super().__init__(out, program)
+        self.target = target
+        is_watched = any(isinstance(op, Watch | MayHaveFlushed) for op in program.body.walk())
+        self.watch = ExponentWatch(out) if is_watched else None
+        self.offsets = interface.workspace_offsets()
+        self.ids: dict[type[Op], Value] = {}
+        self.bases = {buffer: out.name() for buffer in interface.bindings}
+        for buffer, base in self.bases.items():
+            address = self.parameter(Source("address", buffer.name), i64)
+            out.line(f"{base} = llvm.inttoptr {address} : i64 to !llvm.ptr")
+
+    def load(self, buffer: Buffer, access: Access) -> Value:
+        return memory.load(self.out, self._base(buffer), access)
+
+    def store(self, buffer: Buffer, access: Access, value: Value) -> None:
+        base = self._base(buffer)
+        with self.out.only_if(access.guard):
+            memory.store(self.out, base, access, value)
+
+    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
+        LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling()).update(function, access, value)
+
+    def value(self, op: Op, operands: Sequence[Value]) -> Value | None:
+        match op:
+            case Parameter():
+                return self.parameter(op.source, op.dtype)
+            case WorkerId() | WorkgroupId():
+                return self.ids[type(op)]
+            case Words():
+                return words.words(self.out, operands)
+            case Dot():
+                return words.dot(self.out, op.instruction, *operands)
+            case Lookup():
+                return lookup(
+                    self.out, self.target.lookups[op.dtype.itemsize, op.type.layout.width], *operands
+                )
+            case MayHaveFlushed() if self.watch:
+                return self.watch.may_have_flushed(op.only_side, *operands)
+            case Watch() if self.watch:
+                self.watch.note(op.side, *operands)
+            case Prefetch():
+                memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
+            case _:
+                return super().value(op, operands)
+        return None
+
+    def parameter(self, source: Source, dtype: DType) -> Value:
+        offset = self.out.constant(self.offsets[source] // dtype.itemsize, i64)
+        return memory.load(self.out, "%workspace", Access(dtype, 1, offset, 1, None))
+
+    def draw(self, counter: int) -> Value:
+        out = self.out
+        pointer = memory.element(out, "%workspace", i64, out.constant(counter, i64))
+        return out.op(
+            f"llvm.atomicrmw add {pointer}, {out.constant(1, i64)} monotonic : !llvm.ptr, i64", i64, 1
+        )
+
+    def _base(self, buffer: Buffer) -> str:
+        return "%workspace" if buffer.is_scratch else self.bases[buffer]
+
+
+def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
+    out = Writer()
+    out.overrides = x86.overrides(target.features)
+    constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
+    functions = [
+        *_worker(out, program, interface, target),
+        *_start_team(target),
+        *_entry(interface, constants, target),
+    ]
+    names = {"%binding": "the workspace"} | {binding: buffer.name for binding, buffer in constants}
+    return module_text(program.name, names, out, functions, ["%binding"], ["%binding"], constants=constants)
+
+
+def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
+    emitter = _CpuEmitter(out, program, interface, target)
+    with _in_ieee_mode(out, target):
+        count = emitter.parameter(Source("workgroups"), i64)
+        emitter.ids = {WorkerId: emitter.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
+        with out.region("scf.while : () -> i64 {"):
+            drawn = emitter.draw(0)
+            out.line(f"%more = arith.cmpi slt, {drawn}, {count} : i64")
+            out.line(f"scf.condition(%more) {drawn} : i64")
+        with out.region("} do { ^next(%workgroup: i64):"):
+            if emitter.watch:
+                emitter.watch.reset()
+            emitter.block(program.body)
+            out.location = None
+            out.line("scf.yield")
+        out.line("}")
+    head = f"llvm.func internal @worker(%workspace: !llvm.ptr) attributes {{{_PRIVATE}}} {{"
+    return [head, *(f"  {line}" for line in (*out.body(), "llvm.return")), "}"]
+
+
+@contextmanager
+def _in_ieee_mode(out: Writer, target: CpuTarget) -> Iterator[None]:
+    """IREE makes the calling thread flush subnormals, and the team's threads may be in any mode."""
+    saved = out.op(_read_mode(target), i64, 1)
+    out.line(_write_mode(target, out.constant(target.assembly.ieee_mode, i64).name))
+    yield
+    out.line(_write_mode(target, saved.name))
+
+
+def _read_mode(target: CpuTarget) -> str:
+    return f'llvm.inline_asm has_side_effects {quoted(target.assembly.read_float_mode)}, "=r" : () -> i64'
+
+
+def _write_mode(target: CpuTarget, mode: str) -> str:
+    text = quoted(target.assembly.write_float_mode)
+    return f'llvm.inline_asm has_side_effects {text}, "r,~{{memory}}" {mode} : (i64) -> ()'
+
+
+def _start_team(target: CpuTarget) -> list[str]:
+    """Calls its last argument on the others. It is assembly because IREE rejects an indirect call."""
+    arguments = ", ".join(f"%argument{i}: {type}" for i, type in enumerate(_TEAM_ARGUMENTS.split(", ")))
+    naked, jump = f'{_PRIVATE}, passthrough = ["naked"]', quoted(target.assembly.jump_to_fifth_argument)
+    return [
+        f"llvm.func internal @start_team({arguments}) attributes {{{naked}}} {{",
+        f'  llvm.inline_asm has_side_effects {jump}, "" : () -> ()',
+        "  llvm.unreachable",
+        "}",
+    ]
+
+
+def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]], target: CpuTarget) -> list[str]:
+    offsets = interface.workspace_offsets()
+    body = [
+        "%zero = arith.constant 0 : index",
+        f"%length = arith.constant {_UNBOUNDED} : index",
+        *_address("%binding"),
+        "%workspace = llvm.inttoptr %binding_address : i64 to !llvm.ptr",
+    ]
+    for x, buffer in constants:
+        body += [
+            *_address(x),
+            f"{x}_at = arith.constant {offsets[Source('address', buffer.name)] // 8} : index",
+            f"memref.store {x}_address, %binding_words[{x}_at] : {_WORDS}",
+        ]
+    for kind in ("team", "workers"):
+        body += [
+            f"%{kind}_at = arith.constant {offsets[Source(kind)] // 8} : index",
+            f"%{kind} = memref.load %binding_words[%{kind}_at] : {_WORDS}",
+        ]
+    body += [
+        "%none = arith.constant 0 : i64",
+        "%alone = arith.cmpi eq, %team, %none : i64",
+        "scf.if %alone {",
+        "  llvm.call @worker(%workspace) : (!llvm.ptr) -> ()",
+        "} else {",
+        "  %work = llvm.mlir.addressof @worker : !llvm.ptr",
+        "  %threads = arith.trunci %workers : i64 to i32",
+        "  %flags = arith.constant 0 : i32",
+        # A thread that the team starts now inherits this one's mode for good, and will work for PyTorch too.
+        # So it gets the mode that the caller had before IREE changed it.
+        f"  %flushes_at = arith.constant {CALLER_FLUSHES_AT // 8} : index",
+        f"  %flushes = memref.load %binding_words[%flushes_at] : {_WORDS}",
+        f"  %flush_bits = arith.constant {target.assembly.flush_bits} : i64",
+        f"  %ieee_mode = arith.constant {target.assembly.ieee_mode} : i64",
+        "  %added_bits = arith.muli %flushes, %flush_bits : i64",
+        "  %callers_mode = arith.ori %ieee_mode, %added_bits : i64",
+        f"  %irees_mode = {_read_mode(target)}",
+        f"  {_write_mode(target, '%callers_mode')}",
+        f"  llvm.call @start_team(%work, %workspace, %threads, %flags, %team) : ({_TEAM_ARGUMENTS}) -> ()",
+        f"  {_write_mode(target, '%irees_mode')}",
+        "}",
+        "return",
+    ]
+    arguments = ", ".join(f"{x}: !stream.binding" for x in ("%binding", *dict(constants)))
+    return [
+        f"func.func @kernel({arguments}) attributes {{",
+        "    translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>} {",
+        *(f"  {line}" for line in body),
+        "}",
+    ]
+
+
+def _address(x: str) -> list[str]:
+    """Defines `{x}_words` and `{x}_address` for the binding `x`."""
+    return [
+        f"{x}_words = stream.binding.subspan {x}[%zero] : !stream.binding -> {_WORDS}{{%length}}",
+        f"{x}_index = memref.extract_aligned_pointer_as_index {x}_words : {_WORDS} -> index",
+        f"{x}_address = arith.index_cast {x}_index : index to i64",
+    ]

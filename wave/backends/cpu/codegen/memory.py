@@ -1,0 +1,65 @@
+"""Loads and stores through plain pointers, which is all that a thread team can hand to its workers."""
+
+from __future__ import annotations
+
+from ....codegen import elementwise
+from ....codegen.emit import Access
+from ....codegen.mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
+from ....ir.dtypes import DType, i1, i64
+
+
+def load(out: Writer, base: str, access: Access) -> Value:
+    dtype, width = stored_dtype(access.dtype), access.width
+    vector, alignment = type_of(dtype, width), dtype.itemsize
+    pointer, pointer_type, mask = _pointers(out, base, access)
+    if mask is None:
+        text = f"llvm.load {pointer} <alignment = {alignment}> : !llvm.ptr -> {vector}"
+    else:
+        name, zero = "load" if access.stride == 1 else "gather", out.constant(0, dtype, width)
+        types = f"({pointer_type}, {mask.type}, {vector}) -> {vector}"
+        text = f"llvm.intr.masked.{name}({pointer}, {mask}, {zero}), alignment({alignment}) : {types}"
+    value = out.op(text, dtype, width)
+    return value if dtype == access.dtype else elementwise.cast(out, value, access.dtype)
+
+
+def store(out: Writer, base: str, access: Access, value: Value) -> None:
+    dtype = stored_dtype(access.dtype)
+    if dtype != access.dtype:
+        value = elementwise.cast(out, value, dtype)
+    alignment = dtype.itemsize
+    pointer, pointer_type, mask = _pointers(out, base, access)
+    if mask is None:
+        out.line(f"llvm.store {value}, {pointer} <alignment = {alignment}> : {value.type}, !llvm.ptr")
+    else:
+        name = "store" if access.stride == 1 else "scatter"
+        types = f"{value.type}, {mask.type} into {pointer_type}"
+        out.line(f"llvm.intr.masked.{name}({value}, {pointer}, {mask}), alignment({alignment}) : {types}")
+
+
+def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
+    read_into_l2 = "<{rw = 0 : i32, hint = 2 : i32, cache = 1 : i32}>"
+    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {read_into_l2} : (!llvm.ptr) -> ()')
+
+
+def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
+    """A pointer to one element, or a vector of pointers."""
+    name, types = out.name(), f"(!llvm.ptr, {offset.type}) -> {_pointer_type(offset.width)}"
+    out.line(f"{name} = llvm.getelementptr {base}[{offset}] : {types}, {ELEMENT_TYPES[stored_dtype(dtype)]}")
+    return name
+
+
+def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value | None]:
+    dtype, width, offset, stride, mask = access[:5]
+    first = element(out, base, dtype, offset)
+    if width == 1 or stride == 1:
+        return first, _pointer_type(1), mask
+    if isinstance(stride, Value) and stride.width > 1:
+        offsets = stride
+    else:
+        strides = out.constant(stride, i64, width) if isinstance(stride, int) else out.splat(stride, width)
+        offsets = elementwise.lower(out, "mul", [out.positions(i64, width), strides])
+    return element(out, first, dtype, offsets), _pointer_type(width), mask or out.constant(True, i1, width)
+
+
+def _pointer_type(width: int) -> str:
+    return "!llvm.ptr" if width == 1 else f"vector<{width}x!llvm.ptr>"

@@ -1,0 +1,64 @@
+"""Makes a CPU's plan: what lies along the vectors, and with which tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ....analysis.workload import Workload
+from ....ir.core import Buffer, Program, without
+from ....ir.dtypes import computed_in
+from ....ir.layout import Dim
+from ....ir.shapes import Shapes
+from ....schedule.constraints import Requests, tiles_of
+from ....schedule.dimensions import by_contiguity, spread_dims
+from ....schedule.powers import power_of_two_below
+from ....targets.cpu import CpuTarget
+from .cost import cycles
+from .plan import CpuPlan
+from .tiles import with_tiles
+
+_WIDEST = 16  # elements: a full vector of bytes would be several once they are widened
+
+
+def make_cpu_plan(
+    program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool], target: CpuTarget
+) -> CpuPlan:
+    workload = Workload(program, shapes.sizes)
+    spread = spread_dims(workload, shapes, requests)
+    vector_shapes = tiles_of(requests.vector_shapes)
+    asked = [dim for dim, shape in vector_shapes.items() if shape > 1]
+    width = _native_width(program, workload, target)
+    width = min([width, *(power_of_two_below(vector_shapes[dim]) for dim in asked)])
+    draft = CpuPlan(
+        target=target,
+        shapes=shapes,
+        width=width,
+        vector_dims=(),
+        grid=(),
+        steps={},
+        resident=frozenset(),
+        staging=staging,
+    )
+
+    def plan_with(order: Sequence[Dim]) -> CpuPlan:
+        return with_tiles(replace(draft, vector_dims=tuple(order)), workload, requests, spread)
+
+    order = [d for d in by_contiguity(workload, shapes) if shapes.sizes[d] > 1 and vector_shapes.get(d) != 1]
+    order = [dim for dim in order if dim not in workload.summed_in_order]
+    # Few kernels have nests that lack both of the first two dimensions, so the search stops there.
+    for place in range(min(2, len(order))):
+        candidates = [dim for dim in order[place:] if dim in asked] or order[place:]
+        orders = [[*order[:place], dim, *without(order[place:], (dim,))] for dim in candidates]
+        order = min(orders, key=lambda order: cycles(plan_with(order), workload))
+    return plan_with(order)
+
+
+def _native_width(program: Program, workload: Workload, target: CpuTarget) -> int:
+    """As many elements as a vector holds of the widest type that is moved or accumulated."""
+    dtypes = [buffer.dtype for buffer in program.buffers() if buffer.dims]
+    floats = [site.op.dtype for site in workload.sites if site.op.dims and site.op.dtype.is_floating_point]
+    dtypes += (op.dtype for op in workload.mmas)
+    # Beside floats, 64-bit integers are mostly labels and lengths, which are few.
+    widest = max((computed_in(dtype).itemsize for dtype in floats or dtypes), default=4)
+    return min(target.vector_bytes // widest, _WIDEST)

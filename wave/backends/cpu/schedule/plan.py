@@ -1,0 +1,202 @@
+"""A CPU's plan."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ....analysis.footprint import footprint
+from ....ir.core import Buffer, Op, Type, union, without
+from ....ir.launch import CACHE_LINE, ceil_div, round_up
+from ....ir.layout import Digit, Dim, Layout, Owner
+from ....ops.memory import Read, Stage
+from ....ops.mma import Mma, is_reproducible
+from ....ops.reduce import Contraction, Reduce
+from ....ops.scan import Scan
+from ....schedule.plan import Plan, PointwiseNest, TileShape, TuningSpace
+from ....schedule.powers import power_of_two_above
+from ....targets.cpu import CpuTarget
+from ....targets.dots import DotInstruction
+from ..ops import Word, word_of
+from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, resident_size
+
+FEW_ROWS = 16
+"""A product with no more is bound by reading its other operand."""
+_FULL = 0.8  # of a dot-product instruction's terms: with more padding, another dimension is preferred
+_BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
+_CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
+_PREFETCHED_SHARE_OF_L2 = 1 / 8  # for one tensor's rows, beside its next rows and those of the others
+_STAGED_L2S = 8  # a larger value would go out to memory, where computing it again is no slower
+
+
+class Stream(NamedTuple):
+    """What a product reads straight from a tensor, and how many rows ahead to fetch it."""
+
+    read: Read
+    dim: Dim
+    ahead: int
+
+
+class Window(NamedTuple):
+    """A dimension whose positions are `fine + ratio * coarse`, and whose tile covers theirs."""
+
+    fine: Dim
+    coarse: Dim
+    ratio: int
+
+    @property
+    def name(self) -> Dim:
+        return f"{self.fine} + {self.ratio} {self.coarse}"
+
+    @property
+    def strides(self) -> dict[Dim, int]:
+        return {self.fine: 1, self.coarse: self.ratio}
+
+    def span(self, length_of: Callable[[Dim], Any]) -> Any:
+        return length_of(self.fine) + (length_of(self.coarse) - 1) * self.ratio
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuPlan(Plan):
+    target: CpuTarget
+    windows: tuple[Window, ...] = ()
+
+    def extents(self, loops: Mapping[Dim, int]) -> dict[Dim, int]:
+        extents = super().extents(loops)
+        return extents | {window.name: window.span(extents.__getitem__) for window in self.windows}
+
+    def capacity(self, dim: Dim, loops: Mapping[Dim, int]) -> int | None:
+        if window := next((window for window in self.windows if window.name == dim), None):
+            return int(window.span(lambda part: self.capacity(part, {})))
+        return super().capacity(dim, loops)
+
+    def occupancy(self) -> tuple[int, int]:
+        """It counts the machine's cores, so that results do not depend on the call's threads."""
+        workgroups = math.prod(
+            ceil_div(self.shapes.sizes[s.dim], s.workgroup or s.granule) for s in self.grid
+        )
+        return workgroups, max(2, os.cpu_count() or 1)
+
+    def is_resident(self, op: Op) -> bool:
+        return self.resident.issuperset(op.dims) and not isinstance(op, Stage | Scan)
+
+    def gains_from_blocking(self, op: Contraction) -> bool:
+        """With nothing to share between results, one sweep is already the best order."""
+        along_vectors = isinstance(op, Reduce) and self.vector_dim(op.space) in op.contracted
+        return not self.is_resident(op) and not along_vectors
+
+    def dot(self, op: Mma) -> tuple[DotInstruction, Word] | None:
+        """The instruction for a narrow product, and the neighbours that it takes together."""
+        vector_dim, sizes = self.vector_dim(op.space), self.shapes.sizes
+        if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
+            return None
+        if is_reproducible(op):
+            return None  # whether there are vectors at all depends on the schedule
+        dtypes = {x.dtype for x in op.operands}
+        adjacent = [footprint(x, self.shapes).unit_dim for x in op.operands if isinstance(x, Read)]
+        for dot in self.target.dots:
+            if dot.result == op.dtype and dot.takes(dtypes):
+                # How many positions along each dimension one instruction would take.
+                taken = {dim: dot.terms * (self.width if dim == vector_dim else 1) for dim in op.contracted}
+                full = {dim: sizes[dim] >= _FULL * round_up(sizes[dim], n) for dim, n in taken.items()}
+                dim = max(taken, key=lambda dim: (full[dim], dim == vector_dim, dim in adjacent, sizes[dim]))
+                if sizes[dim] >= dot.terms:
+                    return dot, Word(dim, dot.terms)
+        return None
+
+    def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
+        shape = self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents))
+        return counting_elements(shape, word_of(op))
+
+    def pointwise_shape(
+        self, nest: PointwiseNest, extents: Mapping[Dim, int], panel: int | None
+    ) -> TileShape:
+        vector_dim = nest.memories[0].unit_dim if nest.is_stage else self.vector_dim(nest.space)
+        crossing = (memory.unit_dim for memory in nest.memories if vector_dim in memory.dims)
+        transposed = next((dim for dim in crossing if dim not in (None, vector_dim)), None)
+        sizes = pointwise_tile(self, nest.space, vector_dim, extents, transposed)
+        if panel is not None and vector_dim is not None:
+            sizes[vector_dim] = panel
+        if nest.scanned is not None and nest.scanned == vector_dim:
+            sizes[nest.scanned] = self.width  # each doubling of the tile is one more round for all of it
+        return self._shape(vector_dim, sizes)._replace(rigid=frozenset(filter(None, [transposed])))
+
+    def scratch_length(self, dim: Dim, capacity: int, is_row: bool) -> int:
+        if dim in self.resident:
+            return resident_size(self, dim)
+        widest = max(self.width, min(MOST_VECTORS * self.width, power_of_two_above(capacity)))
+        return int(round_up(capacity, widest)) if is_row else capacity
+
+    def row_padding(self, length: int, type: Type) -> int:
+        itemsize = type.dtype.itemsize
+        return CACHE_LINE // itemsize if length * itemsize % _CROWDING_STRIDE == 0 else 0
+
+    def prefetched(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """The tensors that successive waves take row by row, where the next rows fit beside these in L2."""
+        if not self.grid or self.grid[-1].dim not in self.resident or self.grid[-1].dim in self.vector_dims:
+            return []
+        extents = self.extents({})
+        return [
+            buffer
+            for buffer in buffers
+            if self.grid[-1].dim in buffer.dims
+            and self.shapes.unit_dim(buffer) == self.vector_dim(buffer.dims)
+            and _bytes(buffer, extents) <= self.target.l2_bytes * _PREFETCHED_SHARE_OF_L2
+        ]
+
+    def streamed(self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]) -> Stream | None:
+        """Finds a large operand that meets few rows. A hardware prefetcher follows its several rows badly."""
+        read = max(reads, key=lambda x: _bytes(x, self.shapes.sizes), default=None)
+        if read is None or not isinstance(op, Mma) or _bytes(read, self.shapes.sizes) <= self.target.l2_bytes:
+            return None
+        vector_dim, tile = self.vector_dim(op.space), contraction_tile(self, op, extents)
+        rows = [
+            dim for dim in without(read.dims, (vector_dim or "", *self.resident)) if tile[dim] < extents[dim]
+        ]
+        uses = math.prod(extents[dim] for dim in without(op.dims, read.dims))
+        if not rows or uses > FEW_ROWS or footprint(read, self.shapes).unit_dim != vector_dim:
+            return None
+        dim = min(rows, key=read.dims.index)
+        row_bytes = _bytes(read, {**extents, dim: 1})
+        return Stream(read, dim, round_up(ceil_div(_BYTES_AHEAD, row_bytes), tile[dim]))
+
+    def is_strided(self, value: Op, vector_dim: Dim | None) -> bool:
+        """Whether the value is read from memory that is not contiguous along the vectors."""
+        if not isinstance(value, Read) or vector_dim not in value.dims:
+            return False
+        return footprint(value, self.shapes).unit_dim != vector_dim
+
+    def fits_cache(self, value: Op, extents: Mapping[Dim, int], slack: int = 1) -> bool:
+        return _bytes(value, extents) <= slack * _STAGED_L2S * self.target.l2_bytes
+
+    def tuning_space(self) -> TuningSpace:
+        tables, sizes = {"waves": self.waves, "steps": self.steps}, self.shapes.sizes
+        others = without(union(self.vector_dims, [*self.waves]), self.vector_dims[:1])
+        return TuningSpace(
+            {(table, dim): tile for table, tiles in tables.items() for dim, tile in tiles.items()},
+            [{("vector_shapes", dim): self.width} for dim in others if sizes[dim] >= self.width > 1],
+        )
+
+    def describe(self) -> list[str]:
+        return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"]
+
+    def _shape(self, vector_dim: Dim | None, sizes: dict[Dim, int]) -> TileShape:
+        """The shape holds every resident dimension, as a nest may have some that its product lacks."""
+        unit = Layout.of({vector_dim: [Digit(Owner.ELEMENT, self.width)]} if vector_dim else {})
+        held = {dim: resident_size(self, dim) for dim in self.resident}
+        return TileShape(unit, held | sizes, self.resident)
+
+
+def counting_elements(shape: TileShape, word: Word | None) -> TileShape:
+    """From a register tile that counts words to the one that counts their elements."""
+    if word is None:
+        return shape
+    sizes = shape.sizes | {word.dim: shape.sizes[word.dim] * word.terms}
+    return shape._replace(sizes=sizes, rigid=shape.rigid | {word.dim})
+
+
+def _bytes(value: Op | Buffer, extents: Mapping[Dim, int]) -> int:
+    return math.prod(extents[dim] for dim in value.dims) * value.dtype.itemsize

@@ -1,0 +1,140 @@
+"""How much of each dimension the innermost body of a loop nest handles at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ....ir.core import without
+from ....ir.launch import ceil_div, round_up
+from ....ir.layout import Dim
+from ....ops.mma import Mma, own_dims
+from ....ops.reduce import Contraction
+from ....schedule.powers import power_of_two_above, power_of_two_below
+from ....targets.cpu import CpuTarget
+from ..ops import in_words, word_of
+
+if TYPE_CHECKING:
+    from .plan import CpuPlan
+
+MOST_VECTORS = 8
+"""The most vectors along one dimension of a register tile. Counts are powers of two, so each divides this."""
+
+_INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
+_MOST_DOT_ROWS = 4  # of each operand: a square of 4 by 4 dot products already hides its loads
+_MOST_ROWS = 8  # each needs an address register
+
+
+def panel_vectors(target: CpuTarget) -> int:
+    """How many vectors wide a matrix product's register tile is."""
+    return target.vector_registers // 8
+
+
+def panel_rows(target: CpuTarget, vectors: int) -> int:
+    """The rows that fit beside one row of the vector operand and two broadcast values."""
+    return min(_MOST_ROWS, (target.vector_registers - vectors - 2) // vectors)
+
+
+class _Tile:
+    """A register tile in the making: it starts as small as it can be."""
+
+    def __init__(
+        self, plan: CpuPlan, space: Sequence[Dim], vector_dim: Dim | None, extents: Mapping[Dim, int]
+    ) -> None:
+        self.plan, self.vector_dim, self.extents = plan, vector_dim, extents
+        self.sizes = {dim: resident_size(plan, dim) if dim in plan.resident else 1 for dim in space}
+        self.set_vectors(1)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(size for dim, size in self.sizes.items() if dim != self.vector_dim)
+
+    @property
+    def vectors(self) -> int:
+        return self.sizes[self.vector_dim] // self.plan.width if self.vector_dim else 1
+
+    def set_vectors(self, wanted: int) -> None:
+        dim, width = self.vector_dim, self.plan.width
+        if dim is not None and dim not in self.plan.resident:
+            needed = power_of_two_above(ceil_div(self.extents[dim], width))
+            self.sizes[dim] = width * min(needed, power_of_two_below(wanted))
+
+    def set_rows(self, dim: Dim | None, most: int) -> None:
+        """Evens the rows out, so that 8 of them go as 4 + 4 and not as 6 + 2."""
+        if dim is not None:
+            extent = max(self.extents[dim], 1)
+            self.sizes[dim] = ceil_div(extent, ceil_div(extent, max(most, 1)))
+
+    def longest(self, dims: Iterable[Dim]) -> Dim | None:
+        free = [dim for dim in dims if dim != self.vector_dim and dim not in self.plan.resident]
+        return max(free, key=self.extents.__getitem__, default=None)
+
+
+def resident_size(plan: CpuPlan, dim: Dim) -> int:
+    extent = plan.waves.get(dim, 1)
+    return int(round_up(extent, plan.width)) if dim in plan.vector_dims else extent
+
+
+def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int]) -> dict[Dim, int]:
+    """The size of the register tile along each dimension: in words, where the factors are words."""
+    tile = _Tile(plan, op.space, plan.vector_dim(op.space), in_words(extents, word_of(op)))
+    across = tile.vector_dim in op.contracted
+    if isinstance(op, Mma):
+        (_dot_products if across else _outer_product)(tile, op)
+    else:
+        tile.set_vectors((_INDEPENDENT_CHAINS if across else MOST_VECTORS) // tile.rows)
+        unrolled = tile.longest(op.contracted)
+        if unrolled is not None and not across:
+            tile.sizes[unrolled] = max(1, _INDEPENDENT_CHAINS // (tile.rows * tile.vectors))
+    return tile.sizes
+
+
+def pointwise_tile(
+    plan: CpuPlan,
+    space: Sequence[Dim],
+    vector_dim: Dim | None,
+    extents: Mapping[Dim, int],
+    transposed: Dim | None,
+) -> dict[Dim, int]:
+    """`transposed` is the unit-stride dimension of some memory, where it is not the vector dimension."""
+    tile = _Tile(plan, space, vector_dim, extents)
+    if transposed is None or transposed in plan.resident:
+        tile.set_vectors(_INDEPENDENT_CHAINS // tile.rows)
+    else:
+        tile.sizes[transposed] = plan.width
+    return tile.sizes
+
+
+def row_dims(op: Mma, vector_dim: Dim | None) -> list[Dim]:
+    """The result's dimensions along which an operand's vectors can be used again."""
+    vectors = [operand for operand in op.operands if vector_dim in operand.dims] or op.operands
+    return [dim for dim in op.dims if any(dim not in operand.dims for operand in vectors)]
+
+
+def _outer_product(tile: _Tile, op: Mma) -> None:
+    """Each step broadcasts one operand's rows against the other's vectors."""
+    target, row_dim = tile.plan.target, tile.longest(row_dims(op, tile.vector_dim))
+    rows = tile.rows * (tile.extents[row_dim] if row_dim else 1)
+    tile.set_vectors(max(panel_vectors(target), MOST_VECTORS // max(rows, 1)))
+    most = panel_rows(target, tile.vectors) // tile.rows
+    other = tile.longest(without(row_dims(op, tile.vector_dim), (row_dim or "",)))
+    if row_dim and other and most and tile.extents[row_dim] % most:
+        # Two dimensions may share the rows out with no sliver, where one cannot.
+        share = math.gcd(most, tile.extents[row_dim])
+        if tile.extents[other] % (most // share) == 0:
+            tile.sizes |= {row_dim: share, other: most // share}
+            return
+    tile.set_rows(row_dim, most)
+
+
+def _dot_products(tile: _Tile, op: Mma) -> None:
+    """The contracted dimension lies along the vectors, and each result ends in a horizontal sum."""
+    accumulators = tile.plan.target.vector_registers * 3 // 4
+    for operand in op.operands:
+        tile.set_rows(tile.longest(own_dims(op, operand)), min(_MOST_DOT_ROWS, accumulators // tile.rows))
+    # The halves of a byte, say: side by side they share a load, and their shifts are constants.
+    pair = next((dim for dim in op.contracted if tile.plan.shapes.static_size(dim) == 2), None)
+    tile.set_vectors(MOST_VECTORS // tile.rows)
+    if pair is not None and pair != tile.vector_dim:
+        tile.sizes[pair] = tile.extents[pair]

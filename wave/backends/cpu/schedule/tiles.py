@@ -1,0 +1,215 @@
+"""Chooses the grid and the steps, given what lies along the vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ....analysis.workload import Workload
+from ....ir.core import union
+from ....ir.launch import Spread, ceil_div, round_up
+from ....ir.layout import Dim
+from ....ir.limits import LARGEST_TILE
+from ....ops.memory import Stage
+from ....ops.mma import Mma, own_dims
+from ....ops.reduce import Contraction
+from ....schedule.constraints import Requests, tiles_of
+from .plan import FEW_ROWS, CpuPlan
+from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
+
+_ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
+_LEAST_DEPTH = 16  # of a product's step: in a shallower one, loading the accumulators would dominate
+_MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES = 4, 8  # more would leave too few registers for the arithmetic
+_MOST_RESIDENT_VECTORS = 4  # along one dimension, in a kernel with no product
+_TRANSPOSED_TILE = 64  # a square of this side fills whole cache lines both ways, and fits L1
+_REUSED_DEPTH = 128  # the step of a reduction whose operands are used again, and should stay in L1
+_SHORT_ROW = 16  # vectors: the reduction of such a row mostly waits for its last steps
+_L2_BYTES_PER_ROW_GRANULE = 23 << 10  # gives a little over 512 rows for an L2 of 512 KiB
+_MOST_ROW_GRANULES = 44  # a little over 1024 rows, past which packing is already repaid
+_REGISTER_TILES_IN_A_STEP = 24  # where a product's result feeds the next op from L1
+_LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
+_STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
+
+
+def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> CpuPlan:
+    """Completes a plan of which only the vector dimensions are decided."""
+    preferred = _PreferredTiles(draft, workload, spread)
+    steps = {dim: preferred.step(dim) for dim in union(workload.looped, workload.contracted)}
+    steps |= tiles_of(requests.steps)
+    workgroups, asked = tiles_of(requests.workgroups), tiles_of(requests.waves)
+    waves = {dim: min(preferred.wave(dim), workgroups.get(dim, LARGEST_TILE)) for dim in spread}
+    waves = {dim: asked.get(dim, wave) for dim, wave in waves.items()}
+    _shrink_to_cache(draft, workload, waves, steps, [dim for dim in spread if dim not in asked])
+    grid = tuple(
+        Spread(dim, waves[dim], preferred.granule(dim, waves[dim]), workgroups.get(dim)) for dim in spread
+    )
+    return _with_residents(replace(draft, grid=grid, steps=steps), workload)
+
+
+class _PreferredTiles:
+    """The best tile for each dimension alone, judged by its part in the largest product that has it."""
+
+    def __init__(self, draft: CpuPlan, workload: Workload, spread: Sequence[Dim]) -> None:
+        self.draft, self.workload, self.spread = draft, workload, spread
+        self.target, self.footprints = draft.target, workload.footprints(draft.shapes)
+        self.element_bytes = self.target.vector_bytes // draft.width
+        self.panel = panel_vectors(self.target) * draft.width
+        self.rows = panel_rows(self.target, panel_vectors(self.target))
+        self.depth = min(self.target.l1_bytes // 8, self.target.l2_bytes // 256) // self.element_bytes
+        """A register tile's rows of this depth stay in L1 while the panels stream past them."""
+        self.height = (
+            min(self.target.l2_bytes // _L2_BYTES_PER_ROW_GRANULE, _MOST_ROW_GRANULES) * _ROW_GRANULE
+        )
+        """The rows that share a packed panel."""
+
+    def wave(self, dim: Dim) -> int:
+        product = self._product_with(dim)
+        tile = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
+        return self._evened(dim, tile, self.granule(dim, tile))
+
+    def step(self, dim: Dim) -> int:
+        results = [op for op in self.workload.mmas if dim in op.dims]
+        product = results[0] if results else self._product_with(dim)
+        along_vectors = dim == self.draft.vector_dim((dim,) if product is None else product.space)
+        if product is None:
+            leads = all(
+                self.draft.vector_dim(op.space) == dim
+                for op in self.workload.contractions
+                if dim in op.contracted
+            )
+            if along_vectors and leads:
+                return self.target.l1_bytes // 4 // self.element_bytes
+            # As in a product, what is read may be used again and again, and is then no stream.
+            spaces = [set(op.space) for op in self.workload.contractions if dim in op.contracted]
+            is_reused = spaces and all(set(x.dims) < space for x in self.footprints for space in spaces)
+            return _REUSED_DEPTH if is_reused else _STREAMS
+        if results:
+            # The product's tile is an input of what follows, so it should still be in L1 then.
+            return self.depth if along_vectors else _REGISTER_TILES_IN_A_STEP * self.rows
+        dot = self.draft.dot(product)
+        terms = dot[1].terms if dot and dim in product.contracted else 1
+        if along_vectors:
+            return terms * self.target.l1_bytes // self.element_bytes
+        if dim in product.contracted and self._is_streamed(product):
+            return _STREAMS // 2 * terms
+        # Only one of several contracted dimensions is blocked, and the short ones are taken whole.
+        sizes = self.workload.sizes
+        others = math.prod(sizes[other] for other in product.contracted if sizes[other] < sizes[dim])
+        depth = round_up(max(terms * self.depth // max(others, 1), _LEAST_DEPTH), self.draft.width)
+        return self._evened(dim, depth if dim in product.contracted else self.depth, self.draft.width)
+
+    def granule(self, dim: Dim, wave: int) -> int:
+        along_vectors = self.draft.vector_dims[:1] == (dim,)
+        return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
+
+    def _product_with(self, dim: Dim) -> Mma | None:
+        return next((op for op in self.workload.mmas if dim in op.space), None)
+
+    def _is_streamed(self, product: Mma) -> bool:
+        """Whether a few rows meet an operand that is not worth packing, and is best read in long runs."""
+        vector_dim, sizes = self.draft.vector_dim(product.space), self.workload.sizes
+        rows = math.prod(sizes[dim] for dim in row_dims(product, vector_dim))
+        holders = [
+            x for x in self.footprints if vector_dim in x.dims and set(product.contracted) <= set(x.dims)
+        ]
+        is_wide = vector_dim in self.spread and sizes[vector_dim or ""] > MOST_VECTORS * self.draft.width
+        return rows <= FEW_ROWS and is_wide and all(x.unit_dim == vector_dim for x in holders)
+
+    def _product_wave(self, dim: Dim, product: Mma) -> int:
+        vector_dim = self.draft.vector_dim(product.space)
+        if vector_dim in product.contracted:
+            groups = (own_dims(product, operand) for operand in product.operands)
+            return next((self._share(dim, group, 2 * _ROW_GRANULE) for group in groups if dim in group), 1)
+        rows = row_dims(product, vector_dim)
+        if dim == vector_dim:
+            if any(row in self.workload.serial for row in rows):
+                # Every row of a tile goes as far as the one with the widest bounds.
+                is_bounded = any(dim in loop.bound_dims for loop in self.workload.loops)
+                return min(self.panel, 2 * self.draft.width) if is_bounded else self.panel
+            if self._is_streamed(product):
+                return self.target.l1_bytes // 2 // self.element_bytes
+            return self.target.l2_bytes // 2 // self.depth // self.element_bytes
+        return self._share(dim, rows, self.height) if dim in rows else 1
+
+    def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:
+        """Dimensions that play one part divide its tile: the longest first, and the last among equals."""
+        sizes, dynamic = self.workload.sizes, self.draft.shapes.dynamic
+        # Any one of several that come with the call may turn out short.
+        unsure = [other for other in group if other in dynamic and sizes[other] > budget]
+        if len(unsure) > 1:
+            rest = budget // _ROW_GRANULE if dim == unsure[-2] else 1
+            return 2 * _ROW_GRANULE if dim == unsure[-1] else max(rest // 2, 1)
+        for other in sorted(group, key=sizes.__getitem__)[::-1]:
+            if other == dim:
+                break
+            budget //= max(sizes[other], 1)
+        return max(budget, 1)
+
+    def _pointwise_wave(self, dim: Dim) -> int:
+        leading = self.draft.vector_dims[:1]
+        transposed = [
+            memory.unit_dim
+            for memory in self.footprints
+            if leading and leading[0] in memory.dims and memory.unit_dim not in (None, *leading)
+        ]
+        if (dim,) == leading:
+            return self.target.l1_bytes // 8 // self.element_bytes
+        if dim in transposed:
+            return _TRANSPOSED_TILE
+        # Other rows' work can fill the waits of a short row's reductions.
+        is_short = leading and self.draft.shapes.largest(*leading) <= _SHORT_ROW * self.draft.width
+        reduces = set(leading) <= set(self.workload.contracted) and not self.workload.mmas
+        return _MOST_RESIDENT_ROWS if is_short and reduces and dim == self.spread[-1] else 1
+
+    def _evened(self, dim: Dim, tile: int, multiple: int) -> int:
+        """As many tiles as `tile` would take, with no sliver at the end."""
+        size = self.draft.shapes.largest(dim)
+        if size <= tile:
+            return max(size, 1)
+        if dim in self.draft.shapes.dynamic:
+            return tile
+        return int(round_up(ceil_div(size, ceil_div(size, tile)), multiple))
+
+
+def _shrink_to_cache(
+    draft: CpuPlan, workload: Workload, waves: dict[Dim, int], steps: Mapping[Dim, int], free: Sequence[Dim]
+) -> None:
+    """Halves wave tiles until what must be kept between loop nests is no more than a few L2s."""
+    kept = [site.op.dims for site in workload.sites if isinstance(site.op, Contraction | Stage)]
+    kept += [init.dims for loop in workload.loops for init in loop.init_args]
+    looped = {dim: steps[dim] for dim in workload.looped}
+    for dims in kept:
+        while True:
+            tiles = looped | waves
+            elements = math.prod(min(workload.sizes[dim], tiles.get(dim, math.inf)) for dim in dims)
+            smallest = {
+                dim: 2 * draft.width if dim in draft.vector_dims[:1] else _LEAST_SHRUNK_ROWS
+                for dim in dims
+                if dim in free
+            }
+            shrinkable = [dim for dim, least in smallest.items() if waves[dim] >= 2 * least]
+            if elements <= draft.target.l2_bytes or not shrinkable:
+                break
+            dim = max(shrinkable, key=waves.__getitem__)
+            waves[dim] = waves[dim] // 2 // smallest[dim] * smallest[dim]
+
+
+def _with_residents(plan: CpuPlan, workload: Workload) -> CpuPlan:
+    """A resident dimension lies along the vectors everywhere or nowhere, so registers never regroup."""
+    waves = plan.waves
+    resident = {dim for dim in plan.shapes.sizes if plan.shapes.largest(dim) == 1 or waves.get(dim) == 1}
+    vector_dims = [dim for dim in plan.vector_dims if dim not in resident]
+    most_vectors = panel_vectors(plan.target) if workload.mmas else _MOST_RESIDENT_VECTORS
+    pieces = rows = 1
+    for dim in sorted(waves.keys() - resident, key=lambda dim: (dim not in vector_dims[:1], waves[dim], dim)):
+        if dim in vector_dims[:1]:
+            if waves[dim] <= most_vectors * plan.width:
+                pieces = ceil_div(waves[dim], plan.width)
+                resident.add(dim)
+        elif rows * waves[dim] <= min(_MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES // pieces):
+            rows *= waves[dim]
+            resident.add(dim)
+            vector_dims = [other for other in vector_dims if other != dim]
+    grid = tuple(s._replace(granule=s.wave) if s.dim in resident else s for s in plan.grid)
+    return replace(plan, grid=grid, resident=frozenset(resident), vector_dims=tuple(vector_dims))

@@ -1,0 +1,1 @@
+"""What a CPU adds to tiling: prefetches, and products of words."""

@@ -1,0 +1,134 @@
+"""A CPU's loop nests, which prefetch, and make words of narrow elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ....analysis.footprint import footprint
+from ....ir.builder import Builder
+from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, without
+from ....ir.layout import Dim
+from ....ops.elementwise import elementwise
+from ....ops.indexed import Gather, Scatter
+from ....ops.leaves import Index
+from ....ops.memory import Read, read
+from ....ops.reduce import Contraction, Reduce
+from ....schedule.plan import PointwiseNest, TileShape
+from ....tiling.contraction import InnerLoops
+from ....tiling.indexing import locate
+from ....tiling.nest import Nest
+from ....tiling.storage import Memories
+from ....tiling.sweep import Axis, Spans, Tile, View, without_padding
+from ....tiling.tile import Tiler
+from ....tiling.trees import instructions
+from ..ops import DotMma, Watch, Words, in_words
+from ..schedule.plan import CpuPlan, counting_elements
+from .dots import DotLoops
+from .prefetch import prefetch
+from .storage import CpuMemories, packing_of, view_in_words
+
+_PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
+_HIDES_A_PREFETCH = 8  # instructions per element
+
+
+def tile(program: Program, plan: CpuPlan) -> tuple[Program, Memories]:
+    indexed = {op.buffer for op in program.body.walk() if isinstance(op, Gather | Scatter)}
+    unfetched = plan.prefetched(buffer for buffer in program.buffers() if buffer not in indexed)
+    memories = CpuMemories(Builder(program.written(), program.location), plan)
+    return _CpuTiler(program, memories, partial(_CpuNest, unfetched)).run(), memories
+
+
+class _CpuTiler(Tiler):
+    plan: CpuPlan
+    has_fast_f64 = True
+
+    def kernel_body(self) -> None:
+        tiles = self.state.tiles
+        for window in self.plan.windows:
+            origin = sum(tiles[dim].origin * stride for dim, stride in window.strides.items())
+            extent = window.span(lambda dim: tiles[dim].extent)
+            tiles[window.name] = Tile(origin, extent, extent if isinstance(extent, int) else 1)
+        super().kernel_body()
+
+
+class _CpuNest(Nest):
+    plan: CpuPlan
+    evaluate_their_operands = (*Nest.evaluate_their_operands, Words)
+
+    def __init__(self, unfetched: list[Buffer], *arguments: Any) -> None:
+        """`unfetched` are the tensors whose next row no nest prefetches yet. This one removes its own."""
+        super().__init__(*arguments)
+        space = self._space_that_prefetches()
+        self.prefetched = [buffer for buffer in unfetched if space == set(buffer.dims)]
+        unfetched[:] = [buffer for buffer in unfetched if buffer not in self.prefetched]
+
+    def pointwise_shape(self, nest: PointwiseNest) -> TileShape:
+        word, panel = packing_of(self.target)
+        return counting_elements(self.plan.pointwise_shape(nest, in_words(self.extents, word), panel), word)
+
+    def inner_loops(self, op: Contraction, shape: TileShape, outer: Spans) -> InnerLoops:
+        stream = self.plan.streamed(op, self._reads(op.operands), self.extents)
+
+        def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
+            if stream is not None:
+                self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
+            return self.evaluate(roots, view)
+
+        return (DotLoops if isinstance(op, DotMma) else InnerLoops)(self.state, op, shape, outer, evaluate)
+
+    def positions(self, type: Type, first: Op) -> Op:
+        return self.builder.add(elementwise("add", self.builder.add(Index(type, ())), first))
+
+    def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:
+        """A panel takes a short run from each of many rows, which a hardware prefetcher does not follow."""
+        _, panel = packing_of(self.target)
+        if panel and len(axes) > 1:
+            for source in self._reads(self.values):
+                self._prefetch(source, spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
+
+    def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
+        tiles = super().evaluate(roots, view)
+        for buffer in self.prefetched:
+            self._prefetch(read(buffer), view.spans, self.plan.grid[-1].dim, self.plan.grid[-1].wave)
+        return tiles
+
+    def register_tile(self, op: Op, operands: Sequence[Op], view: View) -> Op:
+        if isinstance(op, Words) and not self.is_kept(op):
+            return self._words(op, view)
+        return super().register_tile(op, operands, view)
+
+    def _space_that_prefetches(self) -> set[Dim] | None:
+        """A nest prefetches if it mostly computes, while memory would sit idle, or else if it writes."""
+        match self.contractions:
+            case [Reduce(space=space)] if instructions(self.inlined) >= _HIDES_A_PREFETCH:
+                return set(space)
+            case [] if self.target is not None and not self.target.buffer.is_scratch:
+                return set(self.space)
+        return None
+
+    def _reads(self, roots: Sequence[Op]) -> list[Read]:
+        return [x for x in postorder(roots, self.is_kept) if isinstance(x, Read) and not self.is_kept(x)]
+
+    def _prefetch(self, op: Read, spans: Spans, dim: Dim, ahead: int) -> None:
+        if isinstance(op, Gather):
+            storage = locate(self.state, op).storage
+        else:
+            storage = self.state.memories.tensor(op.buffer).moved(self.state.tiles)
+        prefetch(self.builder, storage, spans, dim, ahead)
+
+    def _words(self, op: Words, view: View) -> Op:
+        """Words are made along the memory's unit stride, so that what is transposed is whole words."""
+        memories, (dim, terms), wanted = self.state.memories, op.word, view_in_words(view, op.word)
+        largest = max(self._reads(op.operands), key=lambda x: len(x.dims), default=None)
+        made = memories.view_in_memory(footprint(largest, self.plan.shapes), wanted) if largest else wanted
+        source = View(view.spans, made.unit)
+        if made.unit.vector_dim not in without(op.dims, (dim,)):
+            source = source.along(dim, terms * made.unit.extent(dim))
+        elements = without_padding(self.builder, self.evaluate(op.operands, source)[0], source, (dim,), 0)
+        words = self.builder.add(op.replace(type=made.type(op.dims, op.dtype), operands=(elements,)))
+        # Single words in a product's inner loop are watched later, in vectors.
+        if op.watched_side is not None and (words.type.layout.width > 1 or not self.contractions):
+            self.builder.add(Watch(NO_VALUE, (words,), op.watched_side))
+        return memories.regrouped(words, wanted)

@@ -1,0 +1,1 @@
+"""GPUs, where a workgroup's threads share each register tile."""

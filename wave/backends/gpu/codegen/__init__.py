@@ -1,0 +1,1 @@
+"""Spells pieces as MLIR, as far as the GPU families agree."""

@@ -1,0 +1,1 @@
+"""Runs a module through a GPU's driver, IREE's runtime or the simulator."""

@@ -1,0 +1,61 @@
+"""What a launch on a GPU, real or simulated, works out once for each geometry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from ....errors import WaveError
+from ....ir.dtypes import Number
+from ....ir.launch import ALIGNMENT, Interface, Source, ceil_div
+from ....runtime.geometry import Geometry, pack_scalar
+from ....targets.gpu import GpuTarget
+
+_MOST_WORKSPACE_BYTES = 64 << 20  # unless one worker alone needs more
+
+
+class GpuParameters:
+    def __init__(self, interface: Interface, geometry: Geometry, target: GpuTarget) -> None:
+        sizes, share = geometry.sizes, geometry.scratch_bytes(interface)
+        workgroups = math.prod(ceil_div(sizes[spread.dim], spread.wave) for spread in interface.grid)
+        if target.copies_tensors and max([workgroups, *sizes.values()]) >= 1 << 31:
+            raise WaveError(
+                f"on {target.name}, each size and the number of workgroups must be below 2**31",
+                "Call the kernel on smaller slices, or use another target.",
+            )
+        if interface.pointer_count > target.most_bindings:
+            raise WaveError(
+                f"this call needs {interface.pointer_count} buffers, results, constants and scratch "
+                f"included, but a launch on {target.name} takes {target.most_bindings}",
+                "Split the kernel, or stack tensors of one shape along a new dimension.",
+            )
+        self.workers = min(
+            workgroups,
+            target.most_workgroups,
+            max(1, _MOST_WORKSPACE_BYTES // share) if share else workgroups,
+        )
+        self.workspace_bytes = max(self.workers * share, ALIGNMENT)
+        self.leads = {buffer: geometry.misalignments.get(buffer, 0) for buffer in interface.tensors}
+        """The elements from each tensor's binding to its first."""
+        self.spans = {buffer: geometry.span(buffer) for buffer in interface.tensors}
+        values = geometry.values() | {
+            Source("workgroups"): workgroups,
+            Source("workers"): self.workers,
+            Source("scratch"): 0,
+            Source("share"): share,
+            **{Source("offset", buffer.name): lead for buffer, lead in self.leads.items()},
+        }
+        self.words = bytearray(4 * interface.word_count)
+        """All but the scalar arguments."""
+        self._scalars = []
+        for source, numbers in interface.words().items():
+            dtype = interface.parameters[source]
+            if source.kind == "scalar":
+                self._scalars.append((source.name, dtype, 4 * numbers[0]))
+            else:
+                pack_scalar(memoryview(self.words), 4 * numbers[0], values[source], dtype)
+
+    def pack_scalars(self, words: memoryview, scalars: Mapping[str, Number]) -> None:
+        """Completes a copy of `self.words`."""
+        for name, dtype, offset in self._scalars:
+            pack_scalar(words, offset, scalars[name], dtype)

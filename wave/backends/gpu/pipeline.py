@@ -1,0 +1,119 @@
+"""A GPU's passes, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from ...expansion.sink import sink_loads
+from ...ir.core import Buffer, Program
+from ...ir.launch import Interface, ceil_div
+from ...ir.layout import Dim
+from ...ir.shapes import Shapes
+from ...passes.base import Stages
+from ...passes.canonicalize import canonicalize
+from ...passes.implicit_loops import add_implicit_loops
+from ...passes.launches import LaunchProgram
+from ...passes.long_sums import shorten_long_sums
+from ...passes.narrow import narrow_positions
+from ...passes.steps import fix_steps
+from ...schedule.constraints import Requests
+from ...targets.gpu import GpuTarget
+from ...targets.vulkan import vulkan_device
+from ...tiling.iter_args import protect_iter_args
+from ...wording import counted, spelled_bytes
+from ..backend import Backend, Code, Resources, interface_of
+from .codegen.emit import emit_module
+from .expansion.expand import expand
+from .launch.launcher import GpuLauncher
+from .passes.absorbed_nans import pass_over_absorbed_nans
+from .passes.accumulate import accumulate_in_place
+from .passes.barriers import place_barriers
+from .passes.bounds import lower_and_peel_bounds
+from .passes.exponents import fold_exponents
+from .passes.lane_sums import keep_sums_in_lanes
+from .passes.realign import realign_operands
+from .passes.shared_memory import pipeline_within_budget
+from .passes.staging import stage_for_threads
+from .passes.swizzle import choose_swizzles
+from .passes.workgroup_loop import loop_over_workgroups
+from .rocm.early_loads import load_early
+from .schedule.choose import make_gpu_plan
+from .schedule.plan import GpuPlan
+from .tiling.nest import tile
+
+_REGISTER_BYTES = 4
+
+
+class GpuBackend(Backend[GpuTarget, GpuPlan]):
+    launcher = GpuLauncher
+
+    def prepare_operands(
+        self, program: Program, shapes: Shapes
+    ) -> tuple[list[LaunchProgram], Program, Shapes]:
+        return realign_operands(program, shapes) if self.target.aligns_vectors else ([], program, shapes)
+
+    def plan(
+        self, program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool]
+    ) -> GpuPlan:
+        return make_gpu_plan(program, shapes, requests, staging, self.target)
+
+    def lower(self, stages: Stages, plan: GpuPlan) -> Code:
+        target = self.target
+        # On whole tiles.
+        stages.run("steps", fix_steps, plan)
+        stages.run("exponents", fold_exponents, plan.shapes)
+        if target.maximum_drops_nan:
+            stages.run("absorbed_nans", pass_over_absorbed_nans)
+        stages.run("implicit_loops", add_implicit_loops, plan)
+        stages.run("bounds", lower_and_peel_bounds, plan)
+        stages.run("long_sums", shorten_long_sums, plan)
+        stages.run("narrow", narrow_positions, plan.shapes)
+        stages.run("accumulate", accumulate_in_place, plan)
+        stages.run("stage", stage_for_threads, plan)
+        stages.run("iter_args", protect_iter_args, plan)
+        # On register tiles.
+        memories = stages.run_for_result("tile", tile, plan)
+        stages.run("lane_sums", keep_sums_in_lanes)
+        swizzles = choose_swizzles(stages.program, target)
+        shared = stages.run_for_result("pipelining", pipeline_within_budget, plan, memories.shared)
+        if memories.workspace or plan.may_exceed_grid:  # workers are few where each needs a workspace
+            stages.run("workgroup_loop", loop_over_workgroups)
+        stages.run("barriers", place_barriers, shared.overlapping, shared.rotating)
+        if target.puts_off_loads:
+            stages.run("early_loads", load_early)
+        # On pieces.
+        stages.run("expand", expand, plan.threads, swizzles)
+        stages.run("canonicalize_pieces", canonicalize)
+        stages.run("sink", sink_loads)
+        program, buffers = stages.program, stages.program.buffers()
+        places = {buffer: place for buffer, place in shared.places.items() if buffer in buffers}
+        interface = interface_of(
+            program, plan, memories.workspace, threads=plan.threads, shared=places, work=()
+        )
+        interface = replace(interface, binds_words=not target.takes_by_value(interface))
+        return Code(plan, interface, emit_module(program, interface, target, plan.shapes))
+
+    def resources(self, interface: Interface, sizes: Mapping[Dim, int]) -> Resources:
+        target, tiles = self.target, {spread.dim: spread.wave for spread in interface.grid}
+        ends: dict[object, int] = {}
+        for buffer, place in interface.shared.items():
+            arena = target.has_untyped_memory or buffer.dtype
+            ends[arena] = max(ends.get(arena, 0), place.stop)
+        memory = f"{spelled_bytes(sum(ends.values()))} of {spelled_bytes(target.shared_bytes)}"
+        if workspace := interface.scratch_bytes(sizes):
+            memory += f", and {spelled_bytes(workspace)} of scratch in global memory"
+        return Resources(
+            tiles,
+            math.prod(ceil_div(sizes[dim], tile) for dim, tile in tiles.items()),
+            f"of {counted(interface.threads // target.threads_per_wave, 'wave')}",
+            _REGISTER_BYTES,
+            f"a thread's {target.registers}",
+            {"shared memory": [memory]},
+        )
+
+    def device_name(self, device: torch.device) -> str:
+        return vulkan_device().name if self.target.copies_tensors else torch.cuda.get_device_name(device)

@@ -1,0 +1,1 @@
+"""Chooses a GPU's plan."""

@@ -1,0 +1,243 @@
+"""The arrangement of a kernel with matrix products: the largest tile that leaves a processor room for two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ....ir.core import postorder, without
+from ....ir.launch import ceil_div, round_up
+from ....ir.layout import Digit, Dim, Layout, Owner
+from ....ops.mma import Mma, is_reproducible, own_dims
+from ....ops.reduce import Contraction
+from ....schedule.powers import power_of_two_below
+from ....targets.matrix import MatrixInstruction
+from .arrangement import SERIAL_STEP, Arrangement, Problem, wave_digits
+from .plan import DEEPEST_UNROLLED, LONGEST_SIDE, matrix_instruction
+from .threads import thread_bits
+
+_STEP_BYTES = 128  # a cache line of each row
+_BUSY_ENOUGH = 0.8  # of the processors: a tile does not grow if that leaves more of them idle
+_SCALAR_STEP, _DEEPEST_SCALAR_STEP = 16, 64  # without matrix instructions: deeper ones fill shared memory
+_MOST_SCALAR_SUMS = 64  # in one thread: a square of 8 by 8, past which its operands no longer fit
+_SCALAR_SUMS_PER_ELEMENT = 16  # of a vector, so that wide dtypes take smaller squares
+_MOST_CROWDED_THREADS = 512  # for a user's large tile: with more, each thread has too few registers
+_PLAIN_REDUCTION_STEP = 16 * SERIAL_STEP  # beside a product: lanes meet once in each step, so it is long
+_WORKING_REGISTERS = 64  # for addresses, and for operands on their way from shared memory
+
+
+def arrange_products(problem: Problem) -> Arrangement | None:
+    """None if no product has two sides."""
+    tilings = [tiling for tiling in _smallest_tilings(problem) if tiling.roles]
+    if not tilings:
+        return None
+    tiling = next((tiling for tiling in tilings if tiling.fits), tilings[-1])
+    enough = _BUSY_ENOUGH * problem.target.processors
+    while (larger := tiling.grown()) and larger.fits and larger.workgroups >= enough:
+        tiling = larger
+    # With processors to spare, their shared memory goes to deeper steps.
+    while tiling.workgroups < enough and (deeper := tiling.deepened()) and deeper.fits:
+        tiling = deeper
+    return tiling.arrangement()
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    problem: Problem
+    instructions: tuple[MatrixInstruction, ...]
+    fragment: Layout
+    """What one wave computes at once, along "m" and "n"."""
+    roles: dict[Dim, str]
+    waves: dict[str, int]
+    """By role, or by dimension where the user sets them."""
+    sides: dict[str, int]
+    shallowness: int = 1
+    """What the usual steps are divided by."""
+    scalar_step: int = _SCALAR_STEP
+    """The most terms that a product with no matrix instruction adds up in one iteration."""
+
+    @property
+    def threads(self) -> int:
+        return self.problem.target.threads_per_wave * math.prod(self.waves.values())
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """By role, the extents of the dimensions that waves divide."""
+        problem, roles = self.problem, self.roles
+        owners = [dim for dim in roles if dim in problem.spread] or list(roles)
+        return {
+            role: max((problem.extent(d) for d in owners if roles[d] == role), default=0) for role in "mn"
+        }
+
+    @property
+    def tiles(self) -> dict[Dim, int]:
+        problem, workload = self.problem, self.problem.workload
+        tiles = {dim: self.sides[role] for dim, role in self.roles.items() if dim in problem.spread}
+        tiles |= {
+            dim: self._step(dim) for dim in without(workload.contracted + workload.looped, problem.spread)
+        }
+        return tiles | dict(problem.tiles)
+
+    @property
+    def workgroups(self) -> int:
+        tiles, sizes = self.tiles, self.problem.shapes.sizes
+        return math.prod(ceil_div(sizes[dim], tiles.get(dim, 1)) for dim in self.problem.spread)
+
+    @property
+    def sums(self) -> float:
+        """The registers that the products' results take in each thread."""
+        results = (self._elements(op.dims) * op.dtype.itemsize for op in self.problem.workload.mmas)
+        return sum(results) / 4 / self.threads
+
+    @property
+    def fits(self) -> bool:
+        target, staged, kept = self.problem.target, 0, 0
+        replicas = max((instruction.replicas for instruction in self.instructions), default=1)
+        for site in (site for site in self.problem.workload.sites if isinstance(site.op, Mma)):
+            for x in site.op.operands:
+                size = self._elements(x.dims) * x.dtype.itemsize
+                if site.looped and site.looped[-1] not in x.dims:
+                    kept += size * replicas
+                elif not any(isinstance(value, Contraction) for value in postorder([x], lambda _: False)):
+                    staged += size
+        # The next tile waits in a second slot, or else in registers.
+        shared, kept = (2 * staged, kept) if target.copies_asynchronously else (staged, kept + staged)
+        return (
+            self.sums + kept / 4 / self.threads + _WORKING_REGISTERS * replicas < target.registers
+            and 2 * shared <= target.shared_bytes
+            and (
+                bool(self.instructions)
+                or self.sums <= min(_MOST_SCALAR_SUMS, _SCALAR_SUMS_PER_ELEMENT * self.problem.width)
+            )
+        )
+
+    def grown(self, by_waves: bool = False) -> _Tiling | None:
+        """The shorter side is doubled, since square tiles reuse the most."""
+        sides, extents = self.sides, self.extents
+        short = (
+            role for role in "mn" if sides[role] < min(extents[role], math.inf if by_waves else LONGEST_SIDE)
+        )
+        role = min(short, key=sides.__getitem__, default=None)
+        if role is None:
+            return None
+        waves = self.waves | {role: 2 * self.waves[role]} if by_waves else self.waves
+        return replace(self, sides=sides | {role: 2 * sides[role]}, waves=waves)
+
+    def deepened(self) -> _Tiling | None:
+        return (
+            replace(self, scalar_step=2 * self.scalar_step)
+            if self.scalar_step < _DEEPEST_SCALAR_STEP
+            else None
+        )
+
+    def arrangement(self) -> Arrangement:
+        lanes, roles = self.problem.target.threads_per_wave, self.roles
+        waves = wave_digits(self.waves, lanes)
+        if not self.problem.wave_counts:
+            waves = {dim: waves[role] for dim, role in roles.items()}
+        digits = {
+            dim: [*waves.get(dim, ()), *(self.fragment.along(roles[dim]) if dim in roles else ())]
+            for dim in (*roles, *waves)
+        }
+        bits = thread_bits(lanes, self.waves.values())
+        return Arrangement(bits, Layout.of(digits), roles, self.tiles, self.instructions)
+
+    def _elements(self, dims: tuple[Dim, ...]) -> int:
+        tiles, sizes, spread = self.tiles, self.problem.shapes.sizes, self.problem.spread
+        lengths = {dim: min(sizes[dim], tiles.get(dim, 1 if dim in spread else sizes[dim])) for dim in dims}
+        return math.prod(
+            round_up(n, self.fragment.extent(self.roles.get(dim, ""))) for dim, n in lengths.items()
+        )
+
+    def _step(self, dim: Dim) -> int:
+        workload, largest = self.problem.workload, self.problem.shapes.largest(dim)
+        if dim in workload.held_dims() and 0 < largest <= DEEPEST_UNROLLED:
+            return largest
+        if dim in self.roles:
+            return SERIAL_STEP // (self.shallowness if self.instructions else 2)
+        products = [op for op in workload.mmas if dim in op.contracted]
+        if not products:
+            return _PLAIN_REDUCTION_STEP
+        instruction = matrix_instruction(self.instructions, products[0])
+        if instruction:
+            return _STEP_BYTES // instruction.dtype.itemsize // self.shallowness
+        # Each step's sum is added to the total. Rounding is least with as many steps as terms in each.
+        balanced = power_of_two_below(math.isqrt(self.problem.shapes.sizes[dim]))
+        return max(_SCALAR_STEP, min(self.scalar_step, balanced))
+
+
+def _smallest_tilings(problem: Problem) -> Iterator[_Tiling]:
+    """One instruction for each wave. The most wanted comes first, and the most modest last."""
+    usable = [x for x in problem.target.matrix_instructions if _is_used(problem, x)]
+    fragments = list(dict.fromkeys(instruction.c for instruction in usable)) or [_scalar_fragment(problem)]
+    if problem.workload.summed_in_order:
+        fragments = fragments[-1:]  # instructions of different shapes round differently
+    for fragment in fragments:
+        instructions, roles = tuple(x for x in usable if x.c == fragment), _roles(problem, fragment)
+        sides = {role: fragment.extent(role) for role in "mn"}
+        tiling = _with_waves(_Tiling(problem, instructions, fragment, roles, dict.fromkeys("mn", 1), sides))
+        # A large instruction would be mostly padding in a thin tile, or leave too few waves.
+        shares = {dim: problem.extent(dim) // problem.wave_counts.get(dim, 1) for dim in roles}
+        is_filled = all(share >= sides[roles[dim]] for dim, share in shares.items())
+        has_waves = problem.wave_counts or math.prod(tiling.waves.values()) >= problem.usual_waves
+        if fragment is fragments[-1] or (is_filled and has_waves):
+            yield from (tiling, replace(tiling, shallowness=2))
+
+
+def _is_used(problem: Problem, instruction: MatrixInstruction) -> bool:
+    return any(matrix_instruction([instruction], op) for op in problem.workload.mmas)
+
+
+def _with_waves(tiling: _Tiling) -> _Tiling:
+    """The usual number, or more where the user's tiles would not fit their registers."""
+    problem, target = tiling.problem, tiling.problem.target
+    if problem.wave_counts:
+        counts = {
+            role: [n for d, n in problem.wave_counts.items() if tiling.roles.get(d) == role] for role in "mn"
+        }
+        sides = {role: side * max(counts[role], default=1) for role, side in tiling.sides.items()}
+        return replace(tiling, waves=dict(problem.wave_counts), sides=sides)
+
+    def wants_more(tiling: _Tiling) -> bool:
+        is_crowded = bool(problem.tiles.keys() & tiling.roles) and 2 * tiling.sums > target.registers + 1
+        most = (
+            min(target.most_threads, _MOST_CROWDED_THREADS)
+            if is_crowded
+            else problem.usual_waves * target.threads_per_wave
+        )
+        return tiling.threads < most
+
+    while wants_more(tiling) and (larger := tiling.grown(by_waves=True)):
+        tiling = larger
+    return tiling
+
+
+def _scalar_fragment(problem: Problem) -> Layout:
+    """Without a matrix instruction, a wave is a near-square grid of lanes doing an outer product."""
+    lanes = problem.target.threads_per_wave
+    columns = 1 << lanes.bit_length() // 2
+    n = [Digit(Owner.LANE, columns), Digit(Owner.ELEMENT, min(problem.width, 4))]
+    return Layout.of({"m": [Digit(Owner.LANE, lanes // columns, columns)], "n": n})
+
+
+def _roles(problem: Problem, fragment: Layout) -> dict[Dim, str]:
+    """The dimension that is reduced next, or else the contiguous one, lies along a lane's elements."""
+    inner = fragment.vector_dim or "n"
+    other = {"m": "n", "n": "m"}
+    roles: dict[Dim, str] = {}
+    for op in problem.workload.mmas:
+        pair = [_longest_own(problem, op, operand) for operand in range(2)]
+        dims = sorted(
+            filter(None, pair), key=lambda d: (d not in roles, d in problem.spread, problem.order.index(d))
+        )
+        if len(dims) == 2:
+            roles.setdefault(dims[1], other[roles.setdefault(dims[0], inner)])
+    return roles
+
+
+def _longest_own(problem: Problem, op: Mma, operand: int) -> Dim | None:
+    owned = own_dims(op, op.operands[operand])
+    # A reproducible product takes the same instructions however thin it is.
+    dims = [dim for dim in owned if problem.extent(dim) > 1] or (owned[-1:] if is_reproducible(op) else [])
+    return max(without(dims, tuple(problem.scalar_dims)), key=problem.extent, default=None)

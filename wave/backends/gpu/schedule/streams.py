@@ -1,0 +1,76 @@
+"""The arrangement of a kernel with no matrix product, which memory limits."""
+
+from __future__ import annotations
+
+import math
+
+from ....ir.core import without
+from ....ir.launch import ceil_div
+from ....ir.layout import Owner
+from ....ir.shapes import LONGEST_HELD_ROW
+from ....schedule.powers import power_of_two_above, power_of_two_below
+from .arrangement import SERIAL_STEP, Arrangement, Problem, wave_digits
+from .threads import ThreadAllocation, thread_bits
+
+_HELD_BY_A_THREAD = 32  # elements of a row: more would lower occupancy
+_TRANSPOSED_TILE = 32  # the least side of a square whose rows and columns both fill cache lines
+_VECTORS_IN_A_LINE = 8  # of 128 bytes
+_SHORT_ROW = 8  # vectors for each lane: one wave takes such a row alone, and needs no barrier
+_COPIES_IN_A_STEP = 4  # loads that a thread has under way
+
+
+def arrange_streams(problem: Problem) -> Arrangement:
+    """Lanes run along the contiguous dimension of the largest iteration space."""
+    workload, lanes = problem.workload, problem.target.threads_per_wave
+    spaces = [site.space for site in workload.sites if site.op.has_effect or site.op in workload.contractions]
+    space = [dim for dim in max(spaces, key=workload.points, default=()) if problem.shapes.sizes[dim] > 1]
+    extents = {dim: problem.extent(dim) for dim in space}
+    dims = sorted(space, key=lambda dim: (dim in problem.scalar_dims, problem.order.index(dim)))
+    memories = workload.footprints(problem.shapes)
+    crossing = {memory.unit_dim for memory in memories if set(dims[:1]) <= set(memory.dims)}
+    square = [dim for dim in dims if dim in crossing and dim in problem.spread]
+    if len(square) > 1:
+        side = max(_TRANSPOSED_TILE, _VECTORS_IN_A_LINE * problem.width)
+        extents |= {dim: min(extents[dim], side) for dim in square if dim not in problem.tiles}
+
+    lead = dims[0] if dims and dims[0] not in problem.scalar_dims else None
+    busy = ceil_div(math.prod(extents.values()), lanes * problem.width)
+    waves = min(problem.usual_waves, power_of_two_below(busy))
+    # A row that the kernel passes over again stays in registers, in as many waves as that takes.
+    held = (
+        problem.shapes.largest(lead)
+        if lead and lead in workload.revisited and lead not in problem.tiles
+        else 0
+    )
+    needed = power_of_two_above(ceil_div(held, lanes * _HELD_BY_A_THREAD))
+    if not held or held > LONGEST_HELD_ROW or needed * lanes > problem.target.most_threads:
+        held = needed = 0
+    counts = list(problem.wave_counts.values()) or [max(waves, needed)]
+    threads = ThreadAllocation(thread_bits(lanes, counts))
+    # Beside a spread lead, waves share the reduction; beside a reduced one, they take a row each.
+    others = sorted(
+        without(dims, (lead or "",)), key=lambda dim: (dim in problem.spread) == (lead in problem.spread)
+    )
+    if lead is not None:
+        threads.vectorize(lead, extents[lead], problem.width)
+    for dim in filter(None, (lead, *others)):
+        if dim not in problem.scalar_dims:
+            threads.cover(dim, extents[dim], [Owner.LANE])
+    for dim, digits in wave_digits(problem.wave_counts, lanes).items():
+        threads.assign(dim, digits)
+    shares_work = (
+        lead is not None and lead in problem.spread and any(dim not in problem.spread for dim in others)
+    )
+    short_row = (
+        lead is not None and lead not in problem.spread and extents[lead] <= _SHORT_ROW * threads.extent(lead)
+    )
+    for dim in filter(
+        None, (*others, lead) if shares_work or short_row or lead in workload.scanned else (lead, *others)
+    ):
+        threads.cover(dim, extents[dim], [Owner.WAVE])
+
+    tiles = {dim: threads.extent(dim) for dim in threads.digits if dim in problem.spread}
+    tiles |= {dim: extents[dim] for dim in square if len(square) > 1}
+    for dim in without(workload.contracted + workload.looped, problem.spread):
+        tiles[dim] = max(SERIAL_STEP, _COPIES_IN_A_STEP * threads.extent(dim), held * (dim == lead))
+    return Arrangement(tuple(threads.bits), threads.layout(), {}, tiles)

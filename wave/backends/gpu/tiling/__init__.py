@@ -1,0 +1,1 @@
+"""What a GPU adds to tiling: shared memory, and matrix instructions."""

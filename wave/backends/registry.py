@@ -1,0 +1,18 @@
+"""The one place that knows which back end serves a target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..targets.cpu import CpuTarget
+from ..targets.gpu import GpuTarget
+from ..targets.target import Target
+from .backend import Backend
+from .cpu.pipeline import CpuBackend
+from .gpu.pipeline import GpuBackend
+
+_BACKENDS: dict[type[Target], type[Backend[Any, Any]]] = {CpuTarget: CpuBackend, GpuTarget: GpuBackend}
+
+
+def backend_for(target: Target) -> Backend[Any, Any]:
+    return _BACKENDS[type(target)](target)

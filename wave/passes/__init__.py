@@ -1,0 +1,1 @@
+"""Passes from tile IR to tile IR that serve every target."""

@@ -1,0 +1,70 @@
+"""Wraps a contraction over a long, untiled dimension in a loop, where that keeps its data in cache.
+
+`mma(read(a), read(b), dim=K)` becomes a loop over K that reads a tile of each and adds their product.
+"""
+
+from __future__ import annotations
+
+from ..ir.core import Op, Program, postorder, union, without
+from ..ir.layout import Dim
+from ..ops.elementwise import POINTWISE
+from ..ops.leaves import Index, size
+from ..ops.loop import add_loop, get_result
+from ..ops.memory import Read
+from ..ops.mma import is_reproducible
+from ..ops.reduce import Contraction, combining_function, identity
+from ..schedule.plan import Plan
+from .base import PlannedPass
+
+# Without a limit, each contraction in a long chain would repeat all that came before it.
+_MOST_REPEATED_OPS = 12
+
+
+def add_implicit_loops(program: Program, plan: Plan) -> Program:
+    return _ImplicitLoops(program, plan).run()
+
+
+class _ImplicitLoops(PlannedPass[Plan]):
+    def __init__(self, program: Program, plan: Plan) -> None:
+        super().__init__(program, plan)
+        self.redone: set[Op] = set()
+        """The values that some loop made here already computes."""
+
+    def rewrite(self, op: Op) -> Op:
+        if isinstance(op, Contraction) and (dim := self._long_dim(op)):
+            new = self.on_new_operands(op)
+            inputs = self._inputs(new.operands, dim)
+            if inputs is not None and len(self.redone.intersection(inputs)) <= _MOST_REPEATED_OPS:
+                self.redone.update(inputs)
+                return self._wrap(new, dim, inputs)
+        return self.copy(op)
+
+    def _long_dim(self, op: Contraction) -> Dim | None:
+        plan, site = self.plan, self.sites[op]
+        if not plan.gains_from_blocking(op) or is_reproducible(op):
+            return None
+        # No further loop may run over the dimensions of the open loops, or of their bounds.
+        tiled = union(site.looped, *(loop.bound_dims for loop in site.loops), [*plan.waves])
+        whole = (dim for dim in without(op.contracted, tiled) if dim in plan.steps)
+        return next((dim for dim in whole if plan.shapes.largest(dim) > plan.steps[dim]), None)
+
+    def _inputs(self, operands: tuple[Op, ...], dim: Dim) -> list[Op] | None:
+        """The values with `dim` that lead to the operands, in order; None if one cannot be redone."""
+        inputs = [value for value in postorder(operands, lambda x: dim not in x.dims) if dim in value.dims]
+        redoable = (
+            isinstance(x, (*POINTWISE, Index, Read)) and not self.builder.is_pinned(x) for x in inputs
+        )
+        return inputs if all(redoable) else None
+
+    def _wrap(self, op: Contraction, dim: Dim, inputs: list[Op]) -> Op:
+        add, function = self.add, combining_function(op)
+
+        def body(_: Op, so_far: Op) -> list[Op]:
+            tiles: dict[Op, Op] = {}
+            for value in (*inputs, op):
+                tiles[value] = add(value.replace(operands=tuple(tiles.get(x, x) for x in value.operands)))
+            return [self.apply(function, so_far, tiles[op])]
+
+        init = self.filled(identity(function, op.dtype), op.type)
+        bounds = self.constant(0), add(size(dim))
+        return add(get_result(add_loop(self.builder, bounds, self.plan.steps[dim], [init], body, dim), 0))

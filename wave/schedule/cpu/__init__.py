@@ -1,1 +1,0 @@
-"""Schedules for CPUs: one lane, wide vectors, and tiles sized to the caches."""

@@ -1,1 +1,0 @@
-"""Schedules for GPUs, where a workgroup's threads share each register tile."""

@@ -1,0 +1,1 @@
+"""From whole tiles to loops over register tiles."""

@@ -1,0 +1,200 @@
+"""Turns a program on whole tiles into one wave's loops over register tiles.
+
+Only what fits in registers reaches expansion, so op count and compile time stay flat as tiles grow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+from ..ir.core import Block, Op, Program, RegionOp, Type, uses, without
+from ..ir.dtypes import i64
+from ..ir.launch import Spread, ceil_div
+from ..ir.layout import Dim
+from ..ops.elementwise import elementwise
+from ..ops.indexed import Scatter, atomic_of
+from ..ops.integers import Int, as_int, as_op, greatest, least
+from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
+from ..ops.loop import GetResult, Reduction, add_results
+from ..ops.memory import Stage, Write
+from ..ops.scan import Scan
+from .indexing import Located, locate
+from .iter_args import carried_in_scratch
+from .nest import Nest
+from .scan import ScanLoops
+from .state import TilingState
+from .storage import Memories, Storage
+from .sweep import Tile, counted_loop, row_major_tiles
+
+
+class Tiler:
+    """A back end's subclass gives it its own Memories and Nest."""
+
+    has_fast_f64: ClassVar[bool] = False
+
+    def __init__(self, program: Program, memories: Memories, nest: Callable[..., Nest]) -> None:
+        """`nest` takes what `Nest` does."""
+        self.program, self.plan, self.builder = program, memories.plan, memories.builder
+        sizes = {dim: memories.size(dim) for dim in self.plan.shapes.sizes}
+        tiles = {dim: Tile(0, size, memories.multiples.of(size)) for dim, size in sizes.items()}
+        self.state = TilingState(self.builder, self.plan, memories, tiles, uses(program.body))
+        self.nest = partial(nest, self.state)
+        self.results: dict[Op, dict[int, Op | Storage]] = {}
+        """For each region, where its results are."""
+
+    def run(self) -> Program:
+        builder, grid = self.builder, self.plan.grid
+        sizes = {spread.dim: self.state.memories.size(spread.dim) for spread in grid}
+        lengths = {s.dim: s.workgroup or as_int(builder, builder.add(parameter("tile", s.dim))) for s in grid}
+        workgroup = as_int(builder, builder.add(WorkgroupId(Type((), i64), ())))
+        counts = {dim: ceil_div(sizes[dim], length) for dim, length in lengths.items()}
+        ranges: dict[Dim, tuple[Int, Int]] = {}
+        for dim, number in self.tile_numbers(workgroup, counts).items():
+            begin = number * lengths[dim]
+            ranges[dim] = begin, least(begin + lengths[dim], sizes[dim])
+        self._wave_tiles(grid, ranges)
+        return Program(self.program.name, builder.finish())
+
+    def tile_numbers(self, workgroup: Int, counts: Mapping[Dim, Int]) -> dict[Dim, Int]:
+        return row_major_tiles(workgroup, counts)
+
+    def kernel_body(self) -> None:
+        """Adds the work on the current wave tile."""
+        self._block(self.program.body)
+
+    def _wave_tiles(self, grid: Sequence[Spread], ranges: dict[Dim, tuple[Int, Int]]) -> None:
+        """Loops over the wave tiles within the workgroup's tile, where those differ."""
+        if not grid:
+            self.kernel_body()
+            return
+        (dim, wave, granule, workgroup), (begin, end) = grid[0], ranges[grid[0].dim]
+        whole = self.state.tiles[dim]
+        multiple = math.gcd(wave, workgroup or granule, whole.multiple)
+
+        def body(origin: Int, _: Sequence[Op]) -> Sequence[Op]:
+            extent = wave if multiple == wave else least(end - origin, wave)
+            self.state.tiles[dim] = Tile(origin, extent, multiple)
+            self._wave_tiles(grid[1:], ranges)
+            return ()
+
+        if isinstance(whole.extent, int) and whole.extent <= min(wave, workgroup or granule):
+            begin, end = 0, whole.extent
+        if workgroup == wave:
+            body(begin, ())
+        else:
+            counted_loop(self.builder, begin, end, wave, (), body)
+
+    def _block(self, block: Block) -> None:
+        state = self.state
+        for op in block.ops:
+            self.builder.location = op.location
+            if isinstance(op, RegionOp):
+                self.region(op)
+            elif isinstance(op, GetResult):
+                self._keep(op, self.results[op.source][op.res_idx])
+            elif isinstance(op, Write):
+                self.write(op)
+            elif isinstance(op, Parameter) and op.source.kind == "size":
+                state.registers[op] = as_op(self.builder, state.memories.size(op.source.name))
+            elif isinstance(op, Constant | Parameter):
+                state.registers[op] = self.builder.add(op)
+            elif self.plan.is_resident(op):
+                state.registers[op] = self._in_registers(op)
+            elif isinstance(op, Stage):
+                self._stage(op)
+
+    def _stage(self, op: Stage) -> None:
+        state, storage = self.state, self.state.memories.allocate_stage(op, self.state.steps)
+        if op.deferred:
+            state.deferred[op] = storage
+        else:
+            state.stored[op] = self._store(op.source, storage, op.zeroed)
+
+    def _in_registers(self, value: Op) -> Op:
+        return self.state.registers.get(value) or self.nest([value], value.dims).compute()
+
+    def _keep(self, value: Op, home: Op | Storage) -> None:
+        if isinstance(home, Storage):
+            self.state.stored[value] = home
+        else:
+            self.state.registers[value] = home
+
+    def _store(self, value: Op, storage: Storage, zeroed: Dim | None = None) -> Storage:
+        """The storage that it gives says whether it could be filled up with zeros along `zeroed`."""
+        if isinstance(value, Scan):
+            nest = self.nest(value.operands, value.dims, storage, value.dim)
+            ScanLoops(nest, value, storage, self.has_fast_f64).run()
+            return storage
+        nest = self.nest([value], value.dims, storage)
+        if zeroed and zeroed in nest.shape.held and nest.shape.sizes[zeroed] >= storage.room[zeroed]:
+            storage = replace(storage, zeroed=zeroed)
+        nest.store(Located(storage))
+        return storage
+
+    def write(self, op: Write) -> None:
+        """Along a spread dimension that the write lacks, every wave has the value. The first writes it."""
+        state = self.state
+        if isinstance(op, Scatter):
+            target = locate(state, op)
+        else:
+            target = Located(state.memories.tensor(op.buffer).moved(state.tiles))
+        origins = sum(state.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
+        first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
+        nest = self.nest([op.value, op.mask, *target.positions], op.space, target.storage)
+        nest.store(target, first, atomic_of(op))
+
+    def region(self, op: RegionOp) -> None:
+        """Resident iter_args stay iter_args, of register tiles. The others are updated in scratch."""
+        state, homes = self.state, dict[int, Storage]()
+        for res_idx in carried_in_scratch(self.plan, op):
+            init = op.init_args[res_idx]
+            storage = state.memories.allocate(init.type, state.steps, self.plan.vector_dim(init.dims))
+            homes[res_idx] = self._store(init, storage)
+        resident = [res_idx for res_idx in range(len(op.init_args)) if res_idx not in homes]
+        controls, enter = [state.registers[x] for x in op.controls], None
+        if isinstance(op, Reduction):
+            controls, enter = self._loop_over_tiles(op, *controls)
+
+        def body(*arguments: Op) -> list[Op]:
+            outer_tiles, outer_steps = state.tiles.copy(), state.steps
+            state.registers.update(zip(op.counters, arguments))
+            if enter:
+                enter(*arguments[: len(op.counters)])
+            for res_idx, home in (homes | dict(zip(resident, arguments[len(op.counters) :]))).items():
+                self._keep(op.iter_args[res_idx], home)
+            self._block(op.body)
+            yields = [self._in_registers(op.body.yields[res_idx]) for res_idx in resident]
+            for res_idx, storage in homes.items():
+                self._store(op.body.yields[res_idx], storage)
+            state.tiles, state.steps = outer_tiles, outer_steps
+            return yields
+
+        inits = [self._in_registers(op.init_args[res_idx]) for res_idx in resident]
+        with state.memories.scope():
+            block = self.builder.block([x.type for x in (*op.counters, *inits)], body)
+        new = self.builder.add(op.replace(operands=(*controls, *inits), body=block))
+        self.results[op] = homes | dict(zip(resident, add_results(self.builder, new)))
+
+    def _loop_over_tiles(self, loop: Reduction, *bounds: Op) -> tuple[list[Op], Callable[..., None]]:
+        """The bounds of the new loop, and a function that makes the tile at a position the current one."""
+        state, builder, dim, step = self.state, self.builder, loop.body.dim, loop.step
+        assert dim is not None and step is not None
+        (start, stop), multiples = (as_int(builder, bound) for bound in bounds), state.memories.multiples
+        multiple = math.gcd(step, multiples.of(start), multiples.of(stop))
+        is_aligned = multiples.divides(step, start)
+        first = as_op(builder, start if is_aligned else start // step * step)
+
+        def enter(position: Op) -> None:
+            at = as_int(builder, position)
+            multiples.enter_loop(position, first, step)
+            origin = at if is_aligned else greatest(at, start)
+            extent = step if multiple == step else least(at + step, stop) - origin
+            if self.plan.shapes.largest(dim) == 1:
+                origin, extent = 0, 1
+            state.tiles[dim], state.steps = Tile(origin, extent, multiple), state.steps | {dim: step}
+
+        return [first, as_op(builder, stop)], enter

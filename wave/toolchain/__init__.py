@@ -1,0 +1,1 @@
+"""Calls IREE's compiler, and caches its products on disk."""

@@ -1,1 +1,0 @@
-"""Passes that turn a program into a simpler one at the same level."""
