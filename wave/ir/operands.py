@@ -69,4 +69,6 @@ def operands_with(op: Op, changes: dict[str, Any]) -> tuple[Op, ...]:
     for name, group in op.operand_groups.items():
         new = changes.pop(name, group.of(op))
         operands += new.values() if isinstance(new, dict) else new if isinstance(new, Sequence) else [new]
+    unknown = changes.keys() - vars(op).keys()
+    assert not unknown, f"{type(op).__name__} has no {' or '.join(unknown)}"
     return tuple(operands)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ..ir.core import NO_VALUE, Buffer, Op, Type, union
@@ -14,6 +14,8 @@ from ..ir.operands import Operand
 @dataclass(frozen=True, eq=False)
 class Read(Op):
     buffer: Buffer
+    elements_per_thread: int | None = field(default=None, kw_only=True)
+    """The user's limit on the length of a GPU thread's vectors."""
 
     @property
     def reads(self) -> Buffer:
@@ -25,6 +27,7 @@ class Write(Op):
     """Under per-row bounds, the value and the mask may have dimensions that the buffer lacks."""
 
     buffer: Buffer
+    elements_per_thread: int | None = field(default=None, kw_only=True)
     value, mask = Operand(), Operand()
 
     has_effect: ClassVar[bool] = True

@@ -83,7 +83,11 @@ class _Factor(Pass):
         if isinstance(op, Index):
             return _row_major(self, self.parts)
         if isinstance(op, Read | Write):
-            return self.add(self._viewed(self.on_new_operands(op), type))
+            return self.add(
+                self._viewed(self.on_new_operands(op), type).replace(
+                    elements_per_thread=op.elements_per_thread
+                )
+            )
         if isinstance(op, Contraction):
             return self.copy(op, type=type, contracted=self._factored(op.contracted))
         return self.copy(op, type=type)

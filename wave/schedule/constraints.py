@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ import sympy
 from ..errors import Location, WaveError, user_location
 from ..ir.layout import Dim
 from ..ir.tile_sizes import symbol_names, tile_size
+
+_WIDEST_WAVE = 128  # Vulkan's limit
 
 
 class _DimConstraint:
@@ -25,11 +28,11 @@ class _DimConstraint:
 
 
 class WorkgroupConstraint(_DimConstraint):
-    """Spreads `dim` over the grid in tiles of `tile`. On a CPU, threads take the workgroups."""
+    """Spreads `dim` over the grid in tiles of `tile`. Consecutive workgroups go along `axis` 0."""
 
     def __init__(self, dim: Any, tile: Any, axis: int | None = None) -> None:
         super().__init__(dim, tile)
-        if axis not in (None, 0, 1, 2):
+        if axis not in (None, 0, 1, 2) or isinstance(axis, bool | float):
             raise WaveError(f"the grid has no axis {axis!r}", "Use 0, 1 or 2, or leave the axis out.")
         self.axis = axis
 
@@ -43,7 +46,7 @@ class TilingConstraint(_DimConstraint):
 
 
 class HardwareConstraint:
-    """Says what one instruction covers. A CPU heeds `vector_shapes` and ignores the rest."""
+    """Says what one instruction covers. A target that lacks what is asked for uses what it has."""
 
     def __init__(
         self,
@@ -53,13 +56,29 @@ class HardwareConstraint:
     ) -> None:
         self._location = user_location()
         self.threads_per_wave, self.mma_type = threads_per_wave, mma_type
-        if threads_per_wave is not None:
-            tile_size(threads_per_wave, {}, "threads_per_wave")
+        lanes = 1 if threads_per_wave is None else tile_size(threads_per_wave, {}, "threads_per_wave") or 1
+        if lanes.bit_count() != 1 or lanes > _WIDEST_WAVE:
+            raise WaveError(
+                f"no GPU has waves of {lanes} threads", "Use 32 or 64, or leave threads_per_wave out."
+            )
+        self._matrix_shape = None if mma_type is None else _matrix_shape(mma_type)
         if not isinstance(vector_shapes, Mapping | None):
             raise WaveError("vector_shapes must be a dict", "Write vector_shapes={M: 1}.")
         self.vector_shapes = dict(vector_shapes or {})
         for dim, shape in self.vector_shapes.items():
             tile_size(shape, {}, f"the vector shape of {_name_of(dim)}")
+
+
+def _matrix_shape(mma_type: object) -> tuple[int, int]:
+    """The rows and columns of an instruction's result. Its depth follows from the chip and the dtype."""
+    name = getattr(mma_type, "name", mma_type)  # of an enum's member
+    found = re.search(r"(\d+)x(\d+)x(\d+)", name) if isinstance(name, str) else None
+    if found is None or any(int(side).bit_count() != 1 for side in found.groups()):
+        raise WaveError(
+            f"mma_type {mma_type!r} names no matrix instruction",
+            'Give its shape, as in "16x16x16" or "F32_32x32x8_F16", or leave it out.',
+        )
+    return int(found[1]), int(found[2])
 
 
 Constraint = WorkgroupConstraint | WaveConstraint | TilingConstraint | HardwareConstraint
@@ -87,6 +106,9 @@ class Requests:
     """Dimensions whose workgroup tile is their own size."""
     sizes_used: set[Dim] = field(default_factory=set)
     """Dimensions whose size some tile is computed from."""
+    axes: dict[Dim, int] = field(default_factory=dict)
+    matrix_shapes: set[tuple[int, int]] = field(default_factory=set)
+    """The rows and columns of the matrix instructions that are asked for."""
     choices: Choices = field(default_factory=dict)
 
     def is_open(self, table: str, dim: Dim) -> bool:
@@ -136,7 +158,7 @@ def resolve(
                 f"subs gives {dim} the value {subs[dim]}, but the arguments give it size {sizes[dim]}",
                 f"Leave {dim} out of subs: sizes come from the arguments.",
             )
-    requests = Requests()
+    requests = Requests(axes=_grid_axes(constraints))
     values = {dim: size for dim, size in sizes.items() if size} | dict(subs)
 
     def record(table: dict[Dim, Request], symbol: Any, spelling: Any, role: str, at: Location) -> None:
@@ -161,6 +183,7 @@ def resolve(
     for constraint in constraints:
         at = constraint._location
         if isinstance(constraint, HardwareConstraint):
+            requests.matrix_shapes.update(filter(None, [constraint._matrix_shape]))
             for symbol, shape in constraint.vector_shapes.items():
                 record(requests.vector_shapes, symbol, shape, "vector shape", at)
         elif isinstance(constraint, TilingConstraint):
@@ -171,7 +194,6 @@ def resolve(
             requests.unspread.add(_name_of(constraint.dim))
         else:
             record(requests.workgroups, constraint.dim, constraint.tile, "workgroup tile", at)
-    _check_axes(constraints)
     _check_nesting(requests)
     return requests
 
@@ -184,7 +206,7 @@ def requested_step(
     return tiles_of(resolve(tilings, subs, sizes).steps).get(dim)
 
 
-def _check_axes(constraints: Sequence[Constraint]) -> None:
+def _grid_axes(constraints: Sequence[Constraint]) -> dict[Dim, int]:
     owners: dict[int, Any] = {}
     for constraint in constraints:
         if isinstance(constraint, WorkgroupConstraint) and constraint.axis is not None:
@@ -195,6 +217,7 @@ def _check_axes(constraints: Sequence[Constraint]) -> None:
                     "Give each an axis of its own, or leave the axes out.",
                     constraint._location,
                 )
+    return {_name_of(dim): axis for axis, dim in owners.items()}
 
 
 def _check_nesting(requests: Requests) -> None:

@@ -31,7 +31,10 @@ def spread_dims(workload: Workload, shapes: Shapes, requests: Requests) -> list[
     order = union(*(memory.dims for memory in written), parallel)
     innermost = written[0].unit_dim if written else None
     chosen = [dim for dim in order if dim in parallel and shapes.sizes[dim] > 1 and pays(dim)]
-    return sorted(chosen, key=lambda dim: dim == innermost)
+    chosen.sort(key=lambda dim: dim == innermost)
+    # Those that the user gave an axis change places among themselves, so that axis 0 varies fastest.
+    by_axis = sorted(requests.axes.keys() & chosen, key=requests.axes.__getitem__)
+    return [by_axis.pop() if dim in requests.axes else dim for dim in chosen]
 
 
 def by_contiguity(workload: Workload, shapes: Shapes) -> list[Dim]:

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import WaveError
 from ..ir.core import NO_VALUE, Buffer, Op, Type, union, without
 from ..ir.dtypes import NAMES, STORAGE_ONLY, i1, i64
+from ..ir.tile_sizes import tile_size
 from ..ops import leaves, memory
 from ..ops.elementwise import broadcast, elementwise
 from ..ops.indexed import Gather, Indexing, Scatter, plain_indexing
@@ -24,17 +25,17 @@ def read(
 ) -> Register:
     """The current tile of `m`, or with `at={D: positions}` its elements at those positions along `D`.
 
-    What is out of range or masked reads as `fill`. `elements_per_thread` is a hint.
+    What is out of range or masked reads as `fill`. `elements_per_thread` shortens a GPU's vectors.
     """
     session, buffer = current(), _buffer_of(m, "wave.read(memory)")
     indexing, positions = _indexing(m, at)
     conditions = [] if mask is None else [as_condition(mask, "a mask")]
     if indexing == plain_indexing(buffer.dims):
-        value = session.add(memory.read(buffer))
+        value = _add_access(memory.read(buffer), elements_per_thread)
     else:
         in_range = _all(_range_checks(indexing, positions))
         type = Type(indexing.reach(dict(zip(indexing.at, positions))), buffer.dtype)
-        value = session.add(Gather(type, (in_range, *positions), buffer, indexing))
+        value = _add_access(Gather(type, (in_range, *positions), buffer, indexing), elements_per_thread)
         conditions += [in_range] if positions else []
     if not conditions:
         return wrap(value)
@@ -45,25 +46,33 @@ def read(
 
 def write(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
     """Writes `x`, cast and broadcast to fit. What is out of range or masked is dropped."""
-    _write("write", x, m, at, mask)
+    _write("write", x, m, at, mask, elements_per_thread)
 
 
 def atomic_add(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
     """Adds `x` to what `m` holds. It takes `write`'s arguments, and repeated positions all count."""
-    _write("atomic_add", x, m, at, mask, "add")
+    _write("atomic_add", x, m, at, mask, elements_per_thread, "add")
 
 
 def atomic_max(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
     """Leaves in `m` the greatest of what it holds and the values of `x` sent there. NaN wins."""
-    _write("atomic_max", x, m, at, mask, "maximum")
+    _write("atomic_max", x, m, at, mask, elements_per_thread, "maximum")
 
 
 def atomic_min(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
     """Leaves in `m` the least of what it holds and the values of `x` sent there. NaN wins."""
-    _write("atomic_min", x, m, at, mask, "minimum")
+    _write("atomic_min", x, m, at, mask, elements_per_thread, "minimum")
 
 
-def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None = None) -> None:
+def _add_access(op: Op, elements_per_thread: Any) -> Op:
+    if elements_per_thread is not None:
+        op = op.replace(
+            elements_per_thread=tile_size(elements_per_thread, current().subs, "elements_per_thread")
+        )
+    return current().add(op)
+
+
+def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic: str | None = None) -> None:
     session, buffer = current(), _buffer_of(m, f"wave.{call}(value, memory)")
     if buffer in session.constants:
         raise WaveError("a constant cannot be written", "Pass the tensor as a Memory argument.")
@@ -81,9 +90,9 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, atomic: str | None 
             )
     if atomic or indexing != plain_indexing(buffer.dims):
         condition = _all([condition, *_range_checks(indexing, positions)])
-        session.add(Scatter(NO_VALUE, (value, condition, *positions), buffer, indexing, atomic))
+        _add_access(Scatter(NO_VALUE, (value, condition, *positions), buffer, indexing, atomic), width)
     else:
-        session.add(memory.write(value, condition, buffer))
+        _add_access(memory.write(value, condition, buffer), width)
     session.written_arguments.add(m._name)
 
 

@@ -52,7 +52,7 @@ _ADVICE = {
         "masked_fill select": "Write wave.where(condition, a, b).",
         "IndexMapping set_symbol": "Read and write at other positions with at={N: positions}.",
         "conditional": "Choose with wave.where, and give wave.write a mask.",
-        "MMAType": "Leave it out: each target chooses its own matrix instruction.",
+        "MMAType": 'Pass its name, as in mma_type="F32_16x16x16_F16", or leave it out.',
         "associative_scan": "Write wave.scan(combine, values, dim=N).",
         "device_print static_print": "Write wave.print(x).",
         "iterate": "Loops are spelled @wave.reduction(K, init_args=[...]).",

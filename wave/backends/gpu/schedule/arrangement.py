@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Problem:
     wave_counts: Mapping[Dim, int]
     """Empty unless the user set some."""
     scalar_dims: frozenset[Dim]
+    matrix_shapes: Container[tuple[int, int]]
 
     @property
     def usual_waves(self) -> int:

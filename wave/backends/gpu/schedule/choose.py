@@ -13,6 +13,7 @@ from ....ir.dtypes import NAMES, i1
 from ....ir.launch import Spread, round_up
 from ....ir.layout import Dim
 from ....ir.shapes import Shapes
+from ....ops.memory import Read, Write
 from ....schedule.constraints import Requests, tiles_of
 from ....schedule.dimensions import by_contiguity, spread_dims
 from ....schedule.powers import power_of_two_below
@@ -50,13 +51,28 @@ def make_gpu_plan(
     width = min(
         [width, _WIDEST_VECTOR, *(power_of_two_below(shape) for shape in vector_shapes.values() if shape > 1)]
     )
+    asked_widths = (
+        site.op.elements_per_thread for site in workload.sites if isinstance(site.op, Read | Write)
+    )
+    width = min(width, power_of_two_below(max(filter(None, asked_widths), default=width)))
     order = sorted(by_contiguity(workload, shapes), key=lambda dim: vector_shapes.get(dim, 0) <= 1)
     scalar_dims = frozenset(dim for dim, shape in vector_shapes.items() if shape == 1)
     wave_counts = {dim: count for dim, count in wave_counts.items() if shapes.sizes[dim] > 1}
 
-    problem = Problem(target, shapes, workload, spread, order, width, asked, wave_counts, scalar_dims)
+    problem = Problem(
+        target,
+        shapes,
+        workload,
+        spread,
+        order,
+        width,
+        asked,
+        wave_counts,
+        scalar_dims,
+        requests.matrix_shapes,
+    )
     bits, fixed, roles, tiles, instructions = arrange_products(problem) or arrange_streams(problem)
-    sides = [dim for dim in spread if dim in roles]
+    sides = sorted((dim for dim in spread if dim in roles), key=lambda dim: requests.axes.get(dim) != 0)
     tiles |= asked
     plan = GpuPlan(
         target=target,

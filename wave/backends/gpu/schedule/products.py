@@ -173,6 +173,7 @@ def _smallest_tilings(problem: Problem) -> Iterator[_Tiling]:
     fragments = list(dict.fromkeys(instruction.c for instruction in usable)) or [_scalar_fragment(problem)]
     if problem.workload.summed_in_order:
         fragments = fragments[-1:]  # instructions of different shapes round differently
+    fragments = [x for x in fragments if (x.extent("m"), x.extent("n")) in problem.matrix_shapes] or fragments
     for fragment in fragments:
         instructions, roles = tuple(x for x in usable if x.c == fragment), _roles(problem, fragment)
         sides = {role: fragment.extent(role) for role in "mn"}
