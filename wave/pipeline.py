@@ -15,6 +15,7 @@ from .ir.shapes import Shapes
 from .passes.base import Stages
 from .passes.canonicalize import canonicalize
 from .passes.launches import cut_into_launches
+from .passes.normalize import normalize
 from .passes.reciprocals import multiply_by_reciprocals
 from .passes.reshapes import lower_reshapes
 from .passes.specialize import specialize
@@ -71,6 +72,7 @@ def lower(
     backend, shapes, stages = backend_for(target), shapes.under_ceilings(), Stages()
     stages.keep("trace", trace)
     stages.run("canonicalize", canonicalize)
+    stages.run("normalize", normalize)
     if reciprocal_division:
         stages.run("reciprocals", multiply_by_reciprocals)
     stages.run("reshapes", lower_reshapes)

@@ -27,5 +27,5 @@ def test_the_width_of_a_comparison_of_positions(factor, length, dynamic, dtype, 
         return wave.index(N) * factor > wave.index(M)
 
     program = stages(mask, torch.empty(1).expand(5, length))["narrow"]
-    (comparison,) = (op for op in find(program, Elementwise) if op.function == "gt")
+    (comparison,) = (op for op in find(program, Elementwise) if op.function == "lt")
     assert comparison.operands[0].dtype == dtype

@@ -26,7 +26,7 @@ _MONOTONIC: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max, "minimum": min,
 }  # fmt: skip
 
-_ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+_ORDERS = {"lt": operator.lt, "le": operator.le}
 
 _ANY: Range = (-(2**63), 2**63 - 1)
 

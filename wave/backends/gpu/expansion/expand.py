@@ -47,7 +47,7 @@ class _GpuExpansion(Expansion):
 
     def piece(self, op: Op, at: Coordinates) -> Op:
         match op:
-            case Elementwise(function="lt" | "le" | "gt" | "ge", operands=(a, b)):
+            case Elementwise(function="lt" | "le", operands=(a, b)):
                 if _is_index_beside(a, b) or _is_index_beside(b, a):
                     return self._compare_position(op, at)
             case Relayout():
