@@ -1,7 +1,13 @@
-"""Every test in this folder runs on every target. Unless --targets names them, the GPUs share its cases."""
+"""Every case of a test in this folder runs on `cpu`, on `interpret` and on a real GPU, if there is one.
 
-import zlib
-from collections import Counter
+The three `SLOW` targets share the cases. A test with three cases or more gives each of them one: an early,
+a middle and a late one. With fewer, the targets take turns: case i of a file's test n runs on
+`SLOW[(n + i) % 3]`, counting from 0. A test's name plays no part.
+
+The marks `not_on` and `cpu_suffices` leave targets out. With --targets, every case runs on each one named.
+"""
+
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -26,29 +32,29 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each slow target gets one of a test's cases, spread from its first to its last."""
     if config.getoption("targets"):
         return
-    ours = [item for item in items if item.path.parent == Path(__file__).parent]
-    slow = [(item, item.function, item.callspec.params["target"]) for item in ours]
-    slow = [(item, function, target) for item, function, target in slow if target in SLOW]
-    dropped = {item for item, _, _ in slow if item.get_closest_marker("cpu_suffices")}
-    slow = [(item, function, target) for item, function, target in slow if item not in dropped]
-    cases, seen = Counter((function, target) for _, function, target in slow), Counter()
-    for item, function, target in slow:
-        targets = [name for name in SLOW if cases[function, name]]
-        case, count = seen[function, target], cases[function, target]
-        turn, rounds = targets.index(target), count // len(targets)
-        if rounds:
-            is_kept = case == turn + len(targets) * (turn * (rounds - 1) // 2)
-        else:  # some targets are left out, and the test's name picks which
-            options = targets[case::count]
-            is_kept = target == options[zlib.crc32(function.__name__.encode()) % len(options)]
-        if not is_kept:
+    dropped, tests = set(), defaultdict(lambda: defaultdict(list))
+    for item in items:
+        if item.path.parent == Path(__file__).parent and (target := item.callspec.params["target"]) in SLOW:
             dropped.add(item)
-        seen[function, target] += 1
+            if not item.get_closest_marker("cpu_suffices"):
+                tests[item.module, item.originalname][target].append(item)
+    for (module, name), cases in tests.items():
+        position = [x for x in vars(module) if x.startswith("test_")].index(name)
+        dropped -= shared_out([cases[target] for target in SLOW if target in cases], position)
     config.hook.pytest_deselected(items=[*dropped])
     items[:] = [item for item in items if item not in dropped]
+
+
+def shared_out(cases, position):
+    """The cases that run, of the test at that position in its file. `cases[t][i]` is case i on target t."""
+    targets, count = len(cases), min(map(len, cases))
+    if count < targets:
+        return {cases[(position + i) % targets][i] for i in range(count)}
+    # The cases are dealt to the targets like cards, and each keeps one: from the first, middle or last round.
+    last_round = count // targets - 1
+    return {cases[t][t + targets * (t * last_round // 2)] for t in range(targets)}
 
 
 @pytest.fixture(autouse=True)
