@@ -5,7 +5,7 @@ from math import pi, sqrt
 
 from .. import Register, erf, exp, maximum, sigmoid, where
 
-_CUBIC = 0.044715
+_CUBIC = 0.044715  # in GELU's approximation by tanh
 
 ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
     None: lambda y: y,
@@ -16,17 +16,17 @@ ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
 }
 
 
-def _gated_slope(y: Register, gate: Register, gate_slope: Register | float) -> Register:
-    """That of `y * sigmoid(gate)`."""
-    share = sigmoid(gate)
-    return share + y * (share * (1 - share)) * gate_slope
+def _gated_derivative(y: Register, gate: Register, gate_derivative: Register | float) -> Register:
+    """The derivative of `y * sigmoid(gate)` with respect to `y`."""
+    s = sigmoid(gate)
+    return s + y * (s * (1 - s)) * gate_derivative
 
 
-SLOPES: dict[str, Callable[[Register], Register]] = {
+DERIVATIVES: dict[str, Callable[[Register], Register]] = {
     "relu": lambda y: where(y <= 0, 0, 1).to(y.dtype),
     "gelu": lambda y: 0.5 * (1 + erf(y * sqrt(0.5))) + y * exp(-0.5 * y * y) * sqrt(0.5 / pi),
-    "gelu_tanh": lambda y: _gated_slope(
+    "gelu_tanh": lambda y: _gated_derivative(
         y, sqrt(8 / pi) * y * (1 + _CUBIC * y * y), sqrt(8 / pi) * (1 + 3 * _CUBIC * y * y)
     ),
-    "silu": lambda y: _gated_slope(y, y, 1.0),
+    "silu": lambda y: _gated_derivative(y, y, 1.0),
 }

@@ -32,8 +32,8 @@ def check(
     is_open = len(shape) > 0 and shape[0] is ...
     sizes = tensor.shape
     fits = len(sizes) >= len(shape) - 1 if is_open else len(sizes) == len(shape)
-    for place in range(is_open - len(shape), 0) if fits else ():
-        if type(shape[place]) is not str and sizes[place] != shape[place]:
+    for place in range(is_open - len(shape), 0):
+        if fits and type(shape[place]) is not str and sizes[place] != shape[place]:
             fits = False
     if not fits:
         wanted = ", ".join("..." if size is ... else str(size) for size in shape)
@@ -53,7 +53,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def refuse(**arguments: object) -> None:
-    """For those of PyTorch's arguments that are supported only as None."""
+    """Raises unless each is None. These are arguments of PyTorch's that the library does not support."""
     for name, value in arguments.items():
         if value is not None:
             raise WaveError(f"`{name}` is not supported", "Leave it out, or call PyTorch's own function.")
@@ -73,7 +73,7 @@ def real(name: str, value: object) -> float:
 
 
 def pair(name: str, value: object, least: int) -> tuple[int, int]:
-    """From two integers, or one that stands for both."""
+    """A height and a width, from two integers or from one that stands for both."""
     values = value if isinstance(value, tuple | list) else (value,)
     if len(values) not in (1, 2):
         raise WaveError(f"`{name}` cannot be {value!r}", "Pass one integer or two.")

@@ -19,8 +19,8 @@ class Forward(NamedTuple):
     key: Memory
     value: Memory
     peak: Memory
-    share: Memory
-    pull: Memory
+    inverse_total: Memory
+    delta: Memory
     attn_mask: Memory | None
     scale: float
     softcap: float | None
@@ -29,18 +29,18 @@ class Forward(NamedTuple):
         """The weights, and the gradients of the masked scores and of the plain scores."""
         # Where scores are large, one ulp between these and the forward pass's would change the weights.
         scores = score(read(self.query), read(self.key), self.scale, self.softcap, reproducible=True)
-        weights = exp(masked(scores, self.attn_mask) - read(self.peak)) * read(self.share)
-        slopes = weights * (mma(read(self.grad), read(self.value), dim=E) - read(self.pull))
+        weights = exp(masked(scores, self.attn_mask) - read(self.peak)) * read(self.inverse_total)
+        d_scores = weights * (mma(read(self.grad), read(self.value), dim=E) - read(self.delta))
         if self.softcap is None:
-            return weights, slopes, slopes
-        return weights, slopes, slopes * (1 - scores * scores * self.softcap**-2)
+            return weights, d_scores, d_scores
+        return weights, d_scores, d_scores * (1 - scores * scores * self.softcap**-2)
 
 
 @kernel
 def row_statistics(
     grad: Memory[..., G, M, E], out: Memory[..., G, M, E], totals: Memory[..., G, M]
 ) -> tuple[Register, Register]:
-    """What each row's powers are scaled by, and the weighted mean of its weights' gradients."""
+    """Each row's 1 / total, and FlashAttention's delta: the weighted mean of its weights' gradients."""
     total = read(totals)
     return where(total == 0, 0, 1 / total), sum(read_wide(grad) * read_wide(out), dim=E)
 
@@ -48,11 +48,11 @@ def row_statistics(
 @kernel
 def attention_gradients(
     grad: Memory[..., G, M, E], query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
-    peak: Memory[..., G, M], share: Memory[..., G, M], pull: Memory[..., G, M],
+    peak: Memory[..., G, M], inverse_total: Memory[..., G, M], delta: Memory[..., G, M],
     attn_mask: Memory[..., G, M, N] | None = None, *, scale: float, window: constexpr, softcap: constexpr,
     by_token: constexpr, of: constexpr,
 ) -> Any:  # fmt: skip
-    forward = Forward(grad, query, key, value, peak, share, pull, attn_mask, scale, softcap)
+    forward = Forward(grad, query, key, value, peak, inverse_total, delta, attn_mask, scale, softcap)
     return of(forward, window, by_token)
 
 
@@ -79,8 +79,8 @@ def of_key_and_value(forward: Forward, window: Any, by_token: bool) -> tuple[Reg
     def groups(*accs: Register) -> Any:
         @reduction(M, init_args=accs, start=start, stop=stop)
         def queries(keys: Register, values: Register) -> tuple[Register, Register]:
-            weights, _, slopes = forward.tile()
-            keys = mma(slopes.to(dtype), read(forward.query), keys)
+            weights, _, d_scores = forward.tile()
+            keys = mma(d_scores.to(dtype), read(forward.query), keys)
             return keys, mma(weights.to(dtype), read(forward.grad), values)
 
         return tuple(queries)

@@ -9,14 +9,14 @@ from .. import f32, f64
 
 
 def narrowed(*tensors: Any) -> tuple[Any, ...]:
-    """To autocast's dtype, as for a product."""
+    """The tensors in autocast's dtype, as a product takes them."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
     return tuple([x.to(torch.get_autocast_dtype(x.device.type)) if is_cast(x) else x for x in tensors])
 
 
 def widened(*tensors: Any, on_cpu: bool) -> tuple[Any, ...]:
-    """To f32. PyTorch does that for more functions on a GPU than on the CPU."""
+    """The tensors in f32. PyTorch widens them for more functions on a GPU than on the CPU."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
     return tuple([x.to(f32) if is_cast(x) and (on_cpu or not x.is_cpu) else x for x in tensors])

@@ -15,7 +15,7 @@ def working(dtype: torch.dtype) -> torch.dtype:
 
 
 def read_wide(x: Memory, **where_from: Any) -> Register:
-    """16-bit floats are widened, so that a result is rounded only once."""
+    """Reads `x`, with 16-bit floats widened so that a result is rounded only once."""
     return read(x, **where_from).to(working(x.dtype))
 
 
@@ -31,9 +31,9 @@ def segments(offsets: Memory[EDGES], total: Any) -> tuple[Callable[[Any], Regist
     If they do not, the first segment has everything, so that a kernel still reaches each row with a NaN.
     """
 
-    def given(segment: Any) -> Register:
+    def offset_of(segment: Any) -> Register:
         return read(offsets, at={EDGES: segment}, fill=total).to(i64)
 
-    rising = min(where(read(offsets) <= given(index(EDGES) + 1), 1, 0), dim=EDGES) == 1
-    valid = rising & (given(0) == 0) & (given(EDGES - 1) == total)
-    return lambda segment: where(valid, given(segment), where(segment > 0, total, 0)), valid
+    rising = min(where(read(offsets) <= offset_of(index(EDGES) + 1), 1, 0), dim=EDGES) == 1
+    valid = rising & (offset_of(0) == 0) & (offset_of(EDGES - 1) == total)
+    return lambda segment: where(valid, offset_of(segment), where(segment > 0, total, 0)), valid

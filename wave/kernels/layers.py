@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
-from .activations import ACTIVATIONS, SLOPES
+from .activations import ACTIVATIONS, DERIVATIVES
 from .arguments import FLOATS, check, check_choice
 from .autocast import narrowed
 from .common import read_wide
@@ -31,7 +31,7 @@ def activation_gradient(
 ) -> Register:  # fmt: skip
     """The product is computed again, which spares the forward pass a second result."""
     y = mma(read(input), read(weight), dim=K)
-    return (SLOPES[activation](y if bias is None else y + read(bias)) * read_wide(grad)).to(input.dtype)
+    return (DERIVATIVES[activation](y if bias is None else y + read(bias)) * read_wide(grad)).to(input.dtype)
 
 
 @kernel
@@ -41,7 +41,7 @@ def weight_gradient(grad: Memory[..., N], input: Memory[..., K]) -> Register:
 
 @kernel
 def bias_gradient(grad: Memory[..., N]) -> Register:
-    """It is left wide, since a bias may be wider than its layer. Autograd casts it to fit."""
+    """The sum is left wide, since a bias may be wider than its layer. Autograd casts it to fit."""
     return sum(read_wide(grad), dim=...)
 
 
@@ -82,7 +82,7 @@ def linear(
 
 
 def _is_one_sequence(input: object, weight: object, bias: object) -> bool:
-    """Then the kernel needs no view, and makes the other checks itself. Decoding is mostly such calls."""
+    """Whether a call needs no view and no check but the kernel's own. Decoding is mostly such calls."""
     return (
         isinstance(input, Tensor)
         and isinstance(weight, Tensor)

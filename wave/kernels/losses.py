@@ -34,12 +34,12 @@ def class_losses(
     dtype: constexpr, weight: Memory[C] | None = None,
 ) -> tuple[Register, Register]:  # fmt: skip
     row, label = read_wide(input), read(target).to(i64)
-    peak, rest = log_normalizer(row, C)
-    share = 1.0 if weight is None else read_wide(weight, at={C: label})
-    loss = (peak - read_wide(input, at={C: label}, fill=nan) + rest) * share
+    peak, log_sum = log_normalizer(row, C)
+    scale = 1.0 if weight is None else read_wide(weight, at={C: label})
+    loss = (peak - read_wide(input, at={C: label}, fill=nan) + log_sum) * scale
     if is_smoothed:  # otherwise a logit of -inf would make 0 * inf
-        loss = (1 - smoothing) * loss + smoothing / C * sum(_weighted(peak - row + rest, weight), dim=C)
-    return where(label == ignored, 0, loss).to(dtype), where(label == ignored, 0, share).to(row.dtype)
+        loss = (1 - smoothing) * loss + smoothing / C * sum(_weighted(peak - row + log_sum, weight), dim=C)
+    return where(label == ignored, 0, loss).to(dtype), where(label == ignored, 0, scale).to(row.dtype)
 
 
 @kernel
@@ -48,15 +48,15 @@ def class_losses_backward(
     is_smoothed: constexpr, weight: Memory[C] | None = None,
 ) -> Register:  # fmt: skip
     row, label = read_wide(input), read(target).to(i64)
-    share = Register[..., row.dtype](1) if weight is None else read_wide(weight, at={C: label})
-    share = where((label >= 0) & (label < C), share, nan)
-    wanted, total = where(index(C) == label, share, 0), share
+    scale = Register[..., row.dtype](1) if weight is None else read_wide(weight, at={C: label})
+    scale = where((label >= 0) & (label < C), scale, nan)
+    wanted, total = where(index(C) == label, scale, 0), scale
     if is_smoothed:
         weights = Register[C, row.dtype](1) if weight is None else read_wide(weight)
         wanted = (1 - smoothing) * wanted + smoothing / C * weights
         total = (1 - smoothing) * total + smoothing / C * sum(weights, dim=C)
-    slopes = _scaled_softmax(row, total) - wanted
-    return where(label == ignored, 0, slopes * read_wide(grad0)).to(input.dtype)
+    d_logits = _scaled_softmax(row, total) - wanted
+    return where(label == ignored, 0, d_logits * read_wide(grad0)).to(input.dtype)
 
 
 class_losses.register_backward(class_losses_backward, "input")
@@ -68,8 +68,8 @@ def probability_losses(
     weight: Memory[C] | None = None,
 ) -> Register:  # fmt: skip
     row, wanted = read_wide(input), read_wide(target) * (1 - smoothing) + smoothing / C
-    peak, rest = log_normalizer(row, C)
-    return sum(_weighted((peak - row + rest) * wanted, weight), dim=C).to(dtype)
+    peak, log_sum = log_normalizer(row, C)
+    return sum(_weighted((peak - row + log_sum) * wanted, weight), dim=C).to(dtype)
 
 
 @kernel
@@ -88,8 +88,8 @@ def probability_target_gradient(
     grad: Memory[...], input: Memory[..., C], smoothing: float, weight: Memory[C] | None = None
 ) -> Register:
     row = read_wide(input)
-    peak, rest = log_normalizer(row, C)
-    return (_weighted(peak - row + rest, weight) * (read_wide(grad) * (1 - smoothing))).to(input.dtype)
+    peak, log_sum = log_normalizer(row, C)
+    return (_weighted(peak - row + log_sum, weight) * (read_wide(grad) * (1 - smoothing))).to(input.dtype)
 
 
 probability_losses.register_backward(probability_input_gradient, "input")
@@ -107,20 +107,20 @@ def _weighted(values: Register, weight: Memory[C] | None) -> Register:
 
 @kernel
 def total_loss(
-    losses: Memory[M], mean: constexpr, dtype: constexpr, shares: Memory[M] | None = None
+    losses: Memory[M], mean: constexpr, dtype: constexpr, scales: Memory[M] | None = None
 ) -> Register:
     total = sum(read(losses), dim=M)
     if mean:
-        total /= M if shares is None else sum(read(shares), dim=M)
+        total /= M if scales is None else sum(read(scales), dim=M)
     return total.to(dtype)
 
 
 @kernel
 def total_loss_backward(
-    grad: Memory[()], losses: Memory[M], mean: constexpr, shares: Memory[M] | None = None
+    grad: Memory[()], losses: Memory[M], mean: constexpr, scales: Memory[M] | None = None
 ) -> Register:
     each = read(grad).to(losses.dtype)
-    return each / (M if shares is None else sum(read(shares), dim=M)) if mean else each
+    return each / (M if scales is None else sum(read(scales), dim=M)) if mean else each
 
 
 total_loss.register_backward(total_loss_backward, "losses")
@@ -158,14 +158,14 @@ def cross_entropy(
         if ignored >= 0:
             raise WaveError("`ignore_index` has no meaning for a target of probabilities", "Leave it out.")
         rows = folded(len(shape), logits, target.movedim(1, -1) if target.dim() > 1 else target)
-        losses, shares = probability_losses(*rows, smoothing, dtype, weight), None
+        losses, scales = probability_losses(*rows, smoothing, dtype, weight), None
     else:
         rows = folded(len(shape), logits, target)
-        losses, shares = class_losses(*rows, ignored, smoothing, smoothing > 0, dtype, weight)
-        shares = _flat(shares.detach())
+        losses, scales = class_losses(*rows, ignored, smoothing, smoothing > 0, dtype, weight)
+        scales = _flat(scales.detach())
     if reduction == "none":
         return losses.view(shape)
-    return total_loss(_flat(losses), reduction == "mean", input.dtype, shares)
+    return total_loss(_flat(losses), reduction == "mean", input.dtype, scales)
 
 
 def _flat(rows: Tensor) -> Tensor:

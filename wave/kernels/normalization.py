@@ -74,11 +74,11 @@ def norm_input_gradient(
     weight: Memory[N] | None = None,
 ) -> tuple[Register, ...]:
     row, estimate, correction, scale = standardized(input, eps, centre)
-    pull = read_wide(grad) if weight is None else read_wide(grad) * read(weight)
+    d_row = read_wide(grad) if weight is None else read_wide(grad) * read(weight)
     if centre:
-        pull, _, _ = centred(pull)
-    along_row = row * (sum(pull * row, dim=N) / N)
-    return ((pull - along_row) * scale).to(input.dtype), estimate, correction, scale
+        d_row, _, _ = centred(d_row)
+    along_row = row * (sum(d_row * row, dim=N) / N)
+    return ((d_row - along_row) * scale).to(input.dtype), estimate, correction, scale
 
 
 @kernel

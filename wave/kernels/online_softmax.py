@@ -63,7 +63,7 @@ def masked(scores: Register, attn_mask: Memory | None) -> Register:
 
 
 def result_order(rank: int, head_dims: int) -> tuple[int, ...]:
-    """The axes of [..., heads, tokens, width], with the tokens moved before that many dimensions of heads."""
+    """The axes of [..., heads, tokens, width], with the tokens moved before `head_dims` axes of heads."""
     place = rank - 2 - head_dims
     return (*range(place), rank - 2, *range(place, rank - 2), rank - 1)
 

@@ -18,7 +18,7 @@ from .. import (
     symbols,
     where,
 )
-from .activations import ACTIVATIONS, SLOPES
+from .activations import ACTIVATIONS, DERIVATIVES
 from .arguments import FLOATS, check
 from .common import read_wide
 from .views import expanded, folded, is_transposed, viewed
@@ -35,8 +35,8 @@ def gated(gate: Memory[...], up: Memory[...]) -> Register:
 @gated.register_backward
 @kernel
 def gated_backward(grad: Memory[...], gate: Memory[...], up: Memory[...]) -> tuple[Register, Register]:
-    x, pull = read_wide(gate), read_wide(grad)
-    of_gate, of_up = pull * read_wide(up) * SLOPES["silu"](x), pull * ACTIVATIONS["silu"](x)
+    x, dy = read_wide(gate), read_wide(grad)
+    of_gate, of_up = dy * read_wide(up) * DERIVATIVES["silu"](x), dy * ACTIVATIONS["silu"](x)
     return of_gate.to(gate.dtype), of_up.to(gate.dtype)
 
 

@@ -32,9 +32,9 @@ from .views import gathered
 B, T, P, S, PAGES, PART = symbols("B T P S PAGES PART")
 
 BLOCK = 64
-"""How many packed queries go together."""
-LEAST_SHARE, MOST_PARTS = 256, 32
-"""How finely a paged sequence's keys are divided."""
+"""How many of a sequence's packed queries go through its keys together."""
+LEAST_KEYS, MOST_PARTS = 256, 32
+"""A paged sequence is split into parts that run in parallel, each a multiple of LEAST_KEYS long."""
 
 
 @kernel
@@ -104,16 +104,16 @@ def attend_in_parts(
 ) -> tuple[Register, ...]:  # fmt: skip
     capacity, part, length = dim("N", PAGES * S), dim("PART", parts), read(lengths).to(i64)
     first = maximum(visible(length - 1, window)[0], 0)
-    share = -((first - length) // (parts * LEAST_SHARE)) * LEAST_SHARE
-    begin = first + index(part) * share
+    span = -((first - length) // (parts * LEAST_KEYS)) * LEAST_KEYS
+    begin = first + index(part) * span
 
     def tile() -> tuple[Register, Register]:
         token = begin + index(N)
-        slot = {P: read(page_table, at={PAGES: token // S}), S: token % S}
-        keys, values = read(key_cache, at=slot), read(value_cache, at=slot, fill=nan)
+        at = {P: read(page_table, at={PAGES: token // S}), S: token % S}
+        keys, values = read(key_cache, at=at), read(value_cache, at=at, fill=nan)
         return score(read(query), keys, scale, softcap), values
 
-    peak, total, acc = attend((B, H, part, G), working(query.dtype), tile, 0, minimum(share, length - begin))
+    peak, total, acc = attend((B, H, part, G), working(query.dtype), tile, 0, minimum(span, length - begin))
     return peak, where((length >= 0) & (length <= capacity), total, nan), acc
 
 
@@ -151,6 +151,6 @@ def paged_attention(
     check("lengths", lengths, INDICES, (query.shape[0],))
     options = score_options(query, scale, False, window_size, softcap)
     queries = torch.unflatten(query, 1, (key_cache.shape[2], group_size(query.shape[1], key_cache.shape[2])))
-    parts = min(page_table.shape[1] * key_cache.shape[1] // LEAST_SHARE, MOST_PARTS) or 1
+    parts = min(page_table.shape[1] * key_cache.shape[1] // LEAST_KEYS, MOST_PARTS) or 1
     partial = attend_in_parts(queries, key_cache, value_cache, page_table, lengths, parts, **options)
     return combine_parts(*partial, query.dtype).flatten(1, 2)

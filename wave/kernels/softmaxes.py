@@ -20,8 +20,8 @@ def softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Reg
 @softmax_along.register_backward
 @kernel
 def softmax_backward(grad: Memory[...], result: Memory[...], place: constexpr) -> Register:
-    pull, weights = read_wide(grad), read_wide(result)
-    return (weights * (pull - sum(pull * weights, dim=grad.dims[place]))).to(grad.dtype)
+    dy, weights = read_wide(grad), read_wide(result)
+    return (weights * (dy - sum(dy * weights, dim=grad.dims[place]))).to(grad.dtype)
 
 
 @kernel
@@ -34,8 +34,8 @@ def log_softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) ->
 @log_softmax_along.register_backward
 @kernel
 def log_softmax_backward(grad: Memory[...], result: Memory[...], place: constexpr) -> Register:
-    pull = read_wide(grad)
-    return (pull - exp(read_wide(result)) * sum(pull, dim=grad.dims[place])).to(grad.dtype)
+    dy = read_wide(grad)
+    return (dy - exp(read_wide(result)) * sum(dy, dim=grad.dims[place])).to(grad.dtype)
 
 
 def softmax(

@@ -11,7 +11,7 @@ from .. import WaveError
 
 
 def same(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Tuples compare their items before their lengths, which would tie a graph to unrelated sizes."""
+    """`a == b`. Tuples compare their items before their lengths, tying a graph to unrelated sizes."""
     return len(a) == len(b) and a == b
 
 
@@ -72,7 +72,7 @@ def in_even_shards(tensor: Any, dim: int, parts: int) -> Any:
 
 
 def reshaped(tensor: Tensor, start: int, shape: Sequence[int]) -> Tensor:
-    """With `shape` for its dimensions from `start` on. A DTensor cannot merge or split uneven shards."""
+    """Reshapes the dimensions from `start` on. A DTensor is gathered: uneven shards cannot be reshaped."""
     if not _is_sharded(tensor):
         return tensor.reshape((*tensor.shape[:start], *shape))
     whole = gathered(tensor, range(start, tensor.dim())).reshape((*tensor.shape[:start], *shape))
@@ -108,7 +108,7 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
 
 
 def _is_sharded(tensor: Tensor) -> bool:
-    """A DTensor is not folded: merging a sharded dimension with another would move its data."""
+    """Whether `tensor` is a DTensor. Those are not folded, since that would move a sharded one's data."""
     return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
 
