@@ -19,7 +19,7 @@ from ..tracing.size_rules import Definition, Factoring, Rule, Selection
 def encode_rule(rule: Rule) -> dict[str, Any]:
     line = {"line": [os.path.basename(rule.location.file), rule.location.line]}
     if isinstance(rule, Definition):
-        return {"define": rule.dim, "as": _encode(rule.size, {}), "by": rule.giver, **line}
+        return {"define": rule.dim, "as": _encode(rule.size, {}), "by": rule.origin, **line}
     if isinstance(rule, Requirement):
         return {"require": rule.condition, "of": _encode(rule.value, {}), **line}
     if isinstance(rule, Factoring):

@@ -14,6 +14,7 @@ from ..ops import leaves, memory
 from ..ops.elementwise import broadcast, elementwise
 from ..ops.indexed import Gather, Indexing, Scatter, plain_indexing
 from .memory import Memory
+from .promotion import is_integer
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim
@@ -82,11 +83,11 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic:
     value = fitted(as_operand(x).op, buffer.dtype)
     condition = as_condition(True if mask is None else mask, "a mask")
     reach = indexing.reach(dict(zip(indexing.at, positions)))
-    for role, op in () if atomic else (("value", value), ("mask", condition)):
-        for dim in without(op.dims, reach + session.bound_dims()):
+    for role, op in ("value", value), ("mask", condition):
+        if not atomic and (extra := without(op.dims, reach + session.bound_dims())):
             raise WaveError(
-                f"the {role} has dimension {dim}, which `{buffer.name}` [{', '.join(reach)}] lacks",
-                f"Reduce over {dim} first, or write to a memory that has it.",
+                f"the {role} has dimension {extra[0]}, which `{buffer.name}` [{', '.join(reach)}] lacks",
+                f"Reduce over {extra[0]} first, or write to a memory that has it.",
             )
     if atomic or indexing != plain_indexing(buffer.dims):
         condition = _all([condition, *_range_checks(indexing, positions)])
@@ -99,19 +100,19 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic:
 def _indexing(m: Memory, at: object) -> tuple[Indexing, list[Op]]:
     if not isinstance(at, Mapping | None):
         raise WaveError(f"at= must be a dict, not a {type(at).__name__}", "Write at={N: positions}.")
-    given = {as_dim(dim): as_operand(positions).op for dim, positions in (at or {}).items()}
-    for dim, positions in given.items():
+    by_dim = {as_dim(dim): as_operand(positions).op for dim, positions in (at or {}).items()}
+    for dim, positions in by_dim.items():
         if dim not in m._view.dims:
             raise WaveError(
                 f"at= names {dim}, which `{m._name}` [{', '.join(m._view.dims)}] lacks",
                 "Its keys are the memory's own dimensions.",
             )
-        if positions.dtype.is_floating_point or positions.dtype == i1:
+        if not is_integer(positions.dtype):
             raise WaveError(
                 f"the positions along {dim} must be integers, not {NAMES[positions.dtype]}",
                 "Divide with //, and cast registers with .to(wave.i64).",
             )
-    return m._view._replace(at=tuple(given)), [converted(op, i64) for op in given.values()]
+    return m._view._replace(at=tuple(by_dim)), [converted(op, i64) for op in by_dim.values()]
 
 
 def _range_checks(indexing: Indexing, positions: Sequence[Op]) -> list[Op]:

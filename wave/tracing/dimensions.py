@@ -7,10 +7,11 @@ from typing import Any, overload
 
 from ..errors import WaveError, user_location
 from ..ir.core import Op, Type, union, without
-from ..ir.dtypes import NAMES, i1, i64
+from ..ir.dtypes import NAMES, i64
 from ..ir.layout import Dim
 from ..ops.indexed import Reshape
 from .memory import Memory
+from .promotion import is_integer
 from .register import Register, wrap
 from .scalar_expressions import is_computable
 from .session import current
@@ -24,7 +25,7 @@ def dim(name: str, size: Any) -> Any:
     if not isinstance(name, str) or not name or name.startswith(LEADING):
         raise WaveError(f"{name!r} is no name for a dimension", 'Write wave.dim("G", size).')
     op = as_operand(size).op
-    if op.dtype.is_floating_point or op.dtype == i1:
+    if not is_integer(op.dtype):
         raise WaveError(
             f"the size of {name} must be an integer, not {NAMES[op.dtype]}", "Divide sizes with //."
         )
@@ -65,14 +66,15 @@ def merge(x: Any, parts: Sequence[Any], whole: Any, /) -> Register:
 
 
 def _reshaped(value: Op, dims: tuple[Dim, ...], whole: Dim, parts: tuple[Dim, ...]) -> Register:
-    session = current()
+    session, removed = current(), without(value.dims, dims)
     _require_factoring(whole, parts)
-    for gone in filter(session.loop_over, without(value.dims, dims)):
+    if looped := next(filter(session.loop_over, removed), None):
         raise WaveError(
-            f"inside the loop over {gone}, a register has only a tile of it, which cannot be split or merged",
+            f"inside the loop over {looped}, a register has only a tile of it, "
+            "which cannot be split or merged",
             "Split the memory instead, and loop over one of the factors.",
         )
-    for row in (row for row in session.bound_dims(value.dims) if row not in dims and row in value.dims):
+    if row := next((row for row in session.bound_dims(value.dims) if row in removed), None):
         raise WaveError(
             f"cannot split or merge {row} inside a loop whose bounds vary along it: padding would enter",
             "Split the memory before the loop, and give the bounds the factors as their dimensions.",
@@ -83,13 +85,13 @@ def _reshaped(value: Op, dims: tuple[Dim, ...], whole: Dim, parts: tuple[Dim, ..
 def _replaced(dims: Sequence[Dim], old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Dim, ...]:
     if not old or not new:
         raise WaveError("a dimension needs at least one factor", "Name its factors, as in (A, B).")
-    for missing in without(old, dims):
+    if missing := without(old, dims):
         raise WaveError(
-            f"there is no dimension {missing} in [{', '.join(dims)}]", "Name one of those dimensions."
+            f"there is no dimension {missing[0]} in [{', '.join(dims)}]", "Name one of those dimensions."
         )
-    for repeated in set(new) & set(dims):
+    if repeated := [dim for dim in new if dim in dims]:
         raise WaveError(
-            f"[{', '.join(dims)}] already has dimension {repeated}", "Make a new one with wave.dim."
+            f"[{', '.join(dims)}] already has dimension {repeated[0]}", "Make a new one with wave.dim."
         )
     return union(*(new if dim in old else (dim,) for dim in dims))
 

@@ -11,7 +11,7 @@ from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType, i1, i8, i64, limits
 from ..ops import elementwise as pointwise, leaves
 from ..ops.elementwise import FUNCTIONS, Function, broadcast, elementwise
-from .promotion import Operand, category, result_dtype, settled
+from .promotion import Operand, is_integer, result_dtype, settled
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
@@ -35,7 +35,7 @@ def _unary(name: str, meaning: str, definition: Function) -> Callable[[Any], Reg
 
 
 def _sqrt(x: torch.Tensor) -> torch.Tensor:
-    """On some CPUs, PyTorch's own is off by one in the last place."""
+    """On some CPUs, `torch.sqrt` is off by one in the last place."""
     return x.double().sqrt().to(x.dtype)
 
 
@@ -102,15 +102,15 @@ def bitcast(x: Any, dtype: DType) -> Register:
 
 def rescale(x: Any, multiplier: Any, shift: Any, zero_point: Any = 0, dtype: DType = i8) -> Register:
     """Requantizes integers: `x * multiplier / 2**shift`, halves up, plus `zero_point`, clamped to `dtype`."""
-    given = {"x": x, "multiplier": multiplier, "shift": shift, "zero_point": zero_point}
-    dtypes = {name: as_operand(value).op.dtype for name, value in given.items()} | {"dtype": as_dtype(dtype)}
-    for name in (name for name in dtypes if category(dtypes[name]) != 1):
+    inputs = {"x": x, "multiplier": multiplier, "shift": shift, "zero_point": zero_point}
+    dtypes = {name: as_operand(value).op.dtype for name, value in inputs.items()} | {"dtype": as_dtype(dtype)}
+    if name := next((name for name in dtypes if not is_integer(dtypes[name])), None):
         raise WaveError(
             f"rescale works on integers, but its `{name}` is {NAMES[dtypes[name]]}",
             "Write a real scale as multiplier / 2**shift.",
         )
     require(as_operand(shift).op, "shift")
-    x, multiplier, shift, zero_point = (cast(value, i64) for value in given.values())
+    x, multiplier, shift, zero_point = (cast(value, i64) for value in inputs.values())
     scaled = ((x * multiplier + ((1 << shift) >> 1)) >> shift) + zero_point
     least, greatest = limits(dtype)
     return cast(minimum(maximum(scaled, least), greatest), dtype)

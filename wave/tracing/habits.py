@@ -59,12 +59,13 @@ _ADVICE = {
     }.items()
     for name in names.split()
 }
+_LEAST_SIMILARITY = 0.75  # of a public name that is suggested for an unknown one, by difflib's ratio
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (numpy, sympy, torch))
 
 
 def explained(error: Exception) -> WaveError | None:
-    """None if the error is the user's own."""
+    """A `WaveError` with advice in place of `error`, or None if the user's code raised it or none applies."""
     *_, (last, _) = traceback.walk_tb(error.__traceback__)
     if not _is_library(last.f_code.co_filename) and _is_raising(last):
         return None
@@ -124,7 +125,7 @@ def _advice(name: str, guesses: bool = True) -> str:
     if name in package.__all__ and inspect.isfunction(function := getattr(package, name)):
         pairs = f" For two values, use wave.{name}imum(a, b)." * (name in ("max", "min"))
         return f"Call wave.{name}{_parameters(function)}.{pairs}"
-    close = difflib.get_close_matches(name, package.__all__, 1, 0.75) if guesses else []
+    close = difflib.get_close_matches(name, package.__all__, 1, _LEAST_SIMILARITY) if guesses else []
     return f"Did you mean `{close[0]}`?" if close else "docs/reference.md lists what a kernel can use."
 
 

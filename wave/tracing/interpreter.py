@@ -25,6 +25,10 @@ from ..ops.scan import Scan
 from .named import Named, choose, computable
 from .session import Inputs, LoopBody, Session
 
+# Where the schedule is free to choose the step. Each tile runs the loop's Python body again, so a long
+# dimension gets larger tiles and not more of them.
+_LEAST_STEP, _TILES_OF_A_LONG_DIM = 64, 64
+
 
 class _Tile(NamedTuple):
     """The tile that a loop is at, with each row's bounds within it."""
@@ -42,7 +46,7 @@ class Interpreter(Session):
         tensors: Mapping[str, torch.Tensor],
         device: torch.device,
     ) -> None:
-        """`step_of` gives what the constraints ask for, given the sizes known so far."""
+        """`step_of` gives the step that the constraints ask of a dimension, from the sizes known so far."""
         super().__init__(inputs)
         self.read: set[Buffer] = set()
         self.written: dict[Buffer, torch.Tensor] = {}
@@ -70,7 +74,7 @@ class Interpreter(Session):
         self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
     ) -> Callable[[int], Op]:
         size = self.sizes[dim]
-        step = step or self._step_of(dim, self.sizes) or max(64, size // 64)
+        step = step or self._step_of(dim, self.sizes) or max(_LEAST_STEP, size // _TILES_OF_A_LONG_DIM)
         rows = union(*(bound.dims for bound in bounds))
         start, stop = (self._expanded(self._named(bound), rows) for bound in bounds)
         carried = [self._values[init] for init in init_args]
@@ -107,13 +111,13 @@ class Interpreter(Session):
             case Index():
                 return self._index(*op.dims)
             case Gather():
-                return self._gather(op, self._contents(op.buffer), op.mask)
+                return self._gather(op, self._contents(op.buffer))
             case Take():
-                return self._gather(op, self._values[op.source], op.mask)
+                return self._gather(op, self._values[op.source])
             case Read(buffer=buffer):
                 return Named(self._contents(buffer)[self._window(buffer.dims)].clone(), buffer.dims)
             case Stage():
-                return self._named(*op.operands)
+                return self._named(op.source)
             case _ if isinstance(op, POINTWISE):
                 return Named(_pointwise(op, [self._named(x).over(op.dims) for x in op.operands]), op.dims)
             case Reshape():
@@ -128,14 +132,14 @@ class Interpreter(Session):
 
     def _reduce(self, op: Reduce) -> Named:
         neutral = identity(op.function, op.dtype)
-        x = self._without_padding(self._named(*op.operands), op, op.space, neutral)
+        x = self._without_padding(self._named(op.source), op, op.space, neutral)
         flat = computable(self._expanded(x, op.space))[..., None].flatten(len(op.dims))
         if flat.shape[-1] == 0:
             return self._scalar(neutral, op.dtype)
         return Named(REFERENCES[op.function](flat, -1), op.dims)
 
     def _mma(self, op: mma.Mma) -> Named:
-        a, b = (Named(computable(self._values[x].to(op.dtype)), x.dims) for x in op.operands)
+        a, b = (Named(computable(self._values[x].to(op.dtype)), x.dims) for x in (op.a, op.b))
         # Each operand is masked as far as its own dimensions allow; then one takes every row's bounds.
         a, b = (self._without_padding(x, op, x.dims, 0) for x in (a, b))
         rows = self.bound_dims(op.contracted)
@@ -144,12 +148,11 @@ class Interpreter(Session):
         else:
             b = self._without_padding(b, op, op.space, 0)
         dims = without(union(a.dims, b.dims), op.contracted)
-        return Named(
-            (mma.reference_in_order if mma.is_reproducible(op) else mma.reference)(*a, *b, dims), dims
-        )
+        reference = mma.reference_in_order if mma.is_reproducible(op) else mma.reference
+        return Named(reference(*a, *b, dims), dims)
 
     def _scan(self, op: Scan) -> Named:
-        """Each round doubles how far back a position has looked."""
+        """Hillis and Steele's scan: each round doubles how many elements a position has combined."""
         dims = union((op.dim,), op.dims)
         values = [self._expanded(self._named(x), dims) for x in op.values]
         captured = [self._named(x).over(dims) for x in op.captured]
@@ -164,25 +167,25 @@ class Interpreter(Session):
         return Named(values[op.res_idx], dims)
 
     def _reshape(self, op: Reshape) -> Named:
-        x = self._named(*op.operands)
+        x = self._named(op.source)
         old, new = ((op.whole,), op.parts) if op.whole in x.dims else (op.parts, (op.whole,))
         others = without(x.dims, old)
         ordered = x.over((*old, *others))
         shape = (*(self.sizes[dim] for dim in new), *ordered.shape[len(old) :])
         return Named(ordered.reshape(shape)[self._window(new)], (*new, *others))
 
-    def _gather(self, op: Gather | Take, source: torch.Tensor, live: Op) -> Named:
+    def _gather(self, op: Gather | Take, source: torch.Tensor) -> Named:
         if not source.numel():
             return self._scalar(0, op.dtype)
-        offsets = torch.where(self._named(live).over(op.dims), self._offsets(op, op.dims), 0)
+        offsets = torch.where(self._named(op.mask).over(op.dims), self._offsets(op, op.dims), 0)
         return Named(computable(source).flatten()[offsets], op.dims)
 
     def _offsets(self, op: Indexed, dims: Sequence[Dim]) -> torch.Tensor:
-        """Into the source's elements in row-major order. That of a Take is the current tile."""
-        given, offsets = op.positions, self._scalar(0, torch.int64).over(dims)
+        """The row-major offsets of the elements that `op` accesses. A Take's source is the current tile."""
+        offsets = self._scalar(0, torch.int64).over(dims)
         for dim in op.indexing.dims:
             held = self._positions(dim) if isinstance(op, Take) else range(self.sizes[dim])
-            position = self._named(given[dim]) if dim in given else self._index(dim)
+            position = self._named(op.positions[dim]) if dim in op.positions else self._index(dim)
             offsets = offsets * len(held) + position.over(dims) - held.start
         return offsets
 
@@ -191,13 +194,12 @@ class Interpreter(Session):
             if dim in x.dims and set(op.contracted) & {dim, *tile.start.dims}:
                 live = self._live(dim, kept)
                 dims = union(x.dims, live.dims)
-                x = Named(
-                    choose(live.over(dims), x.over(dims), self._scalar(neutral, x.tensor.dtype).tensor), dims
-                )
+                padding = self._scalar(neutral, x.tensor.dtype).tensor
+                x = Named(choose(live.over(dims), x.over(dims), padding), dims)
         return x
 
     def _live(self, dim: Dim, kept: Sequence[Dim]) -> Named:
-        """Which positions of the tile are within bounds: the widest, over rows that `kept` lacks."""
+        """Which positions of the tile are within bounds. Along rows that `kept` lacks, the widest count."""
         _, start, stop = self._tiles[dim]
         rows = tuple(row for row in start.dims if row in kept)
         low, high = (

@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 from ..errors import Location, WaveError
 from ..ir.core import Op, union, without
-from ..ir.dtypes import NAMES, i1, i64
+from ..ir.dtypes import NAMES, i64
 from ..ir.layout import Dim
 from ..ir.tile_sizes import tile_size
 from ..ops.elementwise import broadcast
-from .promotion import Operand
+from .promotion import Operand, is_integer
 from .register import Register, wrap
 from .session import Scope, current
 from .size_rules import fixed_dims
 from .symbols import as_dim
-from .tile_counting import Bound, Handover, Step, changed_by_each_tile
+from .tile_counting import Alias, Bound, Event, changed_by_each_tile
 from .values import as_operand, as_value, converted, fitted
 
 
@@ -84,16 +84,16 @@ def reduction(
     fixed_step = None if step is None else _fixed_step(step)
 
     def run(function: Callable[..., Any]) -> Any:
-        around = session.scopes[-1].history
-        around += map(Bound, bounds)
+        history = session.scopes[-1].history
+        history += map(Bound, bounds)
         # Whatever its step, a loop over one position has one tile. Other sizes may change without a trace.
         has_one_tile = session.sizes[name] <= 1 and name in fixed_dims(session.rules)
         body = _Body(function, inits, any_step=fixed_step is None and not has_one_tile)
         result_of = session.loop(name, bounds, fixed_step, inits, body)
-        around += body.first_trip
+        history += body.first_iteration
 
         def get_result(res_idx: int) -> Op:
-            around.append(Handover(result := result_of(res_idx), body.first_yields[res_idx]))
+            history.append(Alias(result := result_of(res_idx), body.first_yields[res_idx]))
             return result
 
         if len(inits) == 1:
@@ -108,7 +108,7 @@ class _Body:
 
     def __init__(self, function: Callable[..., Any], inits: Sequence[Op], any_step: bool) -> None:
         self.function, self.inits, self.any_step = function, inits, any_step
-        self.first_trip: list[Step] = []
+        self.first_iteration: list[Event] = []
         self.first_yields = inits
         self.name = getattr(function, "__name__", "loop")
         signature = inspect.signature(function)
@@ -132,15 +132,11 @@ class _Body:
                 f"Return one value for each of init_args: ({', '.join(self.parameters)}).",
                 self._return_location(),
             )
-        yields, scope = (
-            [self._fitted(value, slot) for slot, value in enumerate(returned)],
-            current().scopes[-1],
-        )
+        yields = [self._fitted(value, index) for index, value in enumerate(returned)]
         if self.first_yields is self.inits:  # the interpreter comes here for each tile
-            self.first_trip, self.first_yields = (
-                [*map(Handover, iter_args, self.inits), *scope.history],
-                yields,
-            )
+            scope = current().scopes[-1]
+            self.first_iteration = [*map(Alias, iter_args, self.inits), *scope.history]
+            self.first_yields = yields
             if self.any_step:
                 self._check_tiles_are_not_counted(scope, iter_args)
         return yields
@@ -158,16 +154,16 @@ class _Body:
             self._return_location() if isinstance(culprit, int) else culprit.location,
         )
 
-    def _fitted(self, value: object, slot: int) -> Op:
+    def _fitted(self, value: object, index: int) -> Op:
         try:
-            init, (op, weak) = self.inits[slot], as_operand(value)
+            init, (op, weak) = self.inits[index], as_operand(value)
             op = fitted(op, init.dtype) if weak else op
         except WaveError as error:
             raise error.at(self._return_location()) from None
         if set(op.dims) != set(init.dims) or op.dtype != init.dtype:
             same_dims = set(op.dims) == set(init.dims)
             raise WaveError(
-                f"loop `{self.name}` carries value {slot} as {init.type} but its body returns {op.type}",
+                f"loop `{self.name}` carries value {index} as {init.type} but its body returns {op.type}",
                 f"Cast it with .to({NAMES[init.dtype]}), or change the init_arg's dtype."
                 if same_dims
                 else "Return each value with the dimensions of its init_arg, in the order of init_args.",
@@ -189,7 +185,7 @@ def _values(count: int) -> str:
 
 def _bound(value: object) -> Op:
     op = as_operand(value).op
-    if op.dtype.is_floating_point or op.dtype == i1:
+    if not is_integer(op.dtype):
         raise WaveError(
             f"a loop's start and stop must be integers, not {NAMES[op.dtype]}",
             "Divide sizes with //, and cast registers with .to(wave.i64).",
@@ -220,14 +216,14 @@ def _check_dims(dim: Dim, bounds: Sequence[Op], inits: Sequence[Op]) -> None:
             f"the loop over {dim} is under bounds that themselves vary along {dim}",
             f"Make the loop over {dim} the outer one, and compute the bounds inside it.",
         )
-    for slot, init in enumerate(inits):
+    for index, init in enumerate(inits):
         if dim in init.dims:
             raise WaveError(
-                f"init_arg {slot} has dimension {dim}, which the loop runs over",
+                f"init_arg {index} has dimension {dim}, which the loop runs over",
                 f"Carry values without {dim}: reduce over it in the body, or write each tile to memory.",
             )
-        for row in without(rows, init.dims):
+        if missing := without(rows, init.dims):
             raise WaveError(
-                f"the loop's bounds vary along {row}, but init_arg {slot} ({init.type}) does not",
-                f"Give every init_arg the dimension {row}.",
+                f"the loop's bounds vary along {missing[0]}, but init_arg {index} ({init.type}) does not",
+                f"Give every init_arg the dimension {missing[0]}.",
             )

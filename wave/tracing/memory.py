@@ -93,7 +93,7 @@ def memory_of(name: str, buffer: Buffer) -> Memory:
 
 
 class ConstantMemory(Memory):
-    """What `wave.constant` makes."""
+    """The result of `wave.constant`. It gets a buffer in each kernel that reads it."""
 
     def __init__(self, tensor: torch.Tensor, dims: tuple[Dim, ...]) -> None:
         super().__init__("constant", as_dtype(tensor.dtype), plain_indexing(dims), self._buffer)
@@ -200,7 +200,7 @@ def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
 
 
 def check_constant_bytes(size: int) -> None:
-    """For those that Wave copies."""
+    """`size` is the total of the constants that Wave copies into a kernel."""
     if size > MOST_CONSTANT_BYTES:
         raise WaveError(
             f"the kernel's constants take {size:,} bytes, and the limit is {MOST_CONSTANT_BYTES >> 20} MiB",

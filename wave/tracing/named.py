@@ -16,7 +16,7 @@ class Named(NamedTuple):
     dims: tuple[Dim, ...]
 
     def over(self, dims: Sequence[Dim]) -> torch.Tensor:
-        """With its axes in the order of `dims`, and of length 1 where it lacks one."""
+        """The tensor with its axes in the order of `dims`, and an axis of length 1 for each that it lacks."""
         ordered = self.tensor.permute([self.dims.index(dim) for dim in dims if dim in self.dims])
         return ordered[tuple(slice(None) if dim in self.dims else None for dim in dims)]
 

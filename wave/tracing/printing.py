@@ -34,16 +34,16 @@ def print(*items: Any) -> None:
         return
     looped, rows = tuple(x.dim for x in session.scopes if x.dim), session.bound_dims()
 
-    def kept(value: Op, name: object) -> Printed:
-        # Under bounds of their own, rows are at different places in a loop.
+    def stored(value: Op, name: object) -> Printed:
+        # Under per-row bounds, rows visit different positions, so each row keeps its own copy.
         type = Type(union(value.dims, without(rows, looped)), value.dtype)
         buffer = Buffer(f"print {len(session.printouts)}.{name}", union(looped, type.dims), type.dtype)
         write(wrap(value), memory_of(buffer.name, buffer))
         session.written_arguments.remove(buffer.name)
         return Printed(type, buffer)
 
-    visited = kept(as_value(True), "visited").buffer if looped else None
-    printed = tuple(x if isinstance(x, str) else kept(x, i) for i, x in enumerate(parts))
+    visited = stored(as_value(True), "visited").buffer if looped else None
+    printed = tuple(x if isinstance(x, str) else stored(x, i) for i, x in enumerate(parts))
     session.printouts.append(Printout(location, printed, looped, visited))
 
 

@@ -33,7 +33,7 @@ class Shown(NamedTuple):
 
 
 class Printed(NamedTuple):
-    """The buffer repeats the value at each position of the open loops that it lacks."""
+    """A printed value. Its buffer also has the open loops' dimensions, and repeats it along them."""
 
     type: Type
     buffer: Buffer
@@ -51,7 +51,7 @@ class Printout(NamedTuple):
         return [x.buffer for x in self.items if isinstance(x, Printed)] + [*filter(None, [self.visited])]
 
     def lines(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[str]:
-        """One for each stretch of the loops' positions along which nothing changes that lacks them."""
+        """The printed lines. In a loop, a new one starts where a value without its dimension changes."""
         whole = {buffer: Named(tensors[buffer.name].cpu(), buffer.dims) for buffer in self.buffers}
         visited = whole[self.visited] if self.visited else Named(torch.tensor(True), ())
 
@@ -79,7 +79,7 @@ def line(location: Location, tiles: Tiles, items: Sequence[str | Shown]) -> str:
 
 
 def _by_position(x: Named, dim: Dim) -> torch.Tensor:
-    """Its bytes, in a row for each position."""
+    """The bytes of `x`, with a row for each position along `dim`."""
     ordered = x.over(union([dim], x.dims))
     size = len(ordered)
     return ordered.flatten().clone().view(u8).view(size, -1) if ordered.numel() else torch.empty(size, 0)

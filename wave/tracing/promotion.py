@@ -19,12 +19,19 @@ class Operand(NamedTuple):
     """A Python number, a size, or an argument annotated as one: it takes the precision of what it meets."""
 
 
+BOOL, INTEGER, FLOAT = range(3)
+
+
 def category(dtype: DType) -> int:
-    return 2 if dtype.is_floating_point else int(dtype != i1)
+    return FLOAT if dtype.is_floating_point else BOOL if dtype == i1 else INTEGER
+
+
+def is_integer(dtype: DType) -> bool:
+    return category(dtype) == INTEGER
 
 
 def check_computable(*dtypes: DType) -> None:
-    for dtype in (dtype for dtype in dtypes if dtype in STORAGE_ONLY):
+    if dtype := next((x for x in dtypes if x in STORAGE_ONLY), None):
         raise WaveError(
             f"{NAMES[dtype]} is a storage type, in which nothing computes", "Cast it first: x.to(wave.f32)."
         )
@@ -41,7 +48,7 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def result_dtype(operands: Sequence[Operand]) -> DType:
-    """Registers outrank scalars, and those weak ones, unless the lesser is of a higher category."""
+    """The highest category wins. Within one, values with dimensions win, then scalars, then weak scalars."""
     if all(operand.weak for operand in operands):
         return reduce(promote, (operand.op.dtype for operand in operands))
     ranks = (
@@ -53,5 +60,5 @@ def result_dtype(operands: Sequence[Operand]) -> DType:
 
 
 def settled(dtype: DType) -> DType:
-    """What a weak scalar becomes when nothing tells it otherwise."""
+    """The dtype of a weak scalar that meets no other operand."""
     return f32 if dtype.is_floating_point else dtype

@@ -62,9 +62,9 @@ def mma(a: Any, b: Any, acc: Any = None, *, dim: Any = None, reproducible: bool 
     product = session.add(op.replace(reproducible=bool(reproducible)))
     if start is None:
         return wrap(product)
-    for missing in without(product.dims, start.dims):
+    if missing := without(product.dims, start.dims):
         raise WaveError(
-            f"the accumulator [{', '.join(start.dims)}] lacks dimension {missing} of the product",
+            f"the accumulator [{', '.join(start.dims)}] lacks dimension {missing[0]} of the product",
             f"Give it the dimensions [{', '.join(product.dims)}].",
         )
     return wrap(converted(session.add(elementwise("add", converted(start, dtype), product)), start.dtype))
@@ -92,9 +92,9 @@ def _reduce(function: str, x: Any, init: Any, dim: Any) -> Register:
     if start is not None:
         dtype = result_dtype([Operand(value.replace(type=value.type.as_dtype(dtype))), start])
         dtype = dtype if start.weak else start.op.dtype
-        for shared in set(start.op.dims) & set(dims):
+        if shared := [name for name in dims if name in start.op.dims]:
             raise WaveError(
-                f"init has dimension {shared}, which is being reduced",
+                f"init has dimension {shared[0]}, which is being reduced",
                 "Give init the dimensions of the result.",
             )
     check_computable(dtype)

@@ -28,7 +28,7 @@ def _operator(function: str, reflected: bool = False) -> Callable[..., Register]
 
 
 class _Subscriptable(type):
-    """A type checker would take `__class_getitem__` for a generic class."""
+    """Gives `Register[...]` its meaning. With `__class_getitem__`, a type checker would see a generic."""
 
     def __getitem__(cls, spelling: Any) -> Callable[[Any], Register]:
         *symbols, last = spelling if isinstance(spelling, tuple) else (spelling,)
@@ -54,7 +54,8 @@ class Register(Traced, metaclass=_Subscriptable):
 
     def to(self, *args: object, **kwargs: object) -> Register:
         """Casts. It takes the arguments of `torch.Tensor.to`; all but the dtype are ignored."""
-        for name in kwargs.keys() - {"dtype", "device", "non_blocking", "copy", "memory_format", "other"}:
+        known = "dtype", "device", "non_blocking", "copy", "memory_format", "other"
+        if name := next((name for name in kwargs if name not in known), None):
             raise WaveError(f"`.to` has no argument `{name}`", "Write x.to(dtype) or x.to(dtype=dtype).")
         if kwargs.get("dtype") is not None:
             return wrap(converted(as_operand(self).op, as_dtype(kwargs["dtype"])))

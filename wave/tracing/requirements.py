@@ -55,7 +55,7 @@ _CONDITIONS = {
 
 
 class Requirement(NamedTuple):
-    """`value` is computed from constants and parameters alone."""
+    """A condition on a scalar `value`, which is computed from constants and parameters alone."""
 
     value: Op
     condition: str
@@ -73,7 +73,7 @@ class Requirement(NamedTuple):
 def scalar_check(
     rules: Iterable[object], sizes: Mapping[Dim, int]
 ) -> Callable[[Mapping[str, Number]], None] | None:
-    """What checks the scalar arguments of a call with these sizes, if anything is required of them."""
+    """A function that checks the scalar arguments of a call with these sizes, or None if none need it."""
     names: set[str] = set()
     distinct = {}
     for rule in (rule for rule in rules if isinstance(rule, Requirement)):
@@ -86,9 +86,9 @@ def scalar_check(
 
     def check(scalars: Mapping[str, Number]) -> None:
         nonlocal accepted
-        if (given := pick(scalars)) != accepted:
+        if (values := pick(scalars)) != accepted:
             for requirement in distinct.values():
                 requirement.apply(sizes, scalars)
-            accepted = given
+            accepted = values
 
     return check

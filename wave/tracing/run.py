@@ -30,7 +30,7 @@ class Returned:
     """What a run of the kernel's function tells its caller."""
 
     buffers: tuple[Buffer, ...]
-    """The fresh tensors of a call."""
+    """The results, for which each call allocates tensors."""
     as_tuple: bool
     written: frozenset[str]
     """The arguments that the kernel wrote to, by the names that it used."""
@@ -45,10 +45,9 @@ class Returned:
         return [buffer for printout in self.printouts for buffer in printout.buffers]
 
     def check_silent(self, participle: str) -> None:
-        for printout in self.printouts:
-            raise WaveError(
-                f"a kernel that prints cannot be {participle}", "Take wave.print out.", printout.location
-            )
+        if self.printouts:
+            location = self.printouts[0].location
+            raise WaveError(f"a kernel that prints cannot be {participle}", "Take wave.print out.", location)
 
     def pack(self, tensors: Mapping[str, Any]) -> Any:
         """What the call returns, from the tensors by their buffers' names."""

@@ -29,7 +29,7 @@ def steps(op: Op) -> list[Op]:
 
 
 def is_computable(op: Op) -> bool:
-    """Whether the host can tell its value before the kernel runs."""
+    """Whether the host can compute `op` before the kernel runs."""
     return all(not x.dims and isinstance(x, Constant | Parameter | Cast | Elementwise) for x in steps(op))
 
 

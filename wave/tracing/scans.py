@@ -69,14 +69,12 @@ def _scan(combine: Combine, values: Sequence[Op], dim: Dim) -> list[Op]:
         )
     combiner = Block(ops, (*left, *right, *captured), tuple(yields))
     dims = union(dims, *(value.dims for value in captured))
-    operands = (*(session.add(broadcast(value, dims)) for value in values), *captured)
-    return [
-        session.add(Scan(x.type, operands, dim, combiner, i)) for i, x in enumerate(operands[: len(values)])
-    ]
+    values = [session.add(broadcast(value, dims)) for value in values]
+    return [session.add(Scan(x.type, (*values, *captured), dim, combiner, i)) for i, x in enumerate(values)]
 
 
 def _skipping_padding(combine: Combine) -> Combine:
-    """The last value says whether a position is past the loop's start."""
+    """`combine` with one more value, true from the loop's start on. Positions before that are left out."""
 
     def skipping(left: Sequence[Op], right: Sequence[Op]) -> list[Op]:
         pairs = zip(combine(left[:-1], right[:-1]), right)

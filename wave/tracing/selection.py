@@ -18,15 +18,16 @@ from .size_rules import Selection
 from .symbols import as_dim, as_dims, symbol
 from .values import as_value
 
-_GROUP = 16
-_LEAST_GROUPS_PER_PICK = 2
+# `topk` ranks the groups of a long row by their maxima, and then only the elements of the best groups.
+_GROUP_SIZE = 16
+_LEAST_GROUPS_PER_PICK = 2  # with fewer, the best groups are over half of the row, so it is ranked whole
 
 
 def argmax(x: Any, *, dim: Any) -> Register:
     """The position of the greatest element in the whole of `dim`: the first of equals, and NaN wins."""
     value = as_value(x)
-    # It takes two passes, and arithmetic that was done twice might round differently.
-    keys = _keys(value) if isinstance(value, Read) else _kept(_keys(value))
+    # The keys are read twice. They are staged, since arithmetic that was done twice might round differently.
+    keys = _keys(value) if isinstance(value, Read) else _staged(_keys(value))
     greatest = reductions.max(keys, dim=symbol(as_dim(dim)))
     current().require(Selection(as_dim(dim), None, user_location()))
     return _Candidates(keys, index(dim), (dim,), dim).first(keys == greatest)
@@ -42,8 +43,8 @@ def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
         )
     session.check_sized(count)
     session.require(Selection(along, count, user_location()))
-    kept, rows = _kept(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
-    keys, found = _kept(_keys(as_value(kept))), filled(-1, (*rows, count), i64)
+    staged, rows = _staged(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
+    keys, found = _staged(_keys(as_value(staged))), filled(-1, (*rows, count), i64)
     # Groups would lose track of which elements are padding.
     if session.loop_over(along) or session.loop_over(count) or along in session.bound_dims(value.dims):
         found = _ranked(_Candidates(keys, index(dim), (dim,), dim), found, f"{count} rounds", into)
@@ -51,7 +52,7 @@ def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
         found = _ranked_by_groups(keys, found, dim, into)
     dims = union([count if name == along else name for name in value.dims], rows)
     positions = permute(found, [symbol(name) for name in dims])
-    values = _taken(kept, dim, positions, positions >= 0, limits(value.dtype)[0])  # a tile may have too few
+    values = _taken(staged, dim, positions, positions >= 0, limits(value.dtype)[0])  # a tile may have too few
     return permute(values, positions.dims), positions
 
 
@@ -59,7 +60,7 @@ class _Candidates(NamedTuple):
     keys: Register
     positions: Register
     over: tuple[Any, ...]
-    """The dimensions that they are picked along."""
+    """The dimensions along which the candidates compete."""
     end: Any
     """A position from here on stands for no element."""
 
@@ -67,31 +68,31 @@ class _Candidates(NamedTuple):
         return reductions.min(where(condition, self.positions, self.end), dim=self.over)
 
 
-def _ranked(candidates: _Candidates, found: Register, name: str, turns: Any) -> Register:
-    """Fills the last dimension of `found` with positions: in each round, the best after the last."""
+def _ranked(candidates: _Candidates, found: Register, name: str, count: Any) -> Register:
+    """Fills the last dimension of `found` with positions: each round finds the next best candidate."""
     (keys, positions, over, end), (*rows, into) = candidates, found.dims
     least, greatest = limits(keys.dtype)
     start = [filled(greatest, as_dims(rows), keys.dtype), filled(-1, as_dims(rows), i64), found, 0]
 
-    @reduction(dimensions.dim(name, turns), init_args=start, step=1)
-    def rounds(last_key: Register, last: Register, found: Register, turn: Register) -> tuple[Register, ...]:
+    @reduction(dimensions.dim(name, count), init_args=start, step=1)
+    def rounds(last_key: Register, last: Register, found: Register, rank: Register) -> tuple[Register, ...]:
         left = (keys < last_key) | ((keys == last_key) & (positions > last))
         key = reductions.max(where(left, keys, least), dim=over)
         position = candidates.first(left & (keys == key))
-        return key, position, where((index(into) == turn) & (position < end), position, found), turn + 1
+        return key, position, where((index(into) == rank) & (position < end), position, found), rank + 1
 
     result: Register = rounds[2]
     return result
 
 
 def _ranked_by_groups(keys: Register, found: Register, dim: Any, into: Any) -> Register:
-    """A long row is dealt into groups. The best K lie in the K groups with the best leaders.
+    """Splits a long row into groups. The K best elements lie in the K groups with the greatest maxima.
 
     In a short row each element is a group of its own, and the second ranking has no rounds.
     """
     name, least = f"for {into} of {dim}", limits(keys.dtype)[0]
-    is_long = minimum(dim // (_GROUP * _LEAST_GROUPS_PER_PICK * into + 1), 1)
-    member = dimensions.dim(f"members {name}", 1 + (_GROUP - 1) * is_long)
+    is_long = minimum(dim // (_GROUP_SIZE * _LEAST_GROUPS_PER_PICK * into + 1), 1)
+    member = dimensions.dim(f"members {name}", 1 + (_GROUP_SIZE - 1) * is_long)
     group = dimensions.dim(f"groups {name}", (dim + member - 1) // member)
 
     def members(groups: Register, over: tuple[Any, ...]) -> _Candidates:
@@ -99,12 +100,12 @@ def _ranked_by_groups(keys: Register, found: Register, dim: Any, into: Any) -> R
         return _Candidates(_taken(keys, dim, positions, positions < dim, least), positions, over, dim)
 
     everything = members(index(group), (member,))
-    best = _kept(reductions.max(everything.keys, dim=member))
-    leaders = _Candidates(best, _kept(everything.first(everything.keys == best)), (group,), dim)
-    found = _ranked(leaders, found, f"first rounds {name}", into)
+    best = _staged(reductions.max(everything.keys, dim=member))
+    maxima = _Candidates(best, _staged(everything.first(everything.keys == best)), (group,), dim)
+    found = _ranked(maxima, found, f"first rounds {name}", into)
     finalists = members(found % group, (into, member))
     return _ranked(
-        finalists._replace(keys=_kept(finalists.keys)), found, f"last rounds {name}", into * is_long
+        finalists._replace(keys=_staged(finalists.keys)), found, f"last rounds {name}", into * is_long
     )
 
 
@@ -127,6 +128,6 @@ def _keys(value: Op) -> Register:
     return where(magnitude > infinity, greatest, where(bits < 0, -magnitude, bits))
 
 
-def _kept(x: Register) -> Register:
+def _staged(x: Register) -> Register:
     value = as_value(x)
     return wrap(current().add(Stage(value.type, (value,))))

@@ -20,7 +20,7 @@ from ..ops.elementwise import POINTWISE
 from ..ops.reduce import Contraction
 from .printouts import Printout
 from .size_rules import Rule, Sizes
-from .tile_counting import Step
+from .tile_counting import Event
 
 LoopBody = Callable[[Sequence[Op]], Sequence[Op]]
 
@@ -34,8 +34,8 @@ class Scope:
     dim: Dim | None = None
     bounds: Sequence[Op] = ()
     values: set[Op] = field(default_factory=set)
-    history: list[Step] = field(default_factory=list)
-    """What it has done, in order."""
+    history: list[Event] = field(default_factory=list)
+    """What has happened in this scope, in order, for `tile_counting`."""
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     """The dimensions that `...` stands for."""
     subs: Mapping[str, int]
     locate_constants: Callable[[Dim], None]
-    """Brings in the constants with that dimension that were made outside the kernel."""
+    """Sizes a dimension from the constants that were made outside the kernel and have it."""
     is_outside: Callable[[torch.Tensor], bool] = lambda _: False
     """Whether a tensor is known to be from outside the kernel, where others may write it."""
 
@@ -60,7 +60,7 @@ class Table(NamedTuple):
     """A view of `source` if that is from outside. Otherwise a copy, since the kernel may reuse its own."""
     is_outside: bool
     stamp: int | None
-    """Of one from outside: what tells whether the function changes it later."""
+    """For a tensor from outside: a checksum or version, which shows if the function changes it later."""
     location: Location
 
 
@@ -128,7 +128,7 @@ class Session(ABC):
                 )
 
     def count(self) -> None:  # noqa: B027
-        """Comes before each op."""
+        """Called before each op is added, for the tracer to limit their number."""
 
     def require(self, rule: Rule) -> None:
         rule.apply(self.sizes, self.scalars)
@@ -178,7 +178,7 @@ class Session(ABC):
 
     @contextmanager
     def recording(self, arguments: Sequence[Op]) -> Iterator[dict[Op, None]]:
-        """Ops that depend on `arguments` are collected after them, not executed."""
+        """Yields a dict of `arguments`, to which the ops that depend on them are added and not executed."""
         self.check_not_recording()
         self._recorded = dict.fromkeys(arguments)
         try:

@@ -6,7 +6,6 @@ import dis
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -63,7 +62,7 @@ class Signature:
                     "Use Memory[M, N] for a tensor, a dtype, int or float for a scalar, or wave.constexpr.",
                     self.location,
                 )
-        for name in filter(partial(_is_only_assigned, code), self.memories):
+        if name := next((x for x in self.memories if _is_only_assigned(code, x)), ""):
             raise WaveError(
                 f"kernel `{self.name}` assigns to the name `{name}`, which does not change that tensor",
                 f"Write wave.write(value, {name}).",
@@ -94,7 +93,7 @@ class Signature:
         return values
 
     def unbind(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments that `bind` would make these values of."""
+        """The inverse of `bind`: positional and keyword arguments for these values."""
         args = tuple([values[name] for name in self._positional])
         return args, {name: values[name] for name in self._keyword_only}
 

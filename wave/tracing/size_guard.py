@@ -82,9 +82,8 @@ class SameDimension:
 
 def _user_asks_about_size(expression: Any) -> bool:
     caller = sys._getframe(2)
-    in_library = is_ours(caller.f_code.co_filename) or str(caller.f_globals.get("__name__")).startswith(
-        "sympy."
-    )
+    module = str(caller.f_globals.get("__name__"))
+    in_library = is_ours(caller.f_code.co_filename) or module.startswith("sympy.")
     return is_tracing() and not in_library and bool(expression.free_symbols)
 
 
@@ -126,7 +125,7 @@ def _truth(self: Any) -> bool:
 
 
 def _truth_of_conditions(self: Any) -> bool:
-    """Each comparison in it refuses to give one."""
+    """The truth of `And`, `Or` and their like. In the user's code, `bool` raises for each comparison."""
     return all(map(bool, self.atoms(Relational))) if _user_asks_about_size(self) else True
 
 
@@ -157,5 +156,6 @@ def guarded_sizes() -> Iterator[None]:
     finally:
         with _lock:
             _running -= 1
-            for (kind, name), original in _ORIGINALS.items() if _running == 0 else ():
-                delattr(kind, name) if original is None else setattr(kind, name, original)
+            if _running == 0:
+                for (kind, name), original in _ORIGINALS.items():
+                    delattr(kind, name) if original is None else setattr(kind, name, original)

@@ -19,35 +19,35 @@ LARGEST_SIZE = 1 << 62
 
 
 class Sizes(dict[Dim, int]):
-    """Each dimension's size, and what gave it."""
+    """Each dimension's size, and for error messages the argument or call that it comes from."""
 
     def __init__(self) -> None:
-        self.givers: dict[Dim, str] = {}
+        self.origins: dict[Dim, str] = {}
 
-    def give(self, dim: Dim, size: int, giver: str, location: Location | None = None) -> None:
+    def give(self, dim: Dim, size: int, origin: str, location: Location | None = None) -> None:
         if self.setdefault(dim, size) != size:
             raise WaveError(
-                f"dimension {dim} has size {self[dim]} in {self.givers[dim]} but {size} in {giver}",
+                f"dimension {dim} has size {self[dim]} in {self.origins[dim]} but {size} in {origin}",
                 "Tensors with `...` must have the same shape there."
                 if dim.startswith("...")
                 else f"Pass tensors that agree on {dim}, or give the two dimensions different symbols.",
                 location,
             )
-        self.givers.setdefault(dim, giver)
+        self.origins.setdefault(dim, origin)
 
     def copy(self) -> Sizes:
         other = Sizes()
         other.update(self)
-        other.givers.update(self.givers)
+        other.origins.update(self.origins)
         return other
 
 
 class Definition(NamedTuple):
-    """`size` is computed from constants and parameters alone."""
+    """Gives `dim` a `size`, which is computed from constants and parameters alone."""
 
     dim: Dim
     size: Op
-    giver: str
+    origin: str
     location: Location
 
     @property
@@ -69,7 +69,7 @@ class Definition(NamedTuple):
                 "Pass sizes for which it is from 0 to 2**62.",
                 self.location,
             )
-        sizes.give(self.dim, size, self.giver, self.location)
+        sizes.give(self.dim, size, self.origin, self.location)
 
 
 class Factoring(NamedTuple):
@@ -122,12 +122,12 @@ def sizing_scalars(rules: Sequence[Rule]) -> tuple[str, ...]:
 
 
 def fixed_dims(rules: Sequence[Rule]) -> set[Dim]:
-    """Those that the kernel gives a number as their size."""
+    """The dimensions whose size the kernel gives as a number."""
     return {rule.dim for rule in rules if isinstance(rule, Definition) and not rule.sources}
 
 
 def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collection[Dim]) -> set[Dim]:
-    """`varying`, and the dimensions beyond the `given` whose sizes follow those or a scalar argument."""
+    """`varying`, and the dimensions not in `given` whose sizes depend on them or on a scalar argument."""
     dims = set(varying)
     for rule in (rule for rule in rules if isinstance(rule, Definition) and rule.dim not in given):
         if any(source.kind == "scalar" or source.name in dims for source in rule.sources):

@@ -28,7 +28,7 @@ from ..ir.core import Buffer, Op, postorder
 from ..ir.dtypes import DType, f64, i1
 from ..ir.layout import Dim
 from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Broadcast, Cast, Elementwise
-from ..ops.indexed import Gather, Reshape, Scatter, Take, atomic_of
+from ..ops.indexed import Indexed, Reshape, Take, atomic_of
 from ..ops.leaves import Constant, Index, Parameter, constant_value
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Stage, Write
@@ -41,12 +41,13 @@ _PLAUSIBLE = _SAMPLES // 2
 """These first samples are at least 1, as a count or a weight that a loop carries may have to be."""
 _TOLERANCE = 2e-4  # a body may guard a division with a small epsilon
 
+_EXACT_TOLERANCE = 1e-12  # for values that do not depend on the tile, which only rounding may move
 _SETTLING = ("maximum", "minimum", "and", "or", "where", "abs", "floor", "ceil", "round")
 _NEUTRAL = {"add": 0, "mul": 1}
 
 
-class Handover(NamedTuple):
-    """A value that an inner loop takes in or gives out. Such a loop counts as one trip."""
+class Alias(NamedTuple):
+    """`value` is `source`, entering or leaving an inner loop. Such a loop counts as one iteration."""
 
     value: Op
     source: Op
@@ -58,7 +59,7 @@ class Bound(NamedTuple):
     value: Op
 
 
-Step = Op | Handover | Bound
+Event = Op | Alias | Bound
 
 
 class _Value(NamedTuple):
@@ -66,9 +67,9 @@ class _Value(NamedTuple):
     uses_tile: bool = False
     uses_positions: bool = False
     state: frozenset[Hashable] = frozenset()
-    """The iter_args and the places in memory that it depends on."""
+    """The iter_args and the places in memory that the value depends on."""
     computed_from: frozenset[Hashable] = frozenset()
-    """The part of `state` that it does more with than to choose, clamp or round."""
+    """The part of `state` that reaches the value through more than choosing, clamping or rounding."""
 
     @property
     def varies(self) -> bool:
@@ -76,15 +77,15 @@ class _Value(NamedTuple):
 
 
 def changed_by_each_tile(
-    dim: Dim, history: Sequence[Step], inits: Sequence[Op], iter_args: Sequence[Op], yields: Sequence[Op]
+    dim: Dim, history: Sequence[Event], inits: Sequence[Op], iter_args: Sequence[Op], yields: Sequence[Op]
 ) -> int | Write | None:
-    """The slot or the write that counts tiles, if one does. `history` is what one run of the body did."""
+    """The iter_arg's index or the write that counts tiles, if any. `history` is one iteration's."""
     model = _EmptyTile(dim, history)
-    for init, slot in zip(inits, iter_args):
-        numbers = model.samples(slot, slot.dtype).clone()
+    for init, iter_arg in zip(inits, iter_args):
+        numbers = model.samples(iter_arg, iter_arg.dtype).clone()
         numbers[0] = model.value_of(init).numbers[0]
-        model.state[slot] = _Value(numbers, state=frozenset([slot]))
-    once, twice = (model.trip(iter_args, yields) for _ in range(2))
+        model.state[iter_arg] = _Value(numbers, state=frozenset([iter_arg]))
+    once, twice = (model.iterate(iter_args, yields) for _ in range(2))
     if model.has_bounds_from_tile:
         return None
     counting = [key for key in once if _keeps_changing(key, once[key], twice[key])]
@@ -96,7 +97,8 @@ def _keeps_changing(key: Hashable, once: _Value, twice: _Value) -> bool:
     if twice.uses_tile:
         changed = a.isfinite() & b.isfinite() & ~torch.isclose(a, b, _TOLERANCE, _TOLERANCE)
         return bool(changed[:_PLAUSIBLE].any())
-    return key in twice.computed_from or not torch.allclose(a, b, 1e-12, 0, equal_nan=key not in twice.state)
+    is_same = torch.allclose(a, b, _EXACT_TOLERANCE, 0, equal_nan=key not in twice.state)
+    return key in twice.computed_from or not is_same
 
 
 def _settles(op: Op) -> bool:
@@ -110,7 +112,7 @@ def _settles(op: Op) -> bool:
 
 
 class _EmptyTile:
-    def __init__(self, dim: Dim, history: Sequence[Step]) -> None:
+    def __init__(self, dim: Dim, history: Sequence[Event]) -> None:
         self.dim, self.history = dim, history
         writes = [op for op in history if isinstance(op, Write)]
         self.written = {op.buffer for op in writes}
@@ -119,27 +121,27 @@ class _EmptyTile:
         self.state: dict[Hashable, _Value] = {}
         self.writes: dict[Hashable, Write] = {}
         self.has_bounds_from_tile = False
-        """An inner loop may then run once for each element, which one trip cannot stand for."""
+        """An inner loop may then run once for each element, which one iteration cannot stand for."""
         self._samples: dict[Hashable, Tensor] = {}
         self._random = random.Random(0)
 
-    def trip(self, iter_args: Sequence[Op], yields: Sequence[Op]) -> dict[Hashable, _Value]:
+    def iterate(self, iter_args: Sequence[Op], yields: Sequence[Op]) -> dict[Hashable, _Value]:
         """The iter_args and the written places after one more run of the body."""
-        self.values |= {slot: self.state[slot] for slot in iter_args}
-        for step in self.history:
-            if isinstance(step, Handover):
-                self.values[step.value] = self.value_of(step.source)
-            elif isinstance(step, Bound):
-                self.has_bounds_from_tile |= self.value_of(step.value).uses_tile
-            elif isinstance(step, Write):
-                self._write(step)
-            elif not isinstance(step, Reduction):
-                self.values[step] = self._compute(step, [*map(self.value_of, step.operands)])
-        self.state |= {slot: self.value_of(value) for slot, value in zip(iter_args, yields)}
+        self.values |= {iter_arg: self.state[iter_arg] for iter_arg in iter_args}
+        for event in self.history:
+            if isinstance(event, Alias):
+                self.values[event.value] = self.value_of(event.source)
+            elif isinstance(event, Bound):
+                self.has_bounds_from_tile |= self.value_of(event.value).uses_tile
+            elif isinstance(event, Write):
+                self._write(event)
+            elif not isinstance(event, Reduction):
+                self.values[event] = self._compute(event, [*map(self.value_of, event.operands)])
+        self.state |= {iter_arg: self.value_of(value) for iter_arg, value in zip(iter_args, yields)}
         return dict(self.state)
 
     def value_of(self, value: Op) -> _Value:
-        """One from outside the loop keeps its arithmetic, so that a scale and its inverse still cancel."""
+        """Pointwise ops outside the loop are computed too, so that a scale and its inverse still cancel."""
         for op in postorder([value], lambda x: x in self.values or not isinstance(x, POINTWISE)):
             if op in self.values:
                 continue
@@ -167,19 +169,15 @@ class _EmptyTile:
         if self.dim in op.dims:
             return self._tile(op, value, operands)
         if isinstance(op, Read) and op.buffer in self.written:
-            return self._stored(self._place(op, operands), op.buffer)
+            return self._stored(self._place(op), op.buffer)
         numbers = self._numbers(op, value, operands)
-        if not value.varies:  # it is the same in every trip, so any number will do for an unknown one
-            key = (
-                op.source
-                if isinstance(op, Parameter)
-                else op.reads or (op.dims if isinstance(op, Index) else op)
-            )
-            numbers = numbers.where(~numbers.isnan(), self.samples(key, op.dtype))
+        if not value.varies:  # the same in every iteration, so any number will do for an unknown one
+            key = op.source if isinstance(op, Parameter) else op.dims if isinstance(op, Index) else op
+            numbers = numbers.where(~numbers.isnan(), self.samples(op.reads or key, op.dtype))
         return value._replace(numbers=numbers)
 
     def _tile(self, op: Op, value: _Value, operands: Sequence[_Value]) -> _Value:
-        """Its numbers are 0, or NaN if it may single out a place in the tile, such as the first."""
+        """A value with the loop's dimension: 0, or NaN if `op` may single out a position, as the first."""
         parts = [(self.dim in x.dims, operand) for x, operand in zip(op.operands, operands)]
         singles_out = isinstance(op, Scan | Take) or any(
             bool(x.numbers[0].isnan()) if is_tile else value.uses_positions and x.varies
@@ -208,19 +206,17 @@ class _EmptyTile:
         return value.numbers
 
     def _write(self, op: Write) -> None:
-        operands = [*map(self.value_of, op.operands)]
-        place = self._place(op, operands)
+        new, mask, place = self.value_of(op.value), self.value_of(op.mask), self._place(op)
         if self.dim in op.space or place is None:
             return
-        old, (new, mask, *_) = self._stored(place, None if atomic_of(op) else op.buffer), operands
+        old = self._stored(place, None if atomic_of(op) else op.buffer)
         numbers = FUNCTIONS[f].reference(old.numbers, new.numbers) if (f := atomic_of(op)) else new.numbers
         self.state[place] = _joined(_chosen(mask.numbers, numbers, old.numbers), [old, new, mask])
         self.writes[place] = op
 
-    def _place(self, op: Read | Write, operands: Sequence[_Value]) -> Hashable:
-        """What stands for the elements that it reaches, or None if those differ from trip to trip."""
-        count = len(op.indexing.at) if isinstance(op, Gather | Scatter) else 0
-        positions = operands[len(operands) - count :]
+    def _place(self, op: Read | Write) -> Hashable:
+        """A key for the elements that `op` accesses, or None if they differ between iterations."""
+        positions = [*map(self.value_of, op.positions.values())] if isinstance(op, Indexed) else []
         if any(x.varies for x in positions):
             return None
         return op.buffer, *(tuple(x.numbers.tolist()) for x in positions)

@@ -42,7 +42,7 @@ class Tracer(Session):
         scope, ops = self.scopes[-1], self._blocks[-1]
 
         def result(res_idx: int) -> Op:
-            # It belongs beside its loop, even when a later loop's body asks for it.
+            # The result belongs beside its loop, even when a later loop's body asks for it.
             op = get_result(loop, res_idx).replace(location=user_location())
             ops.append(op)
             scope.values.add(op)

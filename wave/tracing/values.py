@@ -16,7 +16,7 @@ from ..ir.core import Op
 from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
 from ..ops import leaves
 from ..ops.elementwise import FUNCTIONS, cast, elementwise
-from .promotion import Operand, category, check_computable, result_dtype, settled
+from .promotion import BOOL, FLOAT, Operand, category, check_computable, is_integer, result_dtype, settled
 from .requirements import Requirement
 from .scalar_expressions import is_computable, sources
 from .session import current
@@ -29,9 +29,9 @@ _SYMPY_FUNCTIONS = {
     sympy.Not: "invert", sympy.Xor: "xor",
 }  # fmt: skip
 
-_REFUSED_CATEGORIES = {"number": (0,), "integer": (0, 2), "bits": (2,)}
+_REFUSED_CATEGORIES = {"number": (BOOL,), "integer": (BOOL, FLOAT), "bits": (FLOAT,)}
 _MODULAR = ("add", "sub", "mul", "fma", "and", "or", "xor")
-"""The result of these wraps to the same number whether or not an operand has."""
+"""These functions give the same wrapped result whether or not an operand is wrapped first."""
 
 
 class Traced:
@@ -77,7 +77,7 @@ def as_operand(value: object) -> Operand:
 
 
 def as_value(value: object) -> Op:
-    """With a dtype of its own: a weak float becomes f32."""
+    """`value` as an op with a definite dtype: a weak float becomes f32."""
     op, weak = as_operand(value)
     return converted(op, settled(op.dtype)) if weak else op
 
@@ -134,7 +134,7 @@ def apply(function: str, *operands: Operand) -> Operand:
     ops, working = [operand.op for operand in operands], computed_in(dtype)
     if domain == "compare":
         working = computed_in(dtype := _comparison_dtype(dtype, operands))
-    elif category(dtype) == 1:
+    elif is_integer(dtype):
         working = _integer_dtype(function, dtype, ops)
     # Only a scalar skips the rounding to 16 bits on its way to f32, and not into a comparison.
     ops = [converted(op, dtype) if op.dims or domain == "compare" else op for op in ops]
@@ -176,7 +176,7 @@ def _literal(value: bool | int | float, dtype: DType) -> Operand:
 
 
 def _size_expression(expression: Any, done: dict[Any, Operand]) -> Operand:
-    """`done` has the parts that were met before, which may be many times."""
+    """Turns a sympy expression into ops. `done` caches its subexpressions, which may repeat many times."""
     if (key := (type(expression), expression)) not in done:
         done[key] = _size_operation(expression, done)
     return done[key]
