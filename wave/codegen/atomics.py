@@ -1,4 +1,4 @@
-"""Joins values to memory indivisibly: by one instruction where one is right, else by compare-and-swap.
+"""Atomic updates of memory: by one instruction where one is right, else by compare-and-swap.
 
 Ordering is relaxed and the scope is the device. Elements go one at a time, so repeated addresses all count.
 """
@@ -19,7 +19,7 @@ from .mlir import BITS, Value, Writer
 
 
 class Atomics(ABC):
-    """Those on one buffer. A subclass spells the instructions, each on a `place` that it has named."""
+    """Atomic updates of one buffer. A subclass spells the instructions, on addresses that `place` gives."""
 
     def __init__(self, out: Writer, sizes: tuple[int, ...]) -> None:
         """`sizes` are the bytes that an instruction can work on."""
@@ -27,21 +27,21 @@ class Atomics(ABC):
 
     @abstractmethod
     def place(self, dtype: DType, index: Expr) -> str:
-        """That element of the buffer, seen as an array of `dtype`."""
+        """The address of element `index` of the buffer, seen as an array of `dtype`."""
 
     @abstractmethod
     def load(self, place: str, dtype: DType) -> Expr: ...
 
     @abstractmethod
     def compare_and_swap(self, place: str, expected: Expr, new: Expr) -> Expr:
-        """Gives what was there."""
+        """Stores `new` if `place` holds `expected`. Returns the old value."""
 
     @abstractmethod
     def modify(self, function: str, place: str, x: Expr) -> Expr:
-        """Gives what was there."""
+        """Combines `x` with the element at `place` by `function`. Returns the old value."""
 
     def has_instruction(self, function: str, dtype: DType) -> bool:
-        """No machine's float maximum keeps NaN."""
+        """Whether `modify` can do this update. No machine's float maximum keeps NaN."""
         return not dtype.is_floating_point
 
     def update(self, function: str, access: Access, value: Value) -> None:
@@ -59,7 +59,7 @@ class Atomics(ABC):
         elif self.has_instruction(function, x.dtype):
             self.modify(function, self.place(x.dtype, index), x)
         else:
-            self._replace(BITS[size], index, lambda old: _joined(function, old, x))
+            self._replace(BITS[size], index, lambda old: _combined(function, old, x))
 
     def _update_within_word(self, function: str, index: Expr, x: Expr) -> None:
         """The other bytes are put back as they were found, so they may be another tensor's, or padding."""
@@ -68,12 +68,12 @@ class Atomics(ABC):
 
         def changed(word: Expr) -> Expr:
             old = cast(word >> shift, BITS[size])
-            return word ^ (old ^ _joined(function, old, x)).convert("arith.extui", u32) << shift
+            return word ^ (old ^ _combined(function, old, x)).convert("arith.extui", u32) << shift
 
         self._replace(u32, index >> per_word.bit_length() - 1, changed)
 
     def _update_two_words(self, function: str, index: Expr, x: Expr) -> None:
-        """Whoever wraps the low word carries into the high one. In any order that comes to the same sum."""
+        """A 64-bit add as two 32-bit adds. The thread that wraps the low word adds the carry."""
         if (function, x.dtype) != ("add", i64):
             raise WaveError(
                 f"this device has no 64-bit atomics, which an atomic {function} of {NAMES[x.dtype]} needs",
@@ -87,7 +87,7 @@ class Atomics(ABC):
             self.modify("add", self.place(i32, index * 2 + 1), high)
 
     def _replace(self, dtype: DType, index: Expr, changed: Callable[[Expr], Expr]) -> None:
-        """Compares bits, so that the loop ends on NaN."""
+        """A compare-and-swap loop. It compares bits, so that it ends on NaN too."""
         place = self.place(dtype, index)
 
         def attempt(old: Expr) -> tuple[Expr, State]:
@@ -99,7 +99,7 @@ class Atomics(ABC):
         repeat(attempt, [self.load(place, dtype)])
 
 
-def _joined(function: str, bits: Expr, x: Expr) -> Expr:
-    """The bits of `function` of `x` and the element that has these."""
+def _combined(function: str, bits: Expr, x: Expr) -> Expr:
+    """`function(element, x)`, where the element and the result are given as their bits."""
     operands = [cast(y, computed_in(x.dtype)).value for y in (bits.bitcast(x.dtype), x)]
     return cast(Expr(x.out, elementwise.lower(x.out, function, operands)), x.dtype).bitcast(bits.dtype)

@@ -25,18 +25,18 @@ class Access(NamedTuple):
     width: int
     offset: Value
     stride: int | Value
-    """If a vector, how far each element is from `offset`."""
+    """Between elements; or a vector of each element's distance from `offset`."""
     mask: Value | None
     multiple: int = 1
     """What the offset is sure to be a multiple of."""
     parts: tuple[Value, Value] | None = None
-    """The offset as what all threads share, and the rest, which is not negative."""
+    """The offset as a sum: the part that all threads share, and the rest, which is not negative."""
     guard: Value | None = None
     """Whether to store at all."""
 
     def elements(self, out: Writer) -> list[tuple[Value, Value | None]]:
         """Each element's offset, and whether it is live."""
-        _, width, offset, stride, mask = self[:5]
+        width, offset, stride, mask = self.width, self.offset, self.stride, self.mask
         if isinstance(stride, Value) and stride.width > 1:
             offsets = [elementwise.lower(out, "add", [offset, out.element(stride, i)]) for i in range(width)]
         else:
@@ -90,11 +90,11 @@ class Emitter(ABC):
             case Broadcast(source=Constant(value=value)):
                 return out.constant(value, op.dtype, width)
             case Broadcast():
-                return out.splat(operands[0], width)
+                return out.splat(self.values[op.source], width)
             case Cast():
-                return elementwise.cast(out, operands[0], op.dtype)
+                return elementwise.cast(out, self.values[op.source], op.dtype)
             case Bitcast():
-                return out.reinterpret(operands[0], op.dtype)
+                return out.reinterpret(self.values[op.source], op.dtype)
             case LoadPiece():
                 return self.load(op.buffer, self._access(op, width))
             case Shuffle():
@@ -103,7 +103,7 @@ class Emitter(ABC):
                     return out.vector_of([out.element(operands[i // a.width], i % a.width) for i in op.picks])
                 return out.shuffle(a, b, op.picks)
             case Reduce():
-                return elementwise.reduce_lanes(out, op.function, operands[0])
+                return elementwise.reduce_lanes(out, op.function, self.values[op.source])
             case Index():
                 return out.positions(op.dtype, width)
         raise AssertionError(f"this target has no {type(op).__name__}")
@@ -124,15 +124,14 @@ class Emitter(ABC):
 
     def run_at(self, offset: Op, dtype: DType, width: int) -> Access:
         """An access to neighbouring elements, with no mask."""
-        return Access(
-            dtype, width, self.values[offset], 1, None, math.gcd(self.multiples.of(offset), ALIGNMENT)
-        )
+        multiple = math.gcd(self.multiples.of(offset), ALIGNMENT)
+        return Access(dtype, width, self.values[offset], stride=1, mask=None, multiple=multiple)
 
     def _loop(self, loop: Reduction) -> None:
         out = self.out
         assert loop.step is not None
-        start, stop, *inits = (self.values[operand] for operand in loop.operands)
-        start, stop = (elementwise.cast(out, bound, self.counter) for bound in (start, stop))
+        inits = [self.values[init] for init in loop.init_args]
+        start, stop = (elementwise.cast(out, self.values[x], self.counter) for x in (loop.start, loop.stop))
         position, *iter_args = (Value(out.name(), x.dtype, x.width) for x in (start, *inits))
         name, types = out.name(), ", ".join(init.type for init in inits)
         self.results[loop] = [Value(f"{name}#{i}", init.dtype, init.width) for i, init in enumerate(inits)]

@@ -13,32 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Location
-from ..ir.dtypes import (
-    DType,
-    Number,
-    bf16,
-    convert,
-    f8e4m3,
-    f8e5m2,
-    f16,
-    f32,
-    f64,
-    i1,
-    i8,
-    i16,
-    i32,
-    i64,
-    rounded,
-    u8,
-    u32,
-)
+from ..ir.dtypes import NAMES, DType, Number, bf16, convert, f16, f32, f64, i1, i8, i16, i64, rounded, u32
 
-# bf16 and the 8-bit floats travel as their bits: IREE's own emulation does not cover every op we emit.
-ELEMENT_TYPES: dict[DType, str] = {
-    i1: "i1", i8: "i8", u8: "i8", i16: "i16", i32: "i32", u32: "i32", i64: "i64",
-    f8e4m3: "i8", f8e5m2: "i8", f16: "f16", bf16: "i16", f32: "f32", f64: "f64",
-}  # fmt: skip
-
+# MLIR's integers have no sign. bf16 and the 8-bit floats are integers too, which hold their bits: IREE's own
+# emulation of them does not cover every op we emit.
+ELEMENT_TYPES = {x: name if x in (i1, f16, f32, f64) else f"i{8 * x.itemsize}" for x, name in NAMES.items()}
 BITS: dict[int, DType] = {1: i8, 2: i16, 4: u32, 8: i64}
 """An integer dtype of so many bytes."""
 
@@ -53,7 +32,7 @@ def type_of(dtype: DType, width: int) -> str:
 
 
 def native_type_of(dtype: DType, width: int) -> str:
-    """With a real bf16, for the few instructions that take or give one."""
+    """`type_of` with MLIR's own bf16, for the few instructions that take or give one."""
     return type_of(dtype, width).replace("i16", "bf16") if dtype == bf16 else type_of(dtype, width)
 
 
@@ -63,7 +42,7 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 def quoted(text: str) -> str:
-    """A string literal that stays text whatever is in it."""
+    """`text` as an MLIR string literal, with quotes and unprintable bytes escaped."""
     plain = range(0x20, 0x7F)
     data = text.encode(errors="replace")
     return '"' + "".join(chr(b) if b in plain and b not in b'"\\' else f"\\{b:02X}" for b in data) + '"'
@@ -125,7 +104,7 @@ class Writer:
 
     @contextmanager
     def only_if(self, condition: Value | None) -> Iterator[None]:
-        """None is always."""
+        """Puts what is written inside under an `scf.if`, unless `condition` is None."""
         if condition is None:
             yield
             return
@@ -188,4 +167,5 @@ def _literal(value: Number, dtype: DType) -> str:
     if dtype.is_floating_point:
         bits = int(rounded(value, dtype).view(BITS[dtype.itemsize]))
         return f"0x{bits % (1 << 8 * dtype.itemsize):X}" if dtype in (f16, f32) else str(bits)
-    return str(int(convert(value, {u8: i8, u32: i32}.get(dtype, dtype))))
+    number, size = int(convert(value, dtype)), 8 * dtype.itemsize
+    return str(number - (1 << size) if number >> size - 1 == 1 else number)  # as if the dtype were signed

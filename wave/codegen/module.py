@@ -23,7 +23,7 @@ def module_text(
     attributes: str = "",
     constants: Sequence[tuple[str, Buffer]] = (),
 ) -> str:
-    """`functions` include `@kernel`. `contents` gives the user's name for each binding that has one.
+    """A whole module around `functions`, of which one is `@kernel`. `contents` has the bindings' names.
 
     The kernel takes the `bindings` that `@main` is given, then the `constants`, then the `words`.
     """

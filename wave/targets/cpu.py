@@ -37,13 +37,9 @@ class CpuTarget(Target):
     lookups: Mapping[tuple[int, int], str] = field(hash=False)
     """By an element's bytes and a vector's width, the intrinsic that permutes one by another."""
     features: tuple[str, ...]
-    """Its architecture, then the extensions that its code may use."""
+    """The architecture, then the extensions that the code may use."""
     missing: tuple[str, ...]
-    """What this machine lacks to run the code. It can still compile it."""
-
-    @property
-    def reads_host_memory(self) -> bool:
-        return True
+    """The features that this machine lacks to run the code. It can still compile it."""
 
 
 class _InstructionSet(NamedTuple):
@@ -94,6 +90,9 @@ _LOOKUPS = {
     32: {(4, 8): "x86.avx2.permd"},
 }
 
+_USUAL_L1_BYTES, _USUAL_L2_BYTES = 32 << 10, 512 << 10  # for a machine that does not report its caches
+_MOST_L2_BYTES = 2 << 20  # some machines report a cache that a whole cluster of cores shares
+
 _FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -107,10 +106,8 @@ def cpu_target(model: str | None) -> CpuTarget:
     """`model` is what follows `cpu:`, or None for the host."""
     host: Mapping[str, Any] = torch.cpu.get_capabilities()
     if model is None:
-        runnable = (
-            x for x in _INSTRUCTION_SETS.values() if not missing_features(x.architecture, *x.features)
-        )
-        isa = next(runnable, None)
+        best_first = _INSTRUCTION_SETS.values()
+        isa = next((x for x in best_first if not missing_features(x.architecture, *x.features)), None)
         if isa is None:
             raise WaveError(
                 "Wave does not compile for this CPU: it needs SSE4.2 or NEON", 'Use target="interpret".'
@@ -128,11 +125,11 @@ def cpu_target(model: str | None) -> CpuTarget:
         name="cpu" if model is None else f"cpu:{model}",
         compiler_flags=(*_FLAGS, *flags),
         location_flags=(),
+        reads_host_memory=True,
         vector_bytes=isa.vector_bytes,
         vector_registers=isa.vector_registers,
-        l1_bytes=host.get("l1d_cache_size") or 32 << 10,
-        # Some machines report a cache that a whole cluster of cores shares.
-        l2_bytes=min(host.get("l2_cache_size") or 512 << 10, 2 << 20),
+        l1_bytes=host.get("l1d_cache_size") or _USUAL_L1_BYTES,
+        l2_bytes=min(host.get("l2_cache_size") or _USUAL_L2_BYTES, _MOST_L2_BYTES),
         assembly=_ASSEMBLY[isa.architecture],
         dots=tuple(dot for dot in isa.dots if dot.feature in features),
         lookups=_LOOKUPS.get(isa.vector_bytes, {}),
@@ -158,7 +155,7 @@ def _host_flags(architecture: str, features: Sequence[str]) -> list[str]:
 
 
 def missing_features(architecture: str, *features: str) -> tuple[str, ...]:
-    """Those that this machine lacks."""
+    """The features that this machine lacks, or just the architecture if it has another."""
     host: Mapping[str, Any] = torch.cpu.get_capabilities()
     if host["architecture"].replace("arm64", "aarch64") != architecture:
         return (architecture,)

@@ -48,6 +48,7 @@ def cuda_target(architecture: str) -> GpuTarget:
         maximum_drops_nan=is_turing,
         copies_asynchronously=not is_turing,
         rounds_to_bf16=not is_turing,
+        loads_fragments=True,
         banks=Banks(128),
         registers=255,
         processors=processors,

@@ -21,7 +21,7 @@ HOW_TO_INSTALL = {
 }
 
 IREE_MOST_WORDS = 64
-"""What IREE's runtime passes to a kernel by value."""
+"""The most 32-bit words that IREE's runtime passes to a kernel by value."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def launches_through_iree() -> bool:
 
 
 def target_for(name: str | None, device: torch.device) -> Target:
-    """With no name, or no architecture in it, the tensors' device decides."""
+    """The target of that name. With no name, or no architecture in it, the tensors' device decides."""
     target = _named_or_detected(name, device)
     if target.name.partition(":")[0] in DETECTED and launches_through_iree():
         assert isinstance(target, GpuTarget)
@@ -109,7 +109,7 @@ def device_for(name: str | None) -> torch.device:
 
 
 def check_present(name: str) -> None:
-    """For a name that stands for the tensors' GPU: that there can be such tensors."""
+    """Refuses "rocm" or "cuda" if PyTorch sees no such GPU."""
     gpu = gpu_of(device_for(name))
     if name in DETECTED and (gpu is None or gpu.family != name):
         raise WaveError(f"PyTorch {torch.__version__} sees no such GPU", HOW_TO_INSTALL[name])

@@ -23,7 +23,7 @@ class DotInstruction(NamedTuple):
         return 4 // self.factors[0].itemsize
 
     def takes(self, dtypes: set[DType]) -> bool:
-        """Bytes can be widened. Where the factors differ in signedness, one can be given the other."""
+        """Whether it can multiply these dtypes. Bytes can be widened to i16, or moved between i8 and u8."""
         return dtypes <= {*self.factors, *((i8, u8) if i16 in self.factors else ())}
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class DotInstruction(NamedTuple):
 
 
 BF16_BY_FMA = DotInstruction("two multiply-adds", "", (bf16, bf16), f32)
-"""What stands in where the instruction would flush."""
+"""Replaces the bf16 instruction where that would flush subnormals."""
 
 # For each vector width, the best first.
 AVX512 = (

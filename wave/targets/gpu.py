@@ -19,7 +19,7 @@ _IREE_NAMES = {
     "rocm": ("hip", "rocm", "rocm-hsaco-fb"),
     "cuda": ("cuda", "cuda", "cuda-nvptx-fb"),
 }
-"""For each family's driver, back end and format of binaries."""
+"""IREE's names for each family's driver, back end and format of binaries."""
 
 
 class Banks(NamedTuple):
@@ -46,19 +46,19 @@ class GpuTarget(Target):
     family: Literal["vulkan", "rocm", "cuda"]
 
     architecture: str
-    """What IREE compiles for."""
+    """The architecture that IREE compiles for."""
 
     shared_bytes: int
     most_threads: int
-    """In one workgroup."""
+    """The most threads in one workgroup."""
 
     most_workgroups: int
-    """In one launch. Where a kernel has more, each takes several in turn."""
+    """The most workgroups in one launch. Where a kernel has more, each takes several in turn."""
 
     most_bindings: int = _PARAMETER_BYTES // 8
 
     most_words: int = _PARAMETER_BYTES // 4
-    """Of sizes, strides and scalars, that a launch passes by value."""
+    """The most 32-bit words of sizes, strides and scalars that a launch passes by value."""
 
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
     """The largest first."""
@@ -67,22 +67,28 @@ class GpuTarget(Target):
     """None where they are not known."""
 
     registers: int = 128
-    """What a thread can use while two workgroups of four waves share a processor."""
+    """The registers that a thread can use while two workgroups of four waves share a processor."""
 
     processors: int = 128
 
     chiplets: int = 1
-    """They take workgroups in turn, and each has its own L2 cache."""
+    """Chiplets take workgroups in turn, and each has its own L2 cache."""
 
     maximum_drops_nan: bool = False
-    """Whether it has only an instruction that passes over NaN."""
-
+    """Whether the only instruction for a float maximum ignores NaN."""
     copies_asynchronously: bool = False
-    """From global to shared memory, past the registers."""
-
+    """Whether an instruction copies from global to shared memory without going through registers."""
     rounds_to_bf16: bool = False
-    """Whether to leave that to an instruction."""
-
+    """Whether an instruction rounds f32 to bf16."""
+    loads_fragments: bool = False
+    """Whether one instruction loads a product's fragment from shared memory, in either order."""
+    sinks_loads: bool = False
+    """Whether LLVM moves a read of shared memory down to its use, unless it is told not to."""
+    has_untyped_memory: bool = True
+    """Whether buffers of different dtypes can take turns in the same shared memory."""
+    copies_tensors: bool = False
+    """Whether a launch copies tensors to the device and back, because PyTorch has none there."""
+    aligns_vectors: bool = True
     lacks: frozenset[DType] = frozenset()
 
     atomic_bytes: tuple[int, ...] = (4, 8)
@@ -103,7 +109,7 @@ class GpuTarget(Target):
         arithmetic: Sequence[str] = ("fp64", "fp32", "fp16", "int64", "int32", "int16", "int8"),
         storage: Sequence[str] = ("b64", "b32", "b16", "b8"),
     ) -> GpuTarget:
-        """With `module_attributes` that tell IREE about it. The arguments are in IREE's words."""
+        """A copy whose `module_attributes` describe it to IREE. The arguments are in IREE's words."""
         description = (
             f'#iree_gpu.target<arch = "{self.architecture}", features = "{features}", wgp = <'
             f"compute = {'|'.join(arithmetic)}, storage = {'|'.join(storage)}, "
@@ -126,27 +132,3 @@ class GpuTarget(Target):
         """Whether a launch can pass the kernel's words beside its pointers. If not, they need a buffer."""
         room = max(_PARAMETER_BYTES - 8 * interface.pointer_count, 0) // 4
         return interface.word_count <= min(self.most_words, room)
-
-    @property
-    def copies_tensors(self) -> bool:
-        """PyTorch has no tensors on a Vulkan device."""
-        return self.family == "vulkan"
-
-    @property
-    def aligns_vectors(self) -> bool:
-        return self.vector_bytes > 0
-
-    @property
-    def loads_fragments(self) -> bool:
-        """Whether one instruction loads a product's fragment from shared memory, in either order."""
-        return self.family == "cuda"
-
-    @property
-    def puts_off_loads(self) -> bool:
-        """Whether its back end moves a read of shared memory down to its use, unless it is told not to."""
-        return self.family == "rocm"
-
-    @property
-    def has_untyped_memory(self) -> bool:
-        """Whether buffers of different dtypes can take turns in the same shared memory."""
-        return self.family != "vulkan"

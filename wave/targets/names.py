@@ -15,14 +15,14 @@ from .vulkan import vulkan_target
 INTERPRET = "interpret"
 
 DETECTED = ("rocm", "cuda")
-"""These stand for the architecture of the GPU that the tensors are on."""
+"""These names stand for the architecture of the GPU that the tensors are on."""
 
 SAMPLES = ("cpu", "vulkan", *DETECTED, "sim:gfx942", "sim:sm_80")
-"""One of each kind."""
+"""A name for each kind of compiled target."""
 
 
 def check_name(name: object) -> None:
-    """As far as that goes without asking a driver."""
+    """Refuses an unknown target name, as far as that can be told without asking a driver."""
     if name not in (INTERPRET, "vulkan", *DETECTED):
         find_target(name)
 
@@ -50,7 +50,7 @@ def find_target(name: object) -> Target:
 
 
 def real_name(target: Target) -> str:
-    """That of the GPU that a simulator stands for, under which schedules are tuned and kernels saved."""
+    """The name under which schedules are tuned and kernels saved. A simulator has that of its GPU."""
     if isinstance(target, GpuTarget) and target.simulated:
         return target.name.replace("sim", target.family, 1)
     return target.name

@@ -45,5 +45,5 @@ def decode_target(entry: Mapping[str, Any], path: Path) -> Target:
 
 
 def bound_words_in_format_1(target: Target, interface: Interface) -> bool:
-    """That format did not record it. Vulkan took no word by value, and the other GPUs up to 64."""
+    """Whether a kernel saved in format 1 takes its words in a buffer: past 64, or on Vulkan always."""
     return isinstance(target, GpuTarget) and interface.word_count > (0 if target.copies_tensors else 64)

@@ -18,7 +18,7 @@ class _Architecture(NamedTuple):
     shared_kib: int
     banks: Banks
     processors: int
-    """Of its largest chip."""
+    """The compute units of the architecture's largest chip."""
     chiplets: int
     instructions: tuple[matrix.MatrixInstruction, ...]
     maximum_drops_nan: bool
@@ -66,6 +66,7 @@ def rocm_target(architecture: str) -> GpuTarget:
         matrix_instructions=chip.instructions,
         banks=chip.banks,
         maximum_drops_nan=chip.maximum_drops_nan,
+        sinks_loads=True,
         registers=256,
         processors=chip.processors,
         chiplets=chip.chiplets,

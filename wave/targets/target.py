@@ -20,12 +20,7 @@ class Target:
     location_flags: tuple[str, ...] | None = None
     """What makes IREE pass the user's lines on to LLVM. None if it strips them anyway."""
 
-    @property
-    def aligns_vectors(self) -> bool:
-        """Whether its vector accesses need aligned addresses."""
-        return False
-
-    @property
-    def reads_host_memory(self) -> bool:
-        """Whether its code reads a CPU tensor in place, at no cost."""
-        return False
+    aligns_vectors: bool = False
+    """Whether vector accesses need aligned addresses."""
+    reads_host_memory: bool = False
+    """Whether a kernel reads a CPU tensor in place, at no cost."""

@@ -92,6 +92,9 @@ def describe(device: VulkanDevice) -> GpuTarget:
         compiler_flags=("--iree-stream-resource-min-offset-alignment=256",),
         preserves_nan_on_request=device.nan_preserving_widths,
         vector_bytes=0,
+        aligns_vectors=False,
+        has_untyped_memory=False,
+        copies_tensors=True,
         threads_per_wave=device.subgroup_size,
         requests_wave_size=device.takes_subgroup_size,
         shared_bytes=device.shared_bytes,
@@ -110,42 +113,33 @@ def describe(device: VulkanDevice) -> GpuTarget:
 
 
 def choose(devices: list[VulkanDevice]) -> VulkanDevice:
-    """The likeliest to be fast, among those that give right answers."""
+    """The device that is likeliest to be fast, among those that give right answers."""
     if not devices:
         raise WaveError("no Vulkan driver on this machine offers a device", _INSTALL_DRIVER)
     refusals = []
     for device in sorted(devices, key=lambda device: _KINDS_BY_PREFERENCE.index(device.kind)):
-        if refusal := _refusal(device):
-            refusals.append(refusal)
-        else:
+        if (refusal := _refusal(device)) is None:
             return device
+        refusals.append(refusal)
     raise refusals[0]
 
 
 def _refusal(device: VulkanDevice) -> WaveError | None:
+    def outdated(problem: str) -> WaveError:
+        return WaveError(f"{device.name} {problem}", 'Update its driver, or use target="cpu".')
+
     if device.version < _LEAST_VERSION:
-        return WaveError(
-            f"{device.name} offers Vulkan {device.version[0]}.{device.version[1]}, and Wave needs 1.3",
-            'Update its driver, or use target="cpu".',
-        )
+        return outdated(f"offers Vulkan {device.version[0]}.{device.version[1]}, and Wave needs 1.3")
     if not device.has_shuffles:
-        return WaveError(
-            f"{device.name} has no subgroup shuffles, which Wave needs",
-            'Update its driver, or use target="cpu".',
-        )
+        return outdated("has no subgroup shuffles, which Wave needs")
     least, most = device.subgroup_size_range
     if least < most and not device.takes_subgroup_size:
         # Unless asked, it may run a smaller subgroup as a larger one with idle lanes.
-        return WaveError(
-            f"{device.name} chooses among subgroups of {least} to {most} lanes by itself, "
-            "and Wave needs to know their size",
-            'Update its driver, or use target="cpu".',
+        return outdated(
+            f"chooses among subgroups of {least} to {most} lanes by itself, and Wave needs to know their size"
         )
     if "int64" not in device.arithmetic:
-        return WaveError(
-            f"{device.name} has no 64-bit integers, in which Wave computes addresses",
-            'Update its driver, or use target="cpu".',
-        )
+        return outdated("has no 64-bit integers, in which Wave computes addresses")
     if device.is_lavapipe and device.subgroup_size > 16:
         return WaveError(
             f"lavapipe gives wrong numbers with subgroups of {device.subgroup_size}",

@@ -99,7 +99,7 @@ def multiply_by_window(factor: Expr, start: Expr, starts: range) -> tuple[Expr, 
 
 
 def multiply_by_window_in_words(factor: Expr, start: Expr, starts: range) -> tuple[Expr, Expr]:
-    """The same with no long integer and no table in memory."""
+    """`multiply_by_window` for a target with no long integers. It keeps no table in memory."""
     size = 8 * factor.dtype.itemsize
     position, shift = start >> size.bit_length() - 1, start & size - 1
     first, last = starts[0] // size, starts[-1] // size

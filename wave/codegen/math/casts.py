@@ -53,7 +53,7 @@ def round_to_bf16(x: Expr) -> Expr:
 
 
 def round_to_bf16_natively(x: Expr) -> Expr:
-    """For a target that has an instruction for it."""
+    """`round_to_bf16` for a target that has such an instruction."""
     narrow = native_type_of(bf16, x.width)
     rounded = x.emit(f"llvm.fptrunc {x} : {x.type} to {narrow}")
     return x.emit(f"llvm.bitcast {rounded} : {narrow} to {type_of(bf16, x.width)}", bf16)

@@ -18,7 +18,7 @@ def any_lane(mask: Expr) -> Expr:
 
 
 def if_any(mask: Expr, chosen: Callable[[], State], otherwise: State) -> State:
-    """What `chosen` emits if any lane of `mask` is set."""
+    """An `scf.if`: the values that `chosen` emits if any lane of `mask` is set, else `otherwise`."""
     out, results = mask.out, _fresh(otherwise)
     with out.region(f"{_names(results)} = scf.if {any_lane(mask)} -> ({_types(results)}) {{"):
         out.line(f"scf.yield {_typed(chosen())}")

@@ -25,9 +25,8 @@ def refined(quotient: Expr, a: Expr, b: Expr) -> Expr:
         rest = fma(-left, right, rest)
     corrected = quotient + rest / b
     # Near the ends of the range the remainder would be flushed, or a product overflow.
-    return where(
-        (abs(a) > 2.0**-75) & (abs(b) > 2.0**-100) & (abs(corrected) < math.inf), corrected, quotient
-    )
+    is_in_range = (abs(a) > 2.0**-75) & (abs(b) > 2.0**-100) & (abs(corrected) < math.inf)
+    return where(is_in_range, corrected, quotient)
 
 
 def floordiv(a: Expr, b: Expr) -> Expr:
@@ -99,7 +98,7 @@ def _fmod(a: Expr, b: Expr) -> Expr:
 
 @overridable
 def quotient_estimate(a: Expr, b: Expr) -> Expr:
-    """For positive numbers. Its floor may be one too high, but never too low."""
+    """About `a / b`, for positive numbers. Its floor may be one too high, but never too low."""
     return a / b
 
 

@@ -48,7 +48,7 @@ _EXP2 = {
     ),
 }  # fmt: skip
 
-_TANH_SATURATES = 20
+_TANH_SATURATES = 20  # from here on tanh rounds to 1, even in f64
 
 
 @overridable
@@ -61,7 +61,7 @@ def exp(x: Expr) -> Expr:
 
 @overridable
 def exp_of_nonpositive(x: Expr) -> Expr:
-    """With no large results, one scale does: it is raised to stay normal, and the polynomial lowered."""
+    """`exp` for x <= 0. One power of two suffices: it is raised to stay normal, the polynomial lowered."""
     lift = FRACTION_BITS[x.dtype] + 1
     offset = EXPONENT_BIAS[x.dtype] + lift
     shifted, _, r = reduce_by_ln2(at_least(x, -offset / LOG2_E), offset)
@@ -83,7 +83,7 @@ def native_exp2(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """Beside the 1, a subnormal exponential cannot show, so one factor does for its scale."""
+    """`1 / (1 + exp(-x))`. A subnormal exponential is lost in the sum, so one power of two scales it."""
     # The largest results need a scale one past the largest power of two, so the scale is halved and the
     # polynomial doubled. At the lower clamp the scale is zero; at the upper one the product overflows.
     bias = EXPONENT_BIAS[x.dtype]

@@ -24,6 +24,26 @@ def overridable(default: Step) -> Step:
     return cast(Step, step)
 
 
+def _arithmetic(stem: str) -> Callable[[Expr, Operand], Expr]:
+    def operator(a: Expr, b: Operand) -> Expr:
+        if a.dtype.is_floating_point:
+            return rounded_as_written(a, stem, a.like(b))
+        return a.apply(f"arith.{stem}i", b)
+
+    return operator
+
+
+def _binary(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: a.apply(op, b)
+
+
+def _comparison(of_floats: str, of_signed: str, of_unsigned: str) -> Callable[[Expr, Operand], Expr]:
+    """The arguments are MLIR's predicates."""
+    return lambda a, b: a.compare(
+        of_floats if a.dtype.is_floating_point else of_signed if a.dtype.is_signed else of_unsigned, b
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Expr:
     """A value and the writer that ops on it go to. A Python number takes the type of what it meets.
@@ -75,26 +95,16 @@ class Expr:
         return self.emit(f"{op} {self}{flags} : {self.type} to {type_of(dtype, self.width)}", dtype)
 
     def bitcast(self, dtype: DType) -> Expr:
-        if type_of(dtype, self.width) == self.type:
-            return Expr(self.out, Value(self.value.name, dtype, self.width))
-        return self.convert("arith.bitcast", dtype)
+        return Expr(self.out, self.out.reinterpret(self.value, dtype))
 
-    def _arithmetic(self, stem: str, other: Operand) -> Expr:
-        if self.dtype.is_floating_point:
-            return rounded_as_written(self, stem, self.like(other))
-        return self.apply(f"arith.{stem}i", other)
-
-    def __add__(self, other: Operand) -> Expr:
-        return self._arithmetic("add", other)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return self._arithmetic("sub", other)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return self._arithmetic("mul", other)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return self.apply("arith.divf", other)
+    __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
+    __truediv__ = _binary("arith.divf")
+    __and__, __or__, __xor__ = _binary("arith.andi"), _binary("arith.ori"), _binary("arith.xori")
+    __lshift__ = _binary("arith.shli")
+    __rshift__ = _binary("arith.shrui")  # shifts zeros in, whatever the sign
+    __lt__, __le__ = _comparison("olt", "slt", "ult"), _comparison("ole", "sle", "ule")
+    __gt__, __ge__ = _comparison("ogt", "sgt", "ugt"), _comparison("oge", "sge", "uge")
+    eq, ne = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
 
     def __rsub__(self, other: Number) -> Expr:
         return self.like(other) - self
@@ -111,50 +121,12 @@ class Expr:
         # For CUDA, `math.absi` becomes a library function that is undefined for the least integer.
         return self.apply("arith.maxsi", -self) if self.dtype.is_signed else self
 
-    def __and__(self, other: Operand) -> Expr:
-        return self.apply("arith.andi", other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return self.apply("arith.ori", other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return self.apply("arith.xori", other)
-
     def __invert__(self) -> Expr:
         return self ^ -1
-
-    def __lshift__(self, count: Operand) -> Expr:
-        return self.apply("arith.shli", count)
-
-    def __rshift__(self, count: Operand) -> Expr:
-        """Shifts zeros in, whatever the sign."""
-        return self.apply("arith.shrui", count)
 
     def compare(self, predicate: str, other: Operand) -> Expr:
         op = "arith.cmpf" if self.dtype.is_floating_point else "arith.cmpi"
         return self.emit(f"{op} {predicate}, {self}, {self.like(other)} : {self.type}", i1)
-
-    def _order(self, relation: str, other: Operand) -> Expr:
-        kind = "o" if self.dtype.is_floating_point else "s" if self.dtype.is_signed else "u"
-        return self.compare(kind + relation, other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return self._order("lt", other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return self._order("le", other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return self._order("gt", other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return self._order("ge", other)
-
-    def eq(self, other: Operand) -> Expr:
-        return self.compare("oeq" if self.dtype.is_floating_point else "eq", other)
-
-    def ne(self, other: Operand) -> Expr:
-        return self.compare("une" if self.dtype.is_floating_point else "ne", other)
 
     def is_nan(self) -> Expr:
         return self.compare("uno", self)

@@ -32,7 +32,7 @@ def sqrt(x: Expr) -> Expr:
 
 @overridable
 def widened(x: Expr) -> Expr:
-    """For a formula that needs extra digits: f64 where that is cheap, otherwise `x` itself."""
+    """`x` in f64, for a formula that needs extra digits. Where f64 is costly, a target leaves `x` as is."""
     return x if x.dtype == f64 else x.convert("arith.extf", f64)
 
 
@@ -87,9 +87,8 @@ def times_power_of_two(x: Expr, shifted: Expr) -> Expr:
     It takes two factors, so the result can be subnormal or infinite. At `n = -2 * bias` both are zero.
     """
     half = bits(shifted) >> 1
-    first, second = (
-        (field << FRACTION_BITS[x.dtype]).bitcast(x.dtype) for field in (half, bits(shifted) - half)
-    )
+    fields = half, bits(shifted) - half
+    first, second = ((field << FRACTION_BITS[x.dtype]).bitcast(x.dtype) for field in fields)
     return x * first * second
 
 

@@ -1,4 +1,4 @@
-"""8-bit floats, which travel as their bits. No step meets an f32 subnormal that matters."""
+"""8-bit floats, which are held as their bits. No step meets an f32 subnormal that matters."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _Format(NamedTuple):
     largest: int
     """The bits of the largest finite value."""
     overflow: int
-    """Those of what is too large. PyTorch saturates where there is no infinity."""
+    """The bits of a value that is too large. PyTorch saturates where there is no infinity."""
 
     @property
     def dropped_bits(self) -> int:
@@ -39,7 +39,7 @@ _FORMATS = {f8e4m3: _Format(3, 7, 0x7E, 0x7E), f8e5m2: _Format(2, 15, 0x7B, 0x7C
 
 
 def widen(x: Expr) -> Expr:
-    """To f32."""
+    """An 8-bit float as f32."""
     format, pattern = _FORMATS[x.dtype], x.convert("arith.extui", i32)
     size = pattern & _SIGN - 1
     aligned = size << format.dropped_bits
@@ -49,7 +49,7 @@ def widen(x: Expr) -> Expr:
 
 
 def narrow(x: Expr, dtype: DType) -> Expr:
-    """From f32, to the nearest and ties to even."""
+    """An f32 as the nearest 8-bit float, with ties to even."""
     format, pattern = _FORMATS[dtype], bits(x)
     size, dropped = pattern & 0x7FFFFFFF, format.dropped_bits
     normal = (size + ((1 << dropped - 1) - 1 - format.rebias) + (size >> dropped & 1)) >> dropped
