@@ -18,7 +18,7 @@ _COPY = re.compile(r"nvvm\.cp\.async\.(?:ca|cg)\.shared\.global\.(4|8|16)(?:\.s)
 
 
 def operation(call: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `call` on a batch and its operands, or None if it is no part of `cp.async`."""
     name = stem(call.opcode)
     if copy := _COPY.fullmatch(name):
         return partial(_copy, int(copy[1]))

@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, np.ufunc] = {
 
 
 def operation(instruction: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `instruction` on a batch and its operands, or None if it is no atomic."""
     type, name = instruction.type, instruction.predicate
     match instruction.opcode:
         case "load atomic":
@@ -39,7 +39,7 @@ def operation(instruction: Instruction) -> Operation | None:
 
 
 def _by_every_lane(type: Type, change: Change, batch: Batch, pointers: Array, *operands: Array) -> Array:
-    """Lanes that agree on everything still each take a turn."""
+    """Applies `change` once for each active lane, even where all lanes have the same operands."""
     everyone = np.broadcast_to(batch.active, (1, len(batch.groups), batch.threads))
     found = batch.memory.update(pointers, operands, type, everyone, change)
     batch.count(Access("atomics", pointers, type.size, batch.active))
@@ -54,7 +54,7 @@ def _compare_and_swap(
 
 
 def _accumulate(name: str, data: Array, indices: Array, values: Array) -> Array:
-    """A step for each address or for each turn, whichever are fewer."""
+    """Runs an `atomicrmw`, looping over the addresses or over the turns at one, whichever are fewer."""
     function, dtype = _FUNCTIONS[name], data.dtype
     if name in ("max", "min"):
         data, values = (x.view(f"i{x.itemsize}") for x in (data, values))

@@ -20,7 +20,7 @@ class Batch:
     memory: Memory
     groups: range
     workgroups: int
-    """In the whole launch."""
+    """The number in the whole launch, of which `groups` are in this batch."""
 
     threads: int
     wave_size: int
@@ -50,7 +50,7 @@ class Batch:
         return np.arange(self.threads).reshape(1, 1, -1) % self.wave_size
 
     def by_wave(self, x: Array) -> Array:
-        """Indexed by [element, workgroup, wave, lane]."""
+        """`x` reshaped to [element, workgroup, wave, lane]."""
         if self.threads % self.wave_size:
             raise Fault(
                 f"not all lanes reach a cross-lane operation: {self.threads} threads "

@@ -12,8 +12,7 @@ from .ir import Function, Instruction, Operand
 
 
 def contracted(function: Function) -> Function:
-    instructions = (x for block in function.blocks.values() for x in block)
-    products = {x.result: x for x in instructions if x.opcode == "fmul" and x.may_contract}
+    products = {x.result: x for x in function.instructions() if x.opcode == "fmul" and x.may_contract}
     blocks = {
         label: [new for old in block for new in _fused(old, products)]
         for label, block in function.blocks.items()

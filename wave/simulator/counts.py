@@ -5,67 +5,51 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-
-def _merged(a: Mapping[int, int], b: Mapping[int, int]) -> dict[int, int]:
-    return dict(sorted((Counter(a) + Counter(b)).items()))
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class GlobalAccesses:
+class _Accesses:
     """An instruction is one wave's, however many of its lanes take part."""
 
     widths: Mapping[int, int] = field(default_factory=dict)
     """The number of instructions by the bits that each lane asks for."""
 
+    @property
+    def instructions(self) -> int:
+        return sum(self.widths.values())
+
+    def __add__(self, other: Self) -> Self:
+        widths = dict(sorted((Counter(self.widths) + Counter(other.widths)).items()))
+        sums = {name: n + getattr(other, name) for name, n in vars(self).items() if name != "widths"}
+        return type(self)(widths, **sums)
+
+
+@dataclass(frozen=True)
+class GlobalAccesses(_Accesses):
     bytes: int = 0
     """What the lanes ask for. Bytes that several lanes of one instruction share count once."""
 
     transactions: int = 0
     bytes_moved: int = 0
-    """What those transactions hold."""
-
-    @property
-    def instructions(self) -> int:
-        return sum(self.widths.values())
+    """The bytes in the transactions."""
 
     @property
     def efficiency(self) -> float:
         """The share of the bytes moved that was asked for: 1 if the accesses coalesce perfectly."""
         return self.bytes / self.bytes_moved if self.bytes_moved else 1.0
 
-    def __add__(self, other: GlobalAccesses) -> GlobalAccesses:
-        return GlobalAccesses(
-            _merged(self.widths, other.widths),
-            self.bytes + other.bytes,
-            self.transactions + other.transactions,
-            self.bytes_moved + other.bytes_moved,
-        )
-
 
 @dataclass(frozen=True)
-class SharedAccesses:
-    widths: Mapping[int, int] = field(default_factory=dict)
-    """The number of instructions by the bits that each lane asks for."""
-
+class SharedAccesses(_Accesses):
     cycles: int = 0
     conflicts: int = 0
-    """Those of the cycles that are owed to bank conflicts."""
-
-    @property
-    def instructions(self) -> int:
-        return sum(self.widths.values())
-
-    def __add__(self, other: SharedAccesses) -> SharedAccesses:
-        return SharedAccesses(
-            _merged(self.widths, other.widths), self.cycles + other.cycles, self.conflicts + other.conflicts
-        )
+    """The cycles that are due to bank conflicts."""
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """To and from one tensor."""
+    """The accesses to one tensor."""
 
     loads: GlobalAccesses = GlobalAccesses()
     stores: GlobalAccesses = GlobalAccesses()
@@ -110,17 +94,16 @@ class Counts:
             for verb, x in (("read", self.shared_reads), ("write", self.shared_writes))
             if x.instructions
         ]
+        global_heads = "global memory", "instructions", "bytes", "transactions", "efficiency", "bits"
         parts = [
             f"launches: {self.launches:,}, workgroups: {self.workgroups:,}, barriers: {self.barriers:,}",
-            _table(
-                ("global memory", "instructions", "bytes", "transactions", "efficiency", "bits"), in_global
-            ),
+            _table(global_heads, in_global),
             _table(("shared memory", "instructions", "cycles", "conflicts", "bits"), in_shared),
         ]
         return "\n\n".join(filter(None, parts))
 
 
-def _widths(accesses: GlobalAccesses | SharedAccesses) -> str:
+def _widths(accesses: _Accesses) -> str:
     if len(accesses.widths) == 1:
         return str(*accesses.widths)
     return ", ".join(f"{bits} ({count:,})" for bits, count in accesses.widths.items())

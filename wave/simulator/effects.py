@@ -37,7 +37,7 @@ def is_idle(instruction: Instruction) -> bool:
 
 
 def operation(instruction: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `instruction` on a batch and its operands, or None if this module does not know it."""
     name, alignment = stem(instruction.opcode), instruction.alignment
     if name in _BARRIERS:
         return _barrier

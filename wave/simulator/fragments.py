@@ -17,7 +17,7 @@ _LDMATRIX = re.compile(r"nvvm\.ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?
 
 
 def operation(call: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `call` on a batch and its operands, or None if it is no such load."""
     name = stem(call.opcode)
     if form := _LDMATRIX.fullmatch(name):
         return partial(_ldmatrix, int(form[1]), bool(form[2]))

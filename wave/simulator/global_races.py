@@ -2,7 +2,7 @@
 
 Two writes race if they differ. A read races with a write only if its value is used, and kernels do read
 what they then discard: a masked lane is pointed at some valid address. So such reads are first only
-suspected, and the launch is run again with them spoiled, to see whether its results change.
+suspected, and the launch is run again with their bytes inverted, to see whether its results change.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _in_other_groups(earlier: Array, stamps: Array) -> Array:
 
 
 def _in_other_waves(earlier: Array, stamps: Array) -> Array:
-    """Of the same workgroup, with no barrier in between."""
+    """Where `earlier` is by another wave of the same workgroup, with no barrier in between."""
     return np.asarray((earlier != stamps) & ((earlier ^ stamps) >> _BARRIER_SHIFT == 0))
 
 
@@ -37,7 +37,7 @@ def _unordered(earlier: Array, stamps: Array) -> Array:
 
 
 def _note(record: Array, places: Array, stamps: Array) -> None:
-    """Keeps whatever a later access could still race with, also among this instruction's own lanes."""
+    """Records these accesses. Where several waves or workgroups have touched a byte, its stamp says so."""
     earlier = record[places]
     record[places] = stamps
     winners = record[places]
@@ -54,7 +54,7 @@ def _who(stamp: int) -> str:
 
 
 class Watch:
-    """Follows the plain accesses to one binding through a launch, and does nothing about them."""
+    """Sees each non-atomic access to one binding during a launch. Subclasses act on them."""
 
     def begin(self, groups: range, threads: int, wave_size: int) -> None:
         first = np.array(groups, np.int64).reshape(1, -1, 1) + 1 << _GROUP_SHIFT
@@ -68,10 +68,10 @@ class Watch:
         return None
 
     def write(self, offsets: Array, new: Array, lanes: Array, data: Array) -> None:
-        """Comes before `data` changes."""
+        """Called before `new` is stored in `data`."""
 
     def _chosen(self, x: Array, lanes: Array) -> Array:
-        """As [element, lane]."""
+        """The active lanes of `x`, as [element, lane]."""
         shape = self._stamps.shape[1:]
         return np.asarray(np.broadcast_to(x, (len(x), *shape))[:, np.broadcast_to(lanes[0], shape)])
 
@@ -79,21 +79,21 @@ class Watch:
         return self._chosen(offsets, lanes) + np.arange(count)[:, None], self._chosen(self._stamps, lanes)
 
 
-class Spoiler(Watch):
-    """Inverts each byte that is read with no order against the write that `rivals` has for it."""
+class ReadInverter(Watch):
+    """Inverts each byte that a read shares with an unordered write. `writes` has the writes' stamps."""
 
-    def __init__(self, rivals: Array) -> None:
-        self._rivals = rivals
+    def __init__(self, writes: Array) -> None:
+        self._racing_writes = writes
 
     def read(self, offsets: Array, count: int, lanes: Array) -> Array:
-        rivals = self._rivals[offsets + np.arange(count)[:, None, None]]
-        return np.asarray(_unordered(rivals, self._stamps) * np.uint8(0xFF))
+        writes = self._racing_writes[offsets + np.arange(count)[:, None, None]]
+        return np.asarray(_unordered(writes, self._stamps) * np.uint8(0xFF))
 
 
 class GlobalRaceDetector(Watch):
     def __init__(self, name: str, size: int) -> None:
         self._name = name
-        self._readers, self._writers, self._rivals = np.zeros((3, size), np.int64)
+        self._readers, self._writers, self._racing_writes = np.zeros((3, size), np.int64)
         self._example = ""
 
     def read(self, offsets: Array, count: int, lanes: Array) -> None:
@@ -101,10 +101,9 @@ class GlobalRaceDetector(Watch):
         writers = self._writers[places]
         clashes = _unordered(writers, stamps)
         if clashes.any():
-            self._rivals[places[clashes]] = writers[clashes]
-            self._example = self._example or self._describe(
-                clashes, places, stamps, "reads", writers, "wrote"
-            )
+            self._racing_writes[places[clashes]] = writers[clashes]
+            race = self._describe(clashes, places, stamps, "reads", writers, "wrote")
+            self._example = self._example or race
         _note(self._readers, places, stamps)
 
     def write(self, offsets: Array, new: Array, lanes: Array, data: Array) -> None:
@@ -112,10 +111,9 @@ class GlobalRaceDetector(Watch):
         readers = self._readers[places]
         clashes = _unordered(readers, stamps)
         if clashes.any():
-            self._rivals[places[clashes]] = np.broadcast_to(stamps, places.shape)[clashes]
-            self._example = self._example or self._describe(
-                clashes, places, stamps, "writes", readers, "read"
-            )
+            self._racing_writes[places[clashes]] = np.broadcast_to(stamps, places.shape)[clashes]
+            race = self._describe(clashes, places, stamps, "writes", readers, "read")
+            self._example = self._example or race
         new, old = self._chosen(new, lanes), data[places]
         self._check_agreement(places, stamps, new != old)
         _note(self._writers, places, stamps)
@@ -123,11 +121,11 @@ class GlobalRaceDetector(Watch):
         differs, data[places] = new != data[places], old  # from another lane of this very instruction
         self._check_agreement(places, stamps, differs)
 
-    def spoiler(self) -> Spoiler | None:
-        """None if no read is suspected."""
-        return Spoiler(self._rivals) if self._example else None
+    def inverter(self) -> ReadInverter | None:
+        """The watch for the second run, or None if no read is suspected."""
+        return ReadInverter(self._racing_writes) if self._example else None
 
-    def conviction(self) -> Fault:
+    def read_fault(self) -> Fault:
         return Fault(
             f"a race: the results depend on bytes of {self._name} that one wave reads and another writes. "
             f"For example, {self._example}",

@@ -18,11 +18,11 @@ class Copy(NamedTuple):
     size: int
     lanes: Array
     group: Array
-    """How many groups each thread had committed before it."""
+    """How many groups each thread had committed before this copy."""
 
 
 class CopiesInFlight:
-    """Their bytes may be stored at once, since nothing is let near them until they land.
+    """A copy's bytes are stored at once, since any access to them before it lands is a fault.
 
     One record stands for all workgroups for as long as they copy to the same bytes.
     """
@@ -48,7 +48,7 @@ class CopiesInFlight:
         self._committed = self._committed + active
 
     def land(self, active: Array, groups_left: int) -> Iterator[Copy]:
-        """Those in all but each thread's latest committed groups."""
+        """Completes and yields the copies in all but each thread's last `groups_left` committed groups."""
         copies, self._copies = self._copies, []
         for copy in copies:
             is_due = active & (copy.group < self._committed - groups_left)

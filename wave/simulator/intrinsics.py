@@ -44,7 +44,7 @@ def _precisely(function: Operation) -> Operation:
 
 
 def _ordering_zeros(extreme: Operation, signs: Operation) -> Operation:
-    """NumPy leaves it open which of -0 and +0 is the greater."""
+    """`extreme` with -0 below +0, which NumPy leaves open. `signs` combines the bits of equal operands."""
 
     def choose(a: Array, b: Array) -> Value:
         bits = f"u{a.itemsize}"
@@ -59,7 +59,7 @@ def _round_half_away(x: Array) -> Array:
 
 
 def _median(a: Array, b: Array, c: Array) -> Value:
-    """AMD's, which gives the least number if there is a NaN."""
+    """AMD's `fmed3`, which gives the least number if there is a NaN."""
     least, most = _FLOAT["minnum"], _FLOAT["maxnum"]
     has_nan = np.isnan(a) | np.isnan(b) | np.isnan(c)
     return np.where(has_nan, least(least(a, b), c), most(least(a, b), least(most(a, b), c)))
@@ -154,9 +154,8 @@ def _range(type: Type, is_signed: bool) -> tuple[int, int]:
 def _integer(name: str, source: Type, result: Type) -> Operation | None:
     bits = source.bits
     if checked := re.fullmatch(r"([su])(add|sub|mul)\.(sat|with\.overflow)", name):
-        return partial(
-            _checked, getattr(operator, checked[2]), source, checked[1] == "s", checked[3] == "sat"
-        )
+        sign, function, kind = checked.groups()
+        return partial(_checked, getattr(operator, function), source, sign == "s", kind == "sat")
     match name:
         case "smax" | "smin":
             return on_signed(np.maximum if name == "smax" else np.minimum, source)

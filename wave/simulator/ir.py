@@ -39,10 +39,9 @@ class Type(NamedTuple):
         """The distance between neighbours in an array."""
         if self.kind == "array":
             return self.length * self.element.size
-        end = (
-            self.offset(len(self.members) - 1) + self.members[-1].size if self.members else self.stored_bytes
-        )
-        return round_up(end, self.alignment)
+        if not self.members:
+            return round_up(self.stored_bytes, self.alignment)
+        return round_up(self.offset(len(self.members) - 1) + self.members[-1].size, self.alignment)
 
     def offset(self, member: int) -> int:
         """Where a struct's member starts."""
@@ -101,6 +100,9 @@ class Function(NamedTuple):
     parameters: list[Operand]
     blocks: dict[str, list[Instruction]]
     """The entry comes first."""
+
+    def instructions(self) -> list[Instruction]:
+        return [x for block in self.blocks.values() for x in block]
 
 
 class Variable(NamedTuple):

@@ -78,7 +78,7 @@ def _ptx(rows: int, depth: int, packed: int) -> Unit:
 
 
 def operation(call: Instruction, mfma_flushes: bool) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `call` on a batch and its operands, or None if it is no known matrix instruction."""
     name = call.opcode.removeprefix("@llvm.")
     if m := re.fullmatch(r"amdgcn\.mfma\.[fi]32\.(16|32)x\1x(\d+)\.?(f16|bf16|i8)(\.1k)?", name):
         size, depth = int(m[1]), int(m[2])

@@ -30,7 +30,7 @@ Change = Callable[..., Array]
 
 
 def _base(region: int) -> int:
-    """In the middle of the region's addresses, to leave room for negative offsets.
+    """The address of a region's first byte: in the middle of its range, to leave room for negative offsets.
 
     The first region's addresses fit in 32 bits, as those of shared memory must if they are cast to integers.
     """
@@ -57,10 +57,10 @@ class Region:
     races: RaceDetector | None = None
 
     copies: CopiesInFlight | None = None
-    """Only shared memory has them."""
+    """Only shared memory has a race detector and copies in flight."""
 
     binding: str | None = None
-    """The name under which accesses to it are counted."""
+    """The name under which accesses to the region are counted."""
 
     watch: Watch | None = None
 
@@ -70,14 +70,14 @@ class Region:
 
     @staticmethod
     def holding(name: str, contents: Array, is_writable: bool) -> Region:
-        """One copy for all threads."""
+        """A region with these contents, which all threads share."""
         data = np.zeros(round_up(len(contents), _WIDEST_WORD), np.uint8)
         data[: len(contents)] = contents
         return Region(name, len(contents), data, is_writable)
 
     @staticmethod
     def unwritten(name: str, size: int, owners: Array) -> Region:
-        """A copy for each of the owners, which are numbered from 0."""
+        """A region of garbage, with a copy for each of the owners, which are numbered from 0."""
         stride = round_up(size, _WIDEST_WORD)
         return Region(name, size, np.full(owners.size * stride, _GARBAGE, np.uint8), True, owners * stride)
 
@@ -151,7 +151,7 @@ class Memory:
                 region.copies.commit(active)
 
     def await_copies(self, active: Array, groups_left: int) -> None:
-        """What lands is a write by the wave that waits, whatever barriers it has passed meanwhile."""
+        """A copy that lands counts as a write by the waiting wave, whatever barriers that has passed."""
         for region in self._regions:
             for copy in region.copies.land(active, groups_left) if region.copies else ():
                 if region.races:

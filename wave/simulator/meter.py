@@ -15,7 +15,7 @@ from .counts import Counts, GlobalAccesses, SharedAccesses, Traffic
 from .memory import Memory
 from .values import Array
 
-_WIDEST = 16
+_WIDEST = 16  # the bytes that one instruction can move for a lane
 
 
 class Access(NamedTuple):
@@ -25,7 +25,7 @@ class Access(NamedTuple):
     lanes: Array
 
     alignment: int | None = None
-    """What an LLVM access promises, which the back end may split. None for one machine instruction."""
+    """The alignment of an LLVM access, which the back end may split. None for one machine instruction."""
 
     lengths: Array | None = None
     """How many of each lane's bytes reach global memory, if not all."""
@@ -144,14 +144,13 @@ def _cycles(service: Service, span: int, offsets: Array, lanes: Array) -> Array:
 
     Accesses are aligned, so a lane's `span` bytes cover either all or none of another lane's banks.
     """
-    slots = service.banks * BANK_BYTES // span
+    columns = service.banks * BANK_BYTES // span  # each is the banks that one lane covers
     wanted = np.where(lanes, offsets // span, -1)[:, service.phases].reshape(-1, service.phases.shape[1])
     wanted.sort(axis=1)
     is_new = np.diff(wanted, axis=1, prepend=-1) != 0
-    places = np.arange(len(wanted))[:, None] * slots + wanted % slots
-    return np.asarray(
-        np.bincount(places[is_new], minlength=len(wanted) * slots).reshape(-1, slots).max(axis=1)
-    )
+    places = np.arange(len(wanted))[:, None] * columns + wanted % columns
+    words = np.bincount(places[is_new], minlength=len(wanted) * columns)
+    return np.asarray(words.reshape(-1, columns).max(axis=1))
 
 
 current_tally: ContextVar[Tally | None] = ContextVar("tally", default=None)

@@ -61,7 +61,7 @@ def _function(
 
 
 def _locations(text: str) -> dict[str, Location]:
-    """By metadata node. Line 0, which LLVM gives to code merged from several lines, is left out."""
+    """The source line of each metadata node. Line 0, which LLVM gives to merged code, is left out."""
     names = dict(re.findall(r'(?m)^(!\d+) = !DIFile\(filename: ("[^"]*")', text))
     files = dict(re.findall(r"(?m)^(!\d+) = (?:distinct )?!DI\w+\(.*?\bfile: (!\d+)", text))
     lines = re.findall(r"(?m)^(!\d+) = (?:distinct )?!DILocation\(line: ([1-9]\d*),.*?scope: (!\d+)", text)

@@ -36,7 +36,7 @@ class Buffer(NamedTuple):
     is_written: bool
 
     is_scratch: bool = False
-    """Nothing looks at it after the launch."""
+    """Whether nothing reads the buffer after the launch."""
 
 
 class Program:
@@ -66,11 +66,9 @@ class Program:
             for name, variable in module.variables.items():
                 if variable.address_space != SHARED_ADDRESS_SPACE:
                     self._allocate(name, self._constant(name, variable))
-            for function in module.functions.values():
-                for alloca in (
-                    x for block in function.blocks.values() for x in block if x.opcode == "alloca"
-                ):
-                    self._allocate(alloca, partial(self._private, _reserved_bytes(alloca)))
+            instructions = (x for function in module.functions.values() for x in function.instructions())
+            for alloca in (x for x in instructions if x.opcode == "alloca"):
+                self._allocate(alloca, partial(self._private, _reserved_bytes(alloca)))
             self._kernel = self._translated(module.kernel)
 
     def run(
@@ -126,9 +124,9 @@ class Program:
 
     def _translated(self, name: str) -> Routine:
         if name not in self._routines:
-            self._routines[name] = Translator(
-                contracted(self._module.functions[name]), self._addresses, self._callee, self._mfma_flushes
-            ).routine()
+            function = contracted(self._module.functions[name])
+            translator = Translator(function, self._addresses, self._callee, self._mfma_flushes)
+            self._routines[name] = translator.routine()
         return self._routines[name]
 
     def _callee(self, name: str) -> Routine | None:
@@ -167,13 +165,13 @@ def _without_races(
     }
     results = launch(detectors, meter)
     for position, detector in detectors.items():
-        if spoiler := detector.spoiler():
+        if inverter := detector.inverter():
             try:
-                spoiled = launch({position: spoiler}, None)
-            except WaveError:  # a spoiled value has led an access astray
-                raise detector.conviction().at(None) from None
-            if not all(x.is_scratch or np.array_equal(a, b) for x, a, b in zip(buffers, results, spoiled)):
-                raise detector.conviction().at(None)
+                inverted = launch({position: inverter}, None)
+            except WaveError:  # an inverted value has led an access astray
+                raise detector.read_fault().at(None) from None
+            if not all(x.is_scratch or np.array_equal(a, b) for x, a, b in zip(buffers, results, inverted)):
+                raise detector.read_fault().at(None)
     return results
 
 

@@ -21,7 +21,7 @@ _WIDEST = 16
 
 
 def operation(call: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `call` on a batch and its operands, or None if it is no buffer instruction."""
     match stem(call.opcode):
         case "amdgcn.make.buffer.rsrc":
             if ".p7" in call.opcode:

@@ -11,7 +11,7 @@ TOWARD_ZERO, TO_NEAREST, UPWARD, DOWNWARD = range(4)
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """Rounds once, by way of rounding to odd (Boldo and Melquiond, 2008)."""
+    """`a * b + c` rounded once, by way of rounding to odd (Boldo and Melquiond, 2008)."""
     if a.dtype != np.float64:
         exact_product = np.multiply(a, b, dtype=np.float64)
         return _add_to_odd(exact_product, c.astype(np.float64)).astype(a.dtype)

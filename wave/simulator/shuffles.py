@@ -14,7 +14,7 @@ from .values import Array, Operation, Value, wrapped
 
 
 def operation(call: Instruction) -> Operation | None:
-    """Takes the batch before the operands."""
+    """How to run `call` on a batch and its operands, or None if it is no shuffle or vote."""
     name = stem(call.opcode)
     if name == "amdgcn.ballot":  # lanes that are switched off vote no
         return lambda batch, votes: wrapped(_ballot(batch, votes & batch.active), call.type)
@@ -38,8 +38,8 @@ def fetch(batch: Batch, value: Array, source: Array) -> Array:
     return by_thread(np.take_along_axis(batch.by_wave(value), source, axis=3))
 
 
-def _require_all_members(batch: Batch, members: Array, operation: str) -> None:
-    if (batch.active & (members != 0xFFFFFFFF)).any():
+def _require_all_members(batch: Batch, mask: Array, operation: str) -> None:
+    if (batch.active & (mask != 0xFFFFFFFF)).any():
         raise Fault(
             f"not all lanes reach a cross-lane operation: {operation} names only part of its wave",
             "Please report this kernel.",
@@ -51,30 +51,23 @@ def _ballot(batch: Batch, votes: Array) -> Array:
     return by_thread(bits.sum(axis=3, keepdims=True).repeat(batch.wave_size, axis=3))
 
 
-def _vote(verdict: Operation, batch: Batch, _lane: Array, members: Array, votes: Array) -> Value:
-    _require_all_members(batch, members, "a vote")
+def _vote(verdict: Operation, batch: Batch, _lane: Array, mask: Array, votes: Array) -> Value:
+    _require_all_members(batch, mask, "a vote")
     return verdict(_ballot(batch, votes).astype(np.uint32))
 
 
 def _shfl(
-    mode: str,
-    tells_validity: bool,
-    batch: Batch,
-    lane: Array,
-    members: Array,
-    value: Array,
-    b: Array,
-    c: Array,
+    mode: str, with_validity: bool, batch: Batch, lane: Array, mask: Array, value: Array, b: Array, c: Array
 ) -> Value:
     """PTX's `shfl.sync`, whose `c` packs a mask that cuts the warp into segments, and a clamp."""
-    _require_all_members(batch, members, "a shuffle")
+    _require_all_members(batch, mask, "a shuffle")
     offset, clamp, segment = (x.astype(np.intp) & 31 for x in (b, c, c >> 8))
     bound = lane & segment | clamp & ~segment
     sources = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
     source = sources.get(mode, lane & segment | offset & ~segment)
     is_valid = source >= bound if mode == "up" else source <= bound
     result = fetch(batch, value, np.where(is_valid, source, lane))
-    return (result, is_valid) if tells_validity else result
+    return (result, is_valid) if with_validity else result
 
 
 def _quad_permutation(lane: Array, pattern: int) -> Array:
@@ -92,7 +85,7 @@ def _swizzle(batch: Batch, lane: Array, value: Array, offset: Array) -> Array:
 
 
 def _dpp_source(lane: Array, control: int) -> Array:
-    """Negative where a lane has none."""
+    """The lane that each lane reads under a DPP control, or a negative number if there is none."""
     row, column, amount = lane & ~15, lane & 15, control & 15
     if control < 0x100:
         return _quad_permutation(lane, control)

@@ -52,9 +52,8 @@ class Translator:
         entry = next(iter(self._blocks))
         order = nested_order({label: block[-1].labels for label, block in self._blocks.items()}, entry)
         loops = innermost_loops(order, frozenset(self._blocks))
-        return Routine(
-            entry, {label: self._block(label, loop) for label, loop in loops}, order, self._registers
-        )
+        blocks = {label: self._block(label, loop) for label, loop in loops}
+        return Routine(entry, blocks, order, self._registers)
 
     def _note_reads(self, instruction: Instruction, label: str) -> None:
         """A phi reads its operand at the end of the block that control comes from."""
@@ -112,9 +111,8 @@ class Translator:
                 raise fault.at(instruction.location) from None
             last_uses = tuple(temporaries.intersection(operands))
             temporaries.difference_update(last_uses)
-            yield Step(
-                operation, operands, self._register(instruction.result), last_uses, instruction.location
-            )
+            result = self._register(instruction.result)
+            yield Step(operation, operands, result, last_uses, instruction.location)
 
     def _operation(self, instruction: Instruction) -> tuple[Operation, tuple[int, ...]]:
         if instruction.opcode == "alloca":
