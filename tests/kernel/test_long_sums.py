@@ -60,7 +60,7 @@ def test_deep_products(rows, transposed, length):
 
 
 @pytest.mark.compiled
-def test_a_loop_with_bounds_and_other_slots(assert_same):
+def test_a_loop_with_bounds_and_other_iter_args(assert_same):
     @wave.kernel
     def window(x: Memory[M, N], start: Memory[M]):
         inits = [Register[M, f32](7), Register[M, f32](-math.inf), Register[M, f32](0)]

@@ -20,15 +20,15 @@ def test_scalar_bounds_at_run_time(assert_same):
     @wave.kernel
     def window(x: Memory[M, N], out: Memory[M, N], start: int, stop: int):
         @wave.reduction(N, [Register[M, f32](0), Register[i32](0)], start=start, stop=stop, step=16)
-        def results(total, trips):
+        def results(total, tiles):
             wave.write(wave.read(x), out)
-            return wave.sum(wave.read(x), total, dim=N), trips + 1
+            return wave.sum(wave.read(x), total, dim=N), tiles + 1
 
         return results
 
-    trips = {(0, 70): 5, (15, 17): 2, (16, 32): 1, (20, 23): 1, (-9, 500): 5, (5, 5): 0, (40, 35): 0}
-    trips |= {(70, 90): 0, (-9, -2): 0, (-(2**40), 2**40): 5}
-    for (start, stop), count in trips.items():
+    tiles = {(0, 70): 5, (15, 17): 2, (16, 32): 1, (20, 23): 1, (-9, 500): 5, (5, 5): 0, (40, 35): 0}
+    tiles |= {(70, 90): 0, (-9, -2): 0, (-(2**40), 2**40): 5}
+    for (start, stop), count in tiles.items():
         live = between(torch.tensor([start]), torch.tensor([stop]), 70)
         x, out = torch.randint(1, 9, (3, 70)).where(live, math.nan), torch.zeros(3, 70)
         assert_same(window(x, out, start, stop), (x.nansum(1), torch.tensor(count, dtype=i32)))
@@ -56,9 +56,9 @@ def test_each_row_has_bounds_of_its_own(m, n, assert_same):
         inits = [Register[M, f32](-1), Register[M, f32](0), Register[M, i32](0)]
 
         @wave.reduction(N, inits, start=wave.read(start), stop=wave.read(stop), step=16)
-        def results(peak, total, trips):
+        def results(peak, total, tiles):
             wave.write(wave.read(x), out)
-            return wave.max(wave.read(x), peak, dim=N), wave.sum(wave.read(shared), total, dim=N), trips + 1
+            return wave.max(wave.read(x), peak, dim=N), wave.sum(wave.read(shared), total, dim=N), tiles + 1
 
         return results
 
@@ -67,9 +67,9 @@ def test_each_row_has_bounds_of_its_own(m, n, assert_same):
     start[0], stop[0] = 1, 4
     live = between(start, stop, n)
     x, shared = torch.randint(1, 99, (m, n)).where(live, math.nan), torch.randint(9, (n,)).float()
-    out, trips = torch.zeros(m, n), sum(tile.any(1).int() for tile in live.split(16, 1))
+    out, tiles = torch.zeros(m, n), sum(tile.any(1).int() for tile in live.split(16, 1))
     assert_same(
-        ragged(x, shared, start, stop, out), (x.nan_to_num(-1).amax(1), (shared * live).sum(1), trips)
+        ragged(x, shared, start, stop, out), (x.nan_to_num(-1).amax(1), (shared * live).sum(1), tiles)
     )
     assert_same(out, x.nan_to_num())
 
@@ -180,7 +180,7 @@ def test_a_tile_is_reduced_over_some_rows_only_if_it_has_them_all(fold, assert_s
 
 @pytest.mark.parametrize("dynamic", [[], [M, N]])
 @pytest.mark.parametrize("bounded", [["start"], ["stop"], ["start", "stop"]])
-def test_bounds_for_no_rows_take_no_trip(bounded, dynamic, assert_same):
+def test_bounds_for_no_rows_take_no_iteration(bounded, dynamic, assert_same):
     @wave.kernel(dynamic=dynamic)
     def scores(bound: Memory[M], q: Memory[M, K], keys: Memory[N, K, wave.SHARED], other: Memory[G]):
         bounds = dict.fromkeys(bounded, wave.read(bound))

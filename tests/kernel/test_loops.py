@@ -24,7 +24,7 @@ SMALL_TILES = [wave.WorkgroupConstraint(M, 4), wave.TilingConstraint(N, 16)]
 def test_iter_args_of_different_shapes_and_dtypes(count, m, n, constraints):
     @wave.kernel(constraints)
     def statistics(x: Memory[M, N], w: Memory[N, P]):
-        slots = [
+        kinds = [
             (Register[M, f32](-math.inf), lambda c: wave.max(wave.read(x), c, dim=N)),
             (Register[M, P, f32](1), lambda c: wave.mma(wave.read(x), wave.read(w), c)),
             (Register[M, i32](2), lambda c: wave.sum(wave.read(x) > 0, c, dim=N)),
@@ -32,9 +32,9 @@ def test_iter_args_of_different_shapes_and_dtypes(count, m, n, constraints):
             (Register[i64](-1), lambda c: wave.max(wave.index(N), c, dim=N)),
         ][:count]
 
-        @wave.reduction(N, init_args=[init for init, _ in slots])
+        @wave.reduction(N, init_args=[init for init, _ in kinds])
         def results(*carried):
-            return [update(value) for (_, update), value in zip(slots, carried)]
+            return [update(value) for (_, update), value in zip(kinds, carried)]
 
         return results if count > 1 else (results,)
 
@@ -71,17 +71,17 @@ def test_iter_args_that_rotate_all_see_the_old_values(dims, assert_same):
         def turn(first, *rest):
             return *rest, first * 2 + wave.sum(wave.read(x), dim=N)
 
-        starts = ([wave.read(seed) + slot for slot in range(count)] for count in counts)
+        starts = ([wave.read(seed) + i for i in range(count)] for count in counts)
         return [value for start in starts for value in wave.reduction(N, start, step=8)(turn)]
 
     x, seed = torch.randint(9, (5, 53)).float(), torch.randint(9, (5, 150)[: len(dims)]).float()
-    rings = [[seed + slot for slot in range(count)] for count in counts]
+    rings = [[seed + i for i in range(count)] for count in counts]
     for tile in x.split(8, 1):
         rings = [[*rest, first * 2 + tile.sum(1, keepdim=len(dims) == 2)] for first, *rest in rings]
     assert_same(rotate(x, seed), [value for ring in rings for value in ring])
 
 
-def test_slots_that_are_passed_through_replaced_or_unused(assert_same):
+def test_iter_args_that_are_passed_through_replaced_or_unused(assert_same):
     @wave.kernel(SMALL_TILES)
     def mixed(x: Memory[M, N], seed: Memory[M, P]):
         starts = [Register[M, f32](0), wave.read(seed), Register[M, i1](False), Register[f16](0)]
@@ -97,7 +97,7 @@ def test_slots_that_are_passed_through_replaced_or_unused(assert_same):
     assert_same(mixed(x, seed), (seed, x.amax(1) > 97, torch.tensor(7, dtype=f16), seed.T * x.sum(1)))
 
 
-def test_a_slot_whose_result_is_unused_still_feeds_the_others(assert_same):
+def test_an_iter_arg_whose_result_is_unused_still_feeds_the_others(assert_same):
     @wave.kernel
     def fibonacci(x: Memory[N]):
         @wave.reduction(N, init_args=[0, 1], step=1)

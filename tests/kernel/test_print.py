@@ -26,7 +26,7 @@ def row_sums(x: Memory[M, N], scale: wave.bf16):
     return total
 
 
-def test_values_sizes_text_and_a_line_for_each_trip(capsys, assert_same):
+def test_values_sizes_text_and_a_line_for_each_iteration(capsys, assert_same):
     assert_same(row_sums(X, 1.5), X.sum(1))
     assert re.findall(r"test_print.py:\d+ (.*)", capsys.readouterr().out) == [
         "of i64 5 bf16 1.5 torch.float32",

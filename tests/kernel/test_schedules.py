@@ -34,7 +34,7 @@ def test_a_tensor_whose_loads_all_fold_away_may_still_be_prefetched(assert_same)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_costly_yield_that_another_slot_uses_sees_the_old_values(transposed, assert_same):
+def test_a_costly_yield_that_another_iter_arg_uses_sees_the_old_values(transposed, assert_same):
     @wave.kernel([wave.WaveConstraint(M, 64)])
     def recurrence(x: Memory[M, N], times: Memory[K]):
         @wave.reduction(K, init_args=[wave.read(x), Register[M, f32](0)], step=1)
@@ -94,7 +94,7 @@ def test_more_tensors_than_vulkan_takes_are_refused():
         multiples(torch.ones(3))
 
 
-def test_the_last_trip_to_write_an_element_wins_when_tiles_shift(assert_same):
+def test_the_last_iteration_to_write_an_element_wins_when_tiles_shift(assert_same):
     @wave.kernel
     def stairs(times: Memory[K], y: Memory[N]):
         @wave.reduction(K, init_args=[Register[wave.i64](0)], step=1)
@@ -110,7 +110,7 @@ def test_the_last_trip_to_write_an_element_wins_when_tiles_shift(assert_same):
     assert_same(y, torch.arange(600.0).clamp(max=19))
 
 
-def test_the_last_trip_to_write_an_element_wins_when_rows_take_turns(assert_same):
+def test_the_last_iteration_to_write_an_element_wins_when_rows_take_turns(assert_same):
     @wave.kernel
     def rows_backwards(x: Memory[M, N], times: Memory[K], y: Memory[N]):
         turn = M - 1 - wave.index(M)

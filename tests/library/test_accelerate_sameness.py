@@ -197,8 +197,8 @@ def test_a_tensor_may_change_in_place_exactly_where_pytorch_allows_it(name):
 
 
 def second_order(f, *inputs):
-    slopes = grad(f(*inputs).sin().sum(), inputs, create_graph=True)
-    return grad(sum(x.square().sum() for x in slopes), inputs)
+    first = grad(f(*inputs).sin().sum(), inputs, create_graph=True)
+    return grad(sum(x.square().sum() for x in first), inputs)
 
 
 def forward_mode(f, *inputs):
@@ -302,7 +302,7 @@ def test_an_anomaly_is_blamed_on_pytorchs_function():
 def test_a_hook_runs_once_for_a_tensor_in_two_places():
     def program():
         x = draw(4).requires_grad_()
-        x.register_hook(lambda slope: slope * 2)
+        x.register_hook(lambda grad: grad * 2)
         return second_order(lambda x: F.layer_norm(x, [4], x), x)
 
     assert same(program).wave

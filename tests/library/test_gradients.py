@@ -114,8 +114,8 @@ def reference(name):
 def with_gradients(function, arguments, options):
     result = function(*arguments, **options)
     inputs = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
-    pull = torch.linspace(-1, 2, result.numel()).view(result.shape).sin().bfloat16().to(result.dtype)
-    return result, *torch.autograd.grad(result, inputs, pull)
+    grad = torch.linspace(-1, 2, result.numel()).view(result.shape).sin().bfloat16().to(result.dtype)
+    return result, *torch.autograd.grad(result, inputs, grad)
 
 
 @pytest.mark.parametrize("name,arguments,options", [pytest.param(*case, id=case[0]) for case in CASES])

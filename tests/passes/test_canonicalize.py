@@ -36,7 +36,7 @@ def functions(ops):
 
 
 def seeds(y, count):
-    return [read(y) + slot for slot in range(count)]
+    return [read(y) + i for i in range(count)]
 
 
 def seed_number(op):
@@ -58,7 +58,7 @@ def test_a_chain_of_results_passed_through_loops_folds_to_its_start(count, canon
 
 
 @pytest.mark.parametrize("count", COUNTS)
-def test_a_chain_folds_to_the_last_loop_that_changed_the_slot(count, canonical, find):
+def test_a_chain_folds_to_the_last_loop_that_changed_the_iter_arg(count, canonical, find):
     def body(x, y):
         values = seeds(y, count)
         for changed in range(count):
@@ -72,7 +72,7 @@ def test_a_chain_folds_to_the_last_loop_that_changed_the_slot(count, canonical, 
     program = canonical(body)
     loops, results = find(program, Reduction), [write.operands[0] for write in find(program, Write)]
     assert [(op.operands[0], op.res_idx) for op in results] == [(loop, 0) for loop in loops]
-    assert [[*map(seed_number, loop.init_args)] for loop in loops] == [[slot] for slot in range(count)]
+    assert [[*map(seed_number, loop.init_args)] for loop in loops] == [[i] for i in range(count)]
 
 
 def test_a_value_passed_through_nested_loops_folds(canonical, find):
@@ -83,7 +83,7 @@ def test_a_value_passed_through_nested_loops_folds(canonical, find):
 
 
 @pytest.mark.parametrize("count", COUNTS)
-def test_unused_slots_are_removed_and_the_rest_renumbered(count, canonical, find):
+def test_unused_iter_args_are_removed_and_the_rest_renumbered(count, canonical, find):
     def body(x, y):
         return wave.reduction(N, seeds(y, count), step=1)(lambda *carried: [wave.exp(c) for c in carried])[
             ::-2
@@ -97,7 +97,7 @@ def test_unused_slots_are_removed_and_the_rest_renumbered(count, canonical, find
 
 
 @pytest.mark.parametrize("count", COUNTS[1:])
-def test_slots_that_feed_a_used_one_are_kept(count, canonical, find):
+def test_iter_args_that_feed_a_used_one_are_kept(count, canonical, find):
     def body(x, y):
         return wave.reduction(N, seeds(y, count), step=1)(lambda first, *rest: (*rest, first))[0]
 
@@ -143,7 +143,7 @@ def test_reads_are_not_shared_across_a_write(canonical, find):
     assert [type(op) for op in find(program, Read | Write | Elementwise)] == [Read, Elementwise, Write] * 2
 
 
-def test_what_is_the_same_on_every_trip_is_hoisted(canonical, find):
+def test_what_is_the_same_on_every_iteration_is_hoisted(canonical, find):
     def body(x, y):
         return wave.reduction(N, [read(y)])(
             lambda c: c + wave.sum(wave.sin(read(x)), dim=N) * wave.exp(read(y))

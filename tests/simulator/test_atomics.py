@@ -10,7 +10,7 @@ LANES = THREADS * GROUPS
 
 
 def at_the_bin(atomic: str) -> str:
-    """`y` has a slot for what each lane found, then the bins. `x` has each lane's bin and its value."""
+    """`y` has an element for what each lane found, then the bins. `x` has each lane's bin and its value."""
     return f"""
     %first = mul i32 %group, {THREADS}
     %id = add i32 %first, %thread
@@ -21,8 +21,8 @@ def at_the_bin(atomic: str) -> str:
     %bins = getelementptr i32, ptr %y, i32 {LANES}
     %bin = getelementptr i32, ptr %bins, i32 %number
     {atomic}
-    %slot = getelementptr i32, ptr %y, i32 %id
-    store i32 %found, ptr %slot, align 4
+    %place = getelementptr i32, ptr %y, i32 %id
+    store i32 %found, ptr %place, align 4
     """
 
 

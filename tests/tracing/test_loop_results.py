@@ -9,7 +9,7 @@ from wave_dsl.ops.loop import GetResult, Reduction
 from wave_dsl.ops.memory import Write
 
 M, N, P = wave.symbols("M N P")
-SLOTS = [(M, f32), (M, P, f16), (P, i32), (f64,), (P, M, i64)]
+TYPES = [(M, f32), (M, P, f16), (P, i32), (f64,), (P, M, i64)]
 SPELLED = ["f32[M]", "f16[M, P]", "i32[P]", "f64", "i64[P, M]"]
 
 WAYS = {
@@ -22,10 +22,10 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("count", [1, 2, 3, 5])
-def test_each_result_is_a_get_result_of_its_slot(count, way, stages, find):
+def test_each_result_is_a_get_result_of_its_iter_arg(count, way, stages, find):
     @wave.kernel
     def kernel(x: Memory[M, N, P]):
-        loop = wave.reduction(N, [Register[slot](0) for slot in SLOTS[:count]], step=1)
+        loop = wave.reduction(N, [Register[type](0) for type in TYPES[:count]], step=1)
         return WAYS[way](loop(lambda *carried: [value + 1 for value in carried]))
 
     trace = stages(kernel, torch.empty(2, 3, 4))["trace"]

@@ -63,7 +63,7 @@ def write(draft, x=None):
 def atomic(draft):
     if not draft.has_room_for_output:
         return
-    # Without a loop's own dimension, it would count once for each trip.
+    # Without a loop's own dimension, it would count once for each iteration.
     x = operand(draft, having=draft.free)
     dims = draft.dims(least=0, most=2, within=[dim for dim in draft.sizes if draft.fits(x.dims, [dim])])
     dims = dims if draft.fits(x.dims, dims) else dims[:1]
@@ -120,8 +120,8 @@ def update(draft):
 def _distinct_positions(draft, dim, size):
     if not draft.is_full and draft.chance(40):
         return loaded(draft, draft.tensor([dim], "i64", values=(-1, size + 1), distinct=True))
-    slope = draft.choose([1, -1, 2])
-    return f"wave.index({dim}) * {slope} + {draft.integer(-2, 2) + (size - 1) * (slope < 0)}"
+    stride = draft.choose([1, -1, 2])
+    return f"wave.index({dim}) * {stride} + {draft.integer(-2, 2) + (size - 1) * (stride < 0)}"
 
 
 def _options(draft, at, dims, within):

@@ -9,8 +9,8 @@ from .operands import converted, finite, is_reducible, operand, positions, small
 from .values import Value, Wild, capacity, epsilon, points, union, without, working
 
 _STEPS = [4, 1, 2, 3, 7, 8, 16, 17, 32, 64, 100, 256]
-_MOST_TRIPS = 40  # of a nest, as the interpreter takes them one at a time
-_SLOT_SIZE = 128
+_MOST_ITERATIONS = 40  # of a nest, as the interpreter takes them one at a time
+_ITER_ARG_SIZE = 128
 
 
 def loop(draft, statements):
@@ -24,22 +24,22 @@ def loop(draft, statements):
     draft.line(f"@wave.reduction({opened.dim}, init_args=[{', '.join(map(str, inits))}]{options})")
     draft.line(f"def {names[-1]}({', '.join(names[:-1])}):")
     with draft.inside(opened):
-        outer, slots = len(draft.pool), [init.but(name) for init, name in zip(inits, names)]
+        outer, args = len(draft.pool), [init.but(name) for init, name in zip(inits, names)]
         if opened.step:
-            slots = [_carried(slot) for slot in slots]
-            draft.pool += slots
+            args = [_carried(arg) for arg in args]
+            draft.pool += args
         if draft.chance(70):
             draft.keep(operand(draft, [opened.dim]))
         statements(draft, 0, 3)
-        yields = [(_any_yield if opened.step else _folded)(draft, slot, slots) for slot in slots]
-        unused = [x for x in draft.pool[outer:] if x.text not in draft.used and x not in slots]
-        if not slots or (unused and draft.chance(60)):
+        yields = [(_any_yield if opened.step else _folded)(draft, arg, args) for arg in args]
+        unused = [x for x in draft.pool[outer:] if x.text not in draft.used and x not in args]
+        if not args or (unused and draft.chance(60)):
             write(draft, unused[-1] if unused else None)
         draft.line(f"return [{', '.join(map(str, yields))}]")
-    for i, (slot, yielded) in enumerate(zip(slots, yields)):
+    for i, (arg, yielded) in enumerate(zip(args, yields)):
         if i == 0 or not draft.chance(20):
-            result = slot if opened.step else yielded
-            draft.pool.append(result.but(f"{names[-1]}[{i - count * draft.chance(20)}]", dims=slot.dims))
+            result = arg if opened.step else yielded
+            draft.pool.append(result.but(f"{names[-1]}[{i - count * draft.chance(20)}]", dims=arg.dims))
 
 
 def softmax(draft):
@@ -89,9 +89,9 @@ def _head(draft, is_fixed):
     if not dims or len(draft.loops) == 3:
         return None
     dim = draft.choose(dims)
-    size, trips = draft.sizes[dim], math.prod(_trips(draft, x.dim, x.step) for x in draft.loops)
-    steps = [step for step in _STEPS if trips * _trips(draft, dim, step) <= _MOST_TRIPS]
-    if not steps and trips > 1:
+    size, iterations = draft.sizes[dim], math.prod(_iterations(draft, x.dim, x.step) for x in draft.loops)
+    steps = [step for step in _STEPS if iterations * _iterations(draft, dim, step) <= _MOST_ITERATIONS]
+    if not steps and iterations > 1:
         return None
     opened, options = Loop(dim, draft.choose(steps) if is_fixed and steps else None), ""
     for bound in ("start", "stop"):
@@ -102,7 +102,7 @@ def _head(draft, is_fixed):
     return opened, options + (f", step={opened.step}" if opened.step else "")
 
 
-def _trips(draft, dim, step):
+def _iterations(draft, dim, step):
     return max(1, -(-draft.sizes[dim] // (step or max(64, draft.sizes[dim] // 64))))
 
 
@@ -131,62 +131,62 @@ def _filled(dims, dtype, value):
     return f"wave.Register[{', '.join([*dims, f'wave.{dtype}'])}]({value})"
 
 
-def _carried(slot):
-    """What holds of it in every trip of a loop with a fixed step."""
-    if slot.is_float:
-        return slot.but(slot.text, size=_SLOT_SIZE, wild=Wild.INFINITE)
-    return slot.but(slot.text, size=capacity(slot.dtype))
+def _carried(arg):
+    """What holds of it in every iteration of a loop with a fixed step."""
+    if arg.is_float:
+        return arg.but(arg.text, size=_ITER_ARG_SIZE, wild=Wild.INFINITE)
+    return arg.but(arg.text, size=capacity(arg.dtype))
 
 
-def _any_yield(draft, slot, slots):
+def _any_yield(draft, arg, args):
     kind = draft.choose(["pool", "rotate", "fold", "pool", "rotate", "fold", "same"])
     if kind == "rotate":
-        return draft.choose([x for x in slots if (set(x.dims), x.dtype) == (set(slot.dims), slot.dtype)])
-    x = slot if kind == "same" else _folded(draft, slot, slots) if kind == "fold" else _from_pool(draft, slot)
+        return draft.choose([x for x in args if (set(x.dims), x.dtype) == (set(arg.dims), arg.dtype)])
+    x = arg if kind == "same" else _folded(draft, arg, args) if kind == "fold" else _from_pool(draft, arg)
     if x.error:
-        return slot
-    return small(draft, x) if x.is_float and x.size > _SLOT_SIZE else x
+        return arg
+    return small(draft, x) if x.is_float and x.size > _ITER_ARG_SIZE else x
 
 
-def _from_pool(draft, slot):
+def _from_pool(draft, arg):
     def suits(x):
-        return not x.error and is_reducible(draft, without(x.dims, slot.dims), slot.dims)
+        return not x.error and is_reducible(draft, without(x.dims, arg.dims), arg.dims)
 
-    if (x := draft.pick(lambda x: suits(x) and draft.fits(x.dims, slot.dims))) is None:
-        return slot
-    if extra := without(x.dims, slot.dims):
+    if (x := draft.pick(lambda x: suits(x) and draft.fits(x.dims, arg.dims))) is None:
+        return arg
+    if extra := without(x.dims, arg.dims):
         x = reduced(draft, any_function(draft), x, extra)
     if x.error:
-        return slot
-    x = converted(draft, x, slot.dtype)
-    if set(x.dims) == set(slot.dims) and draft.chance(50):
+        return arg
+    x = converted(draft, x, arg.dtype)
+    if set(x.dims) == set(arg.dims) and draft.chance(50):
         return x
     x = small(draft, x) if x.is_float else x
     if not x.dims:  # it would take the dtype of what it meets
-        return x.but(_filled(slot.dims, slot.dtype, x), dims=slot.dims)
-    return x.but(f"({slot} + {x})", dims=slot.dims, size=slot.size + x.size, wild=max(slot.wild, x.wild))
+        return x.but(_filled(arg.dims, arg.dtype, x), dims=arg.dims)
+    return x.but(f"({arg} + {x})", dims=arg.dims, size=arg.size + x.size, wild=max(arg.wild, x.wild))
 
 
-def _folded(draft, slot, _):
-    """The slot with this tile folded in, which comes to the same for any step."""
+def _folded(draft, arg, _):
+    """The iter_arg with this tile folded in, which comes to the same for any step."""
     dim = draft.looped[-1]
     outer_free = without(draft.free, [dim])
 
     def suits(x):
-        extra = without(x.dims, slot.dims)
-        gains = without(draft.rows(extra), union(slot.dims, extra))
+        extra = without(x.dims, arg.dims)
+        gains = without(draft.rows(extra), union(arg.dims, extra))
         return (
-            dim in extra and not gains and set(extra).isdisjoint(outer_free) and draft.fits(x.dims, slot.dims)
+            dim in extra and not gains and set(extra).isdisjoint(outer_free) and draft.fits(x.dims, arg.dims)
         )
 
     if draft.chance(8):
-        return slot
-    narrow = [x for x in (*draft.floats, "i8", "u8", "i16") if accumulator(x) == slot.dtype]
+        return arg
+    narrow = [x for x in (*draft.floats, "i8", "u8", "i16") if accumulator(x) == arg.dtype]
     if narrow and draft.chance(45):
-        return multiplied(draft, (dim,), slot.dims, draft.choose(narrow), slot)
-    x = draft.pick(lambda x: suits(x) and (slot.is_float or not x.error))
-    x = converted(draft, x or operand(draft, [dim], slot.dims, exact=not slot.is_float), slot.dtype)
+        return multiplied(draft, (dim,), arg.dims, draft.choose(narrow), arg)
+    x = draft.pick(lambda x: suits(x) and (arg.is_float or not x.error))
+    x = converted(draft, x or operand(draft, [dim], arg.dims, exact=not arg.is_float), arg.dtype)
     function = any_function(draft)
-    if function == "sum" and slot.dtype != working(slot.dtype):
-        function = "max"  # each trip would round it
-    return reduced(draft, function, x, without(x.dims, slot.dims), slot)
+    if function == "sum" and arg.dtype != working(arg.dtype):
+        function = "max"  # each iteration would round it
+    return reduced(draft, function, x, without(x.dims, arg.dims), arg)

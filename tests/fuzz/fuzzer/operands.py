@@ -125,9 +125,9 @@ def positions(draft, size, within=None, beside=()):
     dims = dims if draft.fits(beside, dims) else dims[:1]
     kind = draft.choose(["affine", "affine", "read", "computed", "scalar"]) if dims else "scalar"
     if kind == "affine":
-        slopes = [draft.choose([1, 1, 1, 2, -1, 3, 0]) for _ in dims]
-        terms = " + ".join(f"wave.index({dim}) * {slope}" for dim, slope in zip(dims, slopes))
-        start = draft.integer(-2, 2) + (size - 1) * (-1 in slopes)
+        strides = [draft.choose([1, 1, 1, 2, -1, 3, 0]) for _ in dims]
+        terms = " + ".join(f"wave.index({dim}) * {stride}" for dim, stride in zip(dims, strides))
+        start = draft.integer(-2, 2) + (size - 1) * (-1 in strides)
         return Value(f"({terms} + {start})", dims, "i64", 2**63)
     if kind == "read" and not draft.is_full:
         dtype = draft.choose(["i64", "i32"])

@@ -124,8 +124,8 @@ def _accumulated(results, leaves):
 
 
 def _second_order(results, leaves):
-    slopes = [x for x in _plain(results, leaves, create_graph=True) if x is not None and x.requires_grad]
-    return [*slopes, *(_plain([*slopes, results[-1]], leaves) if slopes else ())]
+    first = [x for x in _plain(results, leaves, create_graph=True) if x is not None and x.requires_grad]
+    return [*first, *(_plain([*first, results[-1]], leaves) if first else ())]
 
 
 def _batched(results, leaves):

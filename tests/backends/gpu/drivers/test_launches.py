@@ -137,28 +137,28 @@ def test_a_call_with_no_elements_launches_nothing(machine):
     assert CASES["README"].kernel(machine.place(torch.ones(0, 5))).shape == (0,)
 
 
-def attention_and_gradients(attend, qkv, pull):
+def attention_and_gradients(attend, qkv, grad):
     qkv = [x.detach().requires_grad_() for x in qkv]
     result = attend(*qkv, is_causal=True)
-    return result, *torch.autograd.grad(result, qkv, pull)
+    return result, *torch.autograd.grad(result, qkv, grad)
 
 
-def check_attention(got, qkv, pull):
-    exact = [x.cpu().double() for x in qkv], pull.cpu().double()
+def check_attention(got, qkv, grad):
+    exact = [x.cpu().double() for x in qkv], grad.cpu().double()
     want = attention_and_gradients(F.scaled_dot_product_attention, *exact)
     assert_close([x.cpu().double() for x in got], want, rtol=5e-3, atol=5e-3)
 
 
 def test_the_librarys_attention_and_its_backward_run_and_are_captured(machine):
-    *qkv, pull = (machine.place(torch.randn(2, 2, 70, 32).half()) for _ in range(4))
+    *qkv, grad = (machine.place(torch.randn(2, 2, 70, 32).half()) for _ in range(4))
     with machine.new_stream():
-        check_attention(attention_and_gradients(kernels.scaled_dot_product_attention, qkv, pull), qkv, pull)
+        check_attention(attention_and_gradients(kernels.scaled_dot_product_attention, qkv, grad), qkv, grad)
     with machine.capture() as replay:
-        got = attention_and_gradients(kernels.scaled_dot_product_attention, qkv, pull)
-    for x in (*qkv, pull):
+        got = attention_and_gradients(kernels.scaled_dot_product_attention, qkv, grad)
+    for x in (*qkv, grad):
         x.normal_()
     replay()
-    check_attention(got, qkv, pull)
+    check_attention(got, qkv, grad)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "40 buffers"])
@@ -211,8 +211,8 @@ def test_reduce_overhead_replays_kernels_and_their_backwards(machine):
     )
     for _ in range(4):  # the first call warms up, and the second records
         torch.compiler.cudagraph_mark_step_begin()
-        *qkv, pull = (machine.place(torch.randn(2, 2, 70, 32).half()) for _ in range(4))
-        check_attention(attention_and_gradients(attend, qkv, pull), qkv, pull)
+        *qkv, grad = (machine.place(torch.randn(2, 2, 70, 32).half()) for _ in range(4))
+        check_attention(attention_and_gradients(attend, qkv, grad), qkv, grad)
         groups = [case.arguments(machine) for case in cases]
         for case, got, arguments in zip(cases, others(groups), groups):
             case.check(got, arguments)

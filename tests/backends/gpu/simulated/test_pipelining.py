@@ -24,8 +24,8 @@ def carrying(a: Memory[M, K], b: Memory[K, N], start: int, stop: int):
     inits = [Register[M, N, f32](1), Register[M, N, f32](2), Register[i32](0), Register[M, f32](7)]
 
     @wave.reduction(K, inits, start=start, stop=stop, step=STEP)
-    def results(even, odd, trips, unused):
-        return odd, wave.mma(read(a), read(b), even), trips + 1, unused
+    def results(even, odd, count, unused):
+        return odd, wave.mma(read(a), read(b), even), count + 1, unused
 
     return results
 
@@ -39,17 +39,17 @@ def fetches_ahead(version, find):
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
-def test_any_number_of_trips_at_any_depth(stages, find):
+def test_any_number_of_iterations_at_any_depth(stages, find):
     a, b = whole_numbers(32, 8 * STEP), whole_numbers(8 * STEP, 32)
     version = carrying.compile(a, b, 0, 0)._with_choices({("stages", "K"): stages})
     assert fetches_ahead(version, find) == (stages > 1)
     for start, stop in [(0, 0), (0, 5), (0, 32), (32, 96), (160, 256), (7, 250), (0, 256), (300, 400)]:
         live = (start <= torch.arange(8 * STEP)) & (torch.arange(8 * STEP) < stop)
-        slots, trips = [torch.ones(32, 32), torch.full((32, 32), 2.0)], 0
+        accs, count = [torch.ones(32, 32), torch.full((32, 32), 2.0)], 0
         for tile in (tile for tile in torch.arange(8 * STEP).split(STEP) if live[tile].any()):
-            slots, trips = [slots[1], slots[0] + (a * live)[:, tile].float() @ b[tile].float()], trips + 1
+            accs, count = [accs[1], accs[0] + (a * live)[:, tile].float() @ b[tile].float()], count + 1
         got = version(a.where(live, math.nan), b.where(live[:, None], math.nan), start, stop)
-        assert_close(got, (*slots, torch.tensor(trips, dtype=i32), torch.full((32,), 7.0)), rtol=0, atol=0)
+        assert_close(got, (*accs, torch.tensor(count, dtype=i32), torch.full((32,), 7.0)), rtol=0, atol=0)
 
 
 def test_a_loop_that_carries_nothing(find):
