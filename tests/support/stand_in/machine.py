@@ -49,7 +49,7 @@ class Machine(StandIn):
 
         def remembered(launcher, *meanwhile):
             binary = compile(launcher, *meanwhile)
-            self._sources[binary] = launcher.mlir, launcher.interface, launcher._target
+            self._sources[binary] = launcher.mlir, launcher.interface, launcher.target
             return binary
 
         Launcher.binary = remembered
