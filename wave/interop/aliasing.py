@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..elements import in_memory, in_storage
 from ..errors import WaveError
-from ..runtime.elements import in_memory, in_storage
+from ..torch_internals import base_of, fake_mode, local_shard, storage_id, without_functionalization
 
 
 def overlap_error(written: str, other: str) -> WaveError:
@@ -35,7 +36,7 @@ def with_views_joined(tensors: Mapping[str, Tensor], written: Collection[str]) -
     joined = dict(tensors)
     for a, b in itertools.product(sorted(written), tensors):
         if _share_storage(joined[a], joined[b]) and not have_one_base(joined[a], joined[b]):
-            first, second = (in_storage(_local(joined[name])) for name in (a, b))
+            first, second = (in_storage(local_shard(joined[name])) for name in (a, b))
             if first == second:
                 joined[b] = joined[a]
             elif first.overlaps(second):
@@ -45,7 +46,7 @@ def with_views_joined(tensors: Mapping[str, Tensor], written: Collection[str]) -
 
 def have_one_base(a: Tensor, b: Tensor) -> bool:
     """If an op writes both, functionalization makes them views of one copy. A DTensor is copied by itself."""
-    return a is b or (_base(a) is _base(b) and a.dtype == b.dtype and _local(a) is a)
+    return a is b or (base_of(a) is base_of(b) and a.dtype == b.dtype and local_shard(a) is a)
 
 
 def would_undo_each_other(written: Sequence[Tensor]) -> bool:
@@ -95,9 +96,11 @@ class Separation(NamedTuple):
 def separation(read: Sequence[Tensor], written: Sequence[Tensor]) -> tuple[Separation, list[Tensor]]:
     """It comes with the written tensors that the op must also read, after the others that it reads."""
     inputs, operands = _input_storages(), [*read, *written]
-    if inputs is None or any(_local(x) is not x for x in written):  # a DTensor is always written in a copy
+    if inputs is None or any(
+        local_shard(x) is not x for x in written
+    ):  # a DTensor is always written in a copy
         return Separation(), []
-    are_inputs = [_storage(_unwrapped(x)) in inputs for x in operands]
+    are_inputs = [_storage(without_functionalization(x)) in inputs for x in operands]
     pairs = [
         (a, b)
         for b in range(len(read), len(operands))
@@ -121,7 +124,7 @@ def _input_storages() -> set[int] | None:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
     mode: Any = get_proxy_mode()
-    if mode is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+    if mode is None or fake_mode() is None:
         return None
     nodes = (
         node for op in ("placeholder", "get_attr") for node in mode.tracer.graph.find_nodes(op=op, sort=False)
@@ -130,23 +133,8 @@ def _input_storages() -> set[int] | None:
     return {_storage(x) for x in values if isinstance(x, Tensor) and x.layout == torch.strided}
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    """What stands for a functionalized tensor in the graph."""
-    from torch._subclasses.functional_tensor import FunctionalTensor
-
-    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def _storage(tensor: Tensor) -> int:
-    return int(_local(tensor).untyped_storage()._cdata)
+    return storage_id(local_shard(tensor))
 
 
 def _share_storage(a: Tensor, b: Tensor) -> bool:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ir.core import Buffer, Op
 from ..ir.dtypes import convert, i64
 from ..ir.layout import Dim
 from ..ops.elementwise import Elementwise
 from ..ops.leaves import Constant, Parameter
+from ..torch_internals import assume, on_real_tensors
 from ..tracing.requirements import Requirement
 from ..tracing.run import Returned
 from ..tracing.scalar_expressions import apply_to_numbers, steps
@@ -62,7 +61,7 @@ class Contract(NamedTuple):
         for name, buffer in self.buffers.items():
             for dim, size in zip(buffer.dims, values[name].shape):
                 if dim in sizes and not guard_or_false(sizes[dim] != size):
-                    torch._check(sizes[dim] == size)  # type: ignore[no-untyped-call]
+                    assume(sizes[dim] == size)
                 else:
                     sizes.give(dim, size, f"`{name}`")
         if not any(isinstance(x, torch.SymInt) for x in (*sizes.values(), *values.values())):
@@ -75,13 +74,6 @@ class Contract(NamedTuple):
             if isinstance(rule, Definition) and rule.dim not in sizes:
                 sizes[rule.dim] = _symbolic(rule.size, sizes, values)
         return sizes
-
-
-@contextmanager
-def on_real_tensors() -> Iterator[None]:
-    """Keeps Wave's own use of PyTorch, and a traced function's, from being faked or recorded."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def _symbolic(size: Op, sizes: Mapping[Dim, Any], scalars: Values) -> Any:

@@ -17,23 +17,33 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from ..torch_internals import (
+    DispatchKey,
+    DispatchKeySet,
+    add_batch_dim,
+    forward_ad_level,
+    is_recording,
+    redispatch_below_autograd,
+    remove_batch_dim,
+)
 from .aliasing import would_undo_each_other
-from .batched import run_for_each
 from .contract import Values
 from .gradients import differentiably
-from .runnable import Runnable, is_recording, listed
+from .runnable import Runnable, listed
 from .site import Operands, as_operands, site_of
 
 _READY_RESULTS = 4
 """Ops with up to this many exist from the start, so that `torch.export.load` finds them."""
 
+_BATCH_LEVELS = range(63, 0, -1)
+"""The levels that PyTorch can give nested batches, the innermost first."""
+
 _PLAIN_KEYS = {
-    (torch._C.DispatchKeySet(device) | torch._C.DispatchKeySet(autograd)).raw_repr()
+    (DispatchKeySet(device) | DispatchKeySet(autograd)).raw_repr()
     for device, autograd in [
-        (torch._C.DispatchKey.CPU, torch._C.DispatchKey.AutogradCPU),
-        (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.AutogradCUDA),
+        (DispatchKey.CPU, DispatchKey.AutogradCPU),
+        (DispatchKey.CUDA, DispatchKey.AutogradCUDA),
     ]
 }
 
@@ -83,7 +93,7 @@ def _define(results: int, writes: bool, is_uncaptured: bool) -> Any:
     _library.impl(name, partial(_run, writes), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _library.impl(name, partial(_record, op, writes), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
     if results and not writes:
-        _library.impl(name, partial(run_for_each, op), "Batched")  # type: ignore[no-untyped-call]
+        _library.impl(name, partial(_run_for_each, op), "Batched")  # type: ignore[no-untyped-call]
     torch.library.register_fake(op, partial(_pretend, writes), lib=_library)
     return op
 
@@ -105,7 +115,7 @@ def _pretend(writes: bool, *arguments: Any) -> Any:
 
 def _record(op: Any, writes: bool, keys: Any, *arguments: Any) -> Any:
     # A compiled graph's calls are of this kind, and a second dispatch would add half to their cost.
-    if keys.raw_repr() in _PLAIN_KEYS and not torch.is_grad_enabled() and forward_ad._current_level < 0:
+    if keys.raw_repr() in _PLAIN_KEYS and not torch.is_grad_enabled() and forward_ad_level() < 0:
         return _run(writes, *arguments)
     operands = Operands(*arguments)
     site = site_of(operands.format, operands.site)
@@ -113,10 +123,19 @@ def _record(op: Any, writes: bool, keys: Any, *arguments: Any) -> Any:
     def below_autograd() -> Any:
         if writes:
             torch.autograd.graph.increment_version(operands.written)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        return redispatch_below_autograd(op, keys, *arguments)
 
     return differentiably(site.kernel, site.values(operands), below_autograd)
+
+
+def _run_for_each(op: Any, read: list[torch.Tensor], *rest: Any) -> Any:
+    """The op in a graph's backward pass under `is_grads_batched=True`: one call for each gradient."""
+    # A tensor that lacks a level is expanded to the size that is given.
+    sizes = ((level, len(remove_batch_dim(x, level, 0, 0))) for level in _BATCH_LEVELS for x in read)
+    level, size = next(found for found in sizes if found[1])
+    stacks = [remove_batch_dim(x, level, size, 0) for x in read]
+    calls = [listed(op([stack[i] for stack in stacks], *rest)) for i in range(size)]
+    return _as_returned([add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*calls)])
 
 
 def _as_returned(results: Sequence[torch.Tensor]) -> Any:

@@ -12,12 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.misc import NewGlobalVariable
 
+from ..torch_internals import has_storage, import_dynamo, storage_id, version_counter
 from .runnable import Changes
 
+_dynamo = import_dynamo()
 _WRITTEN = "inputs_written_after_a_wave_kernel"
 
 
@@ -28,7 +27,7 @@ def deferred_changes(graph: Any) -> Changes:
         if variable.source is None or not effects.is_modified(variable):
             continue
         names = effects.store_attr_mutations.get(variable, ())
-        if isinstance(variable, NewGlobalVariable):
+        if isinstance(variable, _dynamo.NewGlobalVariable):
             changes.globals.update(names)
         else:
             changes.parts.update((identity, name) for name in names or [None])
@@ -51,11 +50,15 @@ def written_later(tracer: Any, may_read: Callable[[Changes], bool]) -> list[Any]
         if among(inputs := _written_inputs(graph)):
             notes[_WRITTEN] = inputs
             tracer.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="a kernel reads from outside a tensor that is written later")
+            raise _dynamo.RestartAnalysis(
+                restart_reason="a kernel reads from outside a tensor that is written later"
+            )
 
     if _WRITTEN not in notes:
         graph.add_graph_finalizer(look)
-    return [VariableBuilder(tracer, source)(x) for source, x in among(notes.get(_WRITTEN, {})).items()]
+    return [
+        _dynamo.VariableBuilder(tracer, source)(x) for source, x in among(notes.get(_WRITTEN, {})).items()
+    ]
 
 
 def _written_inputs(graph: Any) -> dict[Any, torch.Tensor]:
@@ -63,11 +66,11 @@ def _written_inputs(graph: Any) -> dict[Any, torch.Tensor]:
     nodes = graph.root_tracer.graph.nodes
     fakes = {node: x for node in nodes if _is_stored(x := node.meta.get("example_value"))}
     # By storage, because `.data` has a version counter of its own.
-    written = {x.untyped_storage()._cdata for x in fakes.values() if not x.is_inference() and x._version}
+    written = {storage_id(x) for x in fakes.values() if not x.is_inference() and version_counter(x)}
     return {
         source: graph.example_value_from_input_node(node)
         for node, fake in fakes.items()
-        if fake.untyped_storage()._cdata in written and (source := _source(graph, node))
+        if storage_id(fake) in written and (source := _source(graph, node))
     }
 
 
@@ -78,4 +81,4 @@ def _source(graph: Any, node: Any) -> Any:
 
 
 def _is_stored(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+    return isinstance(value, torch.Tensor) and has_storage(value)

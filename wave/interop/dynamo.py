@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy
 import torch
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-from torch._dynamo.variables import ConstantVariable, TupleVariable, UserDefinedObjectVariable
 
+from ..torch_internals import dynamo_tracer, dynamo_variable, import_dynamo
 from .deferred import deferred_changes, written_later
 from .operator import route
 from .references import refer_to, resolve
 from .runnable import Changes, Runnable
 
+_dynamo = import_dynamo()
+_comptime = _dynamo.comptime
 _IN_A_GRAPH = (torch.Tensor, type(None), bool, int, float, str, torch.dtype)
 
 _latest_reference: list[str] = []
@@ -43,14 +42,14 @@ def _fits_a_graph(value: object) -> bool:
 
 def _reference(value: object) -> str:
     """It goes in two steps because, before version 2.13, Dynamo gives no object to a constant function."""
-    comptime(_refer_to_value)
+    _comptime(_refer_to_value)
     return _take_reference()  # type: ignore[no-any-return]
 
 
 def _refer_to_value(context: Any) -> None:
     """Of an object made while it traces, Dynamo has only a blank, without the attributes."""
-    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    is_object = isinstance(variable, UserDefinedObjectVariable)
+    variable = dynamo_variable(context, "value")
+    is_object = isinstance(variable, _dynamo.UserDefinedObjectVariable)
     if variable.source is None if is_object else not variable.is_python_constant():
         context.graph_break(
             "a graph cannot hold this constexpr: pass a function or an object made outside the compiled code"
@@ -62,22 +61,22 @@ def _refer_to_value(context: Any) -> None:
 def _guard_identity(variable: Any) -> None:
     """Dynamo would reuse the graph for any object of the same class, or any closure of the same code."""
     variable = variable.realize()
-    if isinstance(variable, TupleVariable):
+    if isinstance(variable, _dynamo.TupleVariable):
         for item in variable.items:
             _guard_identity(item)
-    elif variable.source is not None and not isinstance(variable, ConstantVariable):
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    elif variable.source is not None and not isinstance(variable, _dynamo.ConstantVariable):
+        _dynamo.install_guard(variable.source.make_guard(_dynamo.GuardBuilder.ID_MATCH))
 
 
 def _read_from_outside(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
     """The tensors that must keep their values until the call has run, though they are no arguments."""
     tensors: list[torch.Tensor] = []
-    comptime(_order_changes)
+    _comptime(_order_changes)
     return tuple(tensors)
 
 
 def _order_changes(context: Any) -> None:
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer = dynamo_tracer(context)
     reference, keywords, count, objects = context.get_local("call").as_python_constant()
     kernel: Runnable = resolve(reference)
     names = dict(enumerate((*kernel._signature.names[:count], *keywords)))
@@ -90,7 +89,7 @@ def _order_changes(context: Any) -> None:
             f"kernel `{kernel._signature.name}` may read from outside what this function has just changed: "
             "pass that to the kernel as an argument"
         )
-    tensors = context.get_local("tensors")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    tensors = dynamo_variable(context, "tensors")
     tensors.items += written_later(tracer, may_read)
 
 
@@ -100,14 +99,14 @@ def _tell_zeros_apart(values: tuple[Any, ...]) -> None:
         if type(value) is tuple:
             _tell_zeros_apart(value)
         elif type(value) is float:
-            comptime(_guard_bits)
+            _comptime(_guard_bits)
 
 
 def _guard_bits(context: Any) -> None:
-    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-    if isinstance(variable, ConstantVariable) and variable.value == 0 and variable.source is not None:
-        bits = CallFunctionNoArgsSource(AttrSource(variable.source, "hex"))
-        install_guard(bits.make_guard(GuardBuilder.EQUALS_MATCH))
+    variable = dynamo_variable(context, "value").realize()
+    if isinstance(variable, _dynamo.ConstantVariable) and variable.value == 0 and variable.source is not None:
+        bits = _dynamo.CallFunctionNoArgsSource(_dynamo.AttrSource(variable.source, "hex"))
+        _dynamo.install_guard(bits.make_guard(_dynamo.GuardBuilder.EQUALS_MATCH))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..errors import WaveError
+from ..torch_internals import fake_mode, version_counter
 from .contract import Values
 from .runnable import Changes, Runnable
 
 
 def check_order(kernel: Runnable, values: Values) -> None:
     """Once a program is functionalized, its writes to buffers come last, after any kernel has read them."""
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    mode = fake_mode()
     if mode is None:
         return
     converter = mode.fake_tensor_converter.meta_converter
@@ -29,4 +28,4 @@ def check_order(kernel: Runnable, values: Values) -> None:
 
 
 def _is_written(fake: torch.Tensor | None) -> bool:
-    return fake is not None and not fake.is_inference() and fake._version > 0
+    return fake is not None and not fake.is_inference() and version_counter(fake) > 0

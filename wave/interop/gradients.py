@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from ..errors import WaveError
 from ..ir.layout import Dim
+from ..torch_internals import forward_ad_level
 from ..tracing.signature import Signature
 from .contract import Contract, Values
 from .missing_gradients import check_overwritable, mark_overwritten, missing_gradient
@@ -57,7 +58,7 @@ def differentiably(
     kernel: Runnable, values: Values, run: Callable[[], Any], arrays: Collection[str] = ()
 ) -> Any:
     """`run` makes the call. `arrays` names the tensors that view another library's arrays."""
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, values.values())):
+    if forward_ad_level() >= 0 and any(map(_has_tangent, values.values())):
         raise WaveError(
             f"kernel `{kernel._signature.name}` has no forward-mode derivative",
             "Use reverse mode: .backward().",

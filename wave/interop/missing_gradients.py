@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import WaveError
-from .runnable import is_recording
+from ..torch_internals import base_of, is_recording, is_unwritable_view
 
 _library = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
-_autograd: Any = torch._C._autograd
 
 
 def missing_gradient(
@@ -48,11 +47,11 @@ def check_overwritable(written: Mapping[str, Tensor]) -> None:
     """What autograd would refuse once it was too late."""
     way_out = "Call the kernel under torch.no_grad(), or pass a detached tensor."
     for name, x in written.items():
-        if (base := x if x._base is None else x._base).requires_grad and base.is_leaf:
+        if (base := base_of(x)).requires_grad and base.is_leaf:
             raise WaveError(f"`{name}` requires grad and is a leaf, so a kernel cannot write to it", way_out)
         if x.is_inference():
             raise WaveError(f"autograd does not allow a write to `{name}`, an inference tensor", way_out)
-        if x._is_view() and _autograd._get_creation_meta(x) != _autograd.CreationMeta.DEFAULT:
+        if is_unwritable_view(x):
             raise WaveError(
                 f"autograd does not allow a write to `{name}`: it is a view that was made without grad, "
                 "by a custom function, or together with others as by `unbind`",

@@ -9,16 +9,16 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
 
 from ..errors import WaveError
+from ..torch_internals import any_requires_grad, forward_ad_level, is_recording, is_under_func_transform
 from ..tracing.session import is_tracing
 from .arrays import wait_for_arrays, with_arrays_as_tensors
 from .contract import Values
 from .custom_op import call_as_op
 from .exporting import check_order
 from .gradients import checked_backward, differentiably
-from .runnable import Runnable, is_recording
+from .runnable import Runnable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,8 +26,6 @@ _ORDINARY = frozenset(
     (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, tuple, torch.dtype, FunctionType)
 )
 _SYMBOLIC: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_any_requires_grad: Any = torch._C._any_requires_grad
-_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Operator(Runnable):
@@ -42,9 +40,9 @@ class Operator(Runnable):
         # PyTorch's dispatcher would double the time of a small call.
         if (
             _ORDINARY.issuperset(map(type, given))
-            and not (_any_requires_grad(*given) and torch.is_grad_enabled())
-            and forward_ad._current_level < 0
-            and not (is_recording() or _is_transformed())
+            and not (any_requires_grad(*given) and torch.is_grad_enabled())
+            and forward_ad_level() < 0
+            and not (is_recording() or is_under_func_transform())
         ) or is_tracing():
             return self._run(args, kwargs)
         values = self._signature.bind(args, kwargs)
@@ -79,7 +77,7 @@ def _route_tensors(
     kernel: Runnable, values: Values, arrays: list[str], outside: Sequence[torch.Tensor]
 ) -> Any:
     tensors = [x for x in values.values() if isinstance(x, torch.Tensor)]
-    if _is_transformed():
+    if is_under_func_transform():
         raise WaveError(
             f"kernel `{kernel._signature.name}` cannot run under a transform of torch.func",
             "Use .backward() or torch.autograd.grad, and in place of vmap give the kernel a `...`.",

@@ -11,8 +11,6 @@ import torch
 from ..tracing.signature import Signature
 from .contract import Contract, Values
 
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-
 
 class Backward(NamedTuple):
     function: Callable[..., Any]
@@ -45,15 +43,6 @@ class Runnable(ABC):
 
     def _may_read(self, changes: Changes, constexprs: Values) -> bool:
         return False
-
-
-def is_recording() -> bool:
-    """Whether PyTorch is building a graph, or something else watches its ops."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
 
 
 def listed(results: Any) -> list[Any]:

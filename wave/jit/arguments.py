@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..elements import byte_span
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..runtime.elements import byte_span
 from ..targets.detection import device_for
 from ..tracing.memory import MemoryType
 from ..tracing.session import Inputs, is_tracing

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..elements import byte_span
 from ..ir.core import Block, Buffer, Op, Program
 from ..ir.launch import ALIGNMENT
 from ..ir.limits import MOST_CONSTANT_BYTES
 from ..ir.shapes import span
-from ..runtime.elements import byte_span
 from ..targets.target import Target
 from ..tracing.memory import contents_of
 from ..tracing.run import Returned

@@ -20,7 +20,7 @@ from ..analysis.workload import Workload
 from ..errors import WaveError
 from ..explanation.page import Explanation
 from ..interop.arrays import with_arrays_as_tensors
-from ..interop.contract import Contract, Values, on_real_tensors
+from ..interop.contract import Contract, Values
 from ..interop.custom_op import call_as_op
 from ..interop.operator import Operator
 from ..interop.parallel import parallel_dims
@@ -33,6 +33,7 @@ from ..simulator.meter import counting
 from ..targets.detection import target_for
 from ..targets.names import INTERPRET, real_name, simulator_for
 from ..targets.target import Target
+from ..torch_internals import on_real_tensors
 from ..tracing.memory import SHARED
 from ..tracing.session import Inputs, is_tracing
 from ..tracing.signature import Signature

@@ -12,8 +12,7 @@ from ..ir.layout import Dim
 from ..schedule.constraints import Choices, Constraint, checked_constraints, checked_subs
 from ..targets.names import check_name
 from ..tracing.symbols import spelled_dims
-
-_VARIABLE = os.environ.encodekey("WAVE_TARGET")
+from .environment import getenv
 
 
 def _checked_target(name: object) -> object:
@@ -62,10 +61,4 @@ class Options:
         return replace(self, tuned={} if given.keys() & {"constraints", "subs"} else self.tuned, **checked)
 
     def target_name(self) -> str | None:
-        return self.target or _environment_target()
-
-
-def _environment_target() -> str | None:
-    """`os.environ.get` raises and catches two exceptions for a missing name, which is a tenth of a call."""
-    value = os.environ._data.get(_VARIABLE)  # type: ignore[attr-defined]
-    return os.fsdecode(value) if value else None
+        return self.target or (os.fsdecode(name) if (name := getenv(b"WAVE_TARGET")) else None)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ..elements import byte_span, in_memory
 from ..errors import WaveError
 from ..interop.aliasing import overlap_error
 from ..ir.core import Buffer
-from ..runtime.elements import byte_span, in_memory
 from ..runtime.pages import is_read_only
 from ..tracing.signature import Signature
 

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import profiler
 
+from ..elements import byte_span
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import Number
@@ -19,12 +19,12 @@ from ..ir.layout import Dim
 from ..ir.shapes import contiguous_strides
 from ..runtime import torch_gpu
 from ..runtime.compilation import Compilation
-from ..runtime.elements import byte_span
 from ..runtime.fresh import allocator
 from ..runtime.geometry import Geometry, check_addressable
 from ..runtime.pages import ask_for_huge_pages, wants_huge_pages
 from ..targets.detection import gpu_of
 from ..targets.target import Target
+from ..torch_internals import is_profiling, profiled_range
 from ..tracing.requirements import scalar_check
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
@@ -120,8 +120,8 @@ class Runner:
         self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number], unseen: bool = True
     ) -> Any:
         """It adds the results to `tensors`."""
-        if profiler._is_profiler_enabled and unseen:
-            with torch._C._profiler._RecordFunctionFast(f"wave::{self._name}", [*tensors.values()]):
+        if is_profiling() and unseen:
+            with profiled_range(f"wave::{self._name}", [*tensors.values()]):
                 return self.run(tensors, scalars, unseen=False)
         if self._printing_gpu and torch_gpu.is_capturing(self._printing_gpu.index):
             self._returned.check_silent("captured in a CUDA graph")

@@ -9,16 +9,14 @@ from typing import Any
 import torch
 
 from ..ir.launch import ALIGNMENT
+from ..torch_internals import TensorGuards, storage_address
 from ..tracing.signature import Signature
 from .arguments import Call, checked_scalar
 from .constexprs import constexpr_key, has_fixed_key
 from .runner import Runner
 from .traces import Trace
 
-# torch.compile's own check of tensors: their type, dispatch keys, dtype, device, sizes and strides.
-_GUARDS = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_storage_address: Any = getattr(torch._C, "_data_address", lambda x: x.untyped_storage().data_ptr())
 
 NO_MATCH = object()
 
@@ -35,10 +33,10 @@ class Shortcut:
         trace: Trace,
         runner: Runner,
     ) -> None:
-        assert _GUARDS is not None
         self.trace, self._is_current = trace, trace.guards.hold if len(trace.guards) else None
         self._runner, tensors = runner, list(call.tensors.values())
-        self._guard = _GUARDS(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        # torch.compile's own check of tensors: their type, dispatch keys, dtype, device, sizes and strides.
+        self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         first_at: dict[int, str] = {}
         self._low_bits = low_bits = ALIGNMENT - 1 if runner.needs_alignment else 0
         self._tensors = [
@@ -67,11 +65,11 @@ class Shortcut:
     @staticmethod
     def serves(names: Sequence[str], call: Call, trace: Trace, runner: Runner) -> bool:
         return (
-            _GUARDS is not None
+            TensorGuards is not None
             and trace.guards.are_complete
             and all(name in names or _is_watched(name, x, trace) for name, x in call.constexprs.items())
             and not (
-                runner.needs_alignment and any(_storage_address(x) % ALIGNMENT for x in call.tensors.values())
+                runner.needs_alignment and any(storage_address(x) % ALIGNMENT for x in call.tensors.values())
             )
             and 0 < len(call.tensors) == len(set(map(id, call.tensors.values())))  # the guard refuses repeats
             and all(name in names and type(x) in _PLAIN and x.data_ptr() for name, x in call.tensors.items())
@@ -90,7 +88,7 @@ class Shortcut:
         low_bits = self._low_bits
         for place, name, sharer, lead in self._tensors:
             x = named[name] = values[place]
-            address, storage = x.data_ptr(), _storage_address(x)
+            address, storage = x.data_ptr(), storage_address(x)
             # A view of a storage that was freed has an address, but no memory.
             if first_at.setdefault(address, name) != sharer or not storage:
                 return NO_MATCH

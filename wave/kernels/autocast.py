@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from .. import f32, f64
+from ..torch_internals import is_any_autocast_enabled
 
 
 def narrowed(*tensors: Any) -> tuple[Any, ...]:
     """The tensors in autocast's dtype, as a product takes them."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensors
     return tuple([x.to(torch.get_autocast_dtype(x.device.type)) if is_cast(x) else x for x in tensors])
 
 
 def widened(*tensors: Any, on_cpu: bool) -> tuple[Any, ...]:
     """The tensors in f32. PyTorch widens them for more functions on a GPU than on the CPU."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensors
     return tuple([x.to(f32) if is_cast(x) and (on_cpu or not x.is_cpu) else x for x in tensors])
 

@@ -3,10 +3,10 @@
 from collections.abc import Set
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
+from ..torch_internals import is_any_autocast_enabled
 from .activations import ACTIVATIONS, DERIVATIVES
 from .arguments import FLOATS, check, check_choice
 from .autocast import narrowed
@@ -87,7 +87,7 @@ def _is_one_sequence(input: object, weight: object, bias: object) -> bool:
         isinstance(input, Tensor)
         and isinstance(weight, Tensor)
         and input.dtype == weight.dtype in FLOATS
-        and not (input.is_nested or torch._C._is_any_autocast_enabled())
+        and not (input.is_nested or is_any_autocast_enabled())
         and (input.dim() == 2 or (input.dim() == 3 and input.shape[0] == 1))
         and weight.dim() == 2
         and (

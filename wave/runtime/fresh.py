@@ -8,18 +8,16 @@ from functools import partial
 import torch
 
 from ..ir.dtypes import DType
-
-# What torch.compile's code calls. The CPU's takes a fifth of the time of `torch.empty`.
-_EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
-_EMPTY_ON_CURRENT_GPU = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+from ..torch_internals import current_gpu, empty_on_cpu, empty_on_current_gpu
 
 
 def allocator(shape: tuple[int, ...], dtype: DType, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Uses what torch.compile's code calls, which on the CPU takes a fifth of the time of `torch.empty`."""
     empty = partial(torch.empty, shape, dtype=dtype, device=device)
     strides = torch.empty(shape, device="meta").stride()
-    if device.type == "cpu" and _EMPTY_ON_CPU is not None:
-        return partial(_EMPTY_ON_CPU, shape, strides, dtype)
-    if device.type == "cuda" and _EMPTY_ON_CURRENT_GPU is not None:
-        quick, index = partial(_EMPTY_ON_CURRENT_GPU, shape, strides, dtype), device.index
-        return lambda: quick() if torch._C._cuda_getDevice() == index else empty()
+    if device.type == "cpu" and empty_on_cpu is not None:
+        return partial(empty_on_cpu, shape, strides, dtype)
+    if device.type == "cuda" and empty_on_current_gpu is not None:
+        quick, index = partial(empty_on_current_gpu, shape, strides, dtype), device.index
+        return lambda: quick() if current_gpu() == index else empty()
     return empty

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
 
+from ..torch_internals import current_raw_stream
 
-def current_stream(index: int) -> int:
-    """The driver's handle. `torch.cuda.current_stream` takes longer than a launch."""
-    return torch._C._cuda_getCurrentRawStream(index)
+current_stream: Callable[[int], int] = current_raw_stream
+"""The driver's handle for a GPU's current stream. `torch.cuda.current_stream` takes longer than a launch."""
 
 
 def is_capturing(index: int) -> bool:

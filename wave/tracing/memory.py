@@ -13,14 +13,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.autograd import forward_ad
 
+from ..elements import byte_span
 from ..errors import WaveError, user_location
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, i64, u8
 from ..ir.layout import Dim
 from ..ir.limits import MOST_CONSTANT_BYTES
-from ..ir.shapes import span
 from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
+from ..torch_internals import forward_ad_level, has_storage, version_counter, without_torch_function
 from .session import Session, Table, current, is_tracing
 from .size_rules import Definition
 from .symbols import as_dims, as_dtype, spelled_dims, symbol
@@ -108,7 +109,7 @@ class ConstantMemory(Memory):
     def _buffer(self) -> Buffer:
         session = current()
         if session not in self._buffers:
-            with torch._C.DisableTorchFunction():  # this is no read by the kernel's function
+            with without_torch_function():  # this is no read by the kernel's function
                 self._buffers[session] = _add_table(session, self._tensor, self._view.dims)
         return self._buffers[session]
 
@@ -116,7 +117,7 @@ class ConstantMemory(Memory):
 def constant(tensor: torch.Tensor, dims: Any) -> Memory:
     """A read-only Memory over `dims`, which holds what the tensor does when the kernel is called."""
     names = as_dims(dims)
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         _check_table(tensor, names)
     memory = ConstantMemory(tensor, names)
     if is_tracing():
@@ -131,7 +132,7 @@ def contents_of(tensor: torch.Tensor) -> bytes:
 
 def check_tables_unchanged(session: Session) -> None:
     """A constant of a tensor from outside is read when the kernel runs, after its function has returned."""
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         for table in session.constants.values():
             if table.is_outside and table.stamp != _stamp(table.tensor):
                 raise WaveError(
@@ -143,7 +144,7 @@ def check_tables_unchanged(session: Session) -> None:
 
 def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
     _check_table(source, dims)
-    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(source).tangent is not None  # type: ignore[no-untyped-call]
+    has_tangent = forward_ad_level() >= 0 and forward_ad.unpack_dual(source).tangent is not None  # type: ignore[no-untyped-call]
     if has_tangent or (source.requires_grad and torch.is_grad_enabled()):
         raise WaveError(
             "this constant's tensor requires grad, and no gradient reaches a constant",
@@ -173,9 +174,9 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def _stamp(tensor: torch.Tensor) -> int | None:
     """Changes with the elements. The version counter misses `.data` and NumPy, but waits for no GPU."""
     if not tensor.is_cpu:
-        return None if tensor.is_inference() else tensor._version
-    length = span(tensor.shape, tensor.stride()) * tensor.itemsize
-    if length > tensor.nbytes or not torch._C._has_storage(tensor):  # what lies in its gaps may change
+        return None if tensor.is_inference() else version_counter(tensor)
+    length = byte_span(tensor)
+    if length > tensor.nbytes or not has_storage(tensor):  # what lies in its gaps may change
         return zlib.crc32(contents_of(tensor))
     return zlib.crc32((ctypes.c_char * length).from_address(tensor.data_ptr())) if length else 0
 
@@ -191,8 +192,8 @@ def _check_table(tensor: object, dims: tuple[Dim, ...]) -> None:
             f"the constant has shape {list(tensor.shape)}, but its dimensions are [{', '.join(dims)}]",
             "Give one symbol for each of the tensor's axes.",
         )
-    end = (tensor.storage_offset() + span(tensor.shape, tensor.stride())) * tensor.itemsize
-    if tensor.numel() and torch._C._has_storage(tensor) and end > tensor.untyped_storage().nbytes():
+    end = tensor.storage_offset() * tensor.itemsize + byte_span(tensor)
+    if tensor.numel() and has_storage(tensor) and end > tensor.untyped_storage().nbytes():
         raise WaveError(
             "the storage of this constant's tensor has been freed or shrunk",
             "Restore the storage before the call.",

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..torch_internals import is_gpu_in_use
+
 
 def best_time(call: Callable[[], object], seconds: float, least_calls: int = 1) -> float:
     """It repeats the call for that long. Work that it leaves on a GPU counts."""
@@ -24,6 +26,5 @@ def best_time(call: Callable[[], object], seconds: float, least_calls: int = 1) 
 def _wait_for_gpus() -> None:
     """A kernel runs on its tensors' GPU, which need not be the current one."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        is_in_use = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
-        for index in filter(is_in_use, range(torch.cuda.device_count())):
+        for index in filter(is_gpu_in_use, range(torch.cuda.device_count())):
             torch.cuda.synchronize(index)

@@ -27,12 +27,13 @@ from typing import Any
 import numpy
 import sympy
 import torch
-from torch.nn.modules import module
 
 from ...interop.runnable import Changes
 from ...ir.layout import Dim
+from ...torch_internals import MODULE_MEMBER_TABLES, global_forward_hooks, without_torch_function
 from ...tracing.memory import ConstantMemory
 from ..constexprs import is_written_in_python, slots_of
+from ..environment import all_variables
 from .bytecode import Path, Step, reach_of
 from .guards import Guards
 from .libraries import is_library, is_pure, is_pure_module, is_torch_op, is_waves, module_of
@@ -64,7 +65,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     partial: ("func", "args", "keywords", "__dict__"),
     slice: ("start", "stop", "step"),
-    type(os.environ): ("_data",),
 }
 """All that objects of these types hold."""
 
@@ -121,7 +121,7 @@ class Dependencies:
                 parts.add((id(owner), key))
                 # An attribute may be set by a write to the dictionary that holds it.
                 own = getattr(owner, "__dict__", {})
-                holders = own, own.get("_buffers"), own.get("_parameters"), own.get("_modules")
+                holders = own, *map(own.get, MODULE_MEMBER_TABLES)
                 parts.update((id(holder), None) for holder in holders if holder and key in holder)
         return (
             not self.guards.are_complete
@@ -195,6 +195,9 @@ class Dependencies:
             self._visit_tensor(value)
         elif cls is numpy.ndarray:
             self._visit_array(value)
+        elif cls is type(os.environ):
+            self._found_data = True
+            self.guards.keep_equal(all_variables)
         elif cls is ConstantMemory:
             self._constants.append(value)
             self._reach(value._tensor)
@@ -219,7 +222,7 @@ class Dependencies:
         if is_torch_op(value):
             self._uses_torch = True
             if isinstance(value, type):  # a layer, whose call runs the hooks of all modules too
-                self._reach(module._global_forward_hooks, module._global_forward_pre_hooks)
+                self._reach(*global_forward_hooks())
         elif not is_pure(value):
             self.guards.are_complete = False
 
@@ -398,7 +401,7 @@ class Dependencies:
 
 def locate_constants(function: Callable[..., Any], constexprs: Mapping[str, Any], dim: Dim) -> None:
     """A kernel may need a constant's size before it first reads it, as a loop over it does."""
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         found = Dependencies(function, constexprs).constants()
     for constant in found:
         if dim in constant._view.dims:

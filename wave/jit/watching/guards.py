@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime.elements import byte_span
+from ...elements import byte_span
 from ..constexprs import float_bits
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...torch_internals import is_native_op
 from ..constexprs import is_written_in_python
 
 _WAVE = __name__.partition(".")[0]
@@ -28,8 +29,6 @@ _IMPURE_BUILTINS = frozenset(
 )
 _NUMPY_MODULES = re.compile(r"numpy(\.(fft|linalg|polynomial\.\w+))?")
 _NUMPY_INPUT = re.compile("load|file|memmap|fromtxt|fromregex|datetime|^get|^set")
-_C_TORCH_OP_MODULES = ("torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special")
-_TORCH_OPS: Any = getattr(torch._C, "_VariableFunctions")  # noqa: B009 (its stub lacks it)
 _PYTHON_TORCH_OP_MODULES = re.compile(
     r"torch\.(functional|nn\.functional|nn\.modules\..+|signal\.windows.*|utils\._contextlib)"
 )
@@ -76,11 +75,8 @@ def is_pure(value: Any) -> bool:
 
 def is_torch_op(value: Any) -> bool:
     """Such a function or layer is pure but for what `tensor_reads` sees of it."""
-    module = module_of(value)
     if any(value is op for op in _OTHER_TORCH_OPS):
         return True
     if not isinstance(value, BuiltinFunctionType):
-        return bool(_PYTHON_TORCH_OP_MODULES.fullmatch(module))
-    name = value.__name__
-    is_op = module in _C_TORCH_OP_MODULES or getattr(_TORCH_OPS, name, None) is value
-    return is_op and name != "from_file"
+        return bool(_PYTHON_TORCH_OP_MODULES.fullmatch(module_of(value)))
+    return is_native_op(value) and value.__name__ != "from_file"

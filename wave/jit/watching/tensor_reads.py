@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import numpy
 import torch
-from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
+from ...torch_internals import (
+    allowing_a_new_function_mode,
+    function_mode_at,
+    function_mode_count,
+    has_storage,
+    is_any_autocast_enabled,
+    storage_id,
+)
 from .guards import Guards
 
 _LAYOUT = frozenset(
@@ -44,11 +52,7 @@ class TensorReads(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if torch._C._is_torch_function_all_disabled():  # the other modes are to stay off
-                for _ in range(torch._C._len_torch_function_stack()):
-                    stack.enter_context(_pop_mode_temporarily())
-                stack.enter_context(torch._C._EnableTorchFunction())
+        with allowing_a_new_function_mode():
             before = _random_state()
             with self:
                 yield
@@ -99,9 +103,7 @@ class TensorReads(TorchFunctionMode):
 
 def memory_key(tensor: object) -> int | None:
     """Equal for views of one tensor."""
-    if isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor):
-        return torch._C._storage_id(tensor)  # type: ignore[attr-defined, no-any-return]
-    return None
+    return storage_id(tensor) if isinstance(tensor, torch.Tensor) and has_storage(tensor) else None
 
 
 def _random_state() -> bytes:
@@ -120,10 +122,9 @@ def _may_be_random(func: object, name: str) -> bool:
 
 def torch_settings() -> object:
     """What PyTorch's ops depend on beside their arguments."""
-    is_autocast = torch._C._is_any_autocast_enabled()
     return (
         torch.get_default_dtype(),
-        is_autocast
+        is_any_autocast_enabled()
         and [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")],
-        torch._C._len_torch_function_stack() and torch.overrides._get_current_function_mode_stack(),  # type: ignore[no-untyped-call]
+        (count := function_mode_count()) and [*map(function_mode_at, range(count))],
     )

@@ -10,12 +10,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ... import bf16, f16, f32, i1
+from ...torch_internals import (
+    DispatchKey,
+    DispatchKeySet,
+    attention_backend,
+    attention_backend_op,
+    has_every_attention_backend,
+)
 from .. import attention
 from ..autocast import narrowed
 from .gradients import with_fallback
 from .obstacles import PLAIN, Declined, is_finite, is_readable, needs_gradient, require_full_precision
 
-_C: Any = torch._C
 _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _GPU_ALIGNMENT = 8
 """PyTorch's GPU kernels pad rows to a multiple of this many elements, and save the padded copies."""
@@ -36,7 +42,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     if dropout_p != 0:
         raise Declined("`dropout_p` is not supported")
-    if not _has_every_backend():
+    if not has_every_attention_backend():
         raise Declined("a backend was chosen, as by sdpa_kernel")
     if scale is not None and not 0 < scale < inf:
         raise Declined("`scale` is not a positive number")
@@ -97,25 +103,15 @@ _library.impl("attention", _attend_in_graph, "CPU")
 torch.library.register_fake("wave::attention", _attend, lib=_library)
 
 
-def _has_every_backend() -> bool:
-    return (
-        _C._get_math_sdp_enabled()
-        and _C._get_flash_sdp_enabled()
-        and _C._get_mem_efficient_sdp_enabled()
-        and _C._get_cudnn_sdp_enabled()
-        and _C._get_overrideable_sdp_enabled()
-    )
-
-
 def _backend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
 ) -> int:
+    arguments = query, key, value, mask, 0.0, is_causal
     if type(query) in PLAIN:
-        return torch._fused_sdp_choice(query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa)
+        return attention_backend(*arguments, enable_gqa=enable_gqa)
     # A graph's tensors would be dispatched as meta tensors, so the device's own function is named.
-    keys = _C.DispatchKeySet(_C.DispatchKey.CPU if query.is_cpu else _C.DispatchKey.CUDA)
-    choose = torch.ops.aten._fused_sdp_choice.default.redispatch
-    return choose(keys, query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa)
+    keys = DispatchKeySet(DispatchKey.CPU if query.is_cpu else DispatchKey.CUDA)
+    return attention_backend_op.redispatch(keys, *arguments, enable_gqa=enable_gqa)
 
 
 def _additive(mask: Tensor, query: Tensor, is_recorded: bool, is_causal: bool) -> Tensor:

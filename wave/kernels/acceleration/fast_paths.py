@@ -13,17 +13,21 @@ from functools import partial
 from types import ModuleType
 
 import torch
-from torch.jit._builtins import _register_builtin
 from torch.nn.modules import activation, transformer
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily, has_torch_function
+from torch.overrides import has_torch_function
 
+from ...torch_internals import (
+    innermost_function_mode,
+    register_torchscript_builtin,
+    without_innermost_function_mode,
+)
 from .obstacles import TransparentMode
 
 
 def _has_torch_function(arguments: Sequence[object]) -> bool:
     # Dynamo's own answer overlooks all modes.
-    if not torch.compiler.is_dynamo_compiling() and isinstance(_get_current_function_mode(), TransparentMode):  # type: ignore[no-untyped-call]
-        with _pop_mode_temporarily():
+    if not torch.compiler.is_dynamo_compiling() and isinstance(innermost_function_mode(), TransparentMode):
+        with without_innermost_function_mode():
             return _has_torch_function(arguments)
     return has_torch_function(arguments)
 
@@ -34,7 +38,7 @@ def _altered(module: ModuleType, **changes: object) -> ModuleType:
     return altered
 
 
-_register_builtin(_has_torch_function, "aten::has_torch_function")
+register_torchscript_builtin(_has_torch_function, "aten::has_torch_function")
 _TORCH = _altered(torch, overrides=_altered(torch.overrides, has_torch_function=_has_torch_function))
 _lock = threading.Lock()
 _open_blocks = 0

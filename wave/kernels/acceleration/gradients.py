@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .obstacles import PLAIN, is_finite, is_readable, is_watched, unusual_setting
+from ...torch_internals import has_storage, is_recording, is_zero_tensor
+from .obstacles import PLAIN, is_finite, is_readable, unusual_setting
 
 
 def suits_the_library(grad: Tensor, is_in_graph: bool) -> bool:
@@ -19,8 +20,8 @@ def suits_the_library(grad: Tensor, is_in_graph: bool) -> bool:
         return False
     return is_in_graph or (
         type(grad) in PLAIN
-        and torch._C._has_storage(grad)  # a batched or sparse one has none
-        and not (grad._is_zerotensor() or grad.is_neg() or is_watched() or unusual_setting())
+        and has_storage(grad)  # a batched or sparse one has none
+        and not (is_zero_tensor(grad) or grad.is_neg() or is_recording() or unusual_setting())
     )
 
 

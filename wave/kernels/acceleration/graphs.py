@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
 
-from .obstacles import has_saved_tensor_hooks, outer_mode, subclass_among
+from ...torch_internals import has_saved_tensor_hooks, import_dynamo
+from .obstacles import outer_mode, subclass_among
 from .substitutes import SUBSTITUTES, attempt
 
+_dynamo = import_dynamo()
 _FUNCTIONS = list(SUBSTITUTES)
 _PLACES = {func: place for place, func in enumerate(_FUNCTIONS)}
 
@@ -45,7 +45,7 @@ def _guarded_saved_tensor_hooks() -> bool:
             guard.user_stack,
         )
 
-    install_guard(GlobalStateSource().make_guard(add))
+    _dynamo.install_guard(_dynamo.GlobalStateSource().make_guard(add))
     return answer
 
 

@@ -9,15 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...torch_internals import function_mode_count, has_saved_tensor_hooks, is_recording
 from .fast_paths import fast_paths_kept
-from .obstacles import (
-    PLAIN,
-    TransparentMode,
-    has_saved_tensor_hooks,
-    is_watched,
-    outer_mode,
-    subclass_among,
-)
+from .obstacles import PLAIN, TransparentMode, outer_mode, subclass_among
 from .substitutes import SUBSTITUTES, attempt
 
 # PyTorch shows a mode this call as a whole, though it is Python that calls functions with substitutes.
@@ -75,13 +69,13 @@ class _Accelerator(TransparentMode):
 
 
 def _obstacle(arguments: tuple[Any, ...]) -> str | None:
-    if is_watched():
+    if is_recording():
         return "PyTorch's ops are being recorded or counted"
     if torch.is_grad_enabled() and has_saved_tensor_hooks():
         return "a checkpoint or a hook handles what PyTorch saves for the backward pass"
     if _HAS_NAMED_TENSORS and any(type(x) in PLAIN and x.has_names() for x in arguments):
         return "an argument has named dimensions"
-    if _COMMON_TYPES.issuperset(map(type, arguments)) and not torch._C._len_torch_function_stack():
+    if _COMMON_TYPES.issuperset(map(type, arguments)) and not function_mode_count():
         return None  # the common case, in less time
     return subclass_among(arguments) or outer_mode()
 

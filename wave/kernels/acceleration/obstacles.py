@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
 from ... import f16, f32
+from ...torch_internals import (
+    DeviceMode,
+    allows_fp16_accumulation,
+    any_requires_grad,
+    forward_ad_level,
+    fp32_precision,
+    function_mode_at,
+    function_mode_count,
+    is_deterministic,
+    is_under_func_transform,
+)
 from ..autocast import is_cast
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _FULL_PRECISION = ("none", "ieee")
-_C: Any = torch._C
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 
 class Declined(Exception):
@@ -37,33 +43,18 @@ def subclass_among(arguments: Iterable[object]) -> str | None:
 
 def outer_mode() -> str | None:
     """A mode that was entered before `accelerate` would never see a call that the library takes."""
-    for place in range(_C._len_torch_function_stack()):
-        mode = _C._get_function_stack_at(place)
-        if not isinstance(mode, (TransparentMode, DeviceContext)):
+    for place in range(function_mode_count()):
+        if not isinstance(function_mode_at(place), (TransparentMode, DeviceMode)):
             return "another mode of PyTorch's functions is active"
     return None
 
 
-def has_saved_tensor_hooks() -> bool:
-    """A checkpoint's hooks replace each saved tensor by one that PyTorch saves when it repeats the call."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def is_watched() -> bool:
-    """Whether something records or counts PyTorch's ops, as `torch.export` and `FlopCounterMode` do."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
-
-
 def unusual_setting() -> str | None:
-    if _C._get_deterministic_algorithms():
+    if is_deterministic():
         return "deterministic algorithms were asked for"
-    if _C._are_functorch_transforms_active():
+    if is_under_func_transform():
         return "it is under a transform of torch.func"
-    if forward_ad._current_level >= 0:
+    if forward_ad_level() >= 0:
         return "forward-mode differentiation is on"
     # AOTAutograd traces in anomaly mode, without the check.
     if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
@@ -76,11 +67,11 @@ def unusual_setting() -> str | None:
 def allows_less_precision(x: Tensor, operation: str = "matmul") -> bool:
     """Whether the user lets PyTorch multiply `x` in TF32 or bf16, or add in f16."""
     if x.is_cpu:
-        setting = _C._get_fp32_precision_getter("mkldnn", operation)
-    elif _C._get_cublas_allow_fp16_accumulation() and (x.dtype == f16 or is_cast(x)):
+        setting = fp32_precision("mkldnn", operation)
+    elif allows_fp16_accumulation() and (x.dtype == f16 or is_cast(x)):
         return True
     else:
-        setting = _C._get_fp32_precision_getter("cuda", operation)
+        setting = fp32_precision("cuda", operation)
     return setting not in _FULL_PRECISION and x.dtype == f32 and not is_cast(x)
 
 
@@ -90,7 +81,7 @@ def require_full_precision(x: Tensor, operation: str = "matmul") -> None:
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and _C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
 
 
 def require_no_gradient(*tensors: Tensor | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...torch_internals import conv_backend, conv_memory_format, is_any_autocast_enabled, untracked_view
 from .. import convolution, layers, products
 from ..arguments import FLOATS, pair
 from ..autocast import narrowed
@@ -22,9 +23,6 @@ from .obstacles import (
     require_no_gradient,
 )
 
-# As in PyTorch's `matmul`, autograd does not take the result for a view.
-_reshape_result = torch.ops.aten._unsafe_view.default
-
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     require_full_precision(input)
@@ -33,7 +31,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # and the kernel itself checks their shapes.
     if (
         type(input) is Tensor
-        and not (is_recorded or torch._C._is_any_autocast_enabled())
+        and not (is_recorded or is_any_autocast_enabled())
         and (input.dim() == 2 or (input.dim() == 3 and input.shape[0] == 1))
         and dtype is weight.dtype in FLOATS
         and (bias is None or bias.dtype is dtype)
@@ -47,7 +45,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() == 2:
         return _product(input, weight.T, bias)
     rows, shape = _product(_rows(input), weight.T, bias), (*input.shape[:-1], weight.shape[0])
-    return rows.view(shape) if bias is not None and input.is_contiguous() else _reshape_result(rows, shape)
+    return rows.view(shape) if bias is not None and input.is_contiguous() else untracked_view(rows, shape)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
@@ -71,7 +69,7 @@ def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
     require_full_precision(input)
     if not (input.is_cpu or input.is_floating_point()):
         raise Declined("PyTorch has no product of integers on a GPU")
-    if min(input.dim(), other.dim()) < 2 and torch._C._is_any_autocast_enabled():
+    if min(input.dim(), other.dim()) < 2 and is_any_autocast_enabled():
         raise Declined("it is a product with a vector, under autocast")
     if out is not None or not needs_gradient(input, other):
         return products.matmul(input, other, out=out)
@@ -84,7 +82,7 @@ def _recorded_matmul(a: Tensor, b: Tensor) -> Tensor:
         return _product(a, b)
     if b.dim() <= 2:
         rows = _product(_rows(a), b if b.dim() == 2 else b[:, None])
-        return _reshape_result(rows, (*a.shape[:-1], *b.shape[1:]))
+        return untracked_view(rows, (*a.shape[:-1], *b.shape[1:]))
     if a.dim() <= 2 and a.requires_grad:
         transposed = _recorded_matmul(b.mT, a.t())
         return transposed.mT.contiguous() if a.dim() == 2 else transposed
@@ -95,7 +93,7 @@ def _recorded_matmul(a: Tensor, b: Tensor) -> Tensor:
             return _recorded_matmul(a, b[0])
     batch = batch_shape(input=a.shape[:-2], other=b.shape[:-2])
     matrices = _product(_stacked(a[None] if a.dim() == 1 else a, batch), _stacked(b, batch))
-    return _reshape_result(matrices, (*batch, *a.shape[-2:-1], b.shape[-1]))
+    return untracked_view(matrices, (*batch, *a.shape[-2:-1], b.shape[-1]))
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -170,9 +168,9 @@ def conv2d(
     steps, gaps = pair("stride", stride, 1), pair("dilation", dilation, 1)
     if isinstance(padding, str):
         padding = [(taps - 1) * gap * (padding == "same") for taps, gap in zip(weight.shape[2:], gaps)]
-    backend = torch._C._select_conv_backend(
+    backend = conv_backend(
         input, weight, bias, steps, pair("padding", padding, 0), gaps, False, (0, 0), groups
     )
-    layout = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    layout = conv_memory_format(input, weight, backend)
     # One channel is contiguous in either layout. `to` sets its stride, which the next layer goes by.
     return result.contiguous(memory_format=layout).to(memory_format=layout)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import bf16, f16, f32, i64
+from ...torch_internals import has_kernel_for, is_any_autocast_enabled, log_softmax_backward, softmax_backward
 from .. import losses, normalization, softmaxes
 from ..arguments import axis
 from ..autocast import widened
@@ -16,7 +17,7 @@ from ..views import around
 from .gradients import suits_the_library, with_fallback, without_base
 from .obstacles import Declined, is_finite, is_readable, needs_gradient
 
-_AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+_AUTOCAST_WIDENS_RMS_NORM = has_kernel_for("aten::rms_norm", "AutocastCUDA")
 
 
 class Softmax(NamedTuple):
@@ -39,8 +40,8 @@ class Softmax(NamedTuple):
         return self.method(input, dim, dtype)
 
 
-softmax = Softmax(softmaxes.softmax, softmaxes.softmax_backward, torch._softmax_backward_data)
-log_softmax = Softmax(softmaxes.log_softmax, softmaxes.log_softmax_backward, torch._log_softmax_backward_data)
+softmax = Softmax(softmaxes.softmax, softmaxes.softmax_backward, softmax_backward)
+log_softmax = Softmax(softmaxes.log_softmax, softmaxes.log_softmax_backward, log_softmax_backward)
 
 
 class _Softmax(torch.autograd.Function):
@@ -89,7 +90,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    if not input.is_cpu and torch._C._is_any_autocast_enabled():
+    if not input.is_cpu and is_any_autocast_enabled():
         if not _AUTOCAST_WIDENS_RMS_NORM:
             raise Declined("this release of PyTorch does not widen it under autocast")
         input, weight = widened(input, weight, on_cpu=False)

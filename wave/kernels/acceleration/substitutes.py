@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import WaveError
+from ...torch_internals import is_view
 from . import attention, products, rows, sequences
 from .obstacles import Declined, unusual_setting
 
@@ -54,4 +55,4 @@ def attempt(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     if not result.numel() or result.is_meta:
         return "the result has no elements to compute"
     # A view made under no_grad could not be changed in place outside it.
-    return result.detach() if result._is_view() and not result.requires_grad else result
+    return result.detach() if is_view(result) and not result.requires_grad else result

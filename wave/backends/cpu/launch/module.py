@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from ....errors import WaveError
 from ....targets.cpu import CpuTarget
@@ -39,7 +40,7 @@ class Workspace:
         device = _device()
         self.data = memoryview(tensor.numpy()).cast("B")  # type: ignore[arg-type]
         self.arguments = device.api.VmVariantList(1)
-        capsule = torch._C._to_dlpack(tensor)
+        capsule = to_dlpack(tensor)
         self.arguments.push_ref(device.device.from_dlpack_capsule(capsule, memory_access=device.access))
         self._device = device  # last, as a buffer must be freed before its device
 

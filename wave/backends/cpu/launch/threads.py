@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-import torch
+from ....torch_internals import EXTENSION_FILE
 
 _first_process = os.getpid()
 _SUBNORMAL = sys.float_info.min / 2
@@ -27,7 +27,7 @@ def team_address() -> int:
 @cache
 def _openmp_address() -> int:
     # Looking through PyTorch's extension finds the OpenMP library that PyTorch itself is linked to.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

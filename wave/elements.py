@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from ..ir.shapes import span
+from .ir.shapes import span
 
 _SOLVER_STEPS = 100_000
 _ANY_ADDRESS = 1 << 12  # NumPy takes no array at address 0
