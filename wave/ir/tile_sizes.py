@@ -5,8 +5,6 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 
-import sympy
-
 from ..errors import Location, WaveError
 from .limits import LARGEST_TILE
 
@@ -16,7 +14,7 @@ def tile_size(
 ) -> int | None:
     """None if the expression has a symbol that `values` leaves open."""
     size = spelling
-    if isinstance(spelling, sympy.Expr):
+    if hasattr(spelling, "free_symbols") and hasattr(spelling, "subs"):
         if not symbol_names(spelling) <= values.keys():
             return None
         size = spelling.subs({symbol: values[symbol.name] for symbol in spelling.free_symbols})

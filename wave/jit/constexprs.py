@@ -18,6 +18,7 @@ import sympy
 import torch
 
 from ..errors import WaveError
+from ..tracing.size_guard import Symbol
 
 _EXACT = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device))
 """Two equal values of one of these types cannot be told apart."""
@@ -83,7 +84,7 @@ class _Identity:
 
 def _key(value: Any, parents: tuple[int, ...]) -> Hashable:
     cls: Any = type(value)
-    if cls in _EXACT or cls is sympy.Symbol:
+    if cls in _EXACT or cls is Symbol:
         return cls, value
     if cls is float:
         return cls, float_bits(value)

@@ -17,6 +17,7 @@ from .memory import Memory, memory_of
 from .printouts import Printed, Printout, Shown, line
 from .register import wrap
 from .session import current
+from .size_guard import Symbolic
 from .values import Traced, as_value
 
 
@@ -49,7 +50,7 @@ def print(*items: Any) -> None:
 
 def _parts(items: Iterable[object]) -> Iterator[str | Op]:
     for item in items:
-        if isinstance(item, Traced | sympy.Basic | Memory):
+        if isinstance(item, Traced | sympy.Basic | Symbolic | Memory):
             yield as_value(read(item) if isinstance(item, Memory) else item)
         elif isinstance(item, Results | list | tuple) and any(isinstance(x, Traced) for x in item):
             yield from _parts(item)

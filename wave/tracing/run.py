@@ -20,7 +20,6 @@ from .promotion import Operand
 from .register import Register, wrap
 from .session import Session
 from .signature import Signature
-from .size_guard import guarded_sizes
 from .size_rules import Rule
 from .values import as_value
 
@@ -59,7 +58,7 @@ class Returned:
 def run(
     session: Session, signature: Signature, buffers: Mapping[str, Buffer], constexprs: Mapping[str, Any]
 ) -> Returned:
-    with session.active(), guarded_sizes():
+    with session.active():
         arguments: dict[str, Any] = dict.fromkeys(signature.memories)
         arguments |= {name: memory_of(name, buffer) for name, buffer in buffers.items()}
         session.location = signature.location

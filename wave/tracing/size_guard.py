@@ -1,7 +1,8 @@
 """Stops `if N == 5:`, `if N % 2:` and `where(M == N, ...)` from silently taking one branch.
 
-To sympy, `==` compares structure and every expression is true. Only while a kernel's function runs,
-and only for comparisons written in the user's own code, sizes behave as they do for `N > 5`.
+To sympy, `==` compares structure and every expression is true. So `wave.symbols` makes symbols of a subclass,
+and their operators give a `SizeExpression`. In the user's own code, while a kernel's function runs, both
+behave as they do for `N > 5`. Everywhere else they are what sympy would make of them.
 """
 
 from __future__ import annotations
@@ -10,22 +11,17 @@ import dis
 import numbers
 import operator
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partialmethod, total_ordering
 from types import FrameType
 from typing import Any, NoReturn
 
 import sympy
 from sympy.core.relational import Relational
-from sympy.logic.boolalg import Boolean, BooleanFunction
+from sympy.logic.boolalg import Boolean
 
 from ..errors import Location, WaveError, is_ours, user_location
 from .session import is_tracing
-
-_lock = threading.Lock()
-_running = 0
 
 
 @total_ordering
@@ -80,11 +76,116 @@ class SameDimension:
         return repr(self._value)
 
 
-def _user_asks_about_size(expression: Any) -> bool:
-    caller = sys._getframe(2)
-    module = str(caller.f_globals.get("__name__"))
-    in_library = is_ours(caller.f_code.co_filename) or module.startswith("sympy.")
-    return is_tracing() and not in_library and bool(expression.free_symbols)
+class Symbolic:
+    """The guarded operators of a symbol, or of an expression in symbols."""
+
+    def __hash__(self) -> int:
+        return int(_by_sympy("__hash__", self))
+
+    def __eq__(self, other: object) -> Any:
+        return _compare(as_sympy(self), as_sympy(other), sys._getframe(1), differ=False)
+
+    def __ne__(self, other: object) -> Any:
+        return _compare(as_sympy(self), as_sympy(other), sys._getframe(1), differ=True)
+
+    def __bool__(self) -> bool:
+        expression = as_sympy(self)
+        if not _is_users_kernel(sys._getframe(1)):
+            return isinstance(self, Symbol) or bool(expression)
+        if isinstance(expression, sympy.Expr):
+            expression = sympy.Ne(expression, 0, evaluate=False)
+        return all(map(bool, expression.atoms(Relational)))  # each comparison refuses to give a truth value
+
+
+class Symbol(Symbolic, sympy.Symbol):  # type: ignore[misc]
+    """What `wave.symbols` makes."""
+
+
+class SizeExpression(Symbolic):
+    """Stands for a sympy expression, such as `N // 2` or `M > N`, and has its attributes."""
+
+    def __init__(self, expression: Any) -> None:
+        self._expression = expression
+
+    def _sympy_(self) -> Any:
+        """sympy's functions call this on an argument that is not their own."""
+        return self._expression
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._expression, name)
+
+    def __index__(self) -> int:
+        return operator.index(self._expression)
+
+    def __repr__(self) -> str:
+        return repr(self._expression)
+
+
+def symbol(name: str) -> Any:
+    return Symbol(name, integer=True, nonnegative=True)
+
+
+def as_sympy(value: Any) -> Any:
+    return value._sympy_() if isinstance(value, SizeExpression) else value
+
+
+def _by_sympy(method: str, *operands: object) -> Any:
+    """Calls sympy's own method of the first operand, with no guard."""
+    first, *others = map(as_sympy, operands)
+    function = getattr(sympy.Symbol if isinstance(first, Symbol) else type(first), method, None)
+    return NotImplemented if function is None else function(first, *others)
+
+
+def _guarded(value: Any) -> Any:
+    """The user's form of what one of sympy's operators gave."""
+    if isinstance(value, tuple):
+        return tuple(map(_guarded, value))
+    is_expression = isinstance(value, sympy.Basic) and value.free_symbols and not value.is_Symbol
+    return SizeExpression(value) if is_expression else value
+
+
+def _forward_to_sympy(name: str) -> None:
+    def method(self: Symbolic, *others: object) -> Any:
+        result = _by_sympy(name, self, *others)
+        return result if _is_sympy(sys._getframe(1)) else _guarded(result)
+
+    setattr(Symbolic, name, method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "xor"):
+    _forward_to_sympy(f"__{_name}__")
+    _forward_to_sympy(f"__r{_name}__")
+for _name in ("lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "int", "float", "round"):
+    _forward_to_sympy(f"__{_name}__")
+
+
+def _compare(a: Any, b: Any, caller: FrameType, differ: bool) -> Any:
+    """`a == b`, or `a != b` if `differ`, as the code in `caller` means it."""
+    equal = _by_sympy("__eq__", a, b)
+    structurally = equal if equal is NotImplemented else equal != differ
+    if not _is_users_kernel(caller):
+        return structurally
+    if not isinstance(a, sympy.Expr):
+        is_condition = isinstance(b, bool | Boolean) and not isinstance(b, sympy.Expr)
+        return _guarded(sympy.Xor(a, b, not differ)) if is_condition else structurally
+    if not isinstance(b, numbers.Real | sympy.Expr):
+        return structurally
+    if a.is_Symbol and isinstance(b, sympy.Symbol):
+        if a.name == b.name:
+            return structurally
+        if not _is_spelled_by_names(caller, a, b):
+            return SameDimension(structurally, (a, b), user_location())
+    return _guarded((sympy.Ne if differ else sympy.Eq)(a, b, evaluate=False))
+
+
+def _is_sympy(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("sympy.")
+
+
+def _is_users_kernel(frame: FrameType) -> bool:
+    return is_tracing() and not (is_ours(frame.f_code.co_filename) or _is_sympy(frame))
 
 
 def _is_spelled_by_names(frame: FrameType, a: Any, b: Any) -> bool:
@@ -94,68 +195,3 @@ def _is_spelled_by_names(frame: FrameType, a: Any, b: Any) -> bool:
     loads = (x.argval if x.opname.startswith("LOAD") else None for x in earlier[-2:])
     names = [name for load in loads for name in (load if isinstance(load, tuple) else [load])]
     return last.opname == "COMPARE_OP" and names[-2:] == [a.name, b.name]
-
-
-def _comparison(original: Callable[[Any, Any], Any], relation: Any) -> Callable[[Any, Any], Any]:
-    def compare(self: Any, other: Any) -> Any:
-        if not isinstance(other, numbers.Real | sympy.Expr) or not _user_asks_about_size(self):
-            return original(self, other)
-        if self.is_Symbol and isinstance(other, sympy.Symbol):
-            if self.name == other.name:
-                return original(self, other)
-            if not _is_spelled_by_names(sys._getframe(1), self, other):
-                return SameDimension(original(self, other), (self, other), user_location())
-        return relation(self, other, evaluate=False)
-
-    return compare
-
-
-def _comparison_of_conditions(original: Callable[[Any, Any], Any], differ: bool) -> Callable[[Any, Any], Any]:
-    def compare(self: Any, other: Any) -> Any:
-        is_condition = isinstance(other, bool | Boolean) and not isinstance(other, sympy.Expr)
-        if is_condition and _user_asks_about_size(self):
-            return sympy.Xor(self, other, not differ)
-        return original(self, other)
-
-    return compare
-
-
-def _truth(self: Any) -> bool:
-    return bool(sympy.Ne(self, 0, evaluate=False)) if _user_asks_about_size(self) else True
-
-
-def _truth_of_conditions(self: Any) -> bool:
-    """The truth of `And`, `Or` and their like. In the user's code, `bool` raises for each comparison."""
-    return all(map(bool, self.atoms(Relational))) if _user_asks_about_size(self) else True
-
-
-_GUARDS = {
-    (sympy.Expr, "__eq__"): _comparison(sympy.Expr.__eq__, sympy.Eq),
-    (sympy.Expr, "__ne__"): _comparison(sympy.Expr.__ne__, sympy.Ne),
-    (sympy.Expr, "__bool__"): _truth,
-    (BooleanFunction, "__bool__"): _truth_of_conditions,
-    **{
-        (kind, name): _comparison_of_conditions(getattr(kind, name), differ=name == "__ne__")
-        for kind in (Relational, BooleanFunction)
-        for name in ("__eq__", "__ne__")
-    },
-}
-_ORIGINALS = {(kind, name): vars(kind).get(name) for kind, name in _GUARDS}
-
-
-@contextmanager
-def guarded_sizes() -> Iterator[None]:
-    global _running
-    with _lock:
-        _running += 1
-        if _running == 1:
-            for (kind, name), guard in _GUARDS.items():
-                setattr(kind, name, guard)
-    try:
-        yield
-    finally:
-        with _lock:
-            _running -= 1
-            if _running == 0:
-                for (kind, name), original in _ORIGINALS.items():
-                    delattr(kind, name) if original is None else setattr(kind, name, original)

@@ -11,6 +11,7 @@ from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType
 from ..ir.layout import Dim
 from .session import current
+from .size_guard import Symbolic, symbol as symbol
 
 LEADING = "..."
 
@@ -22,17 +23,13 @@ def symbols(names: str) -> tuple[Any, ...]:
     return tuple(symbol(name) for name in names.replace(",", " ").split())
 
 
-def symbol(name: str) -> Any:
-    return sympy.Symbol(name, integer=True, nonnegative=True)
-
-
 def as_dim(value: object) -> Dim:
     if isinstance(value, sympy.Symbol):
         return str(value.name)
     way_out = 'Use a symbol, made with M, N = wave.symbols("M N").'
     if isinstance(value, tuple) and len(value) == 1:
         way_out = f'Unpack even a single symbol: {value} = wave.symbols("{value[0]}").'
-    elif isinstance(value, int | sympy.Expr):
+    elif isinstance(value, int | sympy.Expr | Symbolic):
         way_out = (
             'Name it by a symbol from wave.symbols, or in a kernel give one a size: wave.dim("G", size).'
         )

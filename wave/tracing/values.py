@@ -20,7 +20,7 @@ from .promotion import BOOL, FLOAT, Operand, category, check_computable, is_inte
 from .requirements import Requirement
 from .scalar_expressions import is_computable, sources
 from .session import current
-from .size_guard import SameDimension
+from .size_guard import SameDimension, Symbolic, as_sympy
 
 _SYMPY_FUNCTIONS = {
     sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum", sympy.Mod: "mod",
@@ -49,8 +49,8 @@ def as_operand(value: object) -> Operand:
     if isinstance(value, Traced):
         current().check_visible(value._operand.op)
         return value._operand
-    if isinstance(value, sympy.Basic):
-        return _size_expression(value, {})
+    if isinstance(value, sympy.Basic | Symbolic):
+        return _size_expression(as_sympy(value), {})
     if isinstance(value, SameDimension):
         value.refuse()
     if isinstance(value, bool | numpy.bool_):

@@ -32,6 +32,7 @@ from ...interop.runnable import Changes
 from ...ir.layout import Dim
 from ...torch_internals import MODULE_MEMBER_TABLES, global_forward_hooks, without_torch_function
 from ...tracing.memory import ConstantMemory
+from ...tracing.size_guard import Symbolic
 from ..constexprs import is_written_in_python, slots_of
 from ..environment import all_variables
 from .bytecode import Path, Step, reach_of
@@ -49,7 +50,7 @@ _DATA = (bool, int, float, complex, str, bytes, range, torch.Size, numpy.number,
 _IMMUTABLE = (
     *(type(None), type(...), type(NotImplemented), types.CodeType, types.GenericAlias, types.UnionType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, re.Pattern, *_CACHE_LINKS),
+    *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, Symbolic, re.Pattern, *_CACHE_LINKS),
 )
 _FIELDS = (types.MemberDescriptorType, type(Path.name))
 """A slot, and an item of a named tuple."""
