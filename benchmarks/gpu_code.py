@@ -47,13 +47,13 @@ def best_of_triton(case: GpuCase, architecture: str) -> tuple[Estimate, str]:
 def of_wave(case: GpuCase, architecture: str, **options: object) -> tuple[Estimate, str]:
     """Of the launch that has the products."""
     version = case.kernel.with_options(target=TARGETS[architecture], **options).compile(*case.arguments)
-    launch = next(launch for launch in version._launches if launch.stages["schedule"].instructions)
+    launch = next(launch for launch in version._jit.launches if launch.stages["schedule"].instructions)
     plan = launch.stages["schedule"]
     waves, shared = plan.threads // plan.target.threads_per_wave, launch.interface.shared.values()
     dynamic_bytes = max(place.stop for place in shared) if architecture == "sm_80" else 0
     code = Code(assembly(launch.mlir, plan.target), waves, dynamic_bytes)
     tiles = "x".join(str(n) for dim, n in (plan.waves | plan.steps).items() if n > 1)
-    copies = f", after {len(version._launches) - 1} aligning copies" * (len(version._launches) > 1)
+    copies = f", after {len(version._jit.launches) - 1} aligning copies" * (len(version._jit.launches) > 1)
     return estimate(code, architecture), f"{tiles}, {waves} waves{copies}"
 
 

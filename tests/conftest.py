@@ -74,7 +74,7 @@ def lowerings(monkeypatch):
 @pytest.fixture
 def stages():
     """A function from a kernel and its arguments to its program after each pass. IREE is not run."""
-    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._launches[0].stages
+    return lambda kernel, *args, **kwargs: kernel.compile(*args, **kwargs)._jit.launches[0].stages
 
 
 @pytest.fixture

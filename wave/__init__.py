@@ -17,10 +17,10 @@ if _sys.platform != "linux":
     )
 
 from . import testing as testing
+from .api.compiled import CompiledKernel as CompiledKernel, load as load
+from .api.kernel import Kernel as Kernel, kernel as kernel
 from .errors import WaveError as WaveError
 from .explanation.page import Explanation as Explanation
-from .jit.compiled import CompiledKernel as CompiledKernel, load as load
-from .jit.kernel import Kernel as Kernel, kernel as kernel
 from .schedule.constraints import (
     HardwareConstraint as HardwareConstraint,
     TilingConstraint as TilingConstraint,

@@ -9,7 +9,7 @@ import torch
 
 from .ir.shapes import span
 
-_SOLVER_STEPS = 100_000
+_SOLVER_STEPS = 100_000  # exact overlap is NP-hard, so past this NumPy gives up and says yes
 _ANY_ADDRESS = 1 << 12  # NumPy takes no array at address 0
 
 
@@ -50,12 +50,14 @@ def in_storage(tensor: torch.Tensor) -> Elements:
 
 
 def _from_start(tensor: torch.Tensor, start: int) -> Elements:
-    shape = tuple(map(int, tensor.shape))
-    # A dimension of size 1 has any stride that PyTorch happened to leave there.
-    strides = tuple(int(stride) * (size > 1) for size, stride in zip(shape, tensor.stride()))
-    return Elements(start, tensor.dtype, shape, strides)
+    return Elements(start, tensor.dtype, tuple(map(int, tensor.shape)), strides_of(tensor))
+
+
+def strides_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The strides, but 0 for a dimension of size 1, which has any that PyTorch happened to leave there."""
+    return tuple(int(stride) * (int(size) > 1) for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def byte_span(tensor: torch.Tensor) -> int:
-    """From the first element to the end of the last."""
+    """The bytes from the first element to the end of the last."""
     return span(tensor.shape, tensor.stride()) * tensor.itemsize

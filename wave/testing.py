@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from .api.kernel import Kernel
 from .errors import WaveError
 from .ir.core import Op
-from .jit.kernel import Kernel
 from .ops.loop import Reduction
 from .targets.names import INTERPRET
 from .tuning.sandbox import Sandbox, mismatch
@@ -38,16 +38,15 @@ def check(
             "check needs a kernel whose source the interpreter can run",
             "Pass what @wave.kernel made, not its compiled form, and then its arguments.",
         )
-    if kernel._options.target_name() == INTERPRET:
+    if kernel._jit.options.target_name() == INTERPRET:
         raise WaveError(
             "check would compare the interpreter with itself", 'Pass kernel.with_options(target="cpu").'
         )
-    signature, (args, kwargs) = kernel._signature, kernel._as_tensors(args, kwargs)
+    signature, call = kernel._jit.signature, kernel._checked(args, kwargs)
     with torch.no_grad():
-        values, (version, _) = signature.bind(args, kwargs), kernel._version_for(args, kwargs)
-    written = version._returned.written
-    sandbox = Sandbox({x: values[x] for x in signature.memories if values[x] is not None}, written)
-    args, kwargs = signature.unbind(values | sandbox.tensors)
+        version = kernel._jit.version_for(call)
+    sandbox = Sandbox(call.tensors, version.returned.written)
+    args, kwargs = signature.unbind(signature.bind(args, kwargs) | sandbox.tensors)
     with torch.no_grad():
         got, want = (
             sandbox.outputs(partial(side, *args, **kwargs))
@@ -55,12 +54,14 @@ def check(
         )
     for name in want:
         if found := mismatch(got[name], want[name], rtol, atol):
-            hints = [_HINT.format(op.location) for op in version._lowering.trace.body.walk() if _is_free(op)]
+            hints = [
+                _HINT.format(op.location) for op in version.lowering.trace.body.walk() if _has_open_step(op)
+            ]
             head = f"{name} of `{signature.name}` is not the interpreter's. {found}"
             raise AssertionError("\n\n".join([head, *hints[:1]]))
 
 
-def _is_free(op: Op) -> bool:
+def _has_open_step(op: Op) -> bool:
     return isinstance(op, Reduction) and op.step is None and bool(op.init_args)
 
 

@@ -43,7 +43,7 @@ def parallel_dims(body, **options):
     def kernel(x: Memory[B, M, N], out: Memory[M, N]):
         return body(x, out)
 
-    return " ".join(kernel._contract({"x": torch.ones(2, 3, 4), "out": torch.ones(3, 4)}).parallel)
+    return " ".join(kernel._operator.contract({"x": torch.ones(2, 3, 4), "out": torch.ones(3, 4)}).parallel)
 
 
 @pytest.mark.parametrize("name", BODIES)

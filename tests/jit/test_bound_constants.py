@@ -25,7 +25,7 @@ def test_a_tensor_that_is_only_a_constant_is_neither_compiled_in_nor_compared(lo
     table, x = torch.zeros(4, 8), torch.zeros(4, 8)
     add = adding(table)
     add(x)
-    (trace,) = add._traces.values()
+    (trace,) = add._jit._traces.values()
     table += 1
     assert trace.guards.hold() and add(x)[0] == 4 and len(lowerings) == 1
 
@@ -39,7 +39,7 @@ def test_a_compiled_kernel_and_its_file_keep_the_elements_of_that_moment(view, t
     compiled, want = add.compile(x), table.sum(0).cumsum(0)
     table.zero_()
     compiled.save(tmp_path / "add.wave")
-    assert compiled._bound and torch.equal(compiled(x), want)
+    assert compiled._jit.bound and torch.equal(compiled(x), want)
     assert torch.equal(wave.load(tmp_path / "add.wave")(x), want)
     assert not add(x).any()
 

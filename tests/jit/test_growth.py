@@ -68,4 +68,4 @@ def test_a_kernel_keeps_only_so_many_versions(monkeypatch):
     monkeypatch.setattr(kernel, "_MOST_VERSIONS", 3)
     for by in range(10):
         scale.compile(torch.empty(4), by)
-    assert sum(map(len, scale._versions.values())) <= 4
+    assert sum(map(len, scale._jit._versions.values())) <= 4

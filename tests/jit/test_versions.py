@@ -20,7 +20,7 @@ def scale():
 
 
 def dynamic_dims(version):
-    return set(version._shapes.dynamic)
+    return set(version._jit.shapes.dynamic)
 
 
 def test_the_second_size_of_a_class_compiles_a_version_for_any(scale, lowerings):
@@ -62,7 +62,10 @@ def test_a_head_width_stays_specialised(example):
 def test_a_tile_computed_from_a_size_keeps_that_size_fixed(scale):
     kernel = scale.with_options(constraints=[wave.WorkgroupConstraint(M, M / 2)])
     for m in (20, 40, 60):
-        assert kernel.compile(torch.empty(m, 30))._launches[-1].stages["schedule"].grid[0].workgroup == m // 2
+        assert (
+            kernel.compile(torch.empty(m, 30))._jit.launches[-1].stages["schedule"].grid[0].workgroup
+            == m // 2
+        )
 
 
 def test_constexprs_that_are_equal_but_trace_differently_are_kept_apart(scale, lowerings):
@@ -153,7 +156,7 @@ def test_a_kernel_without_tensors_runs_where_its_target_is(family, device, monke
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    assert check_call(double._signature, (3,), {}, family).device == torch.device(device)
+    assert check_call(double._jit.signature, (3,), {}, family).device == torch.device(device)
 
 
 def test_the_widths_of_heads_stay_static_and_the_sides_of_a_product_do_not(example):

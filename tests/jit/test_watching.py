@@ -106,7 +106,7 @@ def test_equal_traces_of_loops_scans_and_gathers_share_their_code(lowerings, run
 
 def test_the_librarys_kernels_have_no_guards_to_check():
     kernels.softmax(X, 0)
-    assert {len(trace.guards) for trace in kernels.softmaxes.softmax_along._traces.values()} == {0}
+    assert {len(trace.guards) for trace in kernels.softmaxes.softmax_along._jit._traces.values()} == {0}
 
 
 def test_a_debuggers_trace_function_stays_in_place():
@@ -151,7 +151,7 @@ def test_a_graph_refuses_a_kernel_whose_results_have_other_sizes():
 
 def test_only_a_kernel_that_reads_data_stays_out_of_inductors_cuda_graphs():
     def reads_data(gain):
-        return scaled_by(gain)._contract({"x": X}).reads_data
+        return scaled_by(gain)._operator.contract({"x": X}).reads_data
 
     assert reads_data(lambda: GAIN) and reads_data(lambda: random.random())
     assert not reads_data(lambda gain=2: gain * math.pi * torch.finfo(wave.f16).eps)
@@ -160,4 +160,4 @@ def test_only_a_kernel_that_reads_data_stays_out_of_inductors_cuda_graphs():
     def scale(x: Memory[N], gains: wave.constexpr):
         return read(x) * gains[0] * max(gains)
 
-    assert not scale._contract({"x": X, "gains": (2.0, 3)}).reads_data
+    assert not scale._operator.contract({"x": X, "gains": (2.0, 3)}).reads_data

@@ -75,7 +75,7 @@ def target(request, monkeypatch, _same_start):
 
 def unless_it_names_a_target(method):
     moved = on_the_gpu(method)
-    return lambda kernel, *args, **kwargs: (method if kernel._options.target else moved)(
+    return lambda kernel, *args, **kwargs: (method if kernel._jit.options.target else moved)(
         kernel, *args, **kwargs
     )
 

@@ -14,7 +14,7 @@ def run(target):
     """Calls a kernel, and checks how many launches that takes."""
 
     def call(kernel, launches, *args):
-        assert target == "interpret" or len(kernel.compile(*args)._launches) == launches
+        assert target == "interpret" or len(kernel.compile(*args)._jit.launches) == launches
         return kernel(*args)
 
     return call

@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from wave_dsl import Kernel, kernels
+from wave_dsl import kernels
+from wave_dsl.jit.kernel import JitKernel
 
 X = torch.arange(24.0).view(2, 3, 4).sin()
 
@@ -167,7 +168,7 @@ def test_a_compiled_model_has_the_library_for_each_function(is_training):
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     with (
         kernels.accelerate(),
-        mock.patch.object(Kernel, "_run", autospec=True, side_effect=Kernel._run) as run,
+        mock.patch.object(JitKernel, "run", autospec=True, side_effect=JitKernel.run) as run,
     ):
         got = compiled(x)
     assert_close(got, model(x))

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from wave_dsl import Kernel, kernels
+from wave_dsl import kernels
+from wave_dsl.jit.kernel import JitKernel
 
 attend = F.scaled_dot_product_attention
 
@@ -173,7 +174,7 @@ def test_training_runs_in_the_library_both_ways(name):
     inputs = [draw(*shape).requires_grad_() for shape in shapes]
     with kernels.accelerate() as report:
         loss = layer(*inputs).sin().sum()
-    with mock.patch.object(Kernel, "_run", autospec=True, side_effect=Kernel._run) as run:
+    with mock.patch.object(JitKernel, "run", autospec=True, side_effect=JitKernel.run) as run:
         got = grad(loss, inputs)
     assert report.wave == {name.split()[0]: 1} and run.called
     assert_close(got, grad(layer(*inputs).sin().sum(), inputs))

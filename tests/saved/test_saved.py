@@ -256,7 +256,7 @@ def test_a_gpus_file_has_code_for_any_alignment_and_refuses_other_devices(tmp_pa
     simulated = wave.load(tmp_path / "kernel")
     for x in (X, X[:1], torch.randn(9, 27)[:, 1:25]):
         assert_close(simulated(x, BIAS), expected(x))
-    assert len(simulated._compilations) == 2
+    assert len(simulated._jit.compilations) == 2
 
 
 def test_what_cannot_be_saved_or_read(tmp_path):

@@ -68,9 +68,9 @@ def test_the_environment_may_name_the_target(monkeypatch):
 def test_a_tuned_schedule_is_the_one_simulated(monkeypatch):
     real, x = scale.with_options(target="cuda:sm_90"), torch.ones(2, 2)
     choices, seen, lower = {("steps", "N"): 2}, [], version.lower
-    tuned = {(real.compile(x, 2.0)._key, "cuda:sm_90"): Tuned(choices, "")}
+    tuned = {(real._checked((x, 2.0), {}).version_key, "cuda:sm_90"): Tuned(choices, "")}
     monkeypatch.setattr(version, "lower", lambda *xs: seen.append(xs[2].choices) or lower(*xs))
-    real._with(dataclasses.replace(real._options, tuned=tuned)).simulate(x, 2.0)
+    real._with(dataclasses.replace(real._jit.options, tuned=tuned)).simulate(x, 2.0)
     assert seen[0] == choices
 
 

@@ -10,8 +10,8 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, read
-from wave_dsl.jit import autotune
-from wave_dsl.tuning import records, search
+from wave_dsl.backends.cpu.pipeline import CpuBackend
+from wave_dsl.tuning import autotune, records, search
 from wave_dsl.tuning.sandbox import Sandbox
 
 M, N, BLOCK = wave.symbols("M N BLOCK")
@@ -38,7 +38,7 @@ def arguments(length=5000):
 
 
 def step_of(kernel, *args):
-    return kernel.compile(*args)._launches[0].stages["schedule"].steps["N"]
+    return kernel.compile(*args)._jit.launches[0].stages["schedule"].steps["N"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def races(best, monkeypatch):
 
     def spying_version(version, *rest):
         make_version(version, *rest)
-        plans[id(version._compilation)] = version._launches[0].stages["schedule"]
+        plans[id(version.compilation)] = version.launches[0].stages["schedule"]
 
     def spying_runner(compilation, *rest):
         made = runner(compilation, *rest)
@@ -105,7 +105,7 @@ def test_fixed_tiles_stay_and_no_time_means_no_search(races):
 
 
 def test_a_schedule_that_changes_the_result_is_never_timed(races):
-    @wave.kernel(accumulate._options.constraints)
+    @wave.kernel(accumulate._jit.options.constraints)
     def sum_of_peaks(x: Memory[M, N], out: Memory[M]):
         @wave.reduction(N, init_args=[read(out)])
         def tiles(total):
@@ -124,8 +124,8 @@ def test_real_timing_gives_a_right_kernel():
 
 
 def test_a_record_of_format_1_is_found_and_used(races, folder, monkeypatch):
-    monkeypatch.setattr(autotune, "_device_name", lambda *_: "AMD EPYC, 2 thread(s)")
-    monkeypatch.setattr(accumulate._signature.function, "__module__", "model")
+    monkeypatch.setattr(CpuBackend, "device_name", lambda *_: "AMD EPYC, 2 thread(s)")
+    monkeypatch.setattr(accumulate._jit.signature.function, "__module__", "model")
     shutil.copytree(SAMPLES, folder)
     assert step_of(accumulate.autotune(*arguments(), seconds=0), *arguments()) == 512
 
@@ -151,7 +151,7 @@ def test_copies_share_memory_as_the_arguments_do():
 
 @pytest.mark.parametrize("target", ["interpret", "sim:sm_80"])
 def test_what_cannot_be_timed_is_left_as_it_is(target, folder):
-    assert not accumulate.with_options(target=target).autotune(*arguments())._options.tuned
+    assert not accumulate.with_options(target=target).autotune(*arguments())._jit.options.tuned
     assert not folder.exists()
 
 

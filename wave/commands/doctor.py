@@ -7,8 +7,8 @@ from importlib import metadata
 
 import torch
 
+from ..api.kernel import kernel
 from ..errors import WaveError
-from ..jit.kernel import kernel
 from ..targets.detection import check_present, device_for, target_for
 from ..targets.names import SAMPLES
 from ..testing import check

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from ..ir.core import Buffer, Program
-from ..ir.layout import Dim
-from ..pipeline import Lowered
+from ..ir.core import Program
+from ..jit.arguments import CheckedCall
+from ..jit.options import Tuned
+from ..jit.runner import geometry_of
+from ..jit.version import Version
 from .facts import Facts
 from .picture import Picture
 from .spelling import named
@@ -40,23 +42,15 @@ class _Section(NamedTuple):
 class Explanation:
     """What `Kernel.explain` returns. Print it, or let a notebook show it with a picture of the lanes."""
 
-    def __init__(
-        self,
-        kernel: str,
-        target: str,
-        launches: Sequence[Lowered],
-        sizes: Mapping[Dim, int],
-        printed: Collection[Buffer],
-        tuning: str | None,
-    ) -> None:
+    def __init__(self, version: Version, call: CheckedCall, tuning: Tuned | None) -> None:
+        launches, sizes = version.launches, geometry_of(call, version.returned, version.target).sizes
         dynamic = launches[0].shapes.dynamic
         spelled = (f"{named(dim)}={n:,}{' (dynamic)' * (dim in dynamic)}" for dim, n in sizes.items())
-        title = f"{kernel} on {target}{', with ' * bool(sizes)}{', '.join(spelled)}"
+        title = f"{call.signature.name} on {version.target.name}{', with ' * bool(sizes)}{', '.join(spelled)}"
         program = launches[0].stages["canonicalize"]
         assert isinstance(program, Program)
-        self._sections = [
-            _Section(title, work_table(program, sizes, printed) | ({"tuning": [tuning]} if tuning else {}))
-        ]
+        work = work_table(program, sizes, version.returned.printed)
+        self._sections = [_Section(title, work | ({"tuning": [tuning.story]} if tuning else {}))]
         for number, launch in enumerate(launches, 1):
             facts = Facts(launch, sizes)
             heading = f"launch {number} of {len(launches)}" * (len(launches) > 1)

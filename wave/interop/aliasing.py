@@ -18,14 +18,8 @@ from torch import Tensor
 
 from ..elements import in_memory, in_storage
 from ..errors import WaveError
+from ..jit.overlap import overlap_error
 from ..torch_internals import base_of, fake_mode, local_shard, storage_id, without_functionalization
-
-
-def overlap_error(written: str, other: str) -> WaveError:
-    return WaveError(
-        f"`{written}` is written, and overlaps `{other}` in memory other than element for element",
-        f"Pass a copy for one of them, such as {other}.clone().",
-    )
 
 
 def with_views_joined(tensors: Mapping[str, Tensor], written: Collection[str]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from ..errors import WaveError
 from ..runtime import torch_gpu
 from ..targets.detection import gpu_of
 from .contract import Values
-from .runnable import Runnable
+from .operator import Operator
 
 _VERSIONED = b"dltensor_versioned"
 _FLAGS_OFFSET = 24  # in DLManagedTensorVersioned
@@ -25,17 +25,17 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def with_arrays_as_tensors(kernel: Runnable, values: Values) -> Values:
+def with_arrays_as_tensors(kernel: Operator, values: Values) -> Values:
     arrays = {
         name: x
-        for name in kernel._signature.memories
+        for name in kernel.signature.memories
         if not isinstance(x := values[name], torch.Tensor) and hasattr(x, "__dlpack__")
     }
     if not arrays:
         return values
     usable = {name: x.copy() if _is_awkward(x) else x for name, x in arrays.items()}
     values = {**values, **{name: _as_tensor(name, x) for name, x in usable.items()}}
-    for name in kernel._contract(values).returned.written & arrays.keys():
+    for name in kernel.contract(values).returned.written & arrays.keys():
         if usable[name] is not arrays[name]:
             raise WaveError(
                 f"`{name}` is written, but the array is reversed or its elements are not aligned",

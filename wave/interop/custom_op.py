@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ..jit.runner import listed
 from ..torch_internals import (
     DispatchKey,
     DispatchKeySet,
@@ -30,7 +31,7 @@ from ..torch_internals import (
 from .aliasing import would_undo_each_other
 from .contract import Values
 from .gradients import differentiably
-from .runnable import Runnable, listed
+from .operator import Operator
 from .site import Operands, as_operands, site_of
 
 _READY_RESULTS = 4
@@ -52,14 +53,14 @@ _ops: dict[tuple[int, bool, bool], Any] = {}
 _defining = threading.Lock()
 
 
-def call_as_op(kernel: Runnable, values: Values, outside: Sequence[torch.Tensor] = ()) -> Any:
-    contract = kernel._contract(values)
+def call_as_op(kernel: Operator, values: Values, outside: Sequence[torch.Tensor] = ()) -> Any:
+    contract = kernel.contract(values)
     operands, returned = as_operands(kernel, values, contract, outside), contract.returned
     if is_recording():  # a graph drops a call whose results go unused
         returned.check_silent("put in a graph")
     is_uncaptured = any(x.is_cuda for x in (*operands.read, *operands.written)) and (
         contract.reads_data
-        or any(isinstance(values[name], torch.Tensor | torch.SymFloat) for name in kernel._signature.scalars)
+        or any(isinstance(values[name], torch.Tensor | torch.SymFloat) for name in kernel.signature.scalars)
     )
     count, written = len(returned.buffers), operands.written
     if would_undo_each_other(written):

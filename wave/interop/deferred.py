@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ..jit.watching.dependencies import Changes
 from ..torch_internals import has_storage, import_dynamo, storage_id, version_counter
-from .runnable import Changes
 
 _dynamo = import_dynamo()
 _WRITTEN = "inputs_written_after_a_wave_kernel"

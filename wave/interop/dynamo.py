@@ -8,11 +8,12 @@ from typing import Any
 import numpy
 import torch
 
+from ..jit.watching.dependencies import Changes
 from ..torch_internals import dynamo_tracer, dynamo_variable, import_dynamo
 from .deferred import deferred_changes, written_later
-from .operator import route
+from .operator import Operator
 from .references import refer_to, resolve
-from .runnable import Changes, Runnable
+from .routing import route
 
 _dynamo = import_dynamo()
 _comptime = _dynamo.comptime
@@ -22,7 +23,7 @@ _latest_reference: list[str] = []
 """Dynamo traces on one thread at a time."""
 
 
-def call_in_graph(kernel: Runnable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def call_in_graph(kernel: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Dynamo traces this."""
     values = [torch.as_tensor(x) if isinstance(x, numpy.ndarray) else x for x in (*args, *kwargs.values())]
     _tell_zeros_apart(tuple(values))
@@ -78,15 +79,15 @@ def _read_from_outside(call: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
 def _order_changes(context: Any) -> None:
     tracer = dynamo_tracer(context)
     reference, keywords, count, objects = context.get_local("call").as_python_constant()
-    kernel: Runnable = resolve(reference)
-    names = dict(enumerate((*kernel._signature.names[:count], *keywords)))
+    kernel: Operator = resolve(reference)
+    names = dict(enumerate((*kernel.signature.names[:count], *keywords)))
 
     def may_read(changes: Changes) -> bool:
-        return kernel._may_read(changes, {names.get(place, ""): resolve(value) for place, value in objects})
+        return kernel.may_read(changes, {names.get(place, ""): resolve(value) for place, value in objects})
 
     if any(changes := deferred_changes(tracer.output)) and may_read(changes):
         context.graph_break(
-            f"kernel `{kernel._signature.name}` may read from outside what this function has just changed: "
+            f"kernel `{kernel.signature.name}` may read from outside what this function has just changed: "
             "pass that to the kernel as an argument"
         )
     tensors = dynamo_variable(context, "tensors")
@@ -126,4 +127,4 @@ def _call(
 ) -> Any:  # fmt: skip
     kernel, count = resolve(reference), len(given) - len(keywords)
     given = tuple(resolve(x) if place in objects else x for place, x in enumerate(given))
-    return route(kernel, kernel._signature.bind(given[:count], dict(zip(keywords, given[count:]))), outside)
+    return route(kernel, kernel.signature.bind(given[:count], dict(zip(keywords, given[count:]))), outside)

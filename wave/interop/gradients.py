@@ -13,17 +13,19 @@ from torch.autograd import forward_ad
 
 from ..errors import WaveError
 from ..ir.layout import Dim
+from ..jit.runner import listed
 from ..torch_internals import forward_ad_level
-from ..tracing.signature import Signature
 from .contract import Contract, Values
 from .missing_gradients import check_overwritable, mark_overwritten, missing_gradient
-from .runnable import Backward, Runnable, listed
+from .operator import Backward, Operator
 
 _NEEDED = "needed"
 _OF_RESULTS = re.compile(r"(grad|result)\d*")
 
 
-def checked_backward(signature: Signature, function: Any, of: Sequence[object]) -> Backward:
+def attach_backward(kernel: Operator, function: Any, operator: Operator | None, of: Sequence[object]) -> None:
+    """`operator` is that of the function, if it is a kernel."""
+    signature = kernel.signature
     if not callable(function):
         raise WaveError(f"a backward cannot be a {type(function).__name__}", "Pass a kernel or a function.")
     tensors = [*signature.memories, *signature.scalars]
@@ -33,7 +35,7 @@ def checked_backward(signature: Signature, function: Any, of: Sequence[object]) 
                 f"kernel `{signature.name}` has no gradient of {name!r} to give, or it is named twice",
                 f"Name some of {', '.join(map(repr, tensors))}, once each.",
             )
-    own = function._signature.python if isinstance(function, Runnable) else inspect.signature(function)
+    own = operator.signature.python if operator else inspect.signature(function)
     parameters = []
     for name, parameter in own.parameters.items():
         is_special = name == _NEEDED or bool(_OF_RESULTS.fullmatch(name))
@@ -51,28 +53,29 @@ def checked_backward(signature: Signature, function: Any, of: Sequence[object]) 
                 f"A backward takes, by name, any of {', '.join(signature.names)}, grad, result and needed. "
                 "With several results, they are grad0, result0 and so on.",
             )
-    return Backward(function, tuple(parameters), tuple(map(str, of or signature.memories)))
+    backward = Backward(function, operator, tuple(parameters), tuple(map(str, of or signature.memories)))
+    kernel.backwards.update(dict.fromkeys(backward.of, backward))
 
 
 def differentiably(
-    kernel: Runnable, values: Values, run: Callable[[], Any], arrays: Collection[str] = ()
+    kernel: Operator, values: Values, run: Callable[[], Any], arrays: Collection[str] = ()
 ) -> Any:
     """`run` makes the call. `arrays` names the tensors that view another library's arrays."""
     if forward_ad_level() >= 0 and any(map(_has_tangent, values.values())):
         raise WaveError(
-            f"kernel `{kernel._signature.name}` has no forward-mode derivative",
+            f"kernel `{kernel.signature.name}` has no forward-mode derivative",
             "Use reverse mode: .backward().",
         )
     inputs = {name: x for name, x in values.items() if isinstance(x, Tensor) and x.requires_grad}
     if not inputs or not torch.is_grad_enabled():
         return run()
-    contract = kernel._contract(values)
+    contract = kernel.contract(values)
     written = contract.returned.written
     floats = {name: values[name] for name in sorted(written) if values[name].is_floating_point()}
     check_overwritable(floats)
     with torch.no_grad():
         returned = run()  # first, so that a refused call leaves no mark
-    mark_overwritten(kernel._signature.name, floats, inputs)
+    mark_overwritten(kernel.signature.name, floats, inputs)
     inputs = {name: x for name, x in inputs.items() if name in contract.read or name not in written}
     if not inputs or not contract.returned.buffers:
         return returned
@@ -84,7 +87,7 @@ def _has_tangent(value: object) -> bool:
 
 
 class _Call(NamedTuple):
-    kernel: Runnable
+    kernel: Operator
     values: Values
     contract: Contract
     returned: Any
@@ -120,8 +123,8 @@ class _Step:
     """One call's part in the backward pass. It keeps no tensor."""
 
     def __init__(self, call: _Call, suffixes: Sequence[str], results: Sequence[Tensor]) -> None:
-        attached, values, contract = call.kernel._backwards, call.values, call.contract
-        self.name, self.inputs, self.buffers = call.kernel._signature.name, call.inputs, contract.buffers
+        attached, values, contract = call.kernel.backwards, call.values, call.contract
+        self.name, self.inputs, self.buffers = call.kernel.signature.name, call.inputs, contract.buffers
         self.attached = {name: attached.get(name) for name in call.inputs}
         self.backwards = [*{id(b): b for b in self.attached.values() if b is not None}.values()]
         self.grads = {f"grad{suffix}": (x.shape, x.dtype) for suffix, x in zip(suffixes, results)}
@@ -171,8 +174,8 @@ class _Step:
                 'Return one for each, or name those that it gives: register_backward(backward, "x").',
             )
         dims: list[Any] = [None] * len(of)
-        if isinstance(kernel := backward.function, Runnable):
-            contract = kernel._contract(kernel._signature.bind((), arguments))
+        if kernel := backward.operator:
+            contract = kernel.contract(kernel.signature.bind((), arguments))
             dims = [buffer.dims for buffer in contract.returned.buffers]
         found = {
             name: self._fitted(name, *x) for name, *x in zip(of, returned, dims) if name in known[_NEEDED]

@@ -13,15 +13,16 @@ from torch.distributed.tensor.experimental import register_sharding
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.layout import Dim
+from ..jit.runner import listed
 from .contract import Values
 from .custom_op import op_for
 from .gradients import differentiably
-from .runnable import Runnable, listed
+from .operator import Operator
 from .site import Operands, as_operands, site_of
 
 
-def call_sharded(kernel: Runnable, values: Values, outside: Sequence[torch.Tensor]) -> Any:
-    contract = kernel._contract(values)
+def call_sharded(kernel: Operator, values: Values, outside: Sequence[torch.Tensor]) -> Any:
+    contract = kernel.contract(values)
     _check_meshes({name: values[name] for name in contract.buffers})
     for name in contract.returned.written:
         if any(placement.is_partial() for placement in getattr(values[name], "placements", ())):

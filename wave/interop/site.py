@@ -16,8 +16,8 @@ from ..tracing.literals import from_json, is_literal, to_json
 from ..tracing.size_rules import Definition, sizing_scalars
 from .aliasing import Separation, have_one_base, separation, with_views_joined
 from .contract import Contract, Values
+from .operator import Operator
 from .references import refer_to, resolve
-from .runnable import Runnable
 
 FORMAT = 1
 
@@ -35,7 +35,7 @@ class Operands(NamedTuple):
 
 @dataclass
 class Site:
-    kernel: Runnable
+    kernel: Operator
     tensors: Mapping[str, int]
     """Each one's place among those read and then those written. One tensor may have two names."""
     floats: Sequence[str]
@@ -54,7 +54,7 @@ class Site:
         if self.checked is None or not self.checked.is_current():
             with torch.set_grad_enabled(self.is_grad_enabled):
                 self.checked = self.contract(values)
-        return kernel._run(*kernel._signature.unbind(values))
+        return kernel.jit.run(*kernel.signature.unbind(values))
 
     def values(self, operands: Operands, tensors: Sequence[torch.Tensor] = ()) -> dict[str, Any]:
         """`tensors`, if given, stand in for the operands' own."""
@@ -67,10 +67,10 @@ class Site:
         }
 
     def contract(self, values: Values) -> Contract:
-        contract = self.kernel._contract(values)
+        contract = self.kernel.contract(values)
         if (effect := _effect(contract)) != self.effect:
             raise WaveError(
-                f"kernel `{self.kernel._signature.name}` has changed since this graph was made: "
+                f"kernel `{self.kernel.signature.name}` has changed since this graph was made: "
                 f"it did `{self.effect}`, and now does `{effect}`",
                 "Compile or export the model again.",
             )
@@ -78,10 +78,10 @@ class Site:
 
 
 def as_operands(
-    kernel: Runnable, values: Values, contract: Contract, unused: Sequence[torch.Tensor] = ()
+    kernel: Operator, values: Values, contract: Contract, unused: Sequence[torch.Tensor] = ()
 ) -> Operands:
     """The `unused` tensors are put among those read, under no name."""
-    signature, sizing = kernel._signature, sizing_scalars(contract.returned.rules)
+    signature, sizing = kernel.signature, sizing_scalars(contract.returned.rules)
     written_names = contract.returned.written
     touched = {name: values[name] for name in contract.buffers if name in contract.read | written_names}
     touched = with_views_joined(touched, written_names)

@@ -1,1 +1,1 @@
-"""Kernels as objects: checking a call, finding or compiling its version, and launching it."""
+"""A call: checking its arguments, finding or compiling its version, and telling when a trace is stale."""

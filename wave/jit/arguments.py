@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..elements import byte_span
+from ..elements import byte_span, strides_of
 from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.dtypes import NAMES, DType, Number, i1, limits
@@ -24,34 +24,36 @@ from ..tracing.size_rules import Sizes
 from ..tracing.symbols import LEADING, with_leading
 from .constexprs import constexpr_key
 from .overlap import aliases
+from .shape_classes import shape_class
 from .watching.dependencies import locate_constants
 
 _STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.5, torch.SymBool: False}
 
 
 class Call(NamedTuple):
-    """The arguments of one call. Its tensors are known to be good once its geometry has had `Layouts`."""
+    """The arguments of one call. Its tensors are known to be good once its key has made a `CheckedCall`."""
 
+    signature: Signature
     tensors: dict[str, torch.Tensor]
     scalars: dict[str, Number]
     constexprs: dict[str, Any]
     constexpr_keys: Hashable
     device: torch.device
-    geometry: Hashable
+    key: Hashable
     """Equal for two calls that differ only in their tensors' addresses and their scalars' values."""
 
 
 def check_call(
     signature: Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None
 ) -> Call:
-    """Written for speed: plain loops, and no check that can wait."""
+    """Sorts the arguments. Written for speed: plain loops, and no check that can wait for `CheckedCall`."""
     if is_tracing():
         raise WaveError(
             f"kernel `{signature.name}` is called inside another kernel",
             "Leave @wave.kernel off a helper: plain functions are traced as part of their caller.",
         )
     values = signature.bind(args, kwargs)
-    tensors, scalars, constexprs, keys, layouts = {}, {}, {}, [], []
+    tensors, scalars, constexprs, keys, views = {}, {}, {}, [], []
     first_at: dict[int, str] = {}
     for name in signature.memories:
         x = values[name]
@@ -60,7 +62,7 @@ def check_call(
         try:
             storage, sharer = x.untyped_storage().data_ptr(), first_at.setdefault(x.data_ptr(), name)
             alignment = storage % ALIGNMENT, x.storage_offset() % ALIGNMENT
-            layouts.append(
+            views.append(
                 (x.device, x.dtype, x.shape, x.stride(), alignment, x.is_neg(), storage > 0, name, sharer)
             )
         except (AttributeError, RuntimeError, TypeError):
@@ -72,39 +74,42 @@ def check_call(
     for name in signature.constexprs:
         constexprs[name] = values[name]
         keys.append(constexpr_key(name, values[name]))
-    device, key = layouts[0][0] if layouts else device_for(target), tuple(keys)
-    return Call(tensors, scalars, constexprs, key, device, (device, key, *layouts))
+    device, key = views[0][0] if views else device_for(target), tuple(keys)
+    return Call(signature, tensors, scalars, constexprs, key, device, (device, key, *views))
 
 
-class Layouts:
-    """The sizes of a call's dimensions, and the buffer that each tensor argument is."""
+class CheckedCall:
+    """A call that has passed every check, with the sizes of its dimensions and each tensor's buffer."""
 
-    def __init__(self, signature: Signature, call: Call) -> None:
+    def __init__(self, call: Call) -> None:
         for name, tensor in call.tensors.items():
             _check_tensor(name, tensor)
-        self.kernel, self.sizes, self.scalars = signature.name, Sizes(), call.scalars
+        self.signature = signature = call.signature
+        self.tensors, self.scalars, self.constexprs = call.tensors, call.scalars, call.constexprs
+        self.device, self.sizes = call.device, Sizes()
         self.leading, own_buffers = _buffers(signature, call.tensors)
         self.buffers: dict[str, Buffer] = {}
         self.strides: dict[Buffer, tuple[int, ...]] = {}
         self.misalignments: dict[Buffer, int] = {}
-        self.device = call.device
-        self._roots = signature.function, call.constexprs
-        same_as = dict(aliases(signature, call.tensors))
+        same_as = aliases(signature, call.tensors)
         for name, tensor in call.tensors.items():
-            buffer = self.buffers[name] = own_buffers[same_as.get(name, name)]
+            buffer = self.buffers[name] = own_buffers[same_as[name]]
             for dim, size in zip(buffer.dims, tensor.shape):
                 self.sizes.give(dim, size, f"`{name}`")
-            # A dimension of size 1 has any stride that PyTorch happened to leave there.
-            self.strides[buffer] = tuple(n * (size > 1) for size, n in zip(tensor.shape, tensor.stride()))
+            self.strides[buffer] = strides_of(tensor)
             if lead := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
                 self.misalignments[buffer] = lead
+        classes = shape_class(self.sizes, self.strides)
+        self.version_key = tuple(self.buffers.items()), classes, call.constexpr_keys
+        """Equal for calls that one version can serve, if it is dynamic enough."""
 
     def inputs(self, subs: Mapping[str, int]) -> Inputs:
-        return Inputs(self.sizes, self.scalars, self.leading, subs, partial(locate_constants, *self._roots))
+        locate = partial(locate_constants, self.signature.function, self.constexprs)
+        return Inputs(self.sizes, self.scalars, self.leading, subs, locate)
 
 
 def check_types(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[Dim, ...], dict[str, Buffer]]:
-    """The arguments may have no data, and symbolic sizes. Gives what `...` stands for, and the buffers."""
+    """Checks arguments that may have no data, and symbolic sizes. Gives the dims of `...`, and the buffers."""
     tensors = {
         name: values[name]
         for name in signature.memories
@@ -133,7 +138,7 @@ def _buffers(
 
 
 def _leading_dims(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[Dim, ...]:
-    """The first argument with `...` decides how many there are."""
+    """The dimensions that `...` stands for. The first argument that has it decides how many there are."""
     for name, tensor in tensors.items():
         dims = signature.memories[name].dims
         if LEADING in dims:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import WaveError
@@ -17,16 +17,19 @@ def dump_folder() -> Path | None:
     return Path(given).expanduser() if (given := os.environ.get("WAVE_DUMP")) else None
 
 
-def dump(root: Path, kernel: str, target: Target, stages: Mapping[str, str], modules: Sequence[str]) -> None:
+def dump(
+    root: Path, kernel: str, target: Target, stages: Mapping[str, str], modules: Mapping[str, str]
+) -> None:
+    """`modules` has each launch's MLIR, by the prefix of that launch's files."""
+
     def files() -> Iterator[tuple[str, str]]:
         """IREE comes last, so that the rest is there if it fails."""
         yield from ((f"{name}.txt", text + "\n") for name, text in stages.items())
-        launches = [*(f"launch {i}: " for i in range(1, len(modules))), ""]
-        yield from ((f"{launch}module.mlir", mlir) for launch, mlir in zip(launches, modules))
-        for launch, mlir in zip(launches, modules):
+        yield from ((f"{launch}module.mlir", mlir) for launch, mlir in modules.items())
+        for launch, mlir in modules.items():
             yield f"{launch}assembly.s", tagged_assembly(mlir, target)
 
-    digest = hashlib.sha256("".join(modules).encode()).hexdigest()
+    digest = hashlib.sha256("".join(modules.values()).encode()).hexdigest()
     folder = root / "-".join([as_file_name(kernel), as_file_name(target.name), digest[:8]])
     try:
         folder.mkdir(parents=True, exist_ok=True)

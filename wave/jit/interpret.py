@@ -10,31 +10,30 @@ import torch
 from ..schedule.constraints import requested_step, resolve
 from ..tracing.interpreter import Interpreter
 from ..tracing.run import run
-from ..tracing.signature import Signature
-from .arguments import Call, Layouts
+from .arguments import CheckedCall
 from .options import Options
 from .overlap import WriteCheck
 from .watching.dependencies import Dependencies
 
 
-def interpret(signature: Signature, options: Options, call: Call) -> Any:
-    layouts = Layouts(signature, call)
+def interpret(call: CheckedCall, options: Options) -> Any:
+    signature = call.signature
     step_of = partial(requested_step, options.constraints, options.subs)
     is_outside = Dependencies(signature.function, call.constexprs).is_outside
-    inputs = layouts.inputs(options.subs)._replace(is_outside=is_outside)
+    inputs = call.inputs(options.subs)._replace(is_outside=is_outside)
     # Autograd stays as it is, so that a constant that needs a gradient is refused as on other targets.
     tensors = {name: tensor.detach() for name, tensor in call.tensors.items()}
-    session = Interpreter(inputs, step_of, tensors, layouts.device)
-    with torch.autocast(layouts.device.type, enabled=False):
-        returned = run(session, signature, layouts.buffers, call.constexprs)
+    session = Interpreter(inputs, step_of, tensors, call.device)
+    with torch.autocast(call.device.type, enabled=False):
+        returned = run(session, signature, call.buffers, call.constexprs)
     resolve(options.constraints, options.subs, session.sizes, signature.optional_dims)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}
-    check = WriteCheck(call.tensors, layouts.buffers, returned.written, {*session.read, *session.written})
+    check = WriteCheck(call.tensors, call.buffers, returned.written, {*session.read, *session.written})
     check(call.tensors)
     with (
         torch.inference_mode(any(call.tensors[name].is_inference() for name in check.written)),
         torch.no_grad(),
     ):
         for name in check.written:
-            call.tensors[name].copy_(copies[layouts.buffers[name].name])
+            call.tensors[name].copy_(copies[call.buffers[name].name])
     return returned.pack(copies)

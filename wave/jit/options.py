@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from ..errors import WaveError
 from ..ir.layout import Dim
 from ..schedule.constraints import Choices, Constraint, checked_constraints, checked_subs
-from ..targets.names import check_name
+from ..targets.names import check_name, real_name
+from ..targets.target import Target
 from ..tracing.symbols import spelled_dims
+from .arguments import CheckedCall
 from .environment import getenv
 
 
@@ -54,11 +56,17 @@ class Options:
 
     def changed(self, given: Mapping[str, Any]) -> Options:
         """New `subs` join the old ones. Every other option is replaced. Tuning was for the old tiles."""
-        for name in given.keys() - _CHECKS.keys():
-            raise WaveError(f"a kernel has no option `{name}`", f"The options are {', '.join(_CHECKS)}.")
+        if unknown := given.keys() - _CHECKS.keys():
+            raise WaveError(
+                f"a kernel has no option `{min(unknown)}`", f"The options are {', '.join(_CHECKS)}."
+            )
         checked = {name: _CHECKS[name](value) for name, value in given.items()}
         checked["subs"] = {**self.subs, **checked.get("subs", {})}
         return replace(self, tuned={} if given.keys() & {"constraints", "subs"} else self.tuned, **checked)
+
+    def tuning_for(self, call: CheckedCall, target: Target) -> Tuned | None:
+        """A simulator takes the tuning of the chip that it simulates."""
+        return self.tuned.get((call.version_key, real_name(target)))
 
     def target_name(self) -> str | None:
         return self.target or (os.fsdecode(name) if (name := getenv(b"WAVE_TARGET")) else None)

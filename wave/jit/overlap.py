@@ -9,21 +9,25 @@ import torch
 
 from ..elements import byte_span, in_memory
 from ..errors import WaveError
-from ..interop.aliasing import overlap_error
 from ..ir.core import Buffer
 from ..runtime.pages import is_read_only
 from ..tracing.signature import Signature
 
 
-def aliases(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[str, str], ...]:
-    """Pairs each argument with an earlier one that names the same elements by the same dimensions."""
+def aliases(signature: Signature, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each argument, the first one that names the same elements by the same dimensions."""
     first: dict[Any, str] = {}
-    pairs = []
-    for name, tensor in tensors.items():
-        earlier = first.setdefault((in_memory(tensor), signature.memories[name].dims), name)
-        if earlier != name and tensor.data_ptr():
-            pairs.append((name, earlier))
-    return tuple(pairs)
+    return {
+        name: first.setdefault((in_memory(x), signature.memories[name].dims), name) if x.data_ptr() else name
+        for name, x in tensors.items()
+    }
+
+
+def overlap_error(written: str, other: str) -> WaveError:
+    return WaveError(
+        f"`{written}` is written, and overlaps `{other}` in memory other than element for element",
+        f"Pass a copy for one of them, such as {other}.clone().",
+    )
 
 
 class WriteCheck:
@@ -36,7 +40,7 @@ class WriteCheck:
         written: Collection[str],
         touched: Collection[Buffer],
     ) -> None:
-        """`buffers` has each argument's, which is named after the first argument that is that tensor."""
+        """`buffers` has each argument's buffer, named after the first argument that is that tensor."""
         self.written = [name for name in tensors if name in written]
         lengths = {name: byte_span(tensors[name]) for name in tensors if buffers[name] in touched}
         self._written_lengths = [(name, byte_span(tensors[name])) for name in self.written]

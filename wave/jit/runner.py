@@ -28,21 +28,21 @@ from ..torch_internals import is_profiling, profiled_range
 from ..tracing.requirements import scalar_check
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
-from .arguments import Call, Layouts, check_storage_holds
+from .arguments import CheckedCall, check_storage_holds
 from .constants import Binder
 from .overlap import WriteCheck
 
-MOST_REMEMBERED_CALLS = 1024
-_MOST_PRINTED = 1 << 26
+_MOST_REMEMBERED = 1024  # so that memory stays flat where every call has other sizes
+_MOST_PRINTED = 1 << 26  # elements; all are kept in memory until the kernel has finished
 
 Kept = TypeVar("Kept")
 
 
-def geometry_of(layouts: Layouts, returned: Returned, target: Target) -> Geometry:
-    """That of the arguments, the constants and the results."""
-    sizes = all_sizes(returned.rules, layouts.sizes, layouts.scalars)
-    misalignments = layouts.misalignments if target.aligns_vectors else {}
-    arguments = Geometry(sizes, layouts.strides, misalignments, layouts.device)
+def geometry_of(call: CheckedCall, returned: Returned, target: Target) -> Geometry:
+    """The geometry of the arguments, the constants and the results."""
+    sizes = all_sizes(returned.rules, call.sizes, call.scalars)
+    misalignments = call.misalignments if target.aligns_vectors else {}
+    arguments = Geometry(sizes, call.strides, misalignments, call.device)
     geometry = _with_fresh(arguments, (*returned.constants, *returned.buffers, *returned.printed), {})
     return geometry._replace(strides={**geometry.strides, **dict(returned.bound)})
 
@@ -58,7 +58,7 @@ def _with_fresh(geometry: Geometry, buffers: Sequence[Buffer], more_sizes: Mappi
 def _room_to_print(
     returned: Returned, geometry: Geometry
 ) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
-    """Zeros, as a loop's bounds may leave parts unwritten."""
+    """Allocates the buffers of `wave.print` as zeros, since a loop's bounds may leave parts unwritten."""
     for printout in returned.printouts:
         for buffer in printout.buffers:
             if (elements := math.prod(shape := geometry.shape(buffer))) > _MOST_PRINTED:
@@ -83,43 +83,44 @@ def _check_storages(tensors: Mapping[str, torch.Tensor]) -> None:
 class Runner:
     """Runs a compilation on calls of one geometry, at one thread count."""
 
-    def __init__(self, compilation: Compilation, call: Call, layouts: Layouts) -> None:
-        self._returned, launchers, self._name = compilation.returned, compilation.launchers, layouts.kernel
+    def __init__(self, compilation: Compilation, call: CheckedCall) -> None:
+        self._returned, launchers, self._name = (
+            compilation.returned,
+            compilation.launchers,
+            call.signature.name,
+        )
         self.needs_alignment = compilation.target.aligns_vectors
         touched = {buffer for launcher in launchers for buffer in launcher.interface.bindings}
-        self._check = WriteCheck(call.tensors, layouts.buffers, self._returned.written, touched)
+        self._check = WriteCheck(call.tensors, call.buffers, self._returned.written, touched)
         self._spans = [(name, byte_span(tensor)) for name, tensor in call.tensors.items()]
-        geometry = geometry_of(layouts, self._returned, compilation.target)
+        geometry = geometry_of(call, self._returned, compilation.target)
         geometry = _with_fresh(geometry, compilation.partials, compilation.more_sizes)
         self._check_scalars = scalar_check(self._returned.rules, geometry.sizes)
         self._fresh = [
-            (b.name, allocator(geometry.shape(b), b.dtype, layouts.device))
+            (b.name, allocator(geometry.shape(b), b.dtype, call.device))
             for b in (*self._returned.buffers, *compilation.partials)
         ]
         self._fresh += _room_to_print(self._returned, geometry)
         self._huge = [buffer.name for buffer in compilation.filled if wants_huge_pages(geometry, buffer)]
         self._launches = [launcher.prepare(geometry) for launcher in launchers]
         if self.needs_alignment and not compilation.target.simulated:
-            _check_storages({name: x for name, x in call.tensors.items() if layouts.buffers[name] in touched})
-        self._printing_gpu = gpu_of(layouts.device) if self._returned.printouts else None
-        self._target, self._device = compilation.target, layouts.device
-        self._bind = self._binder(compilation.bound)
+            _check_storages({name: x for name, x in call.tensors.items() if call.buffers[name] in touched})
+        self._printing_gpu = gpu_of(call.device) if self._returned.printouts else None
+        self._target, self._device = compilation.target, call.device
+        self._bind: Binder | None = None
 
     def with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Runner:
-        """The same runner, for other tensors of the same shapes and strides behind its constants."""
+        """The same runner, with these tensors behind the constants that the code does not hold."""
         if not bound:
             return self
         runner = copy.copy(self)
-        runner._bind = self._binder(bound)
+        runner._bind = Binder(bound, self._target, self._device)
         return runner
-
-    def _binder(self, bound: Mapping[Buffer, torch.Tensor]) -> Binder | None:
-        return Binder(bound, self._target, self._device) if bound else None
 
     def run(
         self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number], unseen: bool = True
     ) -> Any:
-        """It adds the results to `tensors`."""
+        """Makes the call, and adds the results to `tensors`. `unseen` says that no profiler has seen it."""
         if is_profiling() and unseen:
             with profiled_range(f"wave::{self._name}", [*tensors.values()]):
                 return self.run(tensors, scalars, unseen=False)
@@ -148,9 +149,14 @@ class Runner:
         return self._returned.pack(tensors)
 
 
-def remember(runners: dict[Hashable, Kept], key: Hashable, runner: Kept) -> Kept:
-    """Runners are cheap to make again, so a full table is simply emptied."""
-    if len(runners) >= MOST_REMEMBERED_CALLS:
-        runners.clear()
-    runners[key] = runner
-    return runner
+def listed(results: Any) -> list[Any]:
+    """What a kernel or an op returns, as a list."""
+    return [] if results is None else list(results) if isinstance(results, tuple | list) else [results]
+
+
+def remember(cache: dict[Hashable, Kept], key: Hashable, value: Kept) -> Kept:
+    """Stores and returns a value that is cheap to make again, so a full cache is simply emptied."""
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value

@@ -10,7 +10,6 @@ import torch
 
 from ..ir.launch import ALIGNMENT
 from ..torch_internals import TensorGuards, storage_address
-from ..tracing.signature import Signature
 from .arguments import Call, checked_scalar
 from .constexprs import constexpr_key, has_fixed_key
 from .runner import Runner
@@ -25,13 +24,7 @@ class Shortcut:
     """`values` are a call's arguments in the order given, and `names` their parameters."""
 
     def __init__(
-        self,
-        signature: Signature,
-        names: Sequence[str],
-        call: Call,
-        sizing: Sequence[str],
-        trace: Trace,
-        runner: Runner,
+        self, names: Sequence[str], call: Call, sizing: Sequence[str], trace: Trace, runner: Runner
     ) -> None:
         self.trace, self._is_current = trace, trace.guards.hold if len(trace.guards) else None
         self._runner, tensors = runner, list(call.tensors.values())
@@ -43,9 +36,11 @@ class Shortcut:
             (names.index(name), name, first_at.setdefault(x.data_ptr(), name), x.data_ptr() & low_bits)
             for name, x in call.tensors.items()
         ]
-        self._pick = itemgetter(0, *map(names.index, call.tensors))  # of one place, it would give no tuple
+        self._pick = itemgetter(0, *map(names.index, call.tensors))  # with one index, it would give no tuple
         self._scalars, self._sizing = call.scalars, sizing
-        self._given = [(i, x, signature.scalars[x].dtype) for i, x in enumerate(names) if x in call.scalars]
+        self._given = [
+            (i, x, call.signature.scalars[x].dtype) for i, x in enumerate(names) if x in call.scalars
+        ]
         others = {
             i: call.constexprs.get(x)
             for i, x in enumerate(names)
@@ -107,5 +102,5 @@ class Shortcut:
 
 
 def _is_watched(name: str, constexpr: object, trace: Trace) -> bool:
-    """Whether it is enough that a later call has this same object. The guards do not know an equal one."""
+    """Whether a later call with this same object needs no new key: it cannot change, or is guarded."""
     return has_fixed_key(constexpr) or constexpr is trace.constexprs[name]

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-
+from ..elements import strides_of
 from ..ir.core import Block, Buffer, Op, Program, Type
 from ..ir.layout import Dim
 from ..targets.target import Target
 from ..tracing.run import Returned, run
 from ..tracing.session import Inputs
 from ..tracing.signature import Signature
-from ..tracing.tracer import Tracer
-from .arguments import Call, Layouts
+from ..tracing.size_rules import Sizes
+from ..tracing.tracer import SizelessTracer, Tracer
+from .arguments import CheckedCall
 from .constants import Placement, baked, place_constants
 from .constexprs import float_bits
-from .watching.dependencies import Dependencies
+from .watching.dependencies import Dependencies, locate_constants
 from .watching.guards import Guards
 
 _WITHOUT_OPS = frozenset((Type, Buffer, str, int, bool, type(None)))
+
+
+# One for all kernels: tracing holds the GIL anyway, and a child process has only this one to renew.
+_lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+
+
+def tracing_lock() -> threading.RLock:
+    return _lock
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +48,34 @@ class Trace:
     """Equal for two traces that compile to the same code."""
 
 
-def watched_run(
+def trace_call(call: CheckedCall, subs: Mapping[Dim, int], target: Target, previous: Trace | None) -> Trace:
+    """`previous` is the stale trace of such a call, if there is one."""
+    signature, inputs = call.signature, call.inputs(subs)
+    tracer, returned, dependencies = _watched_run(Tracer, inputs, signature, call.buffers, call.constexprs)
+    guards, earlier = dependencies.guards, previous.constants if previous else None
+    constants = place_constants(tracer.constants, guards, target, call.device, earlier)
+    strides = {buffer: strides_of(tensor) for buffer, tensor in constants.bound.items()}
+    program, returned = baked(tracer.program(signature.name), returned, constants.contents, strides)
+    return Trace(program, returned, call.constexprs, guards, constants, _fingerprint(program, returned))
+
+
+def trace_without_sizes(
+    signature: Signature,
+    subs: Mapping[Dim, int],
+    leading: tuple[Dim, ...],
+    buffers: Mapping[str, Buffer],
+    constexprs: Mapping[str, Any],
+) -> tuple[Program, Returned, Dependencies]:
+    """A trace that checks no sizes, and so holds for symbolic ones."""
+    sizes, locate = Sizes(), partial(locate_constants, signature.function, constexprs)
+    sizes.update((dim, 0) for buffer in buffers.values() for dim in buffer.dims)
+    inputs = Inputs(sizes, {}, leading, subs, locate)
+    with tracing_lock():
+        tracer, returned, dependencies = _watched_run(SizelessTracer, inputs, signature, buffers, constexprs)
+    return tracer.program(signature.name), returned, dependencies
+
+
+def _watched_run(
     kind: type[Tracer],
     inputs: Inputs,
     signature: Signature,
@@ -47,28 +86,6 @@ def watched_run(
     tracer = kind(inputs._replace(is_outside=dependencies.is_outside))
     with dependencies.watching():
         return tracer, run(tracer, signature, buffers, constexprs), dependencies
-
-
-def trace_call(
-    signature: Signature,
-    subs: Mapping[Dim, int],
-    call: Call,
-    layouts: Layouts,
-    target: Target,
-    previous: Trace | None,
-) -> Trace:
-    """`previous` is the stale trace of such a call, if there is one."""
-    inputs = layouts.inputs(subs)
-    tracer, returned, dependencies = watched_run(Tracer, inputs, signature, layouts.buffers, call.constexprs)
-    guards, earlier = dependencies.guards, previous.constants if previous else None
-    constants = place_constants(tracer.constants, guards, target, layouts.device, earlier)
-    strides = {buffer: _strides(tensor) for buffer, tensor in constants.bound.items()}
-    program, returned = baked(tracer.program(signature.name), returned, constants.contents, strides)
-    return Trace(program, returned, call.constexprs, guards, constants, _fingerprint(program, returned))
-
-
-def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _fingerprint(program: Program, returned: Returned) -> Hashable:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,41 +12,30 @@ import torch
 
 from ..analysis.workload import Workload
 from ..backends.registry import backend_for
-from ..interop.contract import Contract, Values
-from ..interop.runnable import Backward
 from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..ir.printer import show
 from ..ir.shapes import Alignment, Shapes, contiguous_strides
 from ..ops.memory import Write
-from ..pipeline import lower
+from ..pipeline import Lowered, lower
 from ..runtime.compilation import Admission, Compilation
 from ..runtime.geometry import Geometry
-from ..saved.manifest import Saved
 from ..schedule.constraints import Choices, Requests
 from ..targets.target import Target
 from ..tracing.memory import check_constant_bytes, contents_of
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
-from .arguments import Call, Layouts
-from .compiled import CompiledKernel
-from .constants import baked
+from .arguments import CheckedCall
+from .compiled import Compiled
+from .constants import baked, copy_to
 from .dump import dump, dump_folder
-from .runner import geometry_of
-from .shape_classes import fits, shape_class
-
-
-def version_key(call: Call, layouts: Layouts) -> Hashable:
-    """Equal for calls that one version can serve, if it is dynamic enough."""
-    return tuple(layouts.buffers.items()), shape_class(layouts.sizes, layouts.strides), call.constexpr_keys
+from .runner import Runner
 
 
 class Origin(NamedTuple):
     """The kernel and the call that a version was traced for."""
 
     signature: Signature
-    backwards: dict[str, Backward]
-    key: Hashable
     buffers: Mapping[str, Buffer]
     constexprs: Mapping[str, Any]
     returned: Returned
@@ -62,21 +50,23 @@ class Lowering(NamedTuple):
     target: Target
     reciprocal_division: bool
 
+    def with_choices(self, choices: Choices) -> Lowering:
+        return self._replace(requests=replace(self.requests, choices=choices))
 
-class Version(CompiledKernel):
+
+class Version(Compiled):
     def __init__(self, origin: Origin, shapes: Shapes, lowering: Lowering) -> None:
-        self._origin, self._key, self._shapes, self._lowering = origin, origin.key, shapes, lowering
-        self._launches = launches = lower(lowering.trace, shapes, *lowering[1:])
+        self.origin, self.shapes, self.lowering = origin, shapes, lowering
+        self.launches = launches = lower(lowering.trace, shapes, *lowering[1:])
+        self.bound: Mapping[Buffer, torch.Tensor] = {}
+        """The tensors of the constants that the code does not hold."""
         self._siblings: dict[Alignment, Version] = {}
-        self._bound: Mapping[Buffer, torch.Tensor] = {}
-        self._compilation = Compilation(
-            lowering.target,
+        target = lowering.target
+        self.compilation = Compilation(
+            target,
             origin.returned,
             shapes.alignment,
-            [
-                backend_for(lowering.target).launcher(launch.mlir, launch.interface, lowering.target)
-                for launch in launches
-            ],
+            [backend_for(target).launcher(launch.mlir, launch.interface, target) for launch in launches],
             [buffer for launch in launches for buffer in launch.partials],
             launches[-1].shapes.sizes,
             frozenset(op.buffer for op in lowering.trace.body.walk() if type(op) is Write),
@@ -86,91 +76,83 @@ class Version(CompiledKernel):
             for dim, size in shapes.sizes.items()
         }
         admission = Admission(origin.buffers, origin.constexprs, sizes, shapes.strides)
-        super().__init__(Saved(origin.signature, admission, [self._compilation], ""))
-        self._backwards = origin.backwards
+        super().__init__(origin.signature, admission, [self.compilation])
         if folder := dump_folder():
-            dump(folder, origin.signature.name, lowering.target, self.stages, [x.mlir for x in launches])
+            modules = {prefix: launch.mlir for prefix, launch in self._launches_by_prefix().items()}
+            dump(folder, origin.signature.name, target, self.stages, modules)
 
     @cached_property
     def stages(self) -> Mapping[str, str]:
-        prefixes = [*(f"launch {i}: " for i in range(1, len(self._launches))), ""]
         return {
             prefix + name: show(stage) if isinstance(stage, Program) else str(stage)
-            for prefix, launch in zip(prefixes, self._launches)
+            for prefix, launch in self._launches_by_prefix().items()
             for name, stage in launch.stages.items()
         }
 
-    def _contract(self, values: Values) -> Contract:
-        contract = super()._contract(values)
-        return contract._replace(read=contract.read & self._read)
+    def _launches_by_prefix(self) -> dict[str, Lowered]:
+        return dict(zip([*(f"launch {i}: " for i in range(1, len(self.launches))), ""], self.launches))
 
     @cached_property
-    def _read(self) -> set[str]:
-        read = {op.reads for op in self._lowering.trace.body.walk()}
-        return {name for name, buffer in self._origin.buffers.items() if buffer in read}
+    def read_arguments(self) -> frozenset[str]:
+        read = {op.reads for op in self.lowering.trace.body.walk()}
+        return frozenset(name for name, buffer in self.origin.buffers.items() if buffer in read)
 
-    def _with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Version:
-        """One that can be called. The versions that a kernel keeps serve many traces, and hold no tensors."""
+    def with_constants(self, bound: Mapping[Buffer, torch.Tensor]) -> Version:
+        """A version that can be called. Those that a kernel keeps serve many traces, and hold no tensors."""
         if not bound:
             return self
         version = copy.copy(self)
-        version._bound, version._runners = bound, {}
+        version.bound, version._runners = bound, {}
         return version
 
-    def _with_choices(self, choices: Choices) -> Version:
-        lowering = self._lowering._replace(requests=replace(self._lowering.requests, choices=choices))
-        return Version(self._origin, self._shapes, lowering)
+    def with_copied_constants(self) -> Version:
+        return self.with_constants({buffer: copy_to(x, x.device) for buffer, x in self.bound.items()})
+
+    def with_choices(self, choices: Choices) -> Version:
+        return Version(self.origin, self.shapes, self.lowering.with_choices(choices))
+
+    def aligned_as(self, geometry: Geometry) -> Version:
+        return self._sibling(self._alignment_of(geometry, self._revisited))
+
+    def standalone(self) -> Compiled:
+        """With no compiler at hand, the code for any alignment stands in for all of the siblings."""
+        version = self._with_constants_baked()
+        versions = dict.fromkeys((version, version._sibling(version._any_alignment())))
+        return Compiled(self.signature, version.admission, [x.compilation for x in versions])
+
+    def _runner(self, call: CheckedCall, geometry: Geometry) -> Runner:
+        return Runner(self.aligned_as(geometry).compilation, call).with_constants(self.bound)
 
     @cached_property
     def _revisited(self) -> list[Dim]:
-        shapes = self._shapes
-        return [
-            dim for dim in Workload(self._lowering.trace, shapes.sizes).revisited if dim in shapes.dynamic
-        ]
-
-    def _fits(self, layouts: Layouts) -> bool:
-        return fits(self._shapes, geometry_of(layouts, self._returned, self._target))
-
-    def _aligned_as(self, geometry: Geometry) -> Version:
-        return self._sibling(self._alignment_of(geometry, self._revisited))
-
-    def _compilation_for(self, geometry: Geometry) -> Compilation:
-        return self._aligned_as(geometry)._compilation._replace(bound=self._bound)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        CompiledKernel.save(self._with_constants_baked(), path)
+        revisited = Workload(self.lowering.trace, self.shapes.sizes).revisited
+        return [dim for dim in revisited if dim in self.shapes.dynamic]
 
     def _with_constants_baked(self) -> Version:
-        if not self._bound:
+        if not self.bound:
             return self
-        held = sum(len(buffer.contents or b"") for buffer in self._returned.constants)
-        check_constant_bytes(held + sum(tensor.nbytes for tensor in self._bound.values()))
-        contents = {buffer: contents_of(tensor) for buffer, tensor in self._bound.items()}
-        trace, returned = baked(self._lowering.trace, self._returned, contents, {})
-        renamed = dict(zip(self._returned.constants, returned.constants))
-        packed = {buffer: contiguous_strides(tensor.shape) for buffer, tensor in self._bound.items()}
-        strides = {renamed.get(b, b): packed.get(b, known) for b, known in self._shapes.strides.items()}
+        held = sum(len(buffer.contents or b"") for buffer in self.returned.constants)
+        check_constant_bytes(held + sum(tensor.nbytes for tensor in self.bound.values()))
+        contents = {buffer: contents_of(tensor) for buffer, tensor in self.bound.items()}
+        trace, returned = baked(self.lowering.trace, self.returned, contents, {})
+        renamed = dict(zip(self.returned.constants, returned.constants))
+        packed = {buffer: contiguous_strides(tensor.shape) for buffer, tensor in self.bound.items()}
+        strides = {renamed.get(b, b): packed.get(b, known) for b, known in self.shapes.strides.items()}
         # What was true of a tensor's rows need not be of a packed copy's.
-        moved = {buffer for buffer, known in self._returned.bound if known != packed[buffer]}
-        alignment = self._shapes.alignment
+        moved = {buffer for buffer, known in self.returned.bound if known != packed[buffer]}
+        alignment = self.shapes.alignment
         groups: dict[str, Any] = {
             group: frozenset(renamed.get(b, b) for b in getattr(alignment, group) - moved)
             for group in ("rows", "whole", "small")
         }
-        shapes = replace(self._shapes, strides=strides, alignment=alignment._replace(**groups))
-        return Version(self._origin._replace(returned=returned), shapes, self._lowering._replace(trace=trace))
-
-    def _to_save(self) -> Sequence[Compilation]:
-        """With no compiler at hand, one for any alignment stands in for all of the siblings."""
-        return [
-            version._compilation for version in dict.fromkeys((self, self._sibling(self._any_alignment())))
-        ]
+        shapes = replace(self.shapes, strides=strides, alignment=alignment._replace(**groups))
+        return Version(self.origin._replace(returned=returned), shapes, self.lowering._replace(trace=trace))
 
     def _sibling(self, alignment: Alignment) -> Version:
-        """A GPU's code depends on where tensors and their rows begin, so each case has its own."""
-        if alignment == self._shapes.alignment:
+        """A GPU's code depends on where tensors and their rows begin, so each case has its own version."""
+        if alignment == self.shapes.alignment:
             return self
         if alignment not in self._siblings:
-            shapes = replace(self._shapes, alignment=alignment)
-            self._siblings[alignment] = Version(self._origin, shapes, self._lowering)
+            shapes = replace(self.shapes, alignment=alignment)
+            self._siblings[alignment] = Version(self.origin, shapes, self.lowering)
         return self._siblings[alignment]

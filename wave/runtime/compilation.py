@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from ..ir.core import Buffer
 from ..ir.layout import Dim
 from ..ir.shapes import Alignment
@@ -23,16 +21,13 @@ class Compilation(NamedTuple):
     launchers: Sequence[Launcher]
 
     partials: Sequence[Buffer]
-    """What a launch leaves for later ones."""
+    """The buffers that a launch leaves for later ones."""
 
     more_sizes: Mapping[Dim, int]
-    """Those of the dimensions that the compiler made."""
+    """The sizes of the dimensions that the compiler made."""
 
     filled: frozenset[Buffer]
-    """These are written in order, with no positions given."""
-
-    bound: Mapping[Buffer, torch.Tensor] = {}
-    """The tensors of the constants that the code does not hold."""
+    """The buffers that are written in order, and not scattered to."""
 
 
 class Admission(NamedTuple):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backends.registry import backend_for
+from ..errors import WaveError
 from ..ir.core import Buffer
 from ..ir.launch import Interface, Scratch, Source, Spread
 from ..ir.shapes import Alignment
+from ..jit.compiled import Compiled
 from ..runtime.compilation import Admission, Compilation
 from ..runtime.launcher import Launcher
 from ..targets.requirements import bound_words_in_format_1, decode_target, encode_target
@@ -18,27 +21,16 @@ from ..targets.target import Target
 from ..toolchain.compiler import compiler_version
 from ..tracing.literals import dtype_name, dtype_named
 from ..tracing.run import Returned
-from ..tracing.signature import Signature
 from .archive import read_archive, refusing_damage, write_archive
-from .machine import runs_binaries_of
 from .parameters import SignatureWithHiddenGaps, decode_parameters, encode_parameters
 from .rules import decode_rule, encode_rule
 
 _ALIGNED_GROUPS = ("shifted", "rows", "whole", "small")
 
 
-class Saved(NamedTuple):
-    signature: Signature
-    admission: Admission
-    compilations: Sequence[Compilation]
-    """For tensors aligned in different ways, the most demanding first."""
-    iree: str
-    """The version of the compiler that made the binaries, or "" if they are yet to be made."""
-
-
-def write(path: Path, saved: Saved) -> None:
+def write(path: Path, saved: Compiled) -> None:
     writer, admission = _Writer(), saved.admission
-    target, returned = saved.compilations[0][:2]
+    target, returned = saved.target, saved.returned
     manifest = {
         "name": saved.signature.name,
         "iree": saved.iree or compiler_version(),
@@ -58,11 +50,11 @@ def write(path: Path, saved: Saved) -> None:
     write_archive(path, {**manifest, "buffers": [*map(writer.buffer, writer.buffers)]}, writer.files)
 
 
-def read(path: Path) -> Saved:
+def read(path: Path) -> Compiled:
     manifest, files = read_archive(path)
     with refusing_damage(path):
         target = decode_target(manifest["target"], path)
-        reader = _Reader(manifest, files, target, runs_binaries_of(manifest["iree"], path))
+        reader = _Reader(manifest, files, target, _runs_binaries_of(manifest["iree"], path))
         signature, constexprs = decode_parameters(
             manifest["name"], manifest["parameters"], manifest.get("shows gaps", False)
         )
@@ -80,7 +72,22 @@ def read(path: Path) -> Saved:
             tuple(map(decode_rule, manifest["rules"])),
         )
         compilations = [reader.compilation(entry, returned) for entry in manifest["variants"]]
-        return Saved(signature, admission, compilations, manifest["iree"] if reader.has_binaries else "")
+        return Compiled(signature, admission, compilations, manifest["iree"] if reader.has_binaries else "")
+
+
+def _runs_binaries_of(iree: str, path: Path) -> bool:
+    """Whether the runtime here runs that IREE's binaries. If not, their MLIR has to be compiled again."""
+    runtime = version("iree-base-runtime")
+    if runtime.split(".")[:2] == iree.split(".")[:2]:
+        return True
+    try:
+        compiler_version()
+    except WaveError:
+        raise WaveError(
+            f"{path} was compiled by IREE {iree}, and the runtime here is {runtime}",
+            "Where iree-base-compiler is installed, run wave.load(path).save(path) to compile it again.",
+        ) from None
+    return False
 
 
 class _Writer:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from ..ir.dtypes import STORAGE_ONLY, computed_in, f64
+from ..jit.runner import listed
 from ..tracing.named import computable
 
 _SAMPLE = 1 << 17
@@ -34,12 +35,8 @@ class Sandbox:
         """What a call on fresh copies returns and writes."""
         for copy, original in self._pairs:
             copy.copy_(original)
-        returned = call()
-        results: Sequence[torch.Tensor] = (
-            returned if isinstance(returned, tuple) else () if returned is None else (returned,)
-        )
-        written = {f"`{name}`": self.tensors[name].clone() for name in self._written}
-        return {f"result {i}": x for i, x in enumerate(results)} | written
+        results = {f"result {i}": x for i, x in enumerate(listed(call()))}
+        return results | {f"`{name}`": self.tensors[name].clone() for name in self._written}
 
     def is_right(self, call: Callable[[], Any]) -> bool:
         """The first call sets what is right."""

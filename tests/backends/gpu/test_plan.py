@@ -81,7 +81,7 @@ def test_a_global_operand_stays_out_of_shared_memory():
     def half_staged(a: Memory[M, K, wave.GLOBAL], b: Memory[N, K]):
         return wave.mma(wave.read(a), wave.read(b), dim=K)
 
-    shared = half_staged.compile(SQUARE, SQUARE.clone())._launches[-1].interface.shared
+    shared = half_staged.compile(SQUARE, SQUARE.clone())._jit.launches[-1].interface.shared
     assert [buffer.dims for buffer in shared] == [("N", "K")]
 
 

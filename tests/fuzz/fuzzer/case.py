@@ -151,7 +151,7 @@ def _guarding_wave_s_own_memory():
 
 
 def _verify(compiled):
-    for stage in (stage for launch in compiled._launches for stage in launch.stages.values()):
+    for stage in (stage for launch in compiled._jit.launches for stage in launch.stages.values()):
         if isinstance(stage, Program):
             verify(stage)
 

@@ -22,13 +22,12 @@ from contextlib import contextmanager
 from enum import Enum, EnumType
 from functools import cache, partial
 from operator import contains, getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import sympy
 import torch
 
-from ...interop.runnable import Changes
 from ...ir.layout import Dim
 from ...torch_internals import MODULE_MEMBER_TABLES, global_forward_hooks, without_torch_function
 from ...tracing.memory import ConstantMemory
@@ -81,6 +80,15 @@ _BOOKKEEPING = re.compile(
     r"__(annotations|builtins|dataclass_\w+|dict|doc|loader|module|orig_bases|parameters|spec|weakref)__|_abc_impl"
 )
 _ENUM_BOOKKEEPING = re.compile(r"_[a-z0-9]\w*[a-z]_|__(new|objclass|new_member)__")
+
+
+class Changes(NamedTuple):
+    """Changes to Python's objects and to tensors, such as those that `torch.compile` has put off."""
+
+    parts: set[tuple[int, str | None]]
+    """An object's `id`, with the name of an attribute, or with None for its items."""
+    globals: set[str]
+    tensors: list[torch.Tensor]
 
 
 class Dependencies:

@@ -36,7 +36,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and dtype is weight.dtype in FLOATS
         and (bias is None or bias.dtype is dtype)
     ):
-        return layers.fused_linear._run((input, weight, None, bias), {})
+        result = layers.fused_linear._jit.run((input, weight, None, bias), {})
+        if result is not NotImplemented:
+            return result
     if weight.dim() != 2:
         raise Declined("`weight` is not a matrix")
     if not is_recorded:

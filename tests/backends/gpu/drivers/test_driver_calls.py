@@ -32,7 +32,7 @@ def test_a_warm_call_only_launches_on_the_current_stream(machine, name):
 
 def test_the_cases_need_what_their_names_say(machine):
     def interface(name):
-        return CASES[name].kernel.compile(*CASES[name].draw())._launches[0].interface
+        return CASES[name].kernel.compile(*CASES[name].draw())._jit.launches[0].interface
 
     assert interface("workspace").workspace and len(interface("constants").constants) == 2
     assert max(place.stop for place in interface("shared memory").shared.values()) > 48 << 10

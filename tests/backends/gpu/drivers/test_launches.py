@@ -188,7 +188,7 @@ def test_the_saved_sample_of_each_format_runs_and_is_captured(machine, format):
     p, q, r, s, t = blocks = [machine.place(whole(2, 3, 2, 2, 3, 5)) for _ in range(5)]
     long = machine.place(whole(1 << 21))
     gpu = detection.gpu_of(long.device)
-    if not gpu.runs(sample._target):
+    if not gpu.runs(sample._jit.target):
         pytest.skip(f"the sample is not for {gpu.architecture}")
     assert_close(sample(*blocks, long, 0.5), (p - q * r + s * 0.5 + t * 3, long.sum()))
     with machine.capture() as replay:

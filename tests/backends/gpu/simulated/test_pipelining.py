@@ -31,7 +31,7 @@ def carrying(a: Memory[M, K], b: Memory[K, N], start: int, stop: int):
 
 
 def fetches_ahead(version, find):
-    stages = version._launches[-1].stages
+    stages = version._jit.launches[-1].stages
     before, after = (
         sum(len(x.iter_args) for x in find(stages[name], Reduction)) for name in ("tile", "pipelining")
     )
@@ -41,7 +41,9 @@ def fetches_ahead(version, find):
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
 def test_any_number_of_iterations_at_any_depth(stages, find):
     a, b = whole_numbers(32, 8 * STEP), whole_numbers(8 * STEP, 32)
-    version = carrying.compile(a, b, 0, 0)._with_choices({("stages", "K"): stages})
+    version = wave.CompiledKernel(
+        carrying.compile(a, b, 0, 0)._jit.with_choices({("stages", "K"): stages}), {}
+    )
     assert fetches_ahead(version, find) == (stages > 1)
     for start, stop in [(0, 0), (0, 5), (0, 32), (32, 96), (160, 256), (7, 250), (0, 256), (300, 400)]:
         live = (start <= torch.arange(8 * STEP)) & (torch.arange(8 * STEP) < stop)

@@ -38,7 +38,7 @@ def test_loops_that_follow_each_other_share_their_memory():
         return wave.mma(read(a), read(b), dim=K) * wave.mma(read(c), read(d), dim=J)
 
     def shared_bytes(version):
-        return max(place.stop for place in version._launches[0].interface.shared.values())
+        return max(place.stop for place in version._jit.launches[0].interface.shared.values())
 
     tiles = [wave.WorkgroupConstraint(M, 64), wave.WorkgroupConstraint(N, 64)]
     a, b, c, d = (whole_numbers(*shape) for shape in [(64, 320), (320, 64)] * 2)
@@ -57,7 +57,7 @@ def test_odd_rows_are_copied_to_aligned_ones_whose_padding_stays_out(transposed)
 
 
 def test_a_small_product_is_not_worth_the_copies():
-    assert len(product.compile(whole_numbers(41, 149), whole_numbers(149, 35))._launches) == 1
+    assert len(product.compile(whole_numbers(41, 149), whole_numbers(149, 35))._jit.launches) == 1
 
 
 def test_a_skinny_product_is_split_along_its_depth():
@@ -69,11 +69,11 @@ def test_a_skinny_product_is_split_along_its_depth():
 
 def test_the_tuners_other_ways_to_share_a_tile_are_right():
     a, b = whole_numbers(64, 256), whole_numbers(256, 64)
-    default = product.compile(a, b)._with_choices({("workgroups", "M"): 64, ("workgroups", "N"): 64})
+    default = product.compile(a, b)._jit.with_choices({("workgroups", "M"): 64, ("workgroups", "N"): 64})
     variations = [
-        x for x in default._launches[0].stages["schedule"].tuning_space().variations if ("waves", "M") in x
+        x for x in default.launches[0].stages["schedule"].tuning_space().variations if ("waves", "M") in x
     ]
-    versions = [default._with_choices(choices) for choices in variations[1::2]]
+    versions = [wave.CompiledKernel(default.with_choices(choices), {}) for choices in variations[1::2]]
     assert len({version.mlir for version in versions}) == len(versions) >= 3
     for version in versions:
         assert torch.equal(version(a, b), a.float() @ b.float())

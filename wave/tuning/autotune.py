@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
+import copy
+import math
+import numbers
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from ..backends.registry import backend_for
 from ..errors import WaveError
+from ..jit.arguments import CheckedCall
+from ..jit.kernel import JitKernel
+from ..jit.options import Options, Tuned
+from ..jit.runner import Runner
+from ..jit.shape_classes import class_of
+from ..jit.version import Version
 from ..schedule.constraints import Choices, Requests, tiles_of
 from ..schedule.plan import Plan
+from ..targets.detection import target_for
+from ..targets.names import INTERPRET
 from ..targets.target import Target
 from ..tracing.literals import dtype_name
-from ..tracing.signature import Signature
-from ..tuning import records
-from ..tuning.sandbox import Sandbox
-from ..tuning.search import Candidate, Search
-from .arguments import Call, Layouts
-from .options import Tuned
-from .runner import Runner
-from .shape_classes import class_of
-from .version import Version
+from . import records
+from .sandbox import Sandbox
+from .search import Candidate, Search
 
 
-def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tuned:
-    default._returned.check_silent("tuned")
-    start, signature, requests = time.monotonic(), default._signature, default._lowering.requests
-    sandbox = Sandbox(call.tensors, default._returned.written)
-    call = call._replace(tensors=sandbox.tensors)
+def tuned_options(kernel: JitKernel, call: CheckedCall, seconds: float) -> Options:
+    """The kernel's options, with the fastest schedule that is found for calls like this one."""
+    if not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
+        raise WaveError(f"autotune cannot search for {seconds!r} seconds", "Pass a number, such as 30.")
+    options, name = kernel.options, kernel.options.target_name()
+    if name == INTERPRET or target_for(name, call.device).simulated:
+        return options  # their time says nothing of a schedule
+    with torch.no_grad():
+        default = JitKernel(kernel.signature, replace(options, tuned={})).version_for(call)
+    found = _tune(default, call, float(seconds))
+    return replace(options, tuned={**options.tuned, (call.version_key, default.target.name): found})
+
+
+def _tune(default: Version, call: CheckedCall, seconds: float) -> Tuned:
+    default.returned.check_silent("tuned")
+    start, signature, requests = time.monotonic(), default.signature, default.lowering.requests
+    sandbox = Sandbox(call.tensors, default.returned.written)
+    call = copy.copy(call)
+    call.tensors = sandbox.tensors
 
     def lower(choices: Choices) -> Candidate | None:
         try:
-            version = default._with_choices(choices) if choices else default
+            version = default.with_choices(choices) if choices else default
         except WaveError:
             return None
-        plans = [plan for launch in version._launches if isinstance(plan := launch.stages["schedule"], Plan)]
+        plans = [plan for launch in version.launches if isinstance(plan := launch.stages["schedule"], Plan)]
         return Candidate(choices, plans, version.mlir, partial(load, version))
 
     def load(version: Version) -> Callable[[], object] | None:
         try:
-            runner = Runner(version._compilation, call, layouts).with_constants(default._bound)
+            runner = Runner(version.compilation, call).with_constants(default.bound)
             run = partial(runner.run, call.tensors.copy(), call.scalars)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch
@@ -51,7 +72,7 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tune
             return None
 
     search = Search(lower, requests)
-    subject = _subject(signature, call, layouts, requests, default._target)
+    subject = _subject(call, requests, default.target)
     record = records.load(subject)
     if record is not None:
         search.attempt(record.outcome.choices)
@@ -72,23 +93,22 @@ def tune(default: Version, call: Call, layouts: Layouts, seconds: float) -> Tune
     return Tuned(outcome.choices, f"{tried}, and kept {kept}")
 
 
-def _subject(
-    signature: Signature, call: Call, layouts: Layouts, requests: Requests, target: Target
-) -> dict[str, Any]:
-    """Records are found by this, so a change to it needs a migration."""
+def _subject(call: CheckedCall, requests: Requests, target: Target) -> dict[str, Any]:
+    """What was tuned. Records are found by it, so a change to it needs a migration."""
+    function = call.signature.function
     tables = {"workgroup tile": requests.workgroups, "wave tile": requests.waves, "step": requests.steps}
     return {
-        "kernel": f"{signature.function.__module__}.{signature.function.__qualname__}",
+        "kernel": f"{function.__module__}.{function.__qualname__}",
         "target": target.name,
         "device": backend_for(target).device_name(call.device),
         "tensors": {
             name: {
                 "dtype": dtype_name(buffer.dtype),
-                "contiguous along": [dim for dim, n in zip(buffer.dims, layouts.strides[buffer]) if n == 1],
+                "contiguous along": [dim for dim, n in zip(buffer.dims, call.strides[buffer]) if n == 1],
             }
-            for name, buffer in layouts.buffers.items()
+            for name, buffer in call.buffers.items()
         },
-        "sizes up to": {dim: class_of(size).largest for dim, size in layouts.sizes.items()},
+        "sizes up to": {dim: class_of(size).largest for dim, size in call.sizes.items()},
         "constexprs": {
             name: getattr(x, "__qualname__", None) or repr(x) for name, x in call.constexprs.items()
         },
