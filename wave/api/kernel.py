@@ -16,6 +16,8 @@ from ..explanation.page import Explanation
 from ..interop.arrays import with_arrays_as_tensors
 from ..interop.operator import KernelOperator
 from ..interop.references import offer_name
+from ..ir.core import Buffer, Program
+from ..ir.dtypes import DType
 from ..jit.arguments import CheckedCall, check_call
 from ..jit.kernel import JitKernel
 from ..jit.options import Options
@@ -24,7 +26,9 @@ from ..schedule.constraints import Constraint
 from ..simulator.counts import Counts
 from ..simulator.meter import counting
 from ..targets.names import simulator_for
+from ..tracing.replay import signature_of
 from ..tracing.signature import Signature
+from ..tracing.size_rules import Rule
 from .base import KernelBase
 from .compiled import CompiledKernel
 
@@ -112,6 +116,21 @@ class Kernel(KernelBase[JitKernel]):
 
     def __repr__(self) -> str:
         return f"<wave kernel {self._jit.signature.name}>"
+
+
+def kernel_from_program(
+    program: Program,
+    parameters: Mapping[str, Buffer | DType],
+    results: Buffer | Sequence[Buffer] | None = None,
+    rules: Sequence[Rule] = (),
+) -> Kernel:
+    """A kernel whose trace is `program`, which is in tile IR. This is for Wave's own use.
+
+    `parameters` has, in order, the buffer of each tensor and the dtype of each scalar. Other buffers hold
+    their contents, or are the `results`, each of which is written once and whole. `rules` size the dimensions
+    that no parameter has and those of the constants, and check the others.
+    """
+    return Kernel(signature_of(program, parameters, results, rules), Options())
 
 
 @overload

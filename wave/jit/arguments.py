@@ -109,7 +109,7 @@ class CheckedCall:
 
 
 def check_types(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[Dim, ...], dict[str, Buffer]]:
-    """Checks arguments that may have no data, and symbolic sizes. Gives the dims of `...`, and the buffers."""
+    """Checks arguments that may lack data and sizes. Gives the dimensions of `...`, and the buffers."""
     tensors = {
         name: values[name]
         for name in signature.memories
