@@ -79,9 +79,6 @@ class SameDimension:
 class Symbolic:
     """The guarded operators of a symbol, or of an expression in symbols."""
 
-    def __hash__(self) -> int:
-        return int(_by_sympy("__hash__", self))
-
     def __eq__(self, other: object) -> Any:
         return _compare(as_sympy(self), as_sympy(other), sys._getframe(1), differ=False)
 
@@ -100,6 +97,8 @@ class Symbolic:
 class Symbol(Symbolic, sympy.Symbol):  # type: ignore[misc]
     """What `wave.symbols` makes."""
 
+    __hash__ = sympy.Symbol.__hash__
+
 
 class SizeExpression(Symbolic):
     """Stands for a sympy expression, such as `N // 2` or `M > N`, and has its attributes."""
@@ -115,6 +114,9 @@ class SizeExpression(Symbolic):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._expression, name)
+
+    def __hash__(self) -> int:
+        return hash(self._expression)
 
     def __index__(self) -> int:
         return operator.index(self._expression)
