@@ -28,7 +28,7 @@ def _row_sums(x: Memory[M, N]) -> Register:
 
 
 def run() -> int:
-    """It fails only if nothing works."""
+    """Prints what works on each target. The status is 1 only if none does."""
     print(", ".join([f"Python {platform.python_version()}", *map(_installed, _PACKAGES)]))
     return int(not any([_works(name) for name in SAMPLES]))  # noqa: C419
 

@@ -30,7 +30,7 @@ _OWNERS = {
 
 
 class Facts:
-    """Each list holds lines of text. `sizes` are the call's."""
+    """One launch's part of an explanation, as lines of text. `sizes` are the call's."""
 
     def __init__(self, launch: Lowered, sizes: Mapping[Dim, int]) -> None:
         plan = self._plan = launch.plan
@@ -64,7 +64,7 @@ class Facts:
         ]
 
     def _steps(self) -> list[str]:
-        """By the later stage, a loop that runs once is gone, and the compiler's own have come."""
+        """Each loop's step. The first stage has loops that run once, and the second the compiler's own."""
         lines = []
         for site in (*self._sites("launches", Reduction), *self._sites("implicit_loops", Reduction)):
             loop = site.op
@@ -106,7 +106,7 @@ class Facts:
         return f"{what}, as {NAMES[site.op.dtype]}, {self._tile({dim: extents[dim] for dim in site.op.dims})}"
 
     def _registers(self) -> str:
-        """The back end adds those for addresses and operands."""
+        """The registers that loops carry. LLVM needs more, for addresses and operands."""
         size, loops = self._resources.register_bytes, sites(self._stages["sink"])
 
         def held(values: Iterable[Op]) -> int:

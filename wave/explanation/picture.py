@@ -9,9 +9,9 @@ from html import escape
 from ..ir.layout import Dim, Layout
 from .spelling import named
 
-_CELL = 18
-_LEFT, _TOP = 52, 40
-_MOST_ROWS, _MOST_COLUMNS = 32, 48
+_CELL = 18  # pixels, which hold a lane's number
+_LEFT, _TOP = 52, 40  # the margins for the axes' labels
+_MOST_ROWS, _MOST_COLUMNS = 32, 48  # what fits a notebook's cell
 _GOLDEN_ANGLE = 137.5  # between the hues of neighbours
 
 

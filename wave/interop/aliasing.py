@@ -54,10 +54,10 @@ class Separation(NamedTuple):
     """The pairs of an op's operands, by place, that had different storages when its graph was made."""
 
     certain: Sequence[Sequence[int]] = ()
-    """One that is read and one that is written, of which the graph itself makes at least one."""
+    """Pairs of a read and a written operand, of which the graph itself makes at least one."""
 
     assumed: Sequence[Sequence[int]] = ()
-    """Both are the graph's inputs, which a later call may make views of one tensor. The second is written.
+    """Pairs of the graph's inputs, which a later call may make views of one tensor. The second is written.
 
     Two more places follow: where the op also reads each, to see it as it was before it was copied.
     """
@@ -88,7 +88,7 @@ class Separation(NamedTuple):
 
 
 def separation(read: Sequence[Tensor], written: Sequence[Tensor]) -> tuple[Separation, list[Tensor]]:
-    """It comes with the written tensors that the op must also read, after the others that it reads."""
+    """The operands' separation, and the written tensors that the op must also read, after `read`."""
     inputs, operands = _input_storages(), [*read, *written]
     if inputs is None or any(
         local_shard(x) is not x for x in written
@@ -114,7 +114,7 @@ def separation(read: Sequence[Tensor], written: Sequence[Tensor]) -> tuple[Separ
 
 
 def _input_storages() -> set[int] | None:
-    """Those of the inputs of the graph that is being traced on fake tensors, if one is."""
+    """The storages of the inputs of the graph that is being traced on fake tensors, if one is."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
     mode: Any = get_proxy_mode()
@@ -136,6 +136,6 @@ def _share_storage(a: Tensor, b: Tensor) -> bool:
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
-    """Of real tensors. Two storages overlap where they borrow the memory of one array."""
+    """Whether real tensors' storages overlap, as two do that borrow the memory of one array."""
     first, second = a.untyped_storage(), b.untyped_storage()
     return -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes()

@@ -30,13 +30,13 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 
 
 class Contract(NamedTuple):
-    """It holds for any sizes and strides of tensors with the same dtypes and ranks."""
+    """What a call reads, writes and returns, for any sizes and strides with the same dtypes and ranks."""
 
     buffers: Mapping[str, Buffer]
     returned: Returned
     read: frozenset[str]
     parallel: tuple[Dim, ...]
-    """A call on a slice along one of these gives that slice of the results."""
+    """A call on a slice along one of these dimensions gives that slice of the results."""
     is_current: Callable[[], bool] = lambda: True
     """Whether the kernel's function would still give this contract."""
     reads_data: bool = False

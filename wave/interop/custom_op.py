@@ -35,7 +35,7 @@ from .operator import Operator
 from .site import Operands, as_operands, site_of
 
 _READY_RESULTS = 4
-"""Ops with up to this many exist from the start, so that `torch.export.load` finds them."""
+"""Ops with up to this many results exist from the start, so that `torch.export.load` finds them."""
 
 _BATCH_LEVELS = range(63, 0, -1)
 """The levels that PyTorch can give nested batches, the innermost first."""

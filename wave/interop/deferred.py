@@ -62,8 +62,8 @@ def written_later(tracer: Any, may_read: Callable[[Changes], bool]) -> list[Any]
 
 
 def _written_inputs(graph: Any) -> dict[Any, torch.Tensor]:
-    """By their source. The root has them, also while the body of an `autograd.Function` is traced."""
-    nodes = graph.root_tracer.graph.nodes
+    """The inputs that the graph has written so far, by their source."""
+    nodes = graph.root_tracer.graph.nodes  # an `autograd.Function`'s body has a tracer of its own
     fakes = {node: x for node in nodes if _is_stored(x := node.meta.get("example_value"))}
     # By storage, because `.data` has a version counter of its own.
     written = {storage_id(x) for x in fakes.values() if not x.is_inference() and version_counter(x)}

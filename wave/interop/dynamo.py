@@ -42,13 +42,13 @@ def _fits_a_graph(value: object) -> bool:
 
 
 def _reference(value: object) -> str:
-    """It goes in two steps because, before version 2.13, Dynamo gives no object to a constant function."""
+    """The object's string, in two steps: before 2.13, Dynamo gives a constant function no object."""
     _comptime(_refer_to_value)
     return _take_reference()  # type: ignore[no-any-return]
 
 
 def _refer_to_value(context: Any) -> None:
-    """Of an object made while it traces, Dynamo has only a blank, without the attributes."""
+    """Refuses an object that was made during the trace, since Dynamo has only a blank for it."""
     variable = dynamo_variable(context, "value")
     is_object = isinstance(variable, _dynamo.UserDefinedObjectVariable)
     if variable.source is None if is_object else not variable.is_python_constant():

@@ -24,7 +24,7 @@ _OF_RESULTS = re.compile(r"(grad|result)\d*")
 
 
 def attach_backward(kernel: Operator, function: Any, operator: Operator | None, of: Sequence[object]) -> None:
-    """`operator` is that of the function, if it is a kernel."""
+    """`operator` is the function's, if it is a kernel."""
     signature = kernel.signature
     if not callable(function):
         raise WaveError(f"a backward cannot be a {type(function).__name__}", "Pass a kernel or a function.")

@@ -21,7 +21,7 @@ from .parallel import parallel_dims
 class Backward(NamedTuple):
     function: Callable[..., Any]
     operator: Operator | None
-    """That of the function, if it is a kernel."""
+    """The function's operator, if it is a kernel."""
     parameters: tuple[str, ...]
     of: tuple[str, ...]
     """The forward kernel's parameters whose gradients the function returns."""

@@ -16,7 +16,7 @@ from ..tracing.size_rules import Definition, Factoring, Rule, Selection
 def parallel_dims(
     trace: Program, arguments: Mapping[str, Buffer], rules: Collection[Rule], fixed: Collection[Dim]
 ) -> tuple[Dim, ...]:
-    """Never reduced, and neither their positions nor their sizes are used. `fixed` have a given size."""
+    """The dimensions that are not reduced, not `fixed` in size, and whose positions and sizes go unused."""
     workload = Workload(trace, dict.fromkeys(union(*(op.space for op in trace.body.walk())), 1))
     tied = [*fixed, *workload.serial, *(dim for rule in rules for dim in _sized_by(rule))]
     for site in workload.sites:

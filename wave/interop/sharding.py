@@ -67,7 +67,7 @@ def _shardable_op(results: int) -> Any:
 
 
 def _rules(*arguments: Any) -> list[tuple[list[Placement], list[Placement]]]:
-    """For one dimension of a mesh: everything replicated, or sharded along one parallel dimension."""
+    """The placements for one dimension of a mesh: all replicated, or sharded along a parallel dimension."""
     operands = Operands(*arguments)
     blank = [
         [torch.empty((0,) * len(spec.shape), dtype=spec.tensor_meta.dtype, device="meta") for spec in specs]

@@ -35,16 +35,18 @@ class Operands(NamedTuple):
 
 @dataclass
 class Site:
+    """One call of a kernel in a graph, decoded from its op's string."""
+
     kernel: Operator
     tensors: Mapping[str, int]
-    """Each one's place among those read and then those written. One tensor may have two names."""
+    """Each tensor's index among the operands read and then written. One tensor may have two names."""
     floats: Sequence[str]
     integers: Sequence[str]
     fixed: Values
     effect: str
     separation: Separation
     is_grad_enabled: bool
-    """Where the call was recorded. A graph runs without, yet may not lose a constant's gradient."""
+    """As when the call was recorded. A graph runs without grad, yet may not lose a constant's gradient."""
     checked: Contract | None = None
 
     def run(self, operands: Operands) -> Any:
@@ -86,7 +88,8 @@ def as_operands(
     touched = {name: values[name] for name in contract.buffers if name in contract.read | written_names}
     touched = with_views_joined(touched, written_names)
     tensors = {name: values[name] for name in contract.buffers} | touched
-    floats, integers = {}, {}
+    floats: dict[str, float] = {}
+    integers: dict[str, Any] = {}
     for name, scalar in signature.scalars.items():
         x: Any = values[name]
         if isinstance(x, torch.SymFloat) and name not in sizing:
@@ -116,35 +119,20 @@ def as_operands(
         "literals": {name: to_json(x) for name, x in fixed.items() if is_literal(x)},
         "objects": {name: refer_to(x) for name, x in fixed.items() if not is_literal(x)},
     }
-    numbers: list[Any] = [*integers.values()]
-    return Operands(
-        [*read.values(), *originals],
-        [*written.values()],
-        [*floats.values()],
-        FORMAT,
-        json.dumps(site),
-        numbers,
-    )
+    tensor_lists = [*read.values(), *originals], [*written.values()]
+    return Operands(*tensor_lists, [*floats.values()], FORMAT, json.dumps(site), [*integers.values()])
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)  # more than the calls in a large model's graphs
 def site_of(format: int, text: str) -> Site:
     if format != FORMAT:
         raise WaveError("this graph was made by a later release of Wave", "Upgrade wave-dsl.")
     site = json.loads(text)
     fixed = {name: from_json(x) for name, x in site["literals"].items()}
     fixed |= {name: resolve(x) for name, x in site["objects"].items()}
-    kernel = resolve(site["kernel"])
-    return Site(
-        kernel,
-        site["tensors"],
-        site["floats"],
-        site["integers"],
-        fixed,
-        site["effect"],
-        Separation(*site.get("separation", ())),
-        site.get("grad", False),
-    )
+    operands = site["tensors"], site["floats"], site["integers"]
+    apart = Separation(*site.get("separation", ()))
+    return Site(resolve(site["kernel"]), *operands, fixed, site["effect"], apart, site.get("grad", False))
 
 
 def _effect(contract: Contract) -> str:

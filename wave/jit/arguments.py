@@ -60,10 +60,10 @@ def check_call(
         if x is None and name in signature.optional:
             continue
         try:
-            storage, sharer = x.untyped_storage().data_ptr(), first_at.setdefault(x.data_ptr(), name)
+            storage, first_name = x.untyped_storage().data_ptr(), first_at.setdefault(x.data_ptr(), name)
             alignment = storage % ALIGNMENT, x.storage_offset() % ALIGNMENT
             views.append(
-                (x.device, x.dtype, x.shape, x.stride(), alignment, x.is_neg(), storage > 0, name, sharer)
+                (x.device, x.dtype, x.shape, x.stride(), alignment, x.is_neg(), storage > 0, name, first_name)
             )
         except (AttributeError, RuntimeError, TypeError):
             _check_tensor(name, x)
@@ -97,8 +97,8 @@ class CheckedCall:
             for dim, size in zip(buffer.dims, tensor.shape):
                 self.sizes.give(dim, size, f"`{name}`")
             self.strides[buffer] = strides_of(tensor)
-            if lead := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
-                self.misalignments[buffer] = lead
+            if elements := int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()):
+                self.misalignments[buffer] = elements
         classes = shape_class(self.sizes, self.strides)
         self.version_key = tuple(self.buffers.items()), classes, call.constexpr_keys
         """Equal for calls that one version can serve, if it is dynamic enough."""

@@ -23,15 +23,14 @@ from ..tracing.memory import contents_of
 from ..tracing.run import Returned
 from ..tracing.session import Table
 from .overlap import WriteCheck
+from .shape_classes import Strides
 from .watching.guards import Guards
-
-Strides = Mapping[Buffer, tuple[int, ...]]
 
 
 class Placement(NamedTuple):
     bound: dict[Buffer, torch.Tensor]
     contents: dict[Buffer, bytes]
-    """Those of the baked constants."""
+    """The bytes of the baked constants."""
 
 
 def place_constants(
@@ -41,7 +40,7 @@ def place_constants(
     device: torch.device,
     previous: Placement | None,
 ) -> Placement:
-    """Adds to the guards what the baked ones need."""
+    """Decides which constants are bound and which baked, and adds the guards that baked ones need."""
     placement, room = Placement({}, {}), MOST_CONSTANT_BYTES
     for buffer, table in tables.items():
         tensor, is_outside = table.tensor, table.is_outside
@@ -53,7 +52,7 @@ def place_constants(
         binds |= tensor.nbytes > room or (is_at_hand and not guards.are_complete)
         contents = b"" if binds else contents_of(tensor)
         if previous is not None and is_at_hand and tensor.is_cpu:
-            # One that has changed once will again, and each new module takes a compilation.
+            # A constant that has changed once will again, and each new module takes a compilation.
             binds |= buffer in previous.bound or previous.contents.get(buffer, contents) != contents
         if binds:
             placement.bound[buffer] = tensor
@@ -67,7 +66,7 @@ def place_constants(
 def baked(
     program: Program, returned: Returned, contents: Mapping[Buffer, bytes], bound: Strides
 ) -> tuple[Program, Returned]:
-    """A trace with these contents in its constants, of which those that stay `bound` have these strides."""
+    """The trace with `contents` baked into its constants. `bound` has the strides of the other ones."""
     buffers = {buffer: buffer._replace(contents=data) for buffer, data in contents.items()}
     constants = tuple(buffers.get(buffer, buffer) for buffer in returned.constants)
     returned = replace(returned, constants=constants, bound=tuple(bound.items()))
@@ -91,7 +90,7 @@ def baked(
 
 
 def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """With the same strides, which the code may be compiled for."""
+    """A copy with the same strides, which the code may be compiled for."""
     flat = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
     return flat.to(device, copy=True).as_strided(tensor.shape, tensor.stride())
 

@@ -23,8 +23,8 @@ from ..tracing.size_guard import Symbol
 _EXACT = frozenset((type(None), bool, int, str, bytes, torch.dtype, torch.device))
 """Two equal values of one of these types cannot be told apart."""
 
-_HEAP_TYPE = 1 << 9
-_MOST_DEPTH = 50
+_HEAP_TYPE = 1 << 9  # CPython's Py_TPFLAGS_HEAPTYPE
+_MOST_DEPTH = 50  # deeper objects count by identity, so that `_key` stays within the recursion limit
 
 float_bits = struct.Struct("d").pack
 
@@ -88,7 +88,7 @@ def _key(value: Any, parents: tuple[int, ...]) -> Hashable:
         return cls, value
     if cls is float:
         return cls, float_bits(value)
-    # What is inside these is not part of the key. The trace's dependencies watch it.
+    # What is inside such an object is not part of the key. The trace's dependencies watch it.
     if _is_unique(value) or id(value) in parents or len(parents) > _MOST_DEPTH:
         return _Identity(value)
     parts = _parts(value)

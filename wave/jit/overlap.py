@@ -31,7 +31,7 @@ def overlap_error(written: str, other: str) -> WaveError:
 
 
 class WriteCheck:
-    """For one geometry, checks that what a kernel writes can be written."""
+    """Checks that what a kernel writes can be written, for calls with these sizes and strides."""
 
     def __init__(
         self,

@@ -21,17 +21,20 @@ class _SizeClass(NamedTuple):
     """What a version for any size of the class is scheduled for, whichever size came first."""
 
 
-# From the second last on, a reduction may be worth two launches. In the last, no cache holds a row.
+_FEW = 16  # up to this, a dimension is a handful of rows, such as the tokens in a step of decoding
+
+# Past 2**16, a reduction may be worth two launches. Past 2**20, no cache holds a row.
 _CLASSES = (
     _SizeClass(0, 0),
     _SizeClass(1, 1),
-    _SizeClass(16, 4),
+    _SizeClass(_FEW, 4),
     _SizeClass(1 << 16, 2048),
     _SizeClass(1 << 20, 1 << 18),
     _SizeClass(LARGEST_SIZE, 1 << 24),
 )
 
-_LEAST_CEILING = 256
+_LEAST_CEILING = 256  # shorter rows take few registers anyway, so they share one version
+_SMALL_BYTES = 1 << 31  # a signed 32-bit offset reaches all of a buffer below this
 
 Strides = Mapping[Buffer, tuple[int, ...]]
 
@@ -60,13 +63,16 @@ def alignment_of(geometry: Geometry, target: Target, revisited: Iterable[Dim]) -
             rows.add(buffer)
             if in_whole_vectors(buffer, (n for n, stride in zip(shape, strides) if stride == 1 and n > 1)):
                 whole.add(buffer)
-        # So that a padded copy of it is small too.
-        if max(geometry.span(buffer), 2 * math.prod(shape)) * buffer.dtype.itemsize + ALIGNMENT < 1 << 31:
+        # Twice the elements, so that a padded copy of the buffer is small too.
+        if (
+            max(geometry.span(buffer), 2 * math.prod(shape)) * buffer.dtype.itemsize + ALIGNMENT
+            < _SMALL_BYTES
+        ):
             small.add(buffer)
     ceilings = frozenset(
         (dim, max(_LEAST_CEILING, 1 << (size - 1).bit_length()))
         for dim in revisited
-        if _CLASSES[2].largest < (size := geometry.sizes[dim]) <= LONGEST_HELD_ROW
+        if _FEW < (size := geometry.sizes[dim]) <= LONGEST_HELD_ROW
         and any(dim in b.dims and strides[b.dims.index(dim)] == 1 for b, strides in geometry.strides.items())
     )
     return Alignment(

@@ -21,7 +21,7 @@ NO_MATCH = object()
 
 
 class Shortcut:
-    """`values` are a call's arguments in the order given, and `names` their parameters."""
+    """Runs calls like `call`. Their `values` are the arguments as given, for the parameters in `names`."""
 
     def __init__(
         self, names: Sequence[str], call: Call, sizing: Sequence[str], trace: Trace, runner: Runner
@@ -81,13 +81,13 @@ class Shortcut:
         named: dict[str, torch.Tensor] = {}
         first_at: dict[int, str] = {}
         low_bits = self._low_bits
-        for place, name, sharer, lead in self._tensors:
+        for place, name, first_name, misalignment in self._tensors:
             x = named[name] = values[place]
             address, storage = x.data_ptr(), storage_address(x)
             # A view of a storage that was freed has an address, but no memory.
-            if first_at.setdefault(address, name) != sharer or not storage:
+            if first_at.setdefault(address, name) != first_name or not storage:
                 return NO_MATCH
-            if low_bits and (address & low_bits != lead or storage & low_bits):
+            if low_bits and (address & low_bits != misalignment or storage & low_bits):
                 return NO_MATCH
         scalars = self._scalars
         if self._given:

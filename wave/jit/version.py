@@ -115,7 +115,7 @@ class Version(Compiled):
         return self._sibling(self._alignment_of(geometry, self._revisited))
 
     def standalone(self) -> Compiled:
-        """With no compiler at hand, the code for any alignment stands in for all of the siblings."""
+        """Bakes the constants, and adds the code for any alignment in place of all of the siblings."""
         version = self._with_constants_baked()
         versions = dict.fromkeys((version, version._sibling(version._any_alignment())))
         return Compiled(self.signature, version.admission, [x.compilation for x in versions])

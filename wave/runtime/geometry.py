@@ -16,6 +16,7 @@ from ..ir.layout import Dim
 from ..ir.shapes import span
 
 _MOST_BYTES = 1 << 52
+_NEAR_F32_MAX = 3e38  # `struct` raises for a value that would round to infinity
 
 
 class Geometry(NamedTuple):
@@ -42,7 +43,7 @@ class Geometry(NamedTuple):
         return span(self.shape(buffer), self.strides[buffer])
 
     def scratch_bytes(self, interface: Interface) -> int:
-        """For one worker."""
+        """The scratch that one worker needs."""
         size = interface.scratch_bytes(self.sizes)
         check_addressable("scratch", size)
         return size
@@ -68,12 +69,10 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 
 def pack_scalar(data: memoryview, offset: int, value: Any, dtype: DType) -> None:
-    """Little-endian, so a narrow value is at the start of its slot."""
-    if dtype == f64 or (dtype == f32 and abs(value) < 3e38):
+    """Writes a scalar argument little-endian, so that a narrow one is at the start of its field."""
+    if dtype == f64 or (dtype == f32 and abs(value) < _NEAR_F32_MAX):
         struct.pack_into("d" if dtype == f64 else "f", data, offset, value)
     elif dtype.is_floating_point:
         data[offset : offset + dtype.itemsize] = rounded(value, dtype).view(i8).numpy().tobytes()
     else:
-        data[offset : offset + dtype.itemsize] = int(value).to_bytes(8, "little", signed=True)[
-            : dtype.itemsize
-        ]
+        data[offset : offset + dtype.itemsize] = struct.pack("<q", int(value))[: dtype.itemsize]

@@ -24,7 +24,7 @@ _loaded: WeakValueDictionary[tuple[str, Target, Hashable], Any] = WeakValueDicti
 
 
 class Launcher(ABC):
-    """Unless it is given the binary, it compiles when it is first asked for a launch."""
+    """Holds one launch's MLIR. Unless given the binary, it compiles when a launch is first prepared."""
 
     def __init__(self, mlir: str, interface: Interface, target: Target, binary: bytes | None = None) -> None:
         self.mlir, self.interface, self.target, self._binary = mlir, interface, target, binary

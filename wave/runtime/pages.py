@@ -24,7 +24,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 
 
 def wants_huge_pages(geometry: Geometry, buffer: Buffer) -> bool:
-    """For one that is written. Faulting in small pages can take longer than a kernel's work."""
+    """Whether a written buffer is so large that faulting in small pages can outlast the kernel's work."""
     elements = math.prod(geometry.shape(buffer))
     is_large = elements * buffer.dtype.itemsize >= 2 * _HUGE_PAGE  # where NumPy draws the line
     return (
@@ -53,7 +53,7 @@ def is_read_only(tensor: torch.Tensor, length: int) -> bool:
 
 
 def _refuses_advice(page: int) -> bool:
-    """A quick first test. A driver's memory, such as a GPU's pinned pages, refuses too, yet is writable."""
+    """A quick test for a read-only page. A driver's memory, such as pinned pages, fails it too."""
     return bool(_madvise(page, 1, _POPULATE_FOR_WRITING)) and ctypes.get_errno() == errno.EINVAL
 
 

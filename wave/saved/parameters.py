@@ -44,7 +44,7 @@ def encode_parameters(signature: Signature, constexprs: Mapping[str, Any]) -> li
 
 
 class SignatureWithHiddenGaps(Signature):
-    """That of an older file, which does not show where a constexpr was left out.
+    """The signature in an older file, which does not show where a constexpr was left out.
 
     If a caller still passes one, such as a member of an `IntEnum`, it moves the later arguments along. That
     can go unnoticed only where it passes for a scalar, and the last place that is filled has a default.

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-MOST_BYTES = 512 << 20
-_SWEEPS = 128  # on average, while that much is written: to list a full folder takes as long as a compile
+MOST_BYTES = 512 << 20  # tens of thousands of modules
+_SWEEPS = 128
+"""Evictions for each `MOST_BYTES` written, on average. Listing a full folder takes as long as a compile."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -41,7 +42,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
 
 
 def stored_modules() -> list[Path]:
-    """What a killed process left counts too, and no one else's files do."""
+    """The cache's files, with the unfinished ones of killed processes, but no other program's."""
     return [*cache_folder().glob("modules/*.wave-module*")]
 
 
@@ -66,7 +67,7 @@ def _digest(name: str, product: bytes) -> bytes:
 
 
 def _evict() -> None:
-    """The least recently used go first."""
+    """Removes the least recently used modules, until the rest fit."""
     entries = []
     for path in stored_modules():
         with suppress(FileNotFoundError):

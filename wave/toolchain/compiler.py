@@ -64,7 +64,7 @@ def run_compiler(
             finally:
                 process.kill()  # in case of Ctrl-C
         if process.returncode != 0:
-            for code in (code for code in _NO_ROOM if os.strerror(code).encode() in errors):
+            if code := next((code for code in _NO_ROOM if os.strerror(code).encode() in errors), None):
                 raise OSError(code, os.strerror(code))
             with tempfile.NamedTemporaryFile(prefix="wave-", suffix=".mlir", delete=False) as file:
                 report = [shlex.join(command), *errors.decode(errors="replace").splitlines()]

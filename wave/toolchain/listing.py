@@ -36,7 +36,7 @@ def assembly(mlir: str, target: Target) -> str:
 
 
 def tagged_assembly(mlir: str, target: Target) -> str:
-    """With the user's line beside each instruction, where the target keeps them."""
+    """The assembly with the user's line beside each instruction, where the target keeps them."""
     if target.location_flags is None:
         return assembly(mlir, target)
     # The back end lists lines only for a function that is itself their scope.

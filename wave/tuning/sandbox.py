@@ -11,8 +11,10 @@ from ..ir.dtypes import STORAGE_ONLY, computed_in, f64
 from ..jit.runner import listed
 from ..tracing.named import computable
 
-_SAMPLE = 1 << 17
-_FAR_ABOVE = 1000
+_SAMPLE = 1 << 17  # elements; enough for a typical size, and quick to sort
+_FAR_ABOVE = 1000  # times the median, past which a value is taken for a mask's fill
+_LEAST_RTOL, _LEAST_RTOL_F64 = 1e-4, 1e-11  # what another order of a long sum can change
+_ULPS = 4  # for a few roundings in 16 bits; fp8 is rounded only once, when it is stored
 
 
 class Sandbox:
@@ -39,7 +41,7 @@ class Sandbox:
         return results | {f"`{name}`": self.tensors[name].clone() for name in self._written}
 
     def is_right(self, call: Callable[[], Any]) -> bool:
-        """The first call sets what is right."""
+        """Whether the call gives what the first call that was checked gave."""
         outputs = self.outputs(call)
         self._expected = self._expected or outputs
         return not any(mismatch(x, self._expected[name]) for name, x in outputs.items())
@@ -48,9 +50,9 @@ class Sandbox:
 def mismatch(
     got: torch.Tensor, want: torch.Tensor, rtol: float | None = None, atol: float | None = None
 ) -> str | None:
-    """A schedule changes the order of sums, whose errors follow the large elements and not each one's own."""
-    least = 1e-11 if want.dtype == f64 else 1e-4
-    ulps = 1 if want.dtype in STORAGE_ONLY else 4
+    """How the tensors differ, if they do. A sum's error follows the typical size, not each element's."""
+    least = _LEAST_RTOL_F64 if want.dtype == f64 else _LEAST_RTOL
+    ulps = 1 if want.dtype in STORAGE_ONLY else _ULPS
     rounding = max(ulps * torch.finfo(want.dtype).eps, least) if want.is_floating_point() else 0
     got, want = (computable(x.to(computed_in(x.dtype))) for x in (got, want))
     typical = _typical_size(want) if rounding else 0

@@ -11,10 +11,12 @@ from ..schedule.constraints import Choices, Requests
 from ..schedule.plan import Plan
 from .timing import best_time
 
-_WORTH_A_CHANGE = 1.03
-_HOPELESS = 1.5
-_ROUNDS = 4
-_TURN_SECONDS = 0.02
+_WORTH_A_CHANGE = 1.03  # a smaller speedup is within the noise of a timing
+_HOPELESS = 1.5  # noise does not explain such a slowdown, so the comparison ends early
+_ROUNDS = 4  # of turns in a comparison, so that one disturbance cannot spoil all of a side's
+_TURN_SECONDS = 0.02  # which keeps a comparison well below the time of a compile
+_WINS_NEEDED = 2  # noise wins one comparison now and then, but seldom two
+_TILE_FACTORS = (2, 4)  # the larger one steps over a tile that is worse than both of its neighbours
 
 
 class Candidate(NamedTuple):
@@ -22,7 +24,7 @@ class Candidate(NamedTuple):
     plans: Sequence[Plan]
     code: str
     load: Callable[[], Callable[[], object] | None]
-    """Compiles it and checks its results. Gives a call to time, or None if they are not the default's."""
+    """Compiles the candidate. Gives a call to time, or None if its results are not the default's."""
 
 
 class Outcome(NamedTuple):
@@ -43,7 +45,7 @@ class Search:
         self.seen = {default.code}
 
     def run(self, deadline: float, report: Callable[[], object]) -> bool:
-        """Whether it ran out of candidates before it ran out of time."""
+        """Searches until the deadline. Gives whether it ran out of candidates first."""
         tried: list[Choices] = []
         longest = 0.0
         while choices := next((x for x in self._neighbours() if x not in tried), None):
@@ -62,18 +64,15 @@ class Search:
             return
         self.seen.add(candidate.code)
         call = candidate.load()
-        # Noise wins one race now and then, but seldom two.
-        if call is not None and all(speedup(self.best_call, call) > _WORTH_A_CHANGE for _ in range(2)):
+        if call and all(speedup(self.best_call, call) > _WORTH_A_CHANGE for _ in range(_WINS_NEEDED)):
             self.best, self.best_call = candidate, call
 
     def outcome(self, exhausted: bool) -> Outcome:
-        """The best, if it still beats the default."""
+        """The best schedule, if it still beats the default."""
         gain = speedup(self.default_call, self.best_call) if self.best.choices else 1.0
-        return (
-            Outcome(self.best.choices, gain, exhausted)
-            if gain > _WORTH_A_CHANGE
-            else Outcome({}, 1.0, exhausted)
-        )
+        if gain > _WORTH_A_CHANGE:
+            return Outcome(self.best.choices, gain, exhausted)
+        return Outcome({}, 1.0, exhausted)
 
     def _neighbours(self) -> Iterator[Choices]:
         choices, plans = self.best.choices, self.best.plans
@@ -83,7 +82,7 @@ class Search:
             yield from (
                 {**choices, **variation} for plan in plans for variation in plan.tuning_space().variations
             )
-        for factor in (2, 4):
+        for factor in _TILE_FACTORS:
             for plan in plans:
                 sizes = plan.shapes.sizes
                 for (table, dim), tile in sorted(
@@ -95,7 +94,7 @@ class Search:
 
 
 def speedup(old: Callable[[], object], new: Callable[[], object]) -> float:
-    """They take turns, so that both meet the same noise, and each keeps its best time."""
+    """How many times as fast `new` is. The two take turns, so that both meet the same noise."""
     best = [math.inf, math.inf]
     for _ in range(_ROUNDS):
         best = [min(so_far, best_time(call, _TURN_SECONDS)) for so_far, call in zip(best, (old, new))]

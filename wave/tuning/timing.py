@@ -12,7 +12,7 @@ from ..torch_internals import is_gpu_in_use
 
 
 def best_time(call: Callable[[], object], seconds: float, least_calls: int = 1) -> float:
-    """It repeats the call for that long. Work that it leaves on a GPU counts."""
+    """The least time of the call, repeated for `seconds`. Work that the call leaves on a GPU counts."""
     best, calls, now = math.inf, 0, time.perf_counter()
     end = now + seconds
     while calls < least_calls or now < end:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 Step = tuple[Callable[[Any, Any], Any], Any]
 
-# These lead from an object to more than the paths show.
+# Attributes that lead from an object to more than the paths show.
 _REFLECTION = frozenset(
     {"__builtins__", "__closure__", "__globals__", "__self__", "__subclasses__"}
     | {"f_back", "f_globals", "f_locals"}
@@ -26,7 +26,7 @@ _REFLECTION = frozenset(
 class Path(NamedTuple):
     name: str
     is_global: bool
-    """Otherwise it is a parameter or a variable of an enclosing function."""
+    """If False, the name is a parameter or a variable of an enclosing function."""
     steps: tuple[Step, ...]
 
 
@@ -35,7 +35,7 @@ class Reach(NamedTuple):
     imports: frozenset[str]
     """A relative import is `.`."""
     names: frozenset[str]
-    """Those of globals and attributes, and all strings, since `getattr` may use one as a name."""
+    """The names of globals and attributes, and all strings, since `getattr` may use one as a name."""
 
     @property
     def reflects(self) -> bool:
@@ -44,7 +44,7 @@ class Reach(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def reach_of(code: CodeType) -> Reach:
-    """That of the code and of the functions that it defines."""
+    """What the code can reach, with the functions that it defines."""
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     paths = [*_paths(instructions, (*code.co_cellvars, *code.co_freevars))]
     imports = {

@@ -42,6 +42,7 @@ from .tensor_reads import TensorReads, memory_key, torch_settings
 # Beyond these, a new trace costs less than the walk or the comparison.
 _MOST_GUARDS = 4000
 _MOST_ARRAY_BYTES = 1 << 20
+_MOST_GUARDS_IN_A_SEARCH = 50 * _MOST_GUARDS  # those are never checked, and a missed constant is an error
 
 _MISSING = object()
 _CACHE_LINKS = [x for x in gc.get_referents(cache(len)) if getattr(x, "__name__", "") == "_lru_list_elem"]
@@ -52,7 +53,7 @@ _IMMUTABLE = (
     *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, Symbolic, re.Pattern, *_CACHE_LINKS),
 )
 _FIELDS = (types.MemberDescriptorType, type(Path.name))
-"""A slot, and an item of a named tuple."""
+"""The descriptors of a name in `__slots__`, and of an item of a named tuple."""
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _NUMPY_FUNCTION = type(numpy.sum)
 _CACHED_FUNCTION = type(cache(len))
@@ -114,7 +115,7 @@ class Dependencies:
         return self._found_data or not self.guards.are_complete
 
     def is_outside(self, tensor: torch.Tensor) -> bool:
-        """Whether it is, or is a view of, a tensor that was there before the trace."""
+        """Whether `tensor` is, or is a view of, a tensor that was there before the trace."""
         memory = memory_key(tensor)
         self._walk(until=lambda: memory in self._memories)
         return memory in self._memories
@@ -139,13 +140,13 @@ class Dependencies:
         )
 
     def constants(self) -> list[ConstantMemory]:
-        """Those that were made outside the kernel."""
-        self._walk(until=lambda: False, most_guards=50 * _MOST_GUARDS)
+        """The `wave.constant`s that were made outside the kernel."""
+        self._walk(until=lambda: False, most_guards=_MOST_GUARDS_IN_A_SEARCH)
         return self._constants
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For the trace to run in."""
+        """The context for the trace to run in, which guards what it reads of tensors."""
         if not (self._uses_torch and self.guards.are_complete):
             yield
             return
@@ -154,7 +155,7 @@ class Dependencies:
             yield
 
     def _walk(self, until: Callable[[], bool], most_guards: int = _MOST_GUARDS) -> None:
-        """With incomplete guards, the walk goes on only for as long as something is looked for."""
+        """Visits pending values until `until()` holds. A later call goes on from there."""
         while self._pending and not until():
             if len(self.guards) > most_guards:
                 self.guards.are_complete = False
@@ -165,7 +166,7 @@ class Dependencies:
                 self.guards.are_complete = False
 
     def _reach(self, *values: object) -> None:
-        """The code may do anything with these."""
+        """Queues values with which the code may do anything."""
         for value in values:
             is_fixed = type(value) in _DATA or issubclass(type(value), _IMMUTABLE)
             if not is_fixed and id(value) not in self._seen:
@@ -263,7 +264,7 @@ class Dependencies:
         self._run_through(function, arguments)
 
     def _run_through(self, function: Any, arguments: Mapping[str, object]) -> None:
-        """Follows the paths of its code. Any argument that is not given is the caller's to watch."""
+        """Follows the paths of the function's code. The caller guards any argument that is not given."""
         if is_waves(function):
             self._reach(*arguments.values())
             return
@@ -318,7 +319,7 @@ class Dependencies:
         self._reach_data((value,))
 
     def _follow_method(self, owner: Any, name: str) -> None:
-        """Of an object whose method or property is used, only what that code names needs watching."""
+        """Guards only what a method's or property's code names, or failing that all of `owner`."""
         found = inspect.getattr_static(owner, name, None)
         function = found.fget if type(found) is property else found
         if (
@@ -350,7 +351,7 @@ class Dependencies:
             self._visit_namespace(vars(cls))
 
     def _visit_enum(self, cls: Any) -> None:
-        """Its members cannot be replaced, so most of its namespace needs no guards."""
+        """An enum's members cannot be replaced, so most of its namespace needs no guards."""
         for owner in (cls, *cls.__members__.values()):
             namespace = vars(owner)
             self.guards.keep_length(namespace)
@@ -389,11 +390,11 @@ class Dependencies:
                 self._reach_data([*group.__iter__(value)])
 
     def _visit_tensor(self, tensor: torch.Tensor) -> None:
-        """Its elements get a guard once the trace reads them."""
+        """Guards the tensor's metadata. Its elements get a guard once the trace reads them."""
         self._uses_torch = self._found_data = True
         is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense:
-            self.guards.keep_layout(tensor)
+            self.guards.keep_metadata(tensor)
             self._memories.add(memory_key(tensor))
             self._has_parameters |= tensor.requires_grad
             self._reach(vars(tensor))

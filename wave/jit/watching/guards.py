@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from operator import getitem, is_
 from types import BuiltinMethodType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,18 +16,11 @@ from ...elements import byte_span
 from ..constexprs import float_bits
 
 
-class _Lookup(NamedTuple):
-    getter: Callable[[Any, Any], object]
-    owner: object
-    key: object
-    value: object
-
-
 class Guards:
     def __init__(self) -> None:
         self.are_complete = True
-        """If not, the trace may depend on something that has no guard, and only a new trace can tell."""
-        self._lookups: dict[object, _Lookup] = {}
+        """False if the trace may depend on something that has no guard. Then only a new trace can tell."""
+        self._lookups: dict[object, tuple[Callable[[Any, Any], object], object, object, object]] = {}
         self._collections: list[Collection[object]] = []
         self._items: list[object] = []
         self._sized: list[Sized] = []
@@ -43,11 +36,11 @@ class Guards:
         if type(value) in (MethodType, BuiltinMethodType) and getter(owner, key) is not value:
             self.keep_equal(lambda: getter(owner, key))  # a method is bound anew each time
         else:
-            self._lookups[getter, id(owner), key] = _Lookup(getter, owner, key, value)
+            self._lookups[getter, id(owner), key] = getter, owner, key, value
         return value
 
     def lookups(self) -> list[tuple[object, object, object]]:
-        """The getter, owner and key of each."""
+        """The getter, owner and key of each guarded lookup."""
         return [lookup[:3] for lookup in self._lookups.values()]
 
     def keep_items(self, collection: Collection[object]) -> None:
@@ -63,8 +56,8 @@ class Guards:
     def keep_equal(self, compute: Callable[[], object]) -> None:
         self._results.append((compute, compute()))
 
-    def keep_layout(self, tensor: torch.Tensor) -> None:
-        """All about a tensor but its elements."""
+    def keep_metadata(self, tensor: torch.Tensor) -> None:
+        """Guards all about a tensor but its elements."""
         storage = tensor.untyped_storage()
         self.keep_equal(
             lambda: (
@@ -74,7 +67,7 @@ class Guards:
         )
 
     def keep_elements(self, tensor: torch.Tensor) -> None:
-        """Of a tensor on the CPU. Its version counter misses `.data`, NumPy and fused optimizers."""
+        """Guards a CPU tensor's bytes. Its version counter misses `.data`, NumPy and fused optimizers."""
         if length := byte_span(tensor):
             storage, address = tensor.untyped_storage(), tensor.data_ptr()
             place = storage.data_ptr(), storage.nbytes()

@@ -58,7 +58,7 @@ def is_waves(value: object) -> bool:
 
 
 def is_pure_module(name: str) -> bool:
-    """Whether all that it holds is pure."""
+    """Whether all that the module holds is pure."""
     package = name.partition(".")[0].lstrip("_")
     return package in _PURE_PACKAGES and package != "builtins" and "random" not in name
 
@@ -74,7 +74,7 @@ def is_pure(value: Any) -> bool:
 
 
 def is_torch_op(value: Any) -> bool:
-    """Such a function or layer is pure but for what `tensor_reads` sees of it."""
+    """Whether this is a function or layer of PyTorch's, and so pure but for what `tensor_reads` sees."""
     if any(value is op for op in _OTHER_TORCH_OPS):
         return True
     if not isinstance(value, BuiltinFunctionType):

@@ -21,7 +21,7 @@ from ...torch_internals import (
 )
 from .guards import Guards
 
-_LAYOUT = frozenset(
+_METADATA = frozenset(
     {"__len__", "device", "dim", "dtype", "element_size", "is_complex", "is_contiguous", "is_cpu", "is_cuda"}
     | {"is_floating_point", "itemsize", "layout", "nbytes", "ndim", "numel", "requires_grad", "shape"}
     | {"size", "stride"}
@@ -31,9 +31,9 @@ _VIEWS = frozenset(
     | {"flatten", "float", "half", "long", "mT", "narrow", "permute", "reshape", "select", "squeeze", "t"}
     | {"to", "transpose", "unflatten", "unsqueeze", "view"}
 )
-"""These read nothing of their first argument if their result shares its memory."""
+"""Methods that read nothing of their first argument if their result shares its memory."""
 
-# These reach more than the tensor's own elements.
+# Methods that reach more than the tensor's own elements.
 _BEYOND = frozenset(("as_strided", "as_strided_", "data_ptr", "set_", "storage", "untyped_storage"))
 
 _HOLDS_NO_TENSOR = (
@@ -63,7 +63,7 @@ class TensorReads(TorchFunctionMode):
         is_attribute = name in ("__get__", "__set__")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if name in _LAYOUT:
+        if name in _METADATA:
             return func(*args, **kwargs)
         if name in _VIEWS and args and isinstance(args[0], torch.Tensor):
             result = func(*args, **kwargs)

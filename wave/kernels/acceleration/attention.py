@@ -26,7 +26,7 @@ _MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _GPU_ALIGNMENT = 8
 """PyTorch's GPU kernels pad rows to a multiple of this many elements, and save the padded copies."""
 _SWAMPING = 1000
-"""Added to this, an f32 keeps only four decimals."""
+"""A mask's value past which the f32 score that is added to it keeps only four decimals."""
 
 
 def scaled_dot_product_attention(

@@ -45,7 +45,7 @@ def with_fallback(
 
 
 def _has_overflowed(grad: Tensor) -> bool:
-    """Then the form of a backward's formula decides which of its results are infinite, and which NaN."""
+    """If a gradient is not finite, a backward's formula decides which results are infinite and which NaN."""
     return is_readable(grad) and not is_finite(grad)
 
 

@@ -95,6 +95,6 @@ def is_readable(x: Tensor) -> bool:
 
 
 def is_finite(x: Tensor) -> bool:
-    """In one pass. A sum that overflows gives False too."""
+    """Whether all elements are finite, in one pass. A sum that overflows gives False too."""
     x = x.detach() if x.requires_grad else x
     return math.isfinite((x.sum(dtype=f32) if x.dtype == f16 else x.sum()).item())

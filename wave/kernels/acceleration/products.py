@@ -115,7 +115,7 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """Of two matrices, or two stacks of them. An operand is saved only for the other one's gradient."""
+    """The product of two matrices, or of two stacks. An operand is saved only for the other's gradient."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -135,7 +135,7 @@ class _Product(torch.autograd.Function):
         is_ours = suits_the_library(grad, ctx.is_in_graph) and not allows_less_precision(grad)
 
         def gradient(left: Tensor, right: Tensor, by_column: bool) -> Tensor:
-            """Laid out as its operand is, so that autograd need not copy it."""
+            """A gradient, laid out as its operand is, so that autograd need not copy it."""
             multiply = _multiply if is_ours else torch.mm if left.dim() == 2 else torch.bmm
             return multiply(right.mT, left.mT).mT if by_column else multiply(left, right)
 

@@ -45,7 +45,7 @@ log_softmax = Softmax(softmaxes.log_softmax, softmaxes.log_softmax_backward, log
 
 
 class _Softmax(torch.autograd.Function):
-    """Like PyTorch, it saves only the result."""
+    """A softmax that, like PyTorch's, saves only its result."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, kind: Softmax, dim: int, dtype: torch.dtype | None) -> Tensor:
