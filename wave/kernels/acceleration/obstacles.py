@@ -36,7 +36,8 @@ class TransparentMode(TorchFunctionMode):
 def subclass_among(arguments: Iterable[object]) -> str | None:
     """A subclass of `Tensor`, or anything else that PyTorch lets stand for one, such as a proxy of FX."""
     for x in arguments:
-        if type(x) not in PLAIN and hasattr(type(x), "__torch_function__"):
+        # In PyTorch 2.11, Dynamo cannot trace `hasattr` on the type of None.
+        if x is not None and type(x) not in PLAIN and hasattr(type(x), "__torch_function__"):
             return f"an argument is a {type(x).__name__}, which has its own way"
     return None
 
