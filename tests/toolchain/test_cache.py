@@ -14,7 +14,7 @@ from wave_dsl.toolchain import cache, compiler
 SCRIPT = """
 import sys, torch, wave_dsl as wave
 if sys.argv[1] == "warm":
-    wave.runtime.compiler.run_compiler = None
+    wave.toolchain.compiler.run_compiler = None
 (N,) = wave.symbols("N")
 @wave.kernel
 def double(x: wave.Memory[N]):

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import Memory, pipeline
+from wave_dsl import Memory
+from wave_dsl.backends.cpu import pipeline
 from wave_dsl.runtime import launcher, pages
 from wave_dsl.targets.cpu import cpu_target
 from wave_dsl.toolchain import cache, compiler
