@@ -1,6 +1,7 @@
-"""Wave's symbols guard comparisons by themselves, and sympy stays as it is."""
+"""Wave's symbols guard comparisons by themselves, and so do sympy's own where a kernel uses them."""
 
 import copy
+import operator
 import pickle
 
 import pytest
@@ -8,27 +9,68 @@ import sympy
 import torch
 
 import wave_dsl as wave
+from wave_dsl.tracing.interpreter import Interpreter
 
 M, N = wave.symbols("M N")
-HALF = N // 2
+HALF, LONGER, PLAIN = N // 2, sympy.Max(M, N), sympy.Symbol("N")
 
 
-def in_a_kernel(function):
-    @wave.kernel(target="interpret")
+def in_a_kernel(function, target="interpret"):
+    @wave.kernel(target=target)
     def kernel(x: wave.Memory[M, N]):
         return function()
 
     return kernel(torch.empty(3, 10))
 
 
-def test_sympys_classes_are_the_same_while_a_kernel_is_traced():
-    def members():
-        classes = sympy.Basic, sympy.Expr, sympy.Symbol, sympy.Rel, sympy.logic.boolalg.BooleanFunction
-        return [dict(vars(cls)) for cls in classes]
+def members():
+    classes = sympy.Basic, sympy.Expr, sympy.Symbol, sympy.Rel, sympy.logic.boolalg.BooleanFunction
+    return [dict(vars(cls)) for cls in classes]
 
-    seen = []
-    in_a_kernel(lambda: seen.extend(members()))
-    assert seen == members()
+
+def test_sympy_is_left_alone_for_a_kernel_that_does_not_use_it(monkeypatch):
+    before, during, execute = members(), [], Interpreter.execute
+    monkeypatch.setattr(
+        Interpreter, "execute", lambda *arguments: [during.append(members()), execute(*arguments)]
+    )
+    assert in_a_kernel(lambda: wave.where(N == 10, 1, 0)) == 1
+    assert during and all(seen == before for seen in during)
+
+
+def imports_sympy():
+    import sympy as imported
+
+    return wave.where(imported.Max(M, N) == 10, 1, 0)
+
+
+@pytest.mark.parametrize("target", ["interpret", "cpu"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: wave.where(sympy.Max(M, N) == 10, 1, 0),
+        lambda: wave.where(LONGER != 10, 0, 1),
+        lambda: wave.where(PLAIN == 10, 1, 0),
+        lambda: wave.where(sympy.Eq(N, 10) == (M > 2), 1, 0),
+        imports_sympy,
+    ],
+)
+def test_sympys_own_expressions_compare_sizes_too(function, target):
+    before = members()
+    assert in_a_kernel(function, target) == 1
+    assert members() == before
+
+
+def test_sympys_own_expressions_have_no_truth_value():
+    with pytest.raises(wave.WaveError, match="a size is symbolic"):
+        in_a_kernel(lambda: 1 if sympy.Mod(N, 2) else 2)
+
+
+@pytest.mark.parametrize("compare", [operator.gt, operator.le, operator.eq, operator.ne])
+@pytest.mark.parametrize("size,value", [(M, 3), (HALF, 5)], ids=str)
+def test_a_size_may_stand_to_the_left_of_a_register(compare, size, value):
+    assert torch.equal(
+        in_a_kernel(lambda: compare(size, wave.index(N))), compare(torch.tensor(value), torch.arange(10))
+    )
 
 
 def test_an_expression_from_outside_the_kernel_is_guarded_too():

@@ -19,12 +19,12 @@ from .watching.dependencies import Dependencies
 def interpret(call: CheckedCall, options: Options) -> Any:
     signature = call.signature
     step_of = partial(requested_step, options.constraints, options.subs)
-    is_outside = Dependencies(signature.function, call.constexprs).is_outside
-    inputs = call.inputs(options.subs)._replace(is_outside=is_outside)
+    dependencies = Dependencies(signature.function, call.constexprs)
+    inputs = call.inputs(options.subs)._replace(is_outside=dependencies.is_outside)
     # Autograd stays as it is, so that a constant that needs a gradient is refused as on other targets.
     tensors = {name: tensor.detach() for name, tensor in call.tensors.items()}
     session = Interpreter(inputs, step_of, tensors, call.device)
-    with torch.autocast(call.device.type, enabled=False):
+    with torch.autocast(call.device.type, enabled=False), dependencies.guarding_sizes():
         returned = run(session, signature, call.buffers, call.constexprs)
     resolve(options.constraints, options.subs, session.sizes, signature.optional_dims)
     copies = {buffer.name: copy for buffer, copy in session.written.items()}

@@ -15,8 +15,9 @@ from .promotion import is_integer
 from .register import Register, wrap
 from .scalar_expressions import is_computable
 from .session import current
+from .size_guard import symbol
 from .size_rules import Definition, Factoring
-from .symbols import LEADING, as_dim, as_dims, symbol
+from .symbols import LEADING, as_dim, as_dims
 from .values import as_operand, as_value, converted
 
 

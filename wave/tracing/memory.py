@@ -23,8 +23,9 @@ from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
 from ..torch_internals import forward_ad_level, has_storage, version_counter, without_torch_function
 from .session import Session, Table, current, is_tracing
+from .size_guard import symbol
 from .size_rules import Definition
-from .symbols import as_dims, as_dtype, spelled_dims, symbol
+from .symbols import as_dims, as_dtype, spelled_dims
 
 
 class AddressSpace(Enum):

@@ -15,10 +15,11 @@ from .interpreter import Interpreter
 from .loops import Results
 from .memory import Memory, memory_of
 from .printouts import Printed, Printout, Shown, line
+from .promotion import Traced
 from .register import wrap
 from .session import current
 from .size_guard import Symbolic
-from .values import Traced, as_value
+from .values import as_value
 
 
 def print(*items: Any) -> None:

@@ -62,3 +62,14 @@ def result_dtype(operands: Sequence[Operand]) -> DType:
 def settled(dtype: DType) -> DType:
     """The dtype of a weak scalar that meets no other operand."""
     return f32 if dtype.is_floating_point else dtype
+
+
+class Traced:
+    """A value that the current kernel computes."""
+
+    def __init__(self, operand: Operand) -> None:
+        if not isinstance(operand, Operand):
+            raise WaveError(
+                "a Register needs dimensions and an element type", "Write Register[M, N, f32](0)."
+            )
+        self._operand = operand

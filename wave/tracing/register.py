@@ -13,10 +13,11 @@ from ..ir.core import Op
 from ..ir.dtypes import DType
 from ..ir.layout import Dim
 from ..ops.elementwise import broadcast
-from .promotion import Operand
+from .promotion import Operand, Traced
 from .session import current
-from .symbols import as_dims, as_dtype, symbol
-from .values import Traced, apply, as_operand, converted, fitted
+from .size_guard import symbol
+from .symbols import as_dims, as_dtype
+from .values import apply, as_operand, converted, fitted
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[..., Register]:

@@ -14,8 +14,9 @@ from .functions import bitcast, index, minimum, permute, where
 from .loops import reduction
 from .register import Register, filled, wrap
 from .session import current
+from .size_guard import symbol
 from .size_rules import Selection
-from .symbols import as_dim, as_dims, symbol
+from .symbols import as_dim, as_dims
 from .values import as_value
 
 # `topk` ranks the groups of a long row by their maxima, and then only the elements of the best groups.

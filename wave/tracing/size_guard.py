@@ -11,16 +11,19 @@ import dis
 import numbers
 import operator
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partialmethod, total_ordering
 from types import FrameType
 from typing import Any, NoReturn
 
 import sympy
 from sympy.core.relational import Relational
-from sympy.logic.boolalg import Boolean
+from sympy.logic.boolalg import Boolean, BooleanFunction
 
 from ..errors import Location, WaveError, is_ours, user_location
+from .promotion import Traced
 from .session import is_tracing
 
 
@@ -89,9 +92,7 @@ class Symbolic:
         expression = as_sympy(self)
         if not _is_users_kernel(sys._getframe(1)):
             return isinstance(self, Symbol) or bool(expression)
-        if isinstance(expression, sympy.Expr):
-            expression = sympy.Ne(expression, 0, evaluate=False)
-        return all(map(bool, expression.atoms(Relational)))  # each comparison refuses to give a truth value
+        return _truth(expression)
 
 
 class Symbol(Symbolic, sympy.Symbol):  # type: ignore[misc]
@@ -137,7 +138,8 @@ def _by_sympy(method: str, *operands: object) -> Any:
     """Calls sympy's own method of the first operand, with no guard."""
     first, *others = map(as_sympy, operands)
     function = getattr(sympy.Symbol if isinstance(first, Symbol) else type(first), method, None)
-    return NotImplemented if function is None else function(first, *others)
+    is_registers_turn = any(isinstance(other, Traced) for other in others)
+    return NotImplemented if function is None or is_registers_turn else function(first, *others)
 
 
 def _guarded(value: Any) -> Any:
@@ -182,6 +184,12 @@ def _compare(a: Any, b: Any, caller: FrameType, differ: bool) -> Any:
     return _guarded((sympy.Ne if differ else sympy.Eq)(a, b, evaluate=False))
 
 
+def _truth(expression: Any) -> bool:
+    if isinstance(expression, sympy.Expr):
+        expression = sympy.Ne(expression, 0, evaluate=False)
+    return all(map(bool, expression.atoms(Relational)))  # each comparison refuses to give a truth value
+
+
 def _is_sympy(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("sympy.")
 
@@ -197,3 +205,47 @@ def _is_spelled_by_names(frame: FrameType, a: Any, b: Any) -> bool:
     loads = (x.argval if x.opname.startswith("LOAD") else None for x in earlier[-2:])
     names = [name for load in loads for name in (load if isinstance(load, tuple) else [load])]
     return last.opname == "COMPARE_OP" and names[-2:] == [a.name, b.name]
+
+
+def _borrowed_guard(kind: type, name: str) -> Callable[..., Any]:
+    original = getattr(kind, name, lambda _: True)  # an expression has no `__bool__`
+
+    def guard(self: Any, *others: object) -> Any:
+        caller = sys._getframe(1)
+        if not (_is_users_kernel(caller) and self.free_symbols):
+            return original(self, *others)
+        return _compare(self, as_sympy(*others), caller, name == "__ne__") if others else _truth(self)
+
+    return guard
+
+
+_BORROWED_GUARDS = {
+    (kind, name): _borrowed_guard(kind, name)
+    for kind in (sympy.Expr, Relational, BooleanFunction)
+    for name in ("__eq__", "__ne__", "__bool__")
+    if (kind, name) != (Relational, "__bool__")  # which already refuses
+}
+
+
+_ORIGINALS = {(kind, name): vars(kind).get(name) for kind, name in _BORROWED_GUARDS}
+_lock, _borrowers = threading.Lock(), 0
+
+
+@contextmanager
+def guarding_sympys_own() -> Iterator[None]:
+    """For the trace of a kernel that uses sympy itself, where `sympy.Max(M, N) == 10` would be False.
+
+    Only sympy's classes can stop that, so they hold the guards for that long. Other code sees no difference.
+    """
+    global _borrowers
+    with _lock:
+        _borrowers += 1
+        for (kind, name), guard in _BORROWED_GUARDS.items():
+            setattr(kind, name, guard)
+    try:
+        yield
+    finally:
+        with _lock:
+            _borrowers -= 1
+            for (kind, name), original in _ORIGINALS.items() if _borrowers == 0 else ():
+                delattr(kind, name) if original is None else setattr(kind, name, original)

@@ -16,7 +16,17 @@ from ..ir.core import Op
 from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
 from ..ops import leaves
 from ..ops.elementwise import FUNCTIONS, cast, elementwise
-from .promotion import BOOL, FLOAT, Operand, category, check_computable, is_integer, result_dtype, settled
+from .promotion import (
+    BOOL,
+    FLOAT,
+    Operand,
+    Traced,
+    category,
+    check_computable,
+    is_integer,
+    result_dtype,
+    settled,
+)
 from .requirements import Requirement
 from .scalar_expressions import is_computable, sources
 from .session import current
@@ -32,17 +42,6 @@ _SYMPY_FUNCTIONS = {
 _REFUSED_CATEGORIES = {"number": (BOOL,), "integer": (BOOL, FLOAT), "bits": (FLOAT,)}
 _MODULAR = ("add", "sub", "mul", "fma", "and", "or", "xor")
 """These functions give the same wrapped result whether or not an operand is wrapped first."""
-
-
-class Traced:
-    """A value that the current kernel computes."""
-
-    def __init__(self, operand: Operand) -> None:
-        if not isinstance(operand, Operand):
-            raise WaveError(
-                "a Register needs dimensions and an element type", "Write Register[M, N, f32](0)."
-            )
-        self._operand = operand
 
 
 def as_operand(value: object) -> Operand:

@@ -18,7 +18,7 @@ import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, EnumType
 from functools import cache, partial
 from operator import contains, getitem
@@ -31,12 +31,12 @@ import torch
 from ...ir.layout import Dim
 from ...torch_internals import MODULE_MEMBER_TABLES, global_forward_hooks, without_torch_function
 from ...tracing.memory import ConstantMemory
-from ...tracing.size_guard import Symbolic
+from ...tracing.size_guard import Symbolic, guarding_sympys_own
 from ..constexprs import is_written_in_python, slots_of
 from ..environment import all_variables
 from .bytecode import Path, Step, reach_of
 from .guards import Guards
-from .libraries import is_library, is_pure, is_pure_module, is_torch_op, is_waves, module_of
+from .libraries import is_library, is_pure, is_pure_module, is_sympys, is_torch_op, is_waves, module_of
 from .tensor_reads import TensorReads, memory_key, torch_settings
 
 # Beyond these, a new trace costs less than the walk or the comparison.
@@ -98,7 +98,7 @@ class Dependencies:
         self._found_data = False
         self._constants: list[ConstantMemory] = []
         self._memories: set[int | None] = set()
-        self._uses_torch = self._has_parameters = False
+        self._uses_torch = self._uses_sympy = self._has_parameters = False
         self._seen: dict[object, object] = {}
         self._pending: deque[Callable[[], None]] = deque()
         constexprs = {name: value for name, value in constexprs.items() if not _is_plain(value)}
@@ -147,12 +147,16 @@ class Dependencies:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The context for the trace to run in, which guards what it reads of tensors."""
-        if not (self._uses_torch and self.guards.are_complete):
+        with ExitStack() as stack:
+            stack.enter_context(self.guarding_sizes())
+            if self._uses_torch and self.guards.are_complete:
+                self.guards.keep_equal(torch_settings)
+                stack.enter_context(TensorReads(self.guards, self.is_outside).watching())
             yield
-            return
-        self.guards.keep_equal(torch_settings)
-        with TensorReads(self.guards, self.is_outside).watching():
-            yield
+
+    def guarding_sizes(self) -> AbstractContextManager[None]:
+        """sympy is left alone unless the function may use it."""
+        return guarding_sympys_own() if self._uses_sympy or not self.guards.are_complete else nullcontext()
 
     def _walk(self, until: Callable[[], bool], most_guards: int = _MOST_GUARDS) -> None:
         """Visits pending values until `until()` holds. A later call goes on from there."""
@@ -168,6 +172,7 @@ class Dependencies:
     def _reach(self, *values: object) -> None:
         """Queues values with which the code may do anything."""
         for value in values:
+            self._uses_sympy |= is_sympys(value)
             is_fixed = type(value) in _DATA or issubclass(type(value), _IMMUTABLE)
             if not is_fixed and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -271,6 +276,7 @@ class Dependencies:
         look_up = self.guards.look_up
         code = look_up(getattr, function, "__code__")
         reach, cells = reach_of(code), dict(zip(code.co_freevars, function.__closure__ or ()))
+        self._uses_sympy |= any(name.partition(".")[0] == "sympy" for name in reach.imports)
         if reach.reflects or not all(map(is_pure_module, reach.imports)):
             self.guards.are_complete = False
             self._reach(*map(sys.modules.get, reach.imports))  # they may hold constants

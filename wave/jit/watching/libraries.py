@@ -57,6 +57,12 @@ def is_waves(value: object) -> bool:
     return module_of(value).partition(".")[0] == _WAVE
 
 
+def is_sympys(value: object) -> bool:
+    """Whether this is a module, function or class of sympy's, or an instance of such a class."""
+    owner = value if issubclass(type(value), ModuleType | FunctionType | type) else type(value)
+    return module_of(owner).partition(".")[0] == "sympy"
+
+
 def is_pure_module(name: str) -> bool:
     """Whether all that the module holds is pure."""
     package = name.partition(".")[0].lstrip("_")
