@@ -1,7 +1,5 @@
 """A new op with a body needs a class and a spelling in MLIR, and no change to any pass."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 
@@ -18,7 +16,6 @@ from wave_dsl.passes.canonicalize import canonicalize
 M, N = wave.symbols("M N")
 
 
-@dataclass(frozen=True, eq=False)
 class When(RegionOp):
     condition = Operand()
 

@@ -1,7 +1,5 @@
 """The verifier runs on all that the tests compile, so it must be able to fail."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 
@@ -20,7 +18,6 @@ CARRIED = Argument(ONE.type, ())
 NEGATED = elementwise("neg", CARRIED)
 
 
-@dataclass(frozen=True, eq=False)
 class Secretive(Op):
     buffer: Buffer
 

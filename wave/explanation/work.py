@@ -28,8 +28,8 @@ def work_table(
         return spelled_bytes(sum(workload.points(x.dims) * x.dtype.itemsize for x in {*buffers} if x))
 
     def points(site: Site) -> int:
-        trips = (ceil_div(sizes[dim], step) for dim, step in site.steps.items() if dim not in site.space)
-        return workload.points(site.space) * math.prod(trips)
+        iterations = (ceil_div(sizes[dim], step) for dim, step in site.steps.items() if dim not in site.space)
+        return workload.points(site.space) * math.prod(iterations)
 
     products = 2 * sum(points(site) for site in workload.sites if isinstance(site.op, Mma))
     others = sum(

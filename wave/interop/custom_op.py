@@ -4,7 +4,7 @@ There is one for each number of results, with and without writes: PyTorch can ne
 nor shard an op that returns a list. One without writes works on copies of `written`, and returns them last.
 
 A GPU's launch takes its scalars by value, so a CUDA graph would keep the value that a tensor held when it was
-captured. A call with such a scalar goes through a twin, `wave::call_uncaptured_*`, which Inductor leaves out.
+captured. A call with such a scalar goes through `wave::call_uncaptured_*`, which Inductor leaves out.
 So does a kernel whose function reads data from outside, since a CUDA graph would not check that again.
 """
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from ..errors import Location
 from .dtypes import NAMES, DType, i1
@@ -56,9 +56,10 @@ class Buffer(NamedTuple):
         return f"@{self.name}"
 
 
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Subclasses add attributes as fields, and name their operands. Ops compare and hash by identity."""
+    """A subclass is a frozen dataclass of its attributes, and names its operands. Equality is identity."""
 
     type: Type
     operands: tuple[Op, ...]
@@ -69,6 +70,9 @@ class Op:
     """Whether its effect touches no memory that the program reads, so that loads may move past it."""
     single_operands: ClassVar[tuple[str, ...]] = ()
     operand_groups: ClassVar[dict[str, OperandGroup]] = {}
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(frozen=True, eq=False, kw_only=kw_only)(cls)
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -114,7 +118,6 @@ class Op:
         """Asserts what must hold of this op, whichever pass made it."""
 
 
-@dataclass(frozen=True, eq=False)
 class Argument(Op):
     """An argument of a block."""
 
@@ -136,7 +139,6 @@ class Block:
                 yield from op.body.walk()
 
 
-@dataclass(frozen=True, eq=False)
 class RegionOp(Op):
     """An op that runs its body any number of times, perhaps none. Passes need know no more of it than this.
 

@@ -30,7 +30,7 @@ NAMES: dict[DType, str] = {
 HALVES = (f16, bf16)
 
 STORAGE_ONLY = (f8e4m3, f8e5m2)
-"""These can be moved, chosen among and cast. Nothing computes in them."""
+"""These dtypes can be moved, chosen among and cast. Nothing computes in them."""
 
 Number = bool | int | float
 

@@ -23,16 +23,16 @@ class Alignment(NamedTuple):
     """What a GPU's code takes for granted of tensors' addresses, beyond the class of their sizes."""
 
     shifted: frozenset[Buffer] = frozenset()
-    """These begin off a 16-byte boundary."""
+    """Tensors that begin off a 16-byte boundary."""
 
     rows: frozenset[Buffer] = frozenset()
-    """Every stride of these but 1 is a whole number of 16 bytes."""
+    """Tensors whose strides, but for one of 1, are whole numbers of 16 bytes."""
 
     whole: frozenset[Buffer] = frozenset()
-    """So is the length of these, along their stride of 1."""
+    """Those of `rows` whose length along their stride of 1 is a whole number of 16 bytes too."""
 
     small: frozenset[Buffer] = frozenset()
-    """An offset into these fits 31 bits, counted in bytes."""
+    """Tensors into which any offset fits 31 bits, counted in bytes."""
 
     ceilings: frozenset[tuple[Dim, int]] = frozenset()
     """The most that these dynamic dimensions can be, which lets their rows stay in registers."""

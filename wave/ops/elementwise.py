@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -92,7 +91,6 @@ _INTEGER_FOLDS: dict[str, Callable[[Any, Any], Number]] = {
 _INTEGER_IDENTITIES = {"add": 0, "mul": 1}
 
 
-@dataclass(frozen=True, eq=False)
 class Elementwise(Op):
     """The operands share one dtype, but for the condition of `where`."""
 
@@ -132,7 +130,6 @@ class Elementwise(Op):
         assert set(self.dims) == set(union(*(operand.dims for operand in self.operands)))
 
 
-@dataclass(frozen=True, eq=False)
 class Cast(Op):
     source = Operand()
 
@@ -144,7 +141,6 @@ class Cast(Op):
         return self
 
 
-@dataclass(frozen=True, eq=False)
 class Bitcast(Op):
     """The same bits as another dtype of their size."""
 
@@ -154,7 +150,6 @@ class Bitcast(Op):
         return self.source if self.source.dtype == self.dtype else self
 
 
-@dataclass(frozen=True, eq=False)
 class Broadcast(Op):
     """Gives a value more dimensions, or the same ones in another order."""
 

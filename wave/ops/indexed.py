@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -48,7 +47,6 @@ class Indexing(NamedTuple):
         return f"[{view}] at ({', '.join(self.at)}{strides})"
 
 
-@dataclass(frozen=True, eq=False)
 class Indexed(Op):
     """An access by position. Its mask is true only where all positions are in range."""
 
@@ -57,7 +55,6 @@ class Indexed(Op):
     strides = OperandsByKey[tuple[Dim, Dim]](lambda op: op.indexing.strides)
 
 
-@dataclass(frozen=True, eq=False)
 class Gather(Indexed, Read):
     """Where the mask is false, the value means nothing."""
 
@@ -68,7 +65,6 @@ class Gather(Indexed, Read):
         assert set(self.dims) == set(union(reach(self), self.mask.dims))
 
 
-@dataclass(frozen=True, eq=False)
 class Scatter(Indexed, Write):
     atomic: str | None = None
     """Joins each value to what is there, by add, maximum or minimum."""
@@ -78,14 +74,12 @@ class Scatter(Indexed, Write):
         return union(reach(self), *(operand.dims for operand in self.operands))
 
 
-@dataclass(frozen=True, eq=False)
 class Take(Indexed):
     """A Gather from a value in scratch. The source is a Stage."""
 
     source, mask = Operand(), Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class Reshape(Op):
     """Splits `whole` into `parts`, or merges those into it, whichever the source has."""
 

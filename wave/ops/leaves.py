@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..ir.core import Op, Type
 from ..ir.dtypes import DType, Number, convert, i64
 from ..ir.launch import Source
@@ -11,7 +9,6 @@ from ..ir.layout import Dim
 from ..ir.operands import OptionalOperand
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Op):
     """A scalar."""
 
@@ -22,14 +19,12 @@ class Constant(Op):
         return Constant, self.dtype, repr(self.value)
 
 
-@dataclass(frozen=True, eq=False)
 class Parameter(Op):
     """A scalar that arrives with the call."""
 
     source: Source
 
 
-@dataclass(frozen=True, eq=False)
 class Index(Op):
     """The position along the type's one dimension; with a layout, within the register tile.
 
@@ -39,12 +34,10 @@ class Index(Op):
     first = OptionalOperand()
 
 
-@dataclass(frozen=True, eq=False)
 class WorkgroupId(Op):
     """Which workgroup is running, counted over the whole grid."""
 
 
-@dataclass(frozen=True, eq=False)
 class WorkerId(Op):
     """Which worker runs the workgroup. Each has scratch of its own."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Op, RegionOp, Type, union
@@ -16,7 +15,6 @@ from .leaves import Parameter, constant_value
 POSITION = Type((), i64)
 
 
-@dataclass(frozen=True, eq=False)
 class Reduction(RegionOp):
     """A loop. Its body takes a position, then the iter_args.
 
@@ -46,7 +44,6 @@ class Reduction(RegionOp):
         return whole and constant_value(self.start) == 0
 
 
-@dataclass(frozen=True, eq=False)
 class GetResult(Op):
     """What iter_arg number `res_idx` of its one operand holds at the end."""
 

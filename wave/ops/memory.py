@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from ..ir.core import NO_VALUE, Buffer, Op, Type, union
@@ -11,7 +11,6 @@ from ..ir.layout import Dim
 from ..ir.operands import Operand
 
 
-@dataclass(frozen=True, eq=False)
 class Read(Op):
     buffer: Buffer
     elements_per_thread: int | None = field(default=None, kw_only=True)
@@ -22,7 +21,6 @@ class Read(Op):
         return self.buffer
 
 
-@dataclass(frozen=True, eq=False)
 class Write(Op):
     """Under per-row bounds, the value and the mask may have dimensions that the buffer lacks."""
 
@@ -44,7 +42,6 @@ class Write(Op):
         assert (self.value.dtype, self.mask.dtype) == (self.buffer.dtype, i1)
 
 
-@dataclass(frozen=True, eq=False)
 class Stage(Op):
     """The source, computed once and kept in scratch."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -17,7 +16,6 @@ from .reduce import Contraction
 _ACCUMULATORS = {f16: f32, bf16: f32, i8: i32, u8: i32, i16: i32}
 
 
-@dataclass(frozen=True, eq=False)
 class Mma(Contraction):
     """The sum of `a * b`, computed in the op's dtype whatever the factors' are, and added to the accumulator.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
 
@@ -23,7 +22,6 @@ def piece_type(dtype: DType, width: int) -> Type:
     return Type.laid_out(Layout.of(digits), dtype)
 
 
-@dataclass(frozen=True, eq=False)
 class LoadPiece(Op):
     """The mask is a vector, or true. The stride may be a vector: how far each element is from the offset."""
 
@@ -35,7 +33,6 @@ class LoadPiece(Op):
         return self.buffer
 
 
-@dataclass(frozen=True, eq=False)
 class StorePiece(Op):
     """Its address is a LoadPiece's. The guard is a scalar that says whether to store at all."""
 
@@ -52,7 +49,6 @@ class StorePiece(Op):
         return self.buffer
 
 
-@dataclass(frozen=True, eq=False)
 class Shuffle(Op):
     """Picks elements from two vectors, or scalars, laid end to end."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import torch
 
@@ -14,7 +14,6 @@ from ..ir.layout import Dim
 from ..ir.operands import Operand
 
 
-@dataclass(frozen=True, eq=False)
 class Contraction(Op):
     """An op that folds the `contracted` dimensions away."""
 
@@ -33,7 +32,6 @@ class Contraction(Op):
         return union(self.dims, self.contracted)
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(Contraction):
     """`function` is add, mul, maximum, fmax or minimum. An init is an elementwise op on the result.
 

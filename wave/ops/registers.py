@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from ..ir.core import Buffer, Op
@@ -11,7 +10,6 @@ from ..ir.operands import Operand, OperandsByKey
 from .elementwise import uniform_value
 
 
-@dataclass(frozen=True, eq=False)
 class _Access(Op):
     """A load or a store. An element's address is `offset + displacement + sum(position * stride)`.
 
@@ -27,7 +25,6 @@ class _Access(Op):
         return self.type.layout
 
 
-@dataclass(frozen=True, eq=False)
 class Load(_Access):
     mask, displacement, offset = Operand(), Operand(), Operand()
 
@@ -36,7 +33,6 @@ class Load(_Access):
         return self.buffer
 
 
-@dataclass(frozen=True, eq=False)
 class Store(_Access):
     layout: Layout
     atomic: str | None = None
@@ -57,14 +53,12 @@ def is_plain(op: Load | Store) -> bool:
     return uniform_value(op.mask) is True and uniform_value(op.displacement) == 0
 
 
-@dataclass(frozen=True, eq=False)
 class Below(Op):
     """Whether the position along the type's one dimension is less than the limit."""
 
     limit = Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class Relayout(Op):
     """The same tile, in the same threads, with another dimension along the vectors."""
 
@@ -74,7 +68,6 @@ class Relayout(Op):
         assert all(self.source.type.layout.extent(dim) == self.type.layout.extent(dim) for dim in self.dims)
 
 
-@dataclass(frozen=True, eq=False)
 class Swap(Op):
     """Each position along `dim` takes the value of the one that differs from it in the bit `distance`."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from ..ir.core import Block, Op
@@ -14,7 +13,6 @@ from .elementwise import Broadcast
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
 class Scan(Op):
     """Result `res_idx` of a scan.
 

@@ -41,7 +41,7 @@ class Nest(ABC):
         target: Storage | None = None,
         scanned: Dim | None = None,
     ) -> None:
-        """It computes `values` over `space`, to be stored in `target` or kept in registers."""
+        """The nest computes `values` over `space`, to be stored in `target` or kept in registers."""
         self.state, self.builder, self.plan = state, state.builder, state.plan
         self.values, self.space, self.target = values, space, target
         self.extents = self.plan.extents(state.steps)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ...ir.core import Buffer, Op
@@ -28,7 +27,6 @@ def in_words(extents: Mapping[Dim, int], word: Word | None) -> Mapping[Dim, int]
     return extents if word is None else {**extents, word.dim: ceil_div(extents[word.dim], word.terms)}
 
 
-@dataclass(frozen=True, eq=False)
 class Words(Op):
     """Its positions along the word's dimension count words. Zeros fill the last one of a tile.
 
@@ -42,8 +40,7 @@ class Words(Op):
     """Which factor it is, if it is to be watched for an instruction that flushes subnormals."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class DotMma(Mma):
+class DotMma(Mma, kw_only=True):
     """A product by a dot-product instruction. Its factors are `Words`, in the instruction's order."""
 
     dot: DotInstruction
@@ -58,7 +55,6 @@ def word_of(op: Op) -> Word | None:
     return op.word if isinstance(op, DotMma) else None
 
 
-@dataclass(frozen=True, eq=False)
 class Watch(Op):
     """Notes the range of exponents in words of bf16, on that side of a product."""
 
@@ -68,7 +64,6 @@ class Watch(Op):
     is_hint: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class MayHaveFlushed(Op):
     """1 if a subnormal could come up in a product of what this workgroup has watched so far, else 0.
 
@@ -80,7 +75,6 @@ class MayHaveFlushed(Op):
     has_effect: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class Dot(Op):
     """One dot-product instruction, on two vectors of words."""
 
@@ -88,14 +82,12 @@ class Dot(Op):
     a, b, accumulator = Operand(), Operand(), Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class Lookup(Op):
     """Picks from a table of sixteen values, by the low four bits of each key."""
 
     table, keys = Operand(), Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class Prefetch(Op):
     """Asks for the cache line at the offset, which need not be valid, to be brought into L2."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ...analysis.patterns import match_pattern
@@ -16,12 +15,10 @@ from ...ops.registers import Below, Load, Store
 from ...targets.matrix import MatrixInstruction
 
 
-@dataclass(frozen=True, eq=False)
 class ThreadId(Op):
     """The thread's number in its workgroup: its wave's times the lanes in a wave, plus its lane's."""
 
 
-@dataclass(frozen=True, eq=False)
 class Barrier(Op):
     """All threads wait here, and then see what the others wrote to shared memory."""
 
@@ -30,7 +27,6 @@ class Barrier(Op):
     has_effect: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class Exchange(Op):
     """The operand's value in the lane whose number differs from this lane's in the bit `distance`."""
 
@@ -68,8 +64,7 @@ class MatrixUse(NamedTuple):
         return f"{self.instruction} on {self.m} x {self.n} x {self.k}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MatrixMma(Mma):
+class MatrixMma(Mma, kw_only=True):
     """A product of register tiles by matrix instructions."""
 
     use: MatrixUse
@@ -79,7 +74,6 @@ class MatrixMma(Mma):
         return self.use.instruction
 
 
-@dataclass(frozen=True, eq=False)
 class MatrixMultiply(Op):
     """One matrix instruction. Each operand is this lane's elements, as one vector."""
 
@@ -87,19 +81,16 @@ class MatrixMultiply(Op):
     a, b, c = Operand(), Operand(), Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class FromBase(Elementwise):
     """An offset, as a base that all threads share plus this thread's part, which is not negative."""
 
     base, own = Operand(), Operand()
 
 
-@dataclass(frozen=True, eq=False)
 class Uniform(Op):
     """Declares that all lanes of a wave hold the operand alike, so that it can live in a scalar register."""
 
 
-@dataclass(frozen=True, eq=False)
 class AsyncStore(Store):
     """A copy that goes past the registers, of a value that `as_copy` takes. It ends by `AwaitCopies`."""
 
@@ -112,7 +103,6 @@ def as_copy(value: Op) -> tuple[Load, Below | None] | None:
     return (value, None) if isinstance(value, Load) else None
 
 
-@dataclass(frozen=True, eq=False)
 class CopyPiece(Op):
     """Starts a copy into shared memory, if the guard is true. Unless `is_live` is too, it writes zeros."""
 
@@ -131,14 +121,12 @@ class CopyPiece(Op):
         return self.target
 
 
-@dataclass(frozen=True, eq=False)
 class CommitCopies(Op):
     """Makes a group of the asynchronous copies that this thread has started since the last."""
 
     has_effect: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class AwaitCopies(Op):
     """Waits until no more than the last `pending` of this thread's groups of copies are in flight."""
 
@@ -147,14 +135,12 @@ class AwaitCopies(Op):
     has_effect: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class LoadsIssued(Op):
     """The back end may not put off the reads of shared memory that come before this."""
 
     has_effect: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class LoadFragments(Load):
     """A matrix instruction's operand, which a wave loads from shared memory in matrices of eight rows."""
 
@@ -164,7 +150,6 @@ class LoadFragments(Load):
     """For each bit of a matrix's number within one instruction, the dimension that it moves along."""
 
 
-@dataclass(frozen=True, eq=False)
 class LoadMatrices(LoadPiece):
     """Eight lanes each point to a row of 16 bytes, and the wave shares that matrix out, four bytes a lane.
 

@@ -20,7 +20,7 @@ _SUBNORMAL = sys.float_info.min / 2
 
 
 def team_address() -> int:
-    """That of `GOMP_parallel`; 0 where it is missing or, after a `fork`, would hang."""
+    """The address of `GOMP_parallel`; 0 where it is missing or, after a `fork`, would hang."""
     return _openmp_address() if os.getpid() == _first_process else 0
 
 

@@ -74,7 +74,7 @@ class CpuPlan(Plan):
         return super().capacity(dim, loops)
 
     def occupancy(self) -> tuple[int, int]:
-        """It counts the machine's cores, so that results do not depend on the call's threads."""
+        """The machine's cores are counted, so that results do not depend on the call's threads."""
         workgroups = math.prod(
             ceil_div(self.shapes.sizes[s.dim], s.workgroup or s.granule) for s in self.grid
         )

@@ -34,7 +34,7 @@ _VENDORS: dict[str, type[Vendor]] = {"rocm": Rocm, "cuda": Cuda, "vulkan": Vulka
 
 
 class _GpuEmitter(Emitter):
-    """It binds the tensors, the workspace once for each dtype, perhaps the parameters, then the constants."""
+    """Bindings are the tensors, a workspace for each dtype, perhaps the parameters, then the constants."""
 
     def __init__(
         self, out: Writer, program: Program, interface: Interface, target: GpuTarget, shapes: Shapes

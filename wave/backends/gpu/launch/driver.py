@@ -49,7 +49,7 @@ class Driver(ABC):
         self._api = DriverFunctions(*(library[name] for name in self._NAMES))
 
     def launch(self, *arguments: object) -> None:
-        """It takes what `cuLaunchKernel` does. Written for speed where this GPU is current already."""
+        """The arguments are `cuLaunchKernel`'s. Written for speed where this GPU is current already."""
         api, current = self._api, type(self._handle)()
         if api.get_current(byref(current)) or current.value != self._handle.value:
             with self._made_current():
@@ -79,7 +79,7 @@ class Driver(ABC):
             self._call(self._api.free, c_void_p(address))
 
     def upload(self, address: int, data: bytes) -> None:
-        """It waits for the copy alone, on a stream of its own. Then any stream may read the bytes."""
+        """Waits for the copy alone, on a stream of its own. Then any stream may read the bytes."""
         api, stream = self._api, c_void_p()
         with self._beside_any_capture():
             self._call(api.create_stream, byref(stream), _NON_BLOCKING_STREAM)
