@@ -82,3 +82,18 @@ def test_the_result_does_not_depend_on_the_threads(set_threads):
         set_threads(threads)
         sums.add(row_sums(x).item())
     assert len(sums) == 1
+
+
+@pytest.mark.parametrize("step", [lambda total, x: total + -x, lambda total, x: total - x])
+def test_a_loop_that_subtracts_is_cut_like_one_that_adds(step):
+    @wave.kernel
+    def negated_sums(x: Memory[M, N]):
+        @wave.reduction(N, init_args=[Register[M, f32](7)])
+        def total(so_far):
+            return step(so_far, wave.sum(read(x), dim=N))
+
+        return total
+
+    x = torch.ones(LONG.shape)
+    assert "launch 1: sink" in negated_sums.compile(x).stages
+    assert negated_sums(x).item() == 7 - x.numel()

@@ -39,6 +39,10 @@ NEAR_MISSES = [
     lambda x, y, i, j: x / 2.0**-140,
     lambda x, y, i, j: i <= 2**31 - 1,
     lambda x, y, i, j: where(i >= -(2**31), x, y),
+    lambda x, y, i, j: where(i > 2**31 - 1, x, y),
+    lambda x, y, i, j: where(i <= 2**31 - 1, x, y),
+    lambda x, y, i, j: where(i < -(2**31), x, y),
+    lambda x, y, i, j: where(~(i > 2**31 - 1), x, y),
     lambda x, y, i, j: i - -(2**31),
 ]
 
@@ -102,3 +106,15 @@ def test_a_kernel_that_is_respelled_at_random_gives_the_same_code(generator, tar
             assert first == second, respelled(script, seed)
             compared += 1
     assert compared >= 10
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_factor_of_one_keeps_its_dimensions(factor):
+    @wave.kernel
+    def count(x: Memory[M, N], peaks: Memory[M]):
+        scaled = wave.max(read(x), dim=N) * wave.Register[N, wave.f32](factor)
+        wave.atomic_add(scaled, peaks)
+        return wave.sum(scaled, dim=N)
+
+    x, peaks = torch.arange(15.0).view(3, 5), torch.zeros(3)
+    assert torch.equal(count(x, peaks), 5 * factor * x.amax(1)) and torch.equal(peaks, 5 * factor * x.amax(1))

@@ -51,6 +51,7 @@ def imports_sympy():
         lambda: wave.where(LONGER != 10, 0, 1),
         lambda: wave.where(PLAIN == 10, 1, 0),
         lambda: wave.where(sympy.Eq(N, 10) == (M > 2), 1, 0),
+        lambda: wave.where((M * N).subs(M, 2) == 20, 1, 0),
         imports_sympy,
     ],
 )
@@ -85,3 +86,12 @@ def test_outside_a_kernel_they_are_sympys():
     assert sympy.Max(M, N + 1).subs({M: 2, N: 3}) == 4 and {HALF: 1}[N // 2] and divmod(N, 2)[0] == HALF
     assert sympy.expand((N + 1) * (N - 1)) == N**2 - 1 and N + 0 is N
     assert pickle.loads(pickle.dumps((N, HALF))) == copy.deepcopy((N, HALF)) == (N, HALF)
+
+
+@pytest.mark.parametrize("target", ["interpret", "cpu"])
+def test_sympys_own_expression_may_be_a_constexpr(target):
+    @wave.kernel(target=target)
+    def kernel(x: wave.Memory[M, N], size: wave.constexpr, sizes: wave.constexpr):
+        return wave.where((sizes[0] if size is None else size) == 10, 1, 0)
+
+    assert kernel(torch.empty(3, 10), LONGER, ()) == kernel(torch.empty(3, 10), None, (LONGER,)) == 1

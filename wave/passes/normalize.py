@@ -63,6 +63,11 @@ class _Respell(Pass):
         self.digests: dict[Op, int] = {}
 
     def rewrite(self, op: Op) -> Op:
+        new = self._respelled(op)
+        assert {*new.dims} == {*op.dims}, "a rule may change only the order of a value's dimensions"
+        return new
+
+    def _respelled(self, op: Op) -> Op:
         """A value's dimensions follow its operands', whose order may have changed."""
         new = self.on_new_operands(op)
         match new:
@@ -127,14 +132,16 @@ class _Respell(Pass):
     def _respelled_arithmetic(self, op: Elementwise) -> Op | None:
         if op.dtype == i1:
             return None
-        if found := match_pattern(op, ("neg", ("neg", Op))) or match_pattern(op, ("mul", Op, 1)):
+        if found := match_pattern(op, ("neg", ("neg", Op))):
             return found[0]
-        if found := match_pattern(op, ("mul", Op, -1)):
-            return self._call("neg", found[0])
         for function, opposite in ("add", "sub"), ("sub", "add"):
             if found := match_pattern(op, (function, Op, ("neg", Op))):
                 return self._call(opposite, *found)
         match op.function, op.operands:
+            case "mul", (x, Constant(value=1)):
+                return x
+            case "mul", (x, Constant(value=-1)):
+                return self._call("neg", x)
             case "sub", (x, Constant(value=value)):
                 return self._call("add", x, self.constant(-value, op.dtype))
             case "div", (x, Constant(value=value)) if _has_exact_reciprocal(value, op.dtype):
@@ -145,10 +152,12 @@ class _Respell(Pass):
         match op.function, op.operands:
             case "invert", (x,):
                 return self._opposite(x)
-            case "where", (condition, a, b) if _is_negative(condition) and (
-                opposite := self._opposite(condition)
-            ):
-                return self._call("where", opposite, b, a)
+            case "where", (condition, a, b) if _is_negative(condition):
+                # A comparison with the dtype's limit has no positive spelling.
+                if (opposite := self._opposite(condition)) and (
+                    is_call(condition, "invert") or not _is_negative(opposite)
+                ):
+                    return self._call("where", opposite, b, a)
             case "le", (x, Constant(value=value)) if _is_integer(x) and value < limits(x.dtype)[1]:
                 return self._call("lt", x, self.constant(value + 1, x.dtype))
             case "le", (Constant(value=value), x) if _is_integer(x) and value > limits(x.dtype)[0]:

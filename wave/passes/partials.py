@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from ..analysis.patterns import match_pattern
 from ..ir.core import Buffer, Op, Program, Type, union, uses, without
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ops.elementwise import Elementwise, unbroadcast
+from ..ops.elementwise import unbroadcast
 from ..ops.leaves import index, size
 from ..ops.loop import GetResult, Reduction, add_loop, add_results
 from ..ops.memory import Stage, Write, read, write
@@ -36,15 +37,11 @@ def carried_functions(loop: Reduction) -> list[str] | None:
     functions = []
     for iter_arg, yielded in zip(loop.iter_args, loop.body.yields):
         step = unbroadcast(yielded)
-        if (
-            not isinstance(step, Elementwise)
-            or step.function not in REFERENCES
-            or iter_arg not in step.operands
-        ):
+        function = next((name for name in REFERENCES if match_pattern(step, (name, iter_arg, Op))), None)
+        function = "add" if match_pattern(step, ("sub", iter_arg, Op)) else function
+        if function is None or {counts[iter_arg], counts[step], counts[yielded]} != {1}:
             return None
-        if {counts[iter_arg], counts[step], counts[yielded]} != {1}:
-            return None
-        functions.append(step.function)
+        functions.append(function)
     return functions
 
 

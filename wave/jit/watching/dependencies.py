@@ -52,6 +52,8 @@ _IMMUTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(numpy.dtype, numpy.number, numpy.bool, sympy.Basic, Symbolic, re.Pattern, *_CACHE_LINKS),
 )
+_SYMPY_MEMBERS = frozenset(name for name in dir(sympy.Symbol) if name[0] != "_")
+"""Through these, such as `subs`, a size of Wave's gives an expression of sympy's own."""
 _FIELDS = (types.MemberDescriptorType, type(Path.name))
 """The descriptors of a name in `__slots__`, and of an item of a named tuple."""
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -277,6 +279,7 @@ class Dependencies:
         code = look_up(getattr, function, "__code__")
         reach, cells = reach_of(code), dict(zip(code.co_freevars, function.__closure__ or ()))
         self._uses_sympy |= any(name.partition(".")[0] == "sympy" for name in reach.imports)
+        self._uses_sympy |= not reach.names.isdisjoint(_SYMPY_MEMBERS)
         if reach.reflects or not all(map(is_pure_module, reach.imports)):
             self.guards.are_complete = False
             self._reach(*map(sys.modules.get, reach.imports))  # they may hold constants
@@ -425,10 +428,10 @@ def locate_constants(function: Callable[..., Any], constexprs: Mapping[str, Any]
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether all of a constexpr is in its key."""
+    """Whether the walk can learn nothing from a constexpr: all of it is in its key, and none is sympy's."""
     if type(value) in (tuple, frozenset):
         return all(map(_is_plain, value))
-    return type(value) in _DATA or issubclass(type(value), _IMMUTABLE)
+    return type(value) in _DATA or (issubclass(type(value), _IMMUTABLE) and not is_sympys(value))
 
 
 def _class_of(value: object, _: None) -> type:

@@ -56,7 +56,9 @@ class _Peel(LowerBounds[GpuPlan]):
         """A product adds nothing to a row with no live position, so it can go on accumulating in place."""
 
         def is_masked_product(op: Op) -> bool:
-            return isinstance(op, Mma) and bounds.dim in op.contracted and {*live.dims} <= {*op.dims}
+            """A product from outside the loop may contract the same dimension, but has no mask."""
+            is_masked = isinstance(op, Mma) and any(dim == bounds.dim for _, dim in op.masked)
+            return is_masked and {*live.dims} <= {*op.dims}
 
         if found := match_pattern(unbroadcast(new), ("add", Op, is_masked_product)):
             rest, product = found
