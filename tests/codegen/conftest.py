@@ -33,6 +33,8 @@ from wave_dsl.targets.vulkan import VulkanDevice, describe, vulkan_device
 from wave_dsl.toolchain.compiler import compile_module
 from wave_dsl.toolchain.listing import assembly
 
+rt._binding.disable_leak_checker()  # at exit it would list what the fixtures still hold
+
 Key = TypeVar("Key", bound=Hashable)
 # The name of an elementwise function, or code that emits something else; then its operands.
 Case = tuple[str | Callable[..., Value], Sequence[torch.Tensor]]

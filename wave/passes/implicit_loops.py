@@ -1,4 +1,4 @@
-"""Wraps a contraction over a long, untiled dimension in a loop, where that keeps its data in cache.
+"""Wraps a contraction over a long dimension in a loop, where that keeps its data in cache or on chip.
 
 `mma(read(a), read(b), dim=K)` becomes a loop over K that reads a tile of each and adds their product.
 """

@@ -37,7 +37,7 @@ class _ExtractStrides(Pass):
         strides: dict[tuple[Dim, Dim], Op] = {}
         for dim, position in self.on_new_operands(op).positions.items():
             rests[dim], found = self._affine(position)
-            # A dimension that only a broadcast gave still counts, for an atomic.
+            # A dimension that does not move the position gets a stride of 0: an atomic repeats along it.
             found = dict.fromkeys(without(position.dims, rests[dim].dims), self.constant(0)) | found
             strides |= {(dim, step): stride for step, stride in found.items()}
         indexing = op.indexing._replace(strides=tuple(strides))

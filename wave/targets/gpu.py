@@ -82,7 +82,7 @@ class GpuTarget(Target):
     """Whether an instruction rounds f32 to bf16."""
     loads_fragments: bool = False
     """Whether one instruction loads a product's fragment from shared memory, in either order."""
-    sinks_loads: bool = False
+    delays_shared_reads: bool = False
     """Whether LLVM moves a read of shared memory down to its use, unless it is told not to."""
     has_untyped_memory: bool = True
     """Whether buffers of different dtypes can take turns in the same shared memory."""

@@ -66,7 +66,7 @@ def rocm_target(architecture: str) -> GpuTarget:
         matrix_instructions=chip.instructions,
         banks=chip.banks,
         maximum_drops_nan=chip.maximum_drops_nan,
-        sinks_loads=True,
+        delays_shared_reads=True,
         registers=256,
         processors=chip.processors,
         chiplets=chip.chiplets,

@@ -83,7 +83,7 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
         if memories.workspace or plan.may_exceed_grid:  # workers are few where each needs a workspace
             stages.run("workgroup_loop", loop_over_workgroups)
         stages.run("barriers", place_barriers, shared.overlapping, shared.rotating)
-        if target.sinks_loads:
+        if target.delays_shared_reads:
             stages.run("early_loads", load_early)
         # On pieces.
         stages.run("expand", expand, plan.threads, swizzles)

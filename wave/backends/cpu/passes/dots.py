@@ -31,7 +31,8 @@ class _UseDots(PlannedPass[CpuPlan]):
         add, (dot, word), operands = self.add, found, self.on_new_operands(op).operands
         if dot.terms == 2:
             return self._product(op, dot, word, *(add(cast(x, dot.factors[0])) for x in operands))
-        # The one along the vectors is packed anyway, and the smaller is the cheaper to sum.
+        # If a byte must change its signedness, it is `b`'s: the factor along the vectors, which is packed
+        # anyway, or else the larger, since `a` must then be summed.
         vector_dim, sizes = self.plan.vector_dim(op.space), self.plan.shapes.sizes
         a, b = sorted(
             operands, key=lambda x: (vector_dim in x.dims, math.prod(map(sizes.__getitem__, x.dims)))
@@ -48,6 +49,7 @@ class _UseDots(PlannedPass[CpuPlan]):
 
     def _product(self, op: Mma, dot: DotInstruction, word: Word, a: Op, b: Op) -> Op:
         ordered = (a, b) if a.dtype == dot.factors[0] else (b, a)
+        # Where the instruction flushes subnormals, each side's exponents are watched.
         words = tuple(
             self.add(Words(x.type.as_dtype(i32), (x,), word, side if dot.flushes else None))
             for side, x in enumerate(ordered)

@@ -25,7 +25,10 @@ _KEEP_NAN = (
 
 
 class _Row(Enum):
-    """What is known of a value in that row, with one kind of maximum and with the other."""
+    """What is known of a value in a row that has a NaN, under the two kinds of maximum.
+
+    An op that keeps NaN gets the last of its operands' states, in this order.
+    """
 
     SAME = auto()
     DIFFERENT = auto()
@@ -45,18 +48,23 @@ def pass_over_absorbed_nans(program: Program) -> Program:
     blocks = (program.body, *(loop.body for loop in loops))
     reductions = (op for block in blocks for op in block.ops if isinstance(op, Reduce))
     maxima = (op for op in reductions if op.function == "maximum" and op.dtype.is_floating_point)
-    relaxed: set[Op] = {op for op in maxima if _Proof(op).holds(program)}
-    return _Relax(program, relaxed | {op for loop in loops for op in _running_maxima(loop, relaxed)}).run()
+    dropping: set[Op] = {op for op in maxima if _Proof(op).holds(program)}
+    return _DropNans(
+        program, dropping | {op for loop in loops for op in _running_maxima(loop, dropping)}
+    ).run()
 
 
-def _running_maxima(loop: Reduction, relaxed: set[Op]) -> Iterator[Op]:
-    """Yields that start from a number and take in only relaxed maxima, so that only such a row has NaN."""
+def _running_maxima(loop: Reduction, dropping: set[Op]) -> Iterator[Op]:
+    """Each `maximum(iter_arg, m)` that may pass over NaN too: `m` does, and the init is no NaN."""
 
     def is_positive(factor: Op) -> bool:
         return 0 < (uniform_value(factor) or 0) < math.inf
 
     for init, iter_arg, new in zip(loop.init_args, loop.iter_args, loop.body.yields):
-        start, terms = uniform_value(init), (relaxed.__contains__, ("mul", relaxed.__contains__, is_positive))
+        start, terms = (
+            uniform_value(init),
+            (dropping.__contains__, ("mul", dropping.__contains__, is_positive)),
+        )
         is_number = start is not None and not math.isnan(start)
         if is_number and any(match_pattern(new, ("maximum", iter_arg, term)) for term in terms):
             yield new
@@ -66,7 +74,7 @@ def _adds(op: Op) -> bool:
     return isinstance(op, Contraction) and combining_function(op) == "add"
 
 
-class _Relax(Pass):
+class _DropNans(Pass):
     def __init__(self, program: Program, maxima: set[Op]) -> None:
         super().__init__(program)
         self.maxima = maxima
@@ -82,16 +90,16 @@ class _Proof:
         self.maximum = maximum
         self.rows: dict[Op, _Row] = {}
         self.results: dict[Op, list[_Row]] = {}
-        self.is_seen = False
+        self.may_differ = False
 
     def holds(self, program: Program) -> bool:
         self._visit(program.body, has_nan=self.maximum in program.body.ops)
-        return not self.is_seen
+        return not self.may_differ
 
     def _visit(self, block: Block, has_nan: bool) -> None:
         for op in block.ops:
             if isinstance(op, RegionOp):
-                self.is_seen |= not _AGREEING.issuperset(map(self._row, op.controls))
+                self.may_differ |= not _AGREEING.issuperset(map(self._row, op.controls))
                 self._visit_region(op, [*map(self._row, op.init_args)])
             elif isinstance(op, GetResult):
                 self.rows[op] = self.results[op.source][op.res_idx]
@@ -125,7 +133,7 @@ class _Proof:
         if _AGREEING.issuperset(rows):
             return _Row.SAME
         # An effect shows the difference, and anything else might carry it to another row.
-        self.is_seen |= not (stays_in_row or isinstance(op, Elementwise | Cast | Bitcast))
+        self.may_differ |= not (stays_in_row or isinstance(op, Elementwise | Cast | Bitcast))
         return _Row.DIFFERENT
 
     def _row(self, value: Op) -> _Row:

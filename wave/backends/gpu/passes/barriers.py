@@ -18,7 +18,7 @@ class _Access(NamedTuple):
 def place_barriers(
     program: Program, overlapping: Container[tuple[Buffer, Buffer]], rotating: Container[Buffer]
 ) -> Program:
-    """`rotating` buffers have the barriers that their own accesses need."""
+    """`overlapping` pairs share addresses. `rotating` buffers have slots, and pipelining's own barriers."""
     placement = _Placement(program, overlapping, rotating)
     placement.visit(program.body, set())
     return _Insert(program, placement.before).run()
@@ -52,7 +52,7 @@ class _Placement:
         return pending
 
     def _conflict(self, a: _Access, b: _Access) -> bool:
-        # A store that runs again gives each address to the same thread, or comes with its own barrier.
+        # No op conflicts with itself: a store keeps each address in one thread, or has its own barrier.
         same = a.buffer == b.buffer and a.op is not b.op and a.buffer not in self.rotating
         return bool(a.op.writes or b.op.writes) and (same or (a.buffer, b.buffer) in self.overlapping)
 

@@ -70,6 +70,7 @@ class _LaneSums(Pass):
                 return {}
             linear.add(op)
         values, layouts = linear | sums, {_lanes_of(x) for x in sums}
+        # The values may be used only by each other, and once by the yield.
         own_uses = 1 + sum(x in values for op in linear for x in op.operands)
         if len(layouts) != 1 or sum(self.uses[x] for x in values) != own_uses:
             return {}
@@ -88,7 +89,10 @@ def _lanes_of(op: Op) -> Layout | None:
 
 
 def _is_at_most_one(factor: Op) -> bool:
-    """True of `exp(old - maximum(old, new))`. An infinite factor would make NaN of a part that is zero."""
+    """True of `exp(old - maximum(old, new))`, for one.
+
+    Only such factors may scale the lanes' parts. An infinite one would make NaN of a part that is zero.
+    """
     return all(uniform_value(x) == 1 or _is_decay(x) for x in choices(factor))
 
 

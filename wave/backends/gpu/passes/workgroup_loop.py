@@ -1,4 +1,4 @@
-"""Lets a launch have fewer workers than workgroups: each takes every so-many-th in turn."""
+"""Lets a launch have fewer workers than workgroups: worker w takes workgroups w, w + workers, and so on."""
 
 from __future__ import annotations
 

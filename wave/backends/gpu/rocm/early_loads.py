@@ -30,7 +30,8 @@ class _LoadEarly(Pass):
                 between.append(op)
                 continue
             early = _loads(op, between) if is_product and between else []
-            ordered += [*early, *[LoadsIssued(NO_VALUE, ())] * bool(early)]
+            if early:
+                ordered += *early, LoadsIssued(NO_VALUE, ())
             ordered += [*(x for x in between or () if x not in early), op]
             between = [] if is_product else None
         super().copy_ops([*ordered, *(between or ())])
@@ -44,5 +45,5 @@ def _loads(product: Op, between: list[Op]) -> list[Op]:
         if x in between and isinstance(x, Load) and x.buffer.address_space == "shared"
     ]
     needed = [x for x in postorder(loads, lambda x: x not in between) if x in between]
-    is_alone = all(x in loads or not (x.dims or x.reads) for x in needed)
-    return needed if is_alone and sum(map(bytes_per_thread, loads)) <= _MOST_BYTES else []
+    needs_only_scalars = all(x in loads or not (x.dims or x.reads) for x in needed)
+    return needed if needs_only_scalars and sum(map(bytes_per_thread, loads)) <= _MOST_BYTES else []
