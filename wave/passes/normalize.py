@@ -126,8 +126,15 @@ class _Respell(Pass):
         return self._respelled_arithmetic(op) or self._respelled_condition(op) or self.add(op)
 
     def _rank(self, value: Op) -> tuple[object, ...]:
+        """In `total * decay + sum(x)`, the short chain comes first, and its latency hides behind the sum."""
         dims = [self.dim_ranks.get(dim, len(self.dim_ranks)) for dim in value.dims]
-        return isinstance(value, Constant), -len(dims), dims, self.digest(value)
+        return (
+            isinstance(value, Constant),
+            -len(dims),
+            dims,
+            isinstance(value, Contraction),
+            self.digest(value),
+        )
 
     def _respelled_arithmetic(self, op: Elementwise) -> Op | None:
         if op.dtype == i1:
