@@ -285,6 +285,7 @@ def test_a_graph_keeps_a_convolutions_channels_last():
     same(lambda: model(draw(2, 4, 4, 8), draw(2, 4, 2, 3).to(memory_format=torch.channels_last)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.11 itself divides by zero, and dies")
 def test_grouped_attention_may_have_no_heads():
     same(lambda: attend(*[draw(1, 0, 2, 8)] * 3, enable_gqa=True))
 
