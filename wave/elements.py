@@ -8,6 +8,7 @@ import numpy
 import torch
 
 from .ir.shapes import span
+from .torch_internals import has_storage, storage_id
 
 _SOLVER_STEPS = 100_000  # exact overlap is NP-hard, so past this NumPy gives up and says yes
 _ANY_ADDRESS = 1 << 12  # NumPy takes no array at address 0
@@ -38,6 +39,11 @@ class Elements(NamedTuple):
         """Exact, so that interleaved views such as the halves of one row do not count."""
         views = numpy.asarray(self), numpy.asarray(other)
         return bool(numpy.may_share_memory(*views, max_work=_SOLVER_STEPS))  # type: ignore[arg-type]
+
+
+def memory_key(tensor: object) -> int | None:
+    """Equal for views of one tensor."""
+    return storage_id(tensor) if isinstance(tensor, torch.Tensor) and has_storage(tensor) else None
 
 
 def in_memory(tensor: torch.Tensor) -> Elements:

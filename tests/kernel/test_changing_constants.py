@@ -1,5 +1,7 @@
 """A constant holds what its tensor does at the call, however that was written."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ from on_gpu import GPU_TARGETS
 
 import wave_dsl as wave
 from wave_dsl import Memory, WaveError, read
+from wave_dsl.elements import memory_key
+from wave_dsl.tracing import memory
 
 M, N = wave.symbols("M N")
 
@@ -20,7 +24,7 @@ def adding(table):
 
 
 def fused_step(bias):
-    bias.grad = torch.full((4,), -1.0)
+    bias.grad = torch.full_like(bias, -1.0)
     torch.optim.SGD([bias], lr=1, fused=True).step()
 
 
@@ -160,6 +164,60 @@ def test_a_function_may_not_change_an_outside_tensor_after_making_it_a_constant(
 
     with pytest.raises(WaveError, match=r"a \.clone\(\)"):
         both()
+
+
+@pytest.fixture
+def gpu_zeros(target, monkeypatch):
+    """With no GPU, it makes a CPU tensor that denies being one."""
+
+    def pretended(size):
+        tensor = torch.zeros(size)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: memory_key(x) != memory_key(tensor)))
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        return tensor
+
+    return (lambda size: torch.zeros(size, device="cuda")) if target in GPU_TARGETS else pretended
+
+
+@pytest.mark.not_on("vulkan", "sim")
+@pytest.mark.parametrize("way", [way for way in WRITES if way != "through NumPy"])
+@pytest.mark.parametrize("clock", [int, time.time], ids=["watched", "traced in each call"])
+def test_a_gpu_constant_keeps_its_elements_when_the_function_refills_its_tensor(way, clock, gpu_zeros):
+    scratch, write = gpu_zeros(4), WRITES[way]
+
+    @wave.kernel
+    def both():
+        clock()
+        table = wave.constant(scratch, [N])
+        early = read(table)
+        write(scratch)
+        return early, read(table), read(wave.constant(scratch, [N]))
+
+    for count in range(3):
+        assert [x.tolist() for x in both()] == [[count] * 4, [count] * 4, [count + 1] * 4]
+
+
+@pytest.mark.not_on("vulkan", "sim")
+def test_so_does_one_that_was_made_in_inference_mode(gpu_zeros):
+    with torch.inference_mode():
+        scratch = gpu_zeros(4)
+
+        @wave.kernel
+        def both():
+            return [read(wave.constant(scratch.fill_(value), [N])) for value in (1, 2)]
+
+        assert [x.tolist() for x in both()] == [[1] * 4, [2] * 4]
+
+
+@pytest.mark.compiled
+@pytest.mark.not_on("vulkan", "sim")
+def test_a_gpu_constant_that_the_function_leaves_alone_is_not_copied(gpu_zeros, monkeypatch):
+    bias = gpu_zeros(4)
+    add = adding(lambda: bias[: len(bias)].detach())
+    monkeypatch.delattr(memory, "_copy")
+    for count in range(3):
+        assert add(torch.ones(4)).tolist() == [count + 1] * 4
+        bias.data.add_(1)
 
 
 @pytest.mark.cpu_suffices

@@ -39,6 +39,8 @@ class _Tile(NamedTuple):
 
 
 class Interpreter(Session):
+    binds_gpu_constants = False  # nothing watches what an interpreted function writes
+
     def __init__(
         self,
         inputs: Inputs,

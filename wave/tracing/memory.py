@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.autograd import forward_ad
 
-from ..elements import byte_span
+from ..elements import byte_span, memory_key
 from ..errors import WaveError, user_location
 from ..ir.core import Buffer
 from ..ir.dtypes import DType, i64, u8
@@ -21,7 +21,7 @@ from ..ir.layout import Dim
 from ..ir.limits import MOST_CONSTANT_BYTES
 from ..ops import leaves
 from ..ops.indexed import Indexing, plain_indexing
-from ..torch_internals import forward_ad_level, has_storage, version_counter, without_torch_function
+from ..torch_internals import forward_ad_level, has_storage, without_torch_function
 from .session import Session, Table, current, is_tracing
 from .size_guard import symbol
 from .size_rules import Definition
@@ -135,12 +135,25 @@ def check_tables_unchanged(session: Session) -> None:
     """A constant of a tensor from outside is read when the kernel runs, after its function has returned."""
     with without_torch_function():
         for table in session.constants.values():
-            if table.is_outside and table.stamp != _stamp(table.tensor):
+            if table.stamp is not None and table.stamp != _stamp(table.tensor):
                 raise WaveError(
                     "the kernel's function changes this tensor after it has made a constant of it",
                     "Give wave.constant a .clone() of the tensor, or pass it as a Memory argument.",
                     table.location,
                 )
+
+
+def copy_tables_in(tensor: torch.Tensor) -> None:
+    """Gives the constants in this GPU tensor's memory their own copies, before an op that may write it.
+
+    To tell afterwards whether it did, as a checksum does on the CPU, would wait for the GPU.
+    """
+    constants = current().constants
+    with without_torch_function():
+        for buffer, table in constants.items():
+            if table.is_outside and memory_key(table.tensor) == memory_key(tensor):
+                copy = _copy(table.tensor, tensor.device)
+                constants[buffer] = table._replace(source=copy, tensor=copy)
 
 
 def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) -> Buffer:
@@ -152,7 +165,7 @@ def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) ->
             "Pass it as a Memory argument, or give wave.constant its .detach().",
         )
     is_outside = session.is_outside(source)
-    stamp = _stamp(source) if is_outside else None
+    stamp = _stamp(source) if is_outside and source.is_cpu else None
     for buffer, table in session.constants.items():
         is_again = table.source is source and (buffer.dims, table.stamp) == (dims, stamp)
         if is_again and (is_outside or (source.is_cpu and contents_of(source) == contents_of(table.tensor))):
@@ -165,6 +178,8 @@ def _add_table(session: Session, source: torch.Tensor, dims: tuple[Dim, ...]) ->
     buffer = Buffer(f"constant {len(session.constants)}", dims, as_dtype(source.dtype))
     tensor = source.detach() if is_outside else _copy(source, source.device)
     session.constants[buffer] = Table(source, tensor, is_outside, stamp, user_location())
+    if not (source.is_cpu or session.binds_gpu_constants):
+        copy_tables_in(source)
     return buffer
 
 
@@ -172,10 +187,8 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
-def _stamp(tensor: torch.Tensor) -> int | None:
-    """Changes with the elements. The version counter misses `.data` and NumPy, but waits for no GPU."""
-    if not tensor.is_cpu:
-        return None if tensor.is_inference() else version_counter(tensor)
+def _stamp(tensor: torch.Tensor) -> int:
+    """Changes with a CPU tensor's elements. PyTorch's version counter would miss `.data` and NumPy."""
     length = byte_span(tensor)
     if length > tensor.nbytes or not has_storage(tensor):  # what lies in its gaps may change
         return zlib.crc32(contents_of(tensor))

@@ -57,14 +57,20 @@ class Table(NamedTuple):
 
     source: torch.Tensor
     tensor: torch.Tensor
-    """A view of `source` if that is from outside. Otherwise a copy, since the kernel may reuse its own."""
+    """A view of `source` if that is from outside. Otherwise a copy, since the kernel may reuse its own.
+
+    Where the function may write a GPU tensor from outside, both become a copy: see `copy_tables_in`.
+    """
     is_outside: bool
     stamp: int | None
-    """For a tensor from outside: a checksum or version, which shows if the function changes it later."""
+    """For a CPU tensor from outside: a checksum, which shows if the function changes it later."""
     location: Location
 
 
 class Session(ABC):
+    binds_gpu_constants = True
+    """Whether a GPU tensor from outside is left in place until the function uses it again."""
+
     def __init__(self, inputs: Inputs) -> None:
         self.sizes = inputs.sizes.copy()
         _, self.scalars, self.leading, self.subs, self._locate_constants, self.is_outside = inputs

@@ -28,6 +28,7 @@ import numpy
 import sympy
 import torch
 
+from ...elements import memory_key
 from ...ir.layout import Dim
 from ...torch_internals import MODULE_MEMBER_TABLES, global_forward_hooks, without_torch_function
 from ...tracing.memory import ConstantMemory
@@ -37,7 +38,7 @@ from ..environment import all_variables
 from .bytecode import Path, Step, reach_of
 from .guards import Guards
 from .libraries import is_library, is_pure, is_pure_module, is_sympys, is_torch_op, is_waves, module_of
-from .tensor_reads import TensorReads, memory_key, torch_settings
+from .tensor_reads import TensorReads, torch_settings
 
 # Beyond these, a new trace costs less than the walk or the comparison.
 _MOST_GUARDS = 4000
@@ -151,7 +152,9 @@ class Dependencies:
         """The context for the trace to run in, which guards what it reads of tensors."""
         with ExitStack() as stack:
             stack.enter_context(self.guarding_sizes())
-            if self._uses_torch and self.guards.are_complete:
+            # With incomplete guards, all that is left to watch is whether a GPU's constant is written.
+            has_gpu_tensors = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            if self._uses_torch if self.guards.are_complete else has_gpu_tensors:
                 self.guards.keep_equal(torch_settings)
                 stack.enter_context(TensorReads(self.guards, self.is_outside).watching())
             yield

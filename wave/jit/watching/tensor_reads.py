@@ -11,14 +11,14 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ...elements import memory_key
 from ...torch_internals import (
     allowing_a_new_function_mode,
     function_mode_at,
     function_mode_count,
-    has_storage,
     is_any_autocast_enabled,
-    storage_id,
 )
+from ...tracing.memory import copy_tables_in
 from .guards import Guards
 
 _METADATA = frozenset(
@@ -96,14 +96,12 @@ class TensorReads(TorchFunctionMode):
         # Comparing would wait for the GPU. Tracing again only waits where the user's own code does.
         if not tensor.is_cpu:
             self._guards.are_complete = False
-        elif (key := (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())) not in self._read:
-            self._read.add(key)
-            self._guards.keep_elements(tensor)
-
-
-def memory_key(tensor: object) -> int | None:
-    """Equal for views of one tensor."""
-    return storage_id(tensor) if isinstance(tensor, torch.Tensor) and has_storage(tensor) else None
+            copy_tables_in(tensor)
+        elif self._guards.are_complete:
+            key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if key not in self._read:
+                self._read.add(key)
+                self._guards.keep_elements(tensor)
 
 
 def _random_state() -> bytes:
