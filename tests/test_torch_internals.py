@@ -88,7 +88,6 @@ def test_importing_wave_leaves_dynamo_alone(tmp_path):
 def test_storages():
     assert internals.has_storage(X) and not internals.has_storage(X.to_sparse())
     assert internals.storage_id(X) == internals.storage_id(X[1].detach()) != internals.storage_id(X.clone())
-    assert internals.storage_address(X[1]) == X.data_ptr()
 
 
 def test_the_version_counter_counts_writes():

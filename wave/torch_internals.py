@@ -27,7 +27,6 @@ _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 storage_id: Callable[[Tensor], int] = _C._storage_id
-storage_address: Callable[[Tensor], int] = _C._data_address
 version_counter: Callable[[Tensor], int] = attrgetter("_version")
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor

@@ -73,7 +73,7 @@ class Compiled:
             if misfit := self.admission.misfit(geometry):
                 raise self._refusal(misfit)
             runner = remember(self._runners, key, self._runner(checked, geometry))
-        return runner.run(call.tensors, call.scalars)
+        return runner.run_call(call)
 
     def check_kinds(self, buffers: Mapping[str, Buffer], values: Mapping[str, Any]) -> None:
         """Refuses other constexprs, ranks or dtypes than those that the code was compiled for."""

@@ -57,7 +57,7 @@ class JitKernel:
     def run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
         """Makes a call on plain tensors, unseen by autograd. Gives `NotImplemented` for meta tensors."""
         target = target or self.options.target_name()
-        form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs)), args
+        form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs) if kwargs else ()), args
         if not is_tracing():
             if kwargs:
                 values += tuple(kwargs.values())
@@ -76,7 +76,7 @@ class JitKernel:
                 self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
         if len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS:
             self._add_shortcut(form, [*self.signature.names[: len(args)], *kwargs], call, target, ready)
-        return ready.runner.run(call.tensors, call.scalars)
+        return ready.runner.run_call(call)
 
     def version_for(self, call: CheckedCall) -> Version:
         """The version that the call would run now, with the tensors of its constants."""

@@ -28,7 +28,7 @@ from ..torch_internals import is_profiling, profiled_range
 from ..tracing.requirements import scalar_check
 from ..tracing.run import Returned
 from ..tracing.size_rules import all_sizes
-from .arguments import CheckedCall, check_storage_holds
+from .arguments import Call, CheckedCall, check_storage_holds
 from .constants import Binder
 from .overlap import WriteCheck
 
@@ -117,17 +117,23 @@ class Runner:
         runner._bind = Binder(bound, self._target, self._device)
         return runner
 
+    def run_call(self, call: Call) -> Any:
+        for name, span in self._spans:
+            check_storage_holds(name, call.tensors[name], span)
+        return self.run(call.tensors, call.scalars)
+
     def run(
         self, tensors: dict[str, torch.Tensor], scalars: Mapping[str, Number], unseen: bool = True
     ) -> Any:
-        """Makes the call, and adds the results to `tensors`. `unseen` says that no profiler has seen it."""
+        """Makes the call, and adds the results to `tensors`, whose storages must be known to hold them.
+
+        `unseen` says that no profiler has seen it.
+        """
         if is_profiling() and unseen:
             with profiled_range(f"wave::{self._name}", [*tensors.values()]):
                 return self.run(tensors, scalars, unseen=False)
         if self._printing_gpu and torch_gpu.is_capturing(self._printing_gpu.index):
             self._returned.check_silent("captured in a CUDA graph")
-        for name, span in self._spans:
-            check_storage_holds(name, tensors[name], span)
         if self._check_scalars:
             self._check_scalars(scalars)
         written = self._check.written

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from ..elements import byte_span
 from ..ir.launch import ALIGNMENT
-from ..torch_internals import TensorGuards, storage_address
+from ..torch_internals import TensorGuards
 from .arguments import Call, checked_scalar
 from .constexprs import constexpr_key, has_fixed_key
 from .runner import Runner
@@ -26,17 +27,19 @@ class Shortcut:
     def __init__(
         self, names: Sequence[str], call: Call, sizing: Sequence[str], trace: Trace, runner: Runner
     ) -> None:
-        self.trace, self._is_current = trace, trace.guards.hold if len(trace.guards) else None
+        self.trace, self._is_current = trace, trace.guards.quick_check()
         self._runner, tensors = runner, list(call.tensors.values())
         # torch.compile's own check of tensors: their type, dispatch keys, dtype, device, sizes and strides.
         self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         first_at: dict[int, str] = {}
         self._low_bits = low_bits = ALIGNMENT - 1 if runner.needs_alignment else 0
         self._tensors = [
-            (names.index(name), name, first_at.setdefault(x.data_ptr(), name), x.data_ptr() & low_bits)
-            for name, x in call.tensors.items()
+            (names.index(name), name, first_at.setdefault(address, name), address & low_bits, byte_span(x))
+            for (name, x), address in zip(call.tensors.items(), map(torch.Tensor.data_ptr, tensors))
         ]
-        self._pick = itemgetter(0, *map(names.index, call.tensors))  # with one index, it would give no tuple
+        first, *rest = map(names.index, call.tensors)
+        # With one index, itemgetter would give no tuple.
+        self._pick = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
         self._scalars, self._sizing = call.scalars, sizing
         self._given = [
             (i, x, call.signature.scalars[x].dtype) for i, x in enumerate(names) if x in call.scalars
@@ -63,16 +66,17 @@ class Shortcut:
             TensorGuards is not None
             and trace.guards.are_complete
             and all(name in names or _is_watched(name, x, trace) for name, x in call.constexprs.items())
-            and not (
-                runner.needs_alignment and any(storage_address(x) % ALIGNMENT for x in call.tensors.values())
-            )
             and 0 < len(call.tensors) == len(set(map(id, call.tensors.values())))  # the guard refuses repeats
             and all(name in names and type(x) in _PLAIN and x.data_ptr() for name, x in call.tensors.items())
+            and not (
+                runner.needs_alignment
+                and any(x.untyped_storage().data_ptr() % ALIGNMENT for x in call.tensors.values())
+            )
         )
 
     def run(self, values: Sequence[Any]) -> Any:
         """What the kernel returns, or else `NO_MATCH`."""
-        if not self._guard(*self._pick(values)[1:]):
+        if not self._guard(*self._pick(values)):
             return NO_MATCH
         for place, name, kind, value, key in self._fixed:
             given = values[place]
@@ -81,13 +85,16 @@ class Shortcut:
         named: dict[str, torch.Tensor] = {}
         first_at: dict[int, str] = {}
         low_bits = self._low_bits
-        for place, name, first_name, misalignment in self._tensors:
+        for place, name, first_name, misalignment, span in self._tensors:
             x = named[name] = values[place]
-            address, storage = x.data_ptr(), storage_address(x)
-            # A view of a storage that was freed has an address, but no memory.
-            if first_at.setdefault(address, name) != first_name or not storage:
+            address, storage = x.data_ptr(), x.untyped_storage()
+            start = storage.data_ptr()
+            # A storage can be freed or shrunk under its views, between one call and the next.
+            if not start or address + span > start + storage.nbytes():
                 return NO_MATCH
-            if low_bits and (address & low_bits != misalignment or storage & low_bits):
+            if first_at.setdefault(address, name) != first_name:
+                return NO_MATCH
+            if low_bits and (address & low_bits != misalignment or start & low_bits):
                 return NO_MATCH
         scalars = self._scalars
         if self._given:
@@ -96,7 +103,7 @@ class Shortcut:
             }
             if any(scalars[name] != self._scalars[name] for name in self._sizing):
                 return NO_MATCH
-        if self._is_current and not self._is_current():
+        if not (self._is_current() or self.trace.guards.hold()):
             return NO_MATCH
         return self._runner.run(named, scalars)
 

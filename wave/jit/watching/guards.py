@@ -81,6 +81,11 @@ class Guards:
                 lambda: (storage.data_ptr(), storage.nbytes()) == place and before.startswith(memory)
             )
 
+    def quick_check(self) -> Callable[[], bool]:
+        """A function that is true only while the guards hold. Where it is false, `hold` decides."""
+        has_only_lookups = self.are_complete and len(self) == len(self._lookups)
+        return self._find_same_objects if has_only_lookups else self.hold
+
     def hold(self) -> bool:
         if not self.are_complete:
             return False
@@ -107,13 +112,15 @@ class Guards:
     @cached_property
     def _find_same_objects(self) -> Callable[[], bool]:
         """The lookups as one expression, which takes a quarter of a loop's time."""
-        names: dict[str, object] = {}
+        names: dict[str, Any] = {}
         terms = []
         for i, (getter, owner, key, value) in enumerate(self._lookups.values()):
             names |= {f"get{i}": getter, f"owner{i}": owner, f"key{i}": key, f"value{i}": value}
             spellings: dict[object, str] = {getattr: f"owner{i}.{key}", getitem: f"owner{i}[key{i}]"}
             terms.append(f"{spellings.get(getter, f'get{i}(owner{i}, key{i})')} is value{i}")
-        return eval(f"lambda: {' and '.join(terms)}", names)  # type: ignore[no-any-return]
+        condition = " and ".join(terms) or "True"
+        exec(f"def find():\n try: return {condition}\n except Exception: return False", names)
+        return names["find"]  # type: ignore[no-any-return]
 
 
 def _same(a: Any, b: Any) -> bool:
