@@ -148,7 +148,7 @@ def measure(case: SpeedCase, sides: Sides) -> list[str]:
     ]
 
 
-def compare(name: str, make: Callable[[], SpeedCase], only_check: bool) -> bool:
+def compare(name: str, make: Callable[[], SpeedCase], await_turn: Callable[[], None]) -> bool:
     """Prints the case's line, and says whether all went well."""
     parts = [
         f"{name}, on {torch.cuda.get_device_name()}" if HAS_GPU else f"{name}, REHEARSAL, no measurement"
@@ -158,10 +158,9 @@ def compare(name: str, make: Callable[[], SpeedCase], only_check: bool) -> bool:
         case = make()
         parts[0] += f": {str(case.dtype).removeprefix('torch.')} {case.description}"
         sides, skipped, failures = checked_sides(case)
-        if only_check:
-            parts.append("right: " + ", ".join(f"{len(calls)} of {side}'s" for side, calls in sides.items()))
-        else:
-            parts += measure(case, sides)
+        torch.cuda.empty_cache()  # other cases may be waiting too
+        await_turn()
+        parts += measure(case, sides)
         if skipped:
             parts.append(f"skipped: {', '.join(skipped)}")
     except Exception as error:

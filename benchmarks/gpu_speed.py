@@ -4,10 +4,13 @@ With no GPU it rehearses at tiny sizes, in Wave's simulator and Triton's interpr
 """
 
 import argparse
+import fcntl
 import os
 import subprocess
 import sys
-from typing import Any
+import tempfile
+from functools import partial
+from typing import IO, Any
 
 CUBE = (4096, 4096, 4096), (256, 256, 128)  # on a GPU, and in a rehearsal
 
@@ -47,7 +50,9 @@ def prepare_rehearsal() -> None:
     interpreter._patch_lang_tensor = patch_index_too
 
 
-def run(name: str, only_check: bool) -> bool:
+def run(name: str, lock: IO[str]) -> bool:
+    """Processes that share the lock compile together, and each has the machine to itself while it times."""
+    fcntl.flock(lock, fcntl.LOCK_SH)
     from gpu_clocks import HAS_GPU
 
     if not HAS_GPU:
@@ -56,14 +61,15 @@ def run(name: str, only_check: bool) -> bool:
     from gpu_comparison import compare
 
     function, *arguments = CASES[name]
-    return compare(name, lambda: getattr(gpu_speed_cases, function)(*arguments), only_check)
+    make = partial(getattr(gpu_speed_cases, function), *arguments)
+    return compare(name, make, await_turn=partial(fcntl.flock, lock, fcntl.LOCK_EX))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the cases to run; by default, all")
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
-    parser.add_argument("--check", action="store_true", help="compile and check every side, but time nothing")
+    parser.add_argument("--lock", type=open, help="a file by which cases that start together take turns")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"no such case: {', '.join(unknown)}. --list prints the names.")
@@ -71,11 +77,11 @@ def main() -> None:
     if options.list:
         print("\n".join(names))
     elif len(names) == 1:
-        sys.exit(not run(names[0], options.check))
+        with options.lock or tempfile.TemporaryFile("w") as lock:
+            sys.exit(not run(names[0], lock))
     else:
         # A process each: from its second shape on, a library kernel runs a version compiled for any size.
-        command = [sys.executable, __file__, *["--check"] * options.check]
-        statuses = [subprocess.run([*command, name]).returncode for name in names]
+        statuses = [subprocess.run([sys.executable, __file__, name]).returncode for name in names]
         sys.exit(any(statuses))
 
 

@@ -1,5 +1,6 @@
 """What each part of the kit runs."""
 
+import itertools
 import json
 import tempfile
 from collections import Counter, defaultdict
@@ -18,7 +19,7 @@ BENCHMARK = "benchmarks/gpu_speed.py"
 HANGS_AFTER = {"gpu": 150, "rehearsal": 900}
 
 # Of a GPU's memory, for one process.
-BYTES_FOR_A_TEST, BYTES_FOR_A_CASE = 1 << 30, 6 << 30
+BYTES_FOR_A_TEST, BYTES_FOR_A_CASE = 1 << 30, 3 << 30
 
 
 def smoke(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
@@ -43,7 +44,7 @@ def check(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
 
 
 def bench(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
-    """All cases compile at once. Then each is timed while nothing else runs."""
+    """As many cases as fit compile at once. Then each is timed while the others wait."""
 
     def run(name: str, *arguments: str) -> Outcome:
         outcome = jobs.python([BENCHMARK, *arguments], 2 * hangs_after(machine))  # it compiles many variants
@@ -54,12 +55,12 @@ def bench(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
     names = [name for name in run("the list of cases", "--list").output.splitlines() if match in name]
     if not names:
         report.failures.setdefault("the list of cases", f"No case contains {match!r}.")
-    with ThreadPoolExecutor(processes(jobs, machine, BYTES_FOR_A_CASE)) as pool:
-        checks = list(pool.map(lambda name: run(name, "--check", name), names))
-    for name in (name for name, outcome in zip(names, checks) if not outcome.was_stopped):
-        outcome = run(name, name)
-        report.results += outcome.output.splitlines()
-        report.timings.append(f"{outcome.seconds:6.1f} s  to check and time {name}")
+    at_once = processes(jobs._replace(cores=2 * jobs.cores), machine, BYTES_FOR_A_CASE)
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(at_once) as pool:
+        for batch in itertools.batched(names, at_once):
+            for name, outcome in zip(batch, pool.map(lambda x: run(x, "--lock", lock.name, x), batch)):
+                report.results += outcome.output.splitlines()
+                report.timings.append(f"{outcome.seconds:6.1f} s  to check {name}, wait and time it")
 
 
 def processes(jobs: Jobs, machine: Machine, bytes_each: int) -> int:
