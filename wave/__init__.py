@@ -37,9 +37,9 @@ from .tracing.accesses import (
     write as write,
 )
 from .tracing.annotations import *  # noqa: F403
-from .tracing.dimensions import dim as dim, merge as merge, split as split
+from .tracing.dimensions import dim as dim, merge as merge, rename as rename, split as split
 from .tracing.functions import *  # noqa: F403
-from .tracing.loops import reduction as reduction
+from .tracing.loops import loop as loop, reduction as reduction
 from .tracing.memory import GLOBAL as GLOBAL, SHARED as SHARED, constant as constant
 from .tracing.printing import print as print
 from .tracing.reductions import max as max, min as min, mma as mma, prod as prod, sum as sum
@@ -47,6 +47,7 @@ from .tracing.register import Register as Register
 from .tracing.scans import cumsum as cumsum, scan as scan
 from .tracing.selection import argmax as argmax, topk as topk
 from .tracing.symbols import symbols as symbols
+from .tracing.zeros import zeros as zeros
 
 if not _typing.TYPE_CHECKING:
     __all__ = ["testing"] + [

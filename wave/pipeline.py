@@ -21,6 +21,8 @@ from .passes.reciprocals import multiply_by_reciprocals
 from .passes.reshapes import lower_reshapes
 from .passes.specialize import specialize
 from .passes.strides import extract_strides
+from .passes.takes import move_takes_into_reads
+from .passes.zeros import launch_fills
 from .schedule.constraints import Requests
 from .schedule.plan import Plan
 from .targets.target import Target
@@ -34,7 +36,7 @@ class Lowered:
     mlir: str
     shapes: Shapes
     partials: tuple[Buffer, ...]
-    """What this launch leaves for later ones."""
+    """What this launch leaves for later ones. The first also has the unreturned memories of `wave.zeros`."""
 
 
 @contextmanager
@@ -78,6 +80,7 @@ def lower(
     if reciprocal_division:
         stages.run("reciprocals", multiply_by_reciprocals)
     stages.run("reshapes", lower_reshapes)
+    stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
     stages.run("strides", extract_strides)
 
@@ -85,12 +88,14 @@ def lower(
         plan: Plan = backend.plan(program, shapes, requests.with_choices_made(), staging)
         return plan
 
-    preparations, program, shapes = backend.prepare_operands(stages.program, shapes)
+    unreturned = tuple(buffer for buffer in stages.program.buffers() if buffer not in shapes.strides)
+    fills, program, shapes = launch_fills(stages.program, shapes)
+    preparations, program, shapes = backend.prepare_operands(program, shapes)
     launches, shapes = cut_into_launches(program, shapes, requests, planner, backend.has_slow_processors)
     lowered = []
-    for program, requests, partials in (*preparations, *launches):
+    for program, requests, partials in (*fills, *preparations, *launches):
         stages.keep("launches", program)
         plan = stages["schedule"] = planner(program, shapes, requests)
-        lowered.append(Lowered(stages, *backend.lower(stages, plan), shapes, partials))
-        stages = Stages()
+        lowered.append(Lowered(stages, *backend.lower(stages, plan), shapes, (*unreturned, *partials)))
+        stages, unreturned = Stages(), ()
     return lowered

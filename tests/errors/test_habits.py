@@ -43,7 +43,7 @@ IN_A_KERNEL = {
     "other": ("fill=0", lambda x, out: read(x, mask=wave.index(N) < 2, other=1)),
     "dot": ("wave.mma", lambda x, out: wave.dot(read(x), read(x))),
     "program id": ("or program ids", lambda x, out: wave.program_id(0)),
-    "zeros": ("Register[", lambda x, out: wave.zeros((M, N), f32)),
+    "ones": ("Register[", lambda x, out: wave.ones((M, N), f32)),
     "misspelled function": ("`sigmoid`", lambda x, out: wave.sigmod(read(x))),
     "register of fixed size": ("wave.dim", lambda x, out: Register[M, 16, f32](0)),
     "register never filled": ("f32](0)", lambda x, out: wave.reduction(N, init_args=[Register[M, f32]])),

@@ -55,6 +55,19 @@ def best_pairs(x: Memory[M, N]):
 
 
 @wave.kernel
+def suffix_sums(x: Memory[M, N]):
+    sums, unreturned = wave.zeros((M, N), f32), wave.zeros(M, f32)
+
+    @wave.loop(N, init_args=[Register[M, f32](0)], until=lambda total: total > 9, reverse=True)
+    def _(total):
+        wave.write(total, sums)
+        wave.write(read(x), unreturned)
+        return total + read(x)
+
+    return sums, read(unreturned)
+
+
+@wave.kernel
 def bump_then_read(x: Memory[M, N], y: Memory[M, N]):
     wave.write(read(x) + 1, x)
     return read(y)
@@ -71,6 +84,7 @@ CASES = {
     gather_and_count: lambda m, n: [whole(m, n), torch.randint(-1, n + 1, (9,)), torch.zeros(n).int()],
     scan_in_place: lambda m, n: [whole(m, n), whole(m)],
     best_pairs: lambda m, n: [whole(m, n)],
+    suffix_sums: lambda m, n: [whole(m, n)],
 }
 each_kernel = pytest.mark.parametrize("kernel", CASES, ids=lambda kernel: kernel.__name__)
 
@@ -112,13 +126,14 @@ def test_it_goes_into_a_graph(kernel):
         assert_same_effect(compiled, kernel, CASES[kernel](*sizes))
 
 
-def test_it_is_traced_once_and_can_be_saved(runs, tmp_path):
-    again, arguments = rebuilt(best_pairs, whole(3, 4)), [whole(7, 150)]
+@pytest.mark.parametrize("kernel", [best_pairs, suffix_sums], ids=lambda kernel: kernel.__name__)
+def test_it_is_traced_once_and_can_be_saved(kernel, runs, tmp_path):
+    again, arguments = rebuilt(kernel, whole(3, 4)), [whole(7, 150)]
     runs.clear()
     again(*arguments)
     again.compile(*arguments).save(tmp_path / "again.wave")
-    assert runs == ["best_pairs"]
-    assert_same_effect(wave.load(tmp_path / "again.wave"), best_pairs, arguments)
+    assert runs == [kernel.__name__]
+    assert_same_effect(wave.load(tmp_path / "again.wave"), kernel, arguments)
 
 
 def test_two_parameters_may_be_one_tensor():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..ir.core import Block, Op, RegionOp, union
 from ..ir.layout import Dim
 from ..ops.elementwise import pointwise_cost
-from ..ops.indexed import Take
+from ..ops.indexed import Indexed, Take
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Write
 from ..ops.reduce import Contraction
@@ -38,6 +38,15 @@ class Site(NamedTuple):
     @property
     def steps(self) -> dict[Dim, int]:
         return {loop.body.dim: loop.step for loop in self.loops if loop.body.dim and loop.step}
+
+    @property
+    def sliced(self) -> tuple[Dim, ...]:
+        """The dimensions that an access takes at the position of their own loop, as in `wave.loop`."""
+        if not isinstance(op := self.op, Indexed):
+            return ()
+        moved = {dim for dim, _ in op.indexing.strides}
+        own = {(loop.body.dim, loop.position) for loop in self.loops if loop.step == 1}
+        return tuple(dim for dim, at in op.positions.items() if (dim, at) in own and dim not in moved)
 
     @property
     def instructions(self) -> int:

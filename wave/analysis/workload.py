@@ -80,7 +80,8 @@ class Workload:
             if isinstance(op, Read | Write):
                 accesses[op.buffer].append(op)
             if isinstance(op, Write) and not atomic_of(op):
-                rows_apart = union(*(loop.bound_dims for loop in site.loops if loop.body.dim in reach(op)))
+                along = reach(op) + site.sliced
+                rows_apart = union(*(loop.bound_dims for loop in site.loops if loop.body.dim in along))
                 for dim in without(site.space, reach(op) + rows_apart):
                     reasons.setdefault(dim, f"`{op.buffer.name}` lacks it, and every row of it writes there")
         for buffer, ops in accesses.items():

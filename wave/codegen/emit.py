@@ -17,6 +17,8 @@ from ..ops.loop import GetResult, Reduction
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from . import elementwise
+from .math.control import State, if_any, repeat
+from .math.expr import Expr
 from .mlir import Value, Writer
 
 
@@ -132,6 +134,8 @@ class Emitter(ABC):
         assert loop.step is not None
         inits = [self.values[init] for init in loop.init_args]
         start, stop = (elementwise.cast(out, self.values[x], self.counter) for x in (loop.start, loop.stop))
+        if loop.early_exit:
+            return self._loop_with_exit(loop, *(Expr(out, x) for x in (start, stop, *inits)))
         position, *iter_args = (Value(out.name(), x.dtype, x.width) for x in (start, *inits))
         name, types = out.name(), ", ".join(init.type for init in inits)
         self.results[loop] = [Value(f"{name}#{i}", init.dtype, init.width) for i, init in enumerate(inits)]
@@ -145,4 +149,25 @@ class Emitter(ABC):
             if inits:
                 out.line(f"scf.yield {', '.join(self.values[x].name for x in loop.body.yields)} : {types}")
         out.location = loop.location
-        out.line("}")
+        return out.line("}")
+
+    def _loop_with_exit(self, loop: Reduction, start: Expr, stop: Expr, *inits: Expr) -> None:
+        """What follows the `While` is under an `scf.if`, whose other branch moves the position to the end."""
+        out, ops, early_exit = self.out, loop.body.ops, loop.early_exit
+        assert early_exit is not None
+
+        def rest_of_trip() -> State:
+            self.block(Block(ops[ops.index(early_exit) + 1 :]))
+            out.location = loop.location
+            return [Expr(out, self.values[x]) for x in loop.body.yields]
+
+        def trip(position: Expr, *iter_args: Expr) -> tuple[Expr, State]:
+            arguments = elementwise.cast(out, position.value, i64), *(x.value for x in iter_args)
+            self.values.update(zip(loop.body.arguments, arguments))
+            self.block(Block(ops[: ops.index(early_exit)]))
+            goes_on, following = Expr(out, self.values[early_exit.unfinished]), position + (loop.step or 1)
+            state = if_any(goes_on, lambda: [following, *rest_of_trip()], [stop, *iter_args])
+            return state[0] < stop, state
+
+        _, *results = if_any(start < stop, lambda: repeat(trip, [start, *inits]), [start, *inits])
+        self.results[loop] = [x.value for x in results]

@@ -16,6 +16,7 @@ from ..ir.core import Buffer, Program
 from ..ir.layout import Dim
 from ..ir.printer import show
 from ..ir.shapes import Alignment, Shapes, contiguous_strides
+from ..ops.indexed import Scatter
 from ..ops.memory import Write
 from ..pipeline import Lowered, lower
 from ..runtime.compilation import Admission, Compilation
@@ -69,7 +70,11 @@ class Version(Compiled):
             [backend_for(target).launcher(launch.mlir, launch.interface, target) for launch in launches],
             [buffer for launch in launches for buffer in launch.partials],
             launches[-1].shapes.sizes,
-            frozenset(op.buffer for op in lowering.trace.body.walk() if type(op) is Write),
+            frozenset(
+                op.buffer
+                for op in lowering.trace.body.walk()
+                if isinstance(op, Write) and not isinstance(op, Scatter)
+            ),
         )
         sizes = {
             dim: range(1 if dim in shapes.dynamic else size, shapes.largest(dim) + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from ..ir.builder import Builder
 from ..ir.core import NO_VALUE, Op, RegionOp, Type, union
@@ -13,6 +14,19 @@ from ..ir.operands import Operand
 from .leaves import Parameter, constant_value
 
 POSITION = Type((), i64)
+TRIPS = "trips "
+"""Begins the name of a dimension that stands for a loop's count. No value has such a dimension."""
+
+
+class While(Op):
+    """Its loop may end here, with the iter_args that this trip began with, unless some row is `unfinished`.
+
+    The body keeps a finished row as it is by masks, so this op saves time and changes no result.
+    """
+
+    unfinished = Operand()
+    has_effect: ClassVar[bool] = True
+    is_hint: ClassVar[bool] = True
 
 
 class Reduction(RegionOp):
@@ -26,7 +40,13 @@ class Reduction(RegionOp):
     """None leaves the step to the schedule."""
     is_edge: bool = False
     """Whether it takes the one ragged tile that a loop over whole tiles leaves, if there is one."""
+    reverse: bool = False
+    """Whether it takes the last tile first. Tiling turns that into arithmetic on the position."""
     start, stop = Operand(), Operand()
+
+    @property
+    def early_exit(self) -> While | None:
+        return next((op for op in self.body.ops if isinstance(op, While)), None)
 
     @property
     def position(self) -> Op:
@@ -76,10 +96,10 @@ def add_loop(
     init_args: Sequence[Op],
     body: Callable[..., Sequence[Op]],
     dim: Dim | None = None,
-    is_edge: bool = False,
+    reverse: bool = False,
 ) -> Op:
     block = builder.block([POSITION, *(init.type for init in init_args)], body, dim)
-    return builder.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step, is_edge))
+    return builder.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step, reverse=reverse))
 
 
 def add_results(builder: Builder, source: Op) -> list[Op]:

@@ -42,6 +42,10 @@ class Write(Op):
         assert (self.value.dtype, self.mask.dtype) == (self.buffer.dtype, i1)
 
 
+class Clear(Write):
+    """Fills with zeros a memory that the kernel makes, before any other access to it."""
+
+
 class Stage(Op):
     """The source, computed once and kept in scratch."""
 

@@ -4,7 +4,8 @@ In causal attention, row M of a tile stops at key M + 1. The loop goes as far as
 the keys past each row's own stop are replaced by the identity of the reduction that takes them.
 
 Afterwards a loop's start and stop are scalars within its dimension. Its tiles are cut to that
-range, so bounds that do not differ among a wave's rows need no mask at all.
+range, so bounds that do not differ among a wave's rows need no mask at all. Likewise, a `While` asks
+whether any of the wave's rows is unfinished.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..ir.core import Op, Program, union, without
-from ..ir.dtypes import Number
+from ..ir.dtypes import Number, i32
 from ..ir.layout import Dim
 from ..ops.elementwise import Cast, broadcast, cast
 from ..ops.leaves import constant_value, index, size
-from ..ops.loop import Reduction
+from ..ops.loop import Reduction, While
 from ..ops.memory import Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction, combining_function, identity, reduce
@@ -53,6 +54,10 @@ class LowerBounds(PlannedPass[AnyPlan]):
             return self.bounded_loop(op)
         if isinstance(op, Contraction):
             return self._contraction(op)
+        if isinstance(op, While) and op.unfinished.dims:
+            rows = self.add(cast(self.new[op.unfinished], i32))
+            some = self.add(reduce("maximum", rows, rows.dims))
+            return self.copy(op, unfinished=self.apply("lt", self.constant(0, i32), some))
         if isinstance(op, Write):
             return self.copy(op, mask=self._write_mask(op))
         return self.copy(op)

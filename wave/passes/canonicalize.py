@@ -14,7 +14,7 @@ from functools import partial
 from ..ir.core import Op, Program, RegionOp
 from ..ops.elementwise import is_call
 from ..ops.leaves import constant_value
-from ..ops.loop import GetResult
+from ..ops.loop import GetResult, Reduction, While
 from .base import Pass
 
 # The exponents for which PyTorch, too, does not call pow.
@@ -85,13 +85,16 @@ class _RemoveDead(Pass):
                 carried_by.update((argument, (op, i)) for i, argument in enumerate(op.iter_args))
             elif isinstance(op, GetResult):
                 carried_by[op] = op.source, op.res_idx
-            if op.has_effect or (isinstance(op, RegionOp) and any(x.has_effect for x in op.body.walk())):
+            acting = (op, *op.body.walk()) if isinstance(op, RegionOp) else (op,)
+            if any(x.has_effect and not isinstance(x, While) for x in acting):
                 pending.append(op)
         while pending:
             if (op := pending.pop()) in self.live:
                 continue
             self.live.add(op)
             pending += op.controls if isinstance(op, RegionOp) else op.operands
+            if isinstance(op, Reduction) and op.early_exit:
+                pending.append(op.early_exit)
             if op in carried_by:
                 parent, res_idx = carried_by[op]
                 self.live_results[parent] = sorted({*self.live_results[parent], res_idx})

@@ -148,7 +148,8 @@ class _Shorten(_SumPass):
             total, self.lost[op] = (self.add(broadcast(x, op.dims)) for x in (total, lost))
             return total
         if isinstance(op, Reduction) and (sums := self.long_sums(op, self.iterations(op))):
-            can_restart = all(total.can_restart for total in sums.values())
+            # An early exit would leave only its own chunk.
+            can_restart = all(total.can_restart for total in sums.values()) and not op.early_exit
             return (self._in_chunks if can_restart else self._compensated)(op, sums)
         return self.copy(op)
 
@@ -172,7 +173,7 @@ class _Shorten(_SumPass):
             return [*results, *lost.values()]
 
         inits = [*new.init_args, *(self.zeros_like(new.init_args[i]) for i in compensated)]
-        return add_loop(self.builder, new.controls, length, inits, chunk, loop.body.dim)
+        return add_loop(self.builder, new.controls, length, inits, chunk, loop.body.dim, loop.reverse)
 
     def _compensated(self, loop: Reduction, sums: dict[int, _Sum]) -> Op:
         count = len(loop.init_args)

@@ -77,7 +77,7 @@ class _Computing(Pass):
         self.values, self.effects = values, effects
 
     def rewrite(self, op: Op) -> Op:
-        if op.has_effect and op not in self.effects:
+        if op.writes and op not in self.effects:
             return op
         new = self.new[op] = self.copy(op)
         for value, buffer in self.values.items():

@@ -30,7 +30,7 @@ class _FixSteps(PlannedPass[Plan]):
         if largest == 0:
             # The body must go: a load hoisted out of it would read a tensor that has no elements.
             self.inlined_results[op] = init_args
-        elif op.covers_dim and largest <= step:
+        elif op.covers_dim and largest <= step and not op.early_exit:
             self.inlined_results[op] = self.copy_block(op.body, position, *init_args)
         else:
             return self.copy(op, step=step)

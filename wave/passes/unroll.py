@@ -33,7 +33,7 @@ class _Unroll(Pass):
     def rewrite(self, op: Op) -> Op:
         if op is self.loop:
             self.carried = [self.new[x] for x in self.loop.init_args]
-            for position in range(self.rounds):
+            for position in range(self.rounds)[:: -1 if self.loop.reverse else 1]:
                 scans = (x for x in self.loop.body.walk() if isinstance(x, Scan))
                 self.combiners = {x.combiner: replace(x.combiner) for x in scans}
                 self.carried = self.copy_block(self.loop.body, self.constant(position), *self.carried)

@@ -13,13 +13,13 @@ from typing import ClassVar
 
 from ..ir.core import Block, Op, Program, RegionOp, Type, uses, without
 from ..ir.dtypes import i64
-from ..ir.launch import Spread, ceil_div
+from ..ir.launch import Spread, ceil_div, round_up
 from ..ir.layout import Dim
 from ..ops.elementwise import elementwise
 from ..ops.indexed import Scatter, atomic_of
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
-from ..ops.loop import GetResult, Reduction, add_results
+from ..ops.loop import GetResult, Reduction, While, add_results
 from ..ops.memory import Stage, Write
 from ..ops.scan import Scan
 from .indexing import Located, locate
@@ -98,6 +98,8 @@ class Tiler:
                 self._keep(op, self.results[op.source][op.res_idx])
             elif isinstance(op, Write):
                 self.write(op)
+            elif isinstance(op, While):
+                self.builder.add(op.replace(unfinished=state.registers[op.unfinished]))
             elif isinstance(op, Parameter) and op.source.kind == "size":
                 state.registers[op] = as_op(self.builder, state.memories.size(op.source.name))
             elif isinstance(op, Constant | Parameter):
@@ -158,6 +160,7 @@ class Tiler:
         controls, enter = [state.registers[x] for x in op.controls], None
         if isinstance(op, Reduction):
             controls, enter = self.loop_over_tiles(op, *controls)
+        changes = {"reverse": False} if enter else {}
 
         def body(*arguments: Op) -> list[Op]:
             outer_tiles, outer_steps = state.tiles.copy(), state.steps
@@ -176,7 +179,7 @@ class Tiler:
         inits = [self.in_registers(op.init_args[res_idx]) for res_idx in resident]
         with state.memories.scope():
             block = self.builder.block([x.type for x in (*op.counters, *inits)], body)
-        new = self.builder.add(op.replace(operands=(*controls, *inits), body=block))
+        new = self.builder.add(op.replace(operands=(*controls, *inits), body=block, **changes))
         self.results[op] = homes | dict(zip(resident, add_results(self.builder, new)))
 
     def loop_over_tiles(self, loop: Reduction, *bounds: Op) -> tuple[list[Op], Callable[..., None]]:
@@ -191,6 +194,9 @@ class Tiler:
         def enter(position: Op) -> None:
             at = as_int(builder, position)
             multiples.enter_loop(position, first, step)
+            if loop.reverse:
+                at = as_int(builder, first) + round_up(stop, step) - step - at
+                state.registers[loop.position] = as_op(builder, at)
             origin = at if is_aligned else greatest(at, start)
             extent = step if multiple == step else least(at + step, stop) - origin
             if self.plan.shapes.largest(dim) == 1:

@@ -34,10 +34,10 @@ def read(
     if indexing == plain_indexing(buffer.dims):
         value = _add_access(memory.read(buffer), elements_per_thread)
     else:
-        in_range = _all(_range_checks(indexing, positions))
+        in_range = _all(checks := _range_checks(indexing, positions))
         type = Type(indexing.reach(dict(zip(indexing.at, positions))), buffer.dtype)
         value = _add_access(Gather(type, (in_range, *positions), buffer, indexing), elements_per_thread)
-        conditions += [in_range] if positions else []
+        conditions += [in_range] if checks else []
     if not conditions:
         return wrap(value)
     otherwise = fitted(as_operand(fill).op, buffer.dtype)
@@ -84,11 +84,12 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic:
     condition = as_condition(True if mask is None else mask, "a mask")
     reach = indexing.reach(dict(zip(indexing.at, positions)))
     for role, op in ("value", value), ("mask", condition):
-        if not atomic and (extra := without(op.dims, reach + session.bound_dims())):
+        if not atomic and (extra := without(op.dims, reach + session.rows())):
             raise WaveError(
                 f"the {role} has dimension {extra[0]}, which `{buffer.name}` [{', '.join(reach)}] lacks",
                 f"Reduce over {extra[0]} first, or write to a memory that has it.",
             )
+    condition = _all([condition, *(scope.unfinished for scope in session.scopes if scope.unfinished)])
     if atomic or indexing != plain_indexing(buffer.dims):
         condition = _all([condition, *_range_checks(indexing, positions)])
         _add_access(Scatter(NO_VALUE, (value, condition, *positions), buffer, indexing, atomic), width)
@@ -112,12 +113,16 @@ def _indexing(m: Memory, at: object) -> tuple[Indexing, list[Op]]:
                 f"the positions along {dim} must be integers, not {NAMES[positions.dtype]}",
                 "Divide with //, and cast registers with .to(wave.i64).",
             )
+    by_dim |= {dim: x for dim, x in current().positions().items() if dim in without(m._view.dims, [*by_dim])}
     return m._view._replace(at=tuple(by_dim)), [converted(op, i64) for op in by_dim.values()]
 
 
 def _range_checks(indexing: Indexing, positions: Sequence[Op]) -> list[Op]:
-    add, checks = current().add, []
+    """A loop's own position needs none."""
+    add, own, checks = current().add, current().positions(), []
     for dim, position in zip(indexing.at, positions):
+        if position is own.get(dim):
+            continue
         above = add(elementwise("ge", position, add(leaves.constant(0, i64))))
         checks.append(_all([above, add(elementwise("lt", position, add(leaves.size(dim))))]))
     return checks

@@ -1,15 +1,17 @@
-"""New dimensions, and factoring one into others."""
+"""New dimensions, factoring one into others, and renaming."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from ..errors import WaveError, user_location
 from ..ir.core import Op, Type, union, without
-from ..ir.dtypes import NAMES, i64
+from ..ir.dtypes import NAMES, i1, i64
 from ..ir.layout import Dim
-from ..ops.indexed import Reshape
+from ..ops.indexed import Reshape, Take, plain_indexing
+from ..ops.leaves import constant, index
+from ..ops.memory import Stage
 from .memory import Memory
 from .promotion import is_integer
 from .register import Register, wrap
@@ -66,30 +68,90 @@ def merge(x: Any, parts: Sequence[Any], whole: Any, /) -> Register:
     return _reshaped(value, _replaced(value.dims, factors, (name,)), name, factors)
 
 
+@overload
+def rename(x: Memory, names: Mapping[Any, Any], /) -> Memory: ...
+
+
+@overload
+def rename(x: Register, names: Mapping[Any, Any], /) -> Register: ...
+
+
+def rename(x: Any, names: Mapping[Any, Any], /) -> Any:
+    """A memory or a register under other names, of the same sizes. `{A: B, B: A}` swaps."""
+    if isinstance(x, Memory):
+        x._locate()
+        new = _renaming(x._view.dims, names)
+        axes = tuple(tuple(new.get(dim, dim) for dim in axis) for axis in x._view.axes)
+        return Memory(x._name, x.dtype, x._view._replace(axes=axes), x._locate)
+    session, value = current(), as_value(x)
+    new = _renaming(value.dims, names)
+    check_whole(value, [*new], "rename", "Rename the memory instead, or split it and loop over a factor.")
+    positions = {old: session.add(index(dim)) for old, dim in new.items()}
+    return wrap(taken(value, positions, session.add(constant(True, i1))))
+
+
+def taken(value: Op, positions: Mapping[Dim, Op], in_range: Op) -> Op:
+    """The value's elements at these positions. Those that are not `in_range` mean nothing."""
+    if not positions:
+        return value
+    add, indexing = current().add, plain_indexing(value.dims, [*positions])
+    source = value if isinstance(value, Stage) else add(Stage(value.type, (value,)))
+    return add(
+        Take(Type(indexing.reach(positions), value.dtype), (source, in_range, *positions.values()), indexing)
+    )
+
+
+def check_whole(value: Op, dims: Sequence[Dim], verb: str, way_out: str) -> None:
+    """To move a register's elements along `dims` takes all of them, and no padding."""
+    session = current()
+    if looped := next(filter(session.loop_over, dims), None):
+        raise WaveError(
+            f"cannot {verb} {looped} inside the loop over it, where a register has only a tile of it", way_out
+        )
+    if row := next((row for row in session.bound_dims(value.dims) if row in dims), None):
+        raise WaveError(
+            f"cannot {verb} {row} inside a loop whose bounds vary along it: padding would enter",
+            "Do that before the loop or after it, or loop without those bounds and mask with wave.where.",
+        )
+
+
+def _renaming(dims: Sequence[Dim], names: object) -> dict[Dim, Dim]:
+    if not isinstance(names, Mapping):
+        raise WaveError(
+            f"wave.rename takes a dict, not a {type(names).__name__}", "Write wave.rename(x, {OLD: NEW})."
+        )
+    new = {as_dim(old): as_dim(dim) for old, dim in names.items()}
+    _check_has(dims, [*new])
+    renamed = [new.get(dim, dim) for dim in dims]
+    if twice := next((dim for dim in renamed if renamed.count(dim) > 1), None):
+        raise WaveError(
+            f"[{', '.join(dims)}] would have dimension {twice} twice",
+            f"Rename {twice} too, or make a new dimension with wave.dim.",
+        )
+    new = {old: dim for old, dim in new.items() if old != dim}
+    for old, dim in new.items():
+        _require_factoring(old, (dim,))
+    return new
+
+
 def _reshaped(value: Op, dims: tuple[Dim, ...], whole: Dim, parts: tuple[Dim, ...]) -> Register:
-    session, removed = current(), without(value.dims, dims)
     _require_factoring(whole, parts)
-    if looped := next(filter(session.loop_over, removed), None):
+    way_out = "Split the memory instead, and loop over one of the factors."
+    check_whole(value, without(value.dims, dims), "split or merge", way_out)
+    return wrap(current().add(Reshape(Type(dims, value.dtype), (value,), whole, parts)))
+
+
+def _check_has(dims: Sequence[Dim], named: Sequence[Dim]) -> None:
+    if missing := without(named, dims):
         raise WaveError(
-            f"inside the loop over {looped}, a register has only a tile of it, "
-            "which cannot be split or merged",
-            "Split the memory instead, and loop over one of the factors.",
+            f"there is no dimension {missing[0]} in [{', '.join(dims)}]", "Name one of those dimensions."
         )
-    if row := next((row for row in session.bound_dims(value.dims) if row in removed), None):
-        raise WaveError(
-            f"cannot split or merge {row} inside a loop whose bounds vary along it: padding would enter",
-            "Split the memory before the loop, and give the bounds the factors as their dimensions.",
-        )
-    return wrap(session.add(Reshape(Type(dims, value.dtype), (value,), whole, parts)))
 
 
 def _replaced(dims: Sequence[Dim], old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Dim, ...]:
     if not old or not new:
         raise WaveError("a dimension needs at least one factor", "Name its factors, as in (A, B).")
-    if missing := without(old, dims):
-        raise WaveError(
-            f"there is no dimension {missing[0]} in [{', '.join(dims)}]", "Name one of those dimensions."
-        )
+    _check_has(dims, old)
     if repeated := [dim for dim in new if dim in dims]:
         raise WaveError(
             f"[{', '.join(dims)}] already has dimension {repeated[0]}", "Make a new one with wave.dim."

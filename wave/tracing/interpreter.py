@@ -19,11 +19,12 @@ from ..ops import mma
 from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Elementwise
 from ..ops.indexed import Gather, Indexed, Reshape, Scatter, Take, scatter_reference
 from ..ops.leaves import Constant, Index, Parameter
+from ..ops.loop import POSITION, While
 from ..ops.memory import Read, Stage, Write
 from ..ops.reduce import REFERENCES, Contraction, Reduce, identity
 from ..ops.scan import Scan
 from .named import Named, choose, computable
-from .session import Inputs, LoopBody, Session
+from .session import Inputs, LoopBody, LoopHead, Session
 
 # Where the schedule is free to choose the step. Each tile runs the loop's Python body again, so a long
 # dimension gets larger tiles and not more of them.
@@ -36,6 +37,10 @@ class _Tile(NamedTuple):
     positions: range
     start: Named
     stop: Named
+
+
+class _AllFinished(Exception):
+    """Leaves a loop from its `While`."""
 
 
 class Interpreter(Session):
@@ -69,18 +74,22 @@ class Interpreter(Session):
     def execute(self, op: Op) -> None:
         if isinstance(op, Write):
             self._write(op)
+        elif isinstance(op, While):
+            if not self._values[op.unfinished].any():
+                raise _AllFinished
         else:
             self._values[op] = self._expanded(self._compute(op), op.dims).to(op.dtype)
 
-    def loop(
-        self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
-    ) -> Callable[[int], Op]:
+    def loop(self, head: LoopHead, init_args: Sequence[Op], body: LoopBody) -> Callable[[int], Op]:
+        dim, bounds, step, reverse = head
         size = self.sizes[dim]
         step = step or self._step_of(dim, self.sizes) or max(_LEAST_STEP, size // _TILES_OF_A_LONG_DIM)
         rows = union(*(bound.dims for bound in bounds))
         start, stop = (self._expanded(self._named(bound), rows) for bound in bounds)
         carried = [self._values[init] for init in init_args]
-        for first in range(0, size, step):
+        some = start < stop
+        least, most = (int(start[some].min()), int(stop[some].max())) if some.any() else (0, 0)
+        for first in range(max(least, 0) // step * step, min(most, size), step)[:: -1 if reverse else 1]:
             positions = range(first, min(first + step, size))
             low, high = start.clamp(min=first), stop.clamp(max=positions.stop)
             live_rows = Named(low < high, rows)
@@ -88,9 +97,14 @@ class Interpreter(Session):
                 continue
             self._tiles[dim] = _Tile(positions, Named(low, rows), Named(high, rows))
             iter_args = self._arguments(init_args, carried)
-            with self.inside(dim, bounds, iter_args):
-                yields = body(iter_args)
-            del self._tiles[dim]
+            self._values[position := Argument(POSITION, ())] = self._scalar(first, POSITION.dtype).tensor
+            try:
+                with self.inside(head, [position, *iter_args]):
+                    yields = body(position, iter_args)
+            except _AllFinished:
+                break
+            finally:
+                del self._tiles[dim]
             carried = [
                 choose(live_rows.over(new.dims), self._values[new], old) for new, old in zip(yields, carried)
             ]
@@ -242,7 +256,7 @@ class Interpreter(Session):
         self.read.add(buffer)
         if buffer in self.constants and buffer.name not in self._tensors:
             self._tensors[buffer.name] = self.constants[buffer].tensor.to(self._device).resolve_neg()
-        return self.written.get(buffer, self._tensors[buffer.name])
+        return self.written[buffer] if buffer in self.written else self._tensors[buffer.name]
 
     def _fresh_copy(self, buffer: Buffer) -> torch.Tensor:
         if buffer.name in self._tensors:

@@ -1,4 +1,4 @@
-"""`@wave.reduction`: loops over the tiles of a dimension, and their results."""
+"""`@wave.reduction` and `@wave.loop`: loops over a dimension's tiles or positions, and their results."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import sympy
+
 from ..errors import Location, WaveError
 from ..ir.core import Op, union, without
 from ..ir.dtypes import NAMES, i64
 from ..ir.layout import Dim
 from ..ir.tile_sizes import tile_size
 from ..ops.elementwise import broadcast
+from ..ops.loop import TRIPS
+from . import dimensions
+from .functions import maximum, minimum
 from .promotion import Operand, is_integer
 from .register import Register, wrap
-from .session import Scope, current
-from .size_rules import fixed_dims
+from .scalar_expressions import is_computable
+from .session import LoopHead, Scope, current
+from .size_rules import LARGEST_SIZE, fixed_dims
 from .symbols import as_dim
 from .tile_counting import Alias, Bound, Event, changed_by_each_tile
-from .values import as_operand, as_value, converted, fitted
+from .until import Until
+from .values import as_flag, as_operand, as_value, converted, fitted
+
+Decorator = Callable[[Callable[..., Any]], Any]
 
 
 class Results:
@@ -65,31 +74,90 @@ class SingleResult(Results, Register):
 
 
 def reduction(
-    dim: Any, init_args: Sequence[Any] = (), start: Any = None, stop: Any = None, step: Any = None
-) -> Callable[[Callable[..., Any]], Any]:
+    dim: Any,
+    init_args: Sequence[Any] = (),
+    start: Any = None,
+    stop: Any = None,
+    step: Any = None,
+    until: Callable[..., Any] | None = None,
+    reverse: bool = False,
+) -> Decorator:
     """Runs the decorated function once per tile of `dim`. Its name becomes the loop's results.
 
     The function takes one argument for each of `init_args` and returns as many. `start` and
     `stop` may be integer registers, so that each row has bounds of its own. `step` makes the
-    tile size part of the algorithm; otherwise it belongs to the schedule.
+    tile size part of the algorithm; otherwise it belongs to the schedule. `until`, which needs
+    a `step`, and `reverse` are those of `wave.loop`.
     """
+    if until is not None and step is None:
+        raise WaveError(
+            "until= is asked once for each tile, but the number of tiles is the schedule's to choose",
+            "Give the loop a step=, or use wave.loop.",
+        )
+    fixed_step = None if step is None else _fixed_step(step)
+    return _decorator(_head(dim, start, stop, fixed_step, reverse), init_args, until, by_position=False)
+
+
+def loop(
+    dim: Any,
+    init_args: Sequence[Any] = (),
+    start: Any = None,
+    stop: Any = None,
+    until: Callable[..., Any] | None = None,
+    reverse: bool = False,
+) -> Decorator:
+    """Runs the decorated function once per position of `dim`, or `dim` times if that is a count.
+
+    In the function `dim` is gone: reads and writes take the slice at this position, and `index(dim)` is a
+    scalar. `until` is a function of the iter_args, asked before each trip. A row for which it holds keeps
+    its iter_args and writes nothing more. The rest is as in `wave.reduction`.
+    """
+    session = current()
+    if not isinstance(dim, sympy.Symbol) or (dim.name in session.subs and dim.name not in session.sizes):
+        dim = _dim_of_count(dim)
+    return _decorator(_head(dim, start, stop, 1, reverse), init_args, until, by_position=True)
+
+
+def _dim_of_count(count: object) -> Any:
+    scopes, op = current().scopes, as_operand(count).op
+    if not is_integer(op.dtype) or not is_computable(op):
+        raise WaveError(
+            "a loop's count must be an integer that is known before the kernel runs",
+            "Compute it from sizes and int arguments, with //. To limit it by data, add stop= or until=.",
+        )
+    scopes[-1].counted_loops += 1
+    name = TRIPS + ".".join(str(scope.counted_loops) for scope in scopes)
+    return dimensions.dim(name, minimum(maximum(wrap(converted(op, i64)), 0), LARGEST_SIZE))
+
+
+def _head(dim: Any, start: Any, stop: Any, step: int | None, reverse: object) -> LoopHead:
     session, name = current(), as_dim(dim)
     session.check_sized(name)
     session.check_not_recording()
+    bounds = [_bound(0 if start is None else start), _bound(dim if stop is None else stop)]
+    return LoopHead(name, bounds, step, as_flag(reverse, "reverse"))
+
+
+def _decorator(head: LoopHead, init_args: object, until: object, by_position: bool) -> Decorator:
+    session, name = current(), head.dim
     if not isinstance(init_args, list | tuple | Results):
         raise WaveError("init_args must be a list", "Write init_args=[Register[M, f32](0)].")
     inits = [as_value(init) for init in init_args]
-    bounds = [_bound(0 if start is None else start), _bound(dim if stop is None else stop)]
-    _check_dims(name, bounds, inits)
-    fixed_step = None if step is None else _fixed_step(step)
+    _check_dims(name, head.bounds, inits)
+    ending = None if until is None else Until(until, head, inits)
 
     def run(function: Callable[..., Any]) -> Any:
         history = session.scopes[-1].history
-        history += map(Bound, bounds)
+        history += map(Bound, head.bounds)
         # Whatever its step, a loop over one position has one tile. Other sizes may change without a trace.
         has_one_tile = session.sizes[name] <= 1 and name in fixed_dims(session.rules)
-        body = _Body(function, inits, any_step=fixed_step is None and not has_one_tile)
-        result_of = session.loop(name, bounds, fixed_step, inits, body)
+        body = _Body(function, inits, any_step=head.step is None and not has_one_tile)
+
+        def trip(position: Op, iter_args: Sequence[Op]) -> Sequence[Op]:
+            session.scopes[-1].position = position if by_position else None
+            return ending.trip(position, iter_args, body) if ending else body(iter_args)
+
+        result_of = session.loop(head, [*inits, ending.init] if ending else inits, trip)
         history += body.first_iteration
 
         def get_result(res_idx: int) -> Op:
@@ -208,10 +276,11 @@ def _check_dims(dim: Dim, bounds: Sequence[Op], inits: Sequence[Op]) -> None:
     if session.loop_over(dim):
         raise WaveError(
             f"a loop over {dim} is nested in another loop over {dim}",
-            f"Inside the outer loop, reductions over {dim} already see its tile.",
+            f"Inside the outer loop, reductions over {dim} already see its tile. For all of it, use a twin: "
+            f'wave.dim("twin", {dim}).',
         )
     rows = union(*(bound.dims for bound in bounds))
-    if dim in rows or dim in session.bound_dims():
+    if dim in rows or dim in session.rows():
         raise WaveError(
             f"the loop over {dim} is under bounds that themselves vary along {dim}",
             f"Make the loop over {dim} the outer one, and compute the bounds inside it.",

@@ -34,7 +34,7 @@ def print(*items: Any) -> None:
         shown = [x if isinstance(x, str) else Shown(x.type, session.value_of(x)) for x in parts]
         builtins.print(line(location, session.open_tiles(), shown))
         return
-    looped, rows = tuple(x.dim for x in session.scopes if x.dim), session.bound_dims()
+    looped, rows = tuple(x.dim for x in session.scopes if x.dim), session.rows()
 
     def stored(value: Op, name: object) -> Printed:
         # Under per-row bounds, rows visit different positions, so each row keeps its own copy.

@@ -17,12 +17,13 @@ from ..ir.dtypes import DType
 from ..ops.elementwise import broadcast
 from ..ops.leaves import Constant, constant_value
 from ..ops.loop import GetResult, Reduction
-from ..ops.memory import Write
+from ..ops.memory import Clear, Write
 from .memory import ConstantMemory, Memory, MemoryType
 from .register import wrap
-from .session import current
+from .session import LoopHead, current
 from .signature import Signature
 from .size_rules import Definition, Rule
+from .zeros import new_zeros
 
 
 def signature_of(
@@ -43,7 +44,7 @@ def signature_of(
             current().require(rule)
         replay = _Replay(constants | {buffer: given[name] for buffer, name in names.items()}, returned)
         replay.block(program.body)
-        values = tuple(wrap(replay.results[buffer]) for buffer in returned)
+        values = tuple(replay.results[buffer] for buffer in returned)
         return values[0] if isinstance(results, Buffer) else values or None
 
     function.__name__, function.__qualname__ = program.name, f"<program>.{program.name}"
@@ -58,9 +59,11 @@ def signature_of(
 
 
 def _check_buffers(program: Program, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    made = [op.buffer for op in program.body.ops if isinstance(op, Clear)]
     for buffer in program.buffers():
-        assert buffer in (*arguments, *results) or buffer.contents is not None, f"nothing supplies {buffer}"
-    for buffer in results:
+        is_supplied = buffer in (*arguments, *results, *made) or buffer.contents is not None
+        assert is_supplied, f"nothing supplies {buffer}"
+    for buffer in (buffer for buffer in results if buffer not in made):
         write, *others = (op for op in program.body.walk() if buffer in (op.reads, op.writes))
         is_whole = type(write) is Write and write in program.body.ops and constant_value(write.mask)
         assert is_whole and not others, f"{buffer} is not just written whole, so it has to be a parameter"
@@ -77,7 +80,7 @@ def _constant(buffer: Buffer, rules: Sequence[Rule]) -> Memory:
 class _Replay:
     def __init__(self, memories: dict[Buffer, Memory], results: Sequence[Buffer]) -> None:
         self.results: dict[Buffer, Any] = dict.fromkeys(results)
-        """The value that the program writes to each."""
+        """For each, the register that the program writes to it, or the memory if the program makes it."""
         self._session, self._memories = current(), memories
         self._new: dict[Op, Op] = {}
         self._loop_results: dict[Op, Callable[[int], Op]] = {}
@@ -91,21 +94,26 @@ class _Replay:
                 self._loop(op)
             elif isinstance(op, GetResult):
                 self._new[op] = self._loop_results[op.source](op.res_idx)
-            elif isinstance(op, Write) and op.buffer in self.results:
-                self.results[op.buffer] = self._session.add(broadcast(self._new[op.value], op.buffer.dims))
+            elif isinstance(op, Clear):
+                self.results[op.buffer] = self._memories[op.buffer] = new_zeros(
+                    op.buffer.dims, op.buffer.dtype
+                )
+            elif isinstance(op, Write) and op.buffer not in self._memories:
+                value = self._session.add(broadcast(self._new[op.value], op.buffer.dims))
+                self.results[op.buffer] = wrap(value)
             else:
                 self._new[op] = self._session.add(self._copy(op))
         self._session.location = outer
         return self._current(block.yields)
 
     def _loop(self, loop: Reduction) -> None:
-        def body(iter_args: Sequence[Op]) -> list[Op]:
-            self._new.update(zip(loop.iter_args, iter_args))
+        def body(position: Op, iter_args: Sequence[Op]) -> list[Op]:
+            self._new.update(zip(loop.body.arguments, (position, *iter_args)))
             return self.block(loop.body)
 
         assert loop.body.dim is not None
-        bounds, init_args = self._current(loop.controls), self._current(loop.init_args)
-        self._loop_results[loop] = self._session.loop(loop.body.dim, bounds, loop.step, init_args, body)
+        head = LoopHead(loop.body.dim, self._current(loop.controls), loop.step, loop.reverse)
+        self._loop_results[loop] = self._session.loop(head, self._current(loop.init_args), body)
 
     def _copy(self, op: Op) -> Op:
         """The op on this call's values and buffers. Two arguments that are one tensor share a buffer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,14 @@ from ..errors import WaveError
 from ..ir.core import Buffer, Type
 from ..ir.launch import Source
 from ..ops.leaves import Parameter
-from .accesses import write
+from .accesses import read, write
 from .habits import explained
 from .loops import SeveralResults
-from .memory import check_tables_unchanged, memory_of
+from .memory import Memory, check_tables_unchanged, memory_of
 from .printouts import Printout
 from .promotion import Operand
 from .register import Register, wrap
-from .session import Session
+from .session import Session, current
 from .signature import Signature
 from .size_rules import Rule
 from .values import as_value
@@ -75,19 +75,26 @@ def run(
             raise mistake from None
         check_tables_unchanged(session)
         session.location = signature.location
-        written = frozenset(session.written_arguments)
+        written = frozenset(session.written_arguments.difference(x.name for x in session.zeros))
         as_tuple = isinstance(returned, tuple | list | SeveralResults)
         values = returned if as_tuple else [] if returned is None else [returned]
+        results: list[Buffer] = []
         try:
-            results = tuple(_write_result(i, value) for i, value in enumerate(values))
+            for value in values:
+                results.append(_result(value, results))
         except WaveError as error:
             raise error.at(signature.location, f"kernel `{signature.name}` cannot return this: ") from None
         found = tuple(session.constants), tuple(session.rules), tuple(session.printouts)
-        return Returned(results, as_tuple, written, *found)
+        return Returned(tuple(results), as_tuple, written, *found)
 
 
-def _write_result(position: int, value: object) -> Buffer:
+def _result(value: object, earlier: Sequence[Buffer]) -> Buffer:
+    """A memory of the kernel's own is handed out itself, if it has the right shape and is not yet taken."""
+    if isinstance(value, Memory) and (made := value._locate()) in current().zeros:
+        if len(value.dims) == len(made.dims) and made not in earlier:
+            return made
+        value = read(value)
     op = as_value(value)
-    buffer = Buffer(f"result {position}", op.dims, op.dtype)
+    buffer = Buffer(f"result {len(earlier)}", op.dims, op.dtype)
     write(wrap(op), memory_of(buffer.name, buffer))
     return buffer

@@ -16,13 +16,15 @@ from ..ir.core import Buffer, Op, union, without
 from ..ir.dtypes import Number
 from ..ir.layout import Dim
 from ..ir.limits import MOST_DIMS, MOST_NESTED_LOOPS
-from ..ops.elementwise import POINTWISE
+from ..ops.elementwise import POINTWISE, Broadcast, broadcast
+from ..ops.leaves import Index
 from ..ops.reduce import Contraction
 from .printouts import Printout
 from .size_rules import Rule, Sizes
 from .tile_counting import Event
 
-LoopBody = Callable[[Sequence[Op]], Sequence[Op]]
+LoopBody = Callable[[Op, Sequence[Op]], Sequence[Op]]
+"""From a loop's position and its iter_args to its yields."""
 
 _current: ContextVar[Session | None] = ContextVar("session", default=None)
 
@@ -36,6 +38,19 @@ class Scope:
     values: set[Op] = field(default_factory=set)
     history: list[Event] = field(default_factory=list)
     """What has happened in this scope, in order, for `tile_counting`."""
+    position: Op | None = None
+    """Set in a loop over positions, whose body lacks its dimension."""
+    unfinished: Op | None = None
+    """Set in a loop with `until`: the rows that may still write."""
+    counted_loops: int = 0
+    """How many loops over a count this scope has opened. Each names a dimension after its number."""
+
+
+class LoopHead(NamedTuple):
+    dim: Dim
+    bounds: Sequence[Op]
+    step: int | None
+    reverse: bool
 
 
 class Inputs(NamedTuple):
@@ -77,6 +92,8 @@ class Session(ABC):
         self.rules: list[Rule] = []
         self.constants: dict[Buffer, Table] = {}
         self.printouts: list[Printout] = []
+        self.zeros: list[Buffer] = []
+        """The memories that the kernel has made."""
         self.scopes = [Scope()]
         self.written_arguments: set[str] = set()
         self.location: Location | None = None
@@ -87,9 +104,7 @@ class Session(ABC):
     def execute(self, op: Op) -> None: ...
 
     @abstractmethod
-    def loop(
-        self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
-    ) -> Callable[[int], Op]:
+    def loop(self, head: LoopHead, init_args: Sequence[Op], body: LoopBody) -> Callable[[int], Op]:
         """Runs the loop. Returns a function from `res_idx` to that result."""
 
     @abstractmethod
@@ -97,11 +112,21 @@ class Session(ABC):
         """What `print` shows of a register."""
 
     def add(self, op: Op) -> Op:
+        positions = self.positions()
+        if isinstance(op, Index) and op.dims[0] in positions:
+            return positions[op.dims[0]]
+        if isinstance(op, Broadcast):
+            op = broadcast(op.source, without(op.dims, [*positions]))
         op = op.replace(location=self.location or user_location())
         for operand in op.operands:
             self.check_visible(operand)
         for dim in op.dims:
             self.check_sized(dim)
+            if dim in positions:
+                raise WaveError(
+                    f"no register has dimension {dim} inside the loop over its positions",
+                    f'Leave {dim} out, or use a twin for the whole of it: wave.dim("twin", {dim}).',
+                )
         if len(op.space) > MOST_DIMS:
             raise WaveError(
                 f"this runs over {len(op.space)} dimensions, and the limit is {MOST_DIMS}",
@@ -167,7 +192,8 @@ class Session(ABC):
                 raise WaveError(
                     f"a register with dimension {scope.dim}, made outside the loop over {scope.dim}, "
                     "is used inside it",
-                    "Read or compute it inside the loop, where it is the current tile.",
+                    "Read or compute it inside the loop, where it is the current "
+                    + ("tile." if scope.position is None else "slice."),
                 )
         raise WaveError(
             "a register is used outside the loop or kernel that made it",
@@ -178,6 +204,14 @@ class Session(ABC):
         """The dimensions of the per-row bounds on the open loops: over `dims`, or on all of them."""
         scopes = (scope for scope in self.scopes if dims is None or scope.dim in dims)
         return union(*(bound.dims for scope in scopes for bound in scope.bounds))
+
+    def rows(self) -> tuple[Dim, ...]:
+        """The dimensions along which the open loops' bounds or `until` let some rows write and others not."""
+        return union(self.bound_dims(), *(x.unfinished.dims for x in self.scopes if x.unfinished))
+
+    def positions(self) -> dict[Dim, Op]:
+        """Where each open loop over positions is."""
+        return {scope.dim: scope.position for scope in self.scopes if scope.dim and scope.position}
 
     def loop_over(self, dim: Dim) -> Scope | None:
         return next((scope for scope in self.scopes if scope.dim == dim), None)
@@ -193,13 +227,13 @@ class Session(ABC):
             self._recorded = {}
 
     @contextmanager
-    def inside(self, dim: Dim, bounds: Sequence[Op], iter_args: Sequence[Op]) -> Iterator[None]:
+    def inside(self, head: LoopHead, arguments: Sequence[Op]) -> Iterator[None]:
         if len(self.scopes) > MOST_NESTED_LOOPS:
             raise WaveError(
                 f"loops are nested more than {MOST_NESTED_LOOPS} deep",
                 "A reduction needs no loop of its own, and takes several dimensions: dim=(A, B).",
             )
-        self.scopes.append(Scope(dim, bounds, set(iter_args)))
+        self.scopes.append(Scope(head.dim, head.bounds, set(arguments)))
         try:
             yield
         finally:

@@ -79,6 +79,13 @@ class Factoring(NamedTuple):
 
     def apply(self, sizes: Sizes, scalars: Mapping[str, Number]) -> None:
         product = math.prod(sizes[part] for part in self.parts)
+        if product != sizes[self.whole] and len(self.parts) == 1:
+            raise WaveError(
+                f"{self.whole} has size {sizes[self.whole]}, so it cannot be renamed to {self.parts[0]}, "
+                f"which has size {product}",
+                f'Pass sizes that agree, or make a twin with wave.dim("twin", {self.whole}).',
+                self.location,
+            )
         if product != sizes[self.whole]:
             raise WaveError(
                 f"{self.whole} has size {sizes[self.whole]}, but its factors {' x '.join(self.parts)} "

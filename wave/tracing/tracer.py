@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 from ..errors import WaveError, user_location
 from ..ir.core import NO_VALUE, Argument, Block, Op, Program
-from ..ir.layout import Dim
 from ..ir.limits import MOST_OPS
 from ..ops.loop import POSITION, Reduction, get_result
-from .session import Inputs, LoopBody, Session
+from .session import Inputs, LoopBody, LoopHead, Session
 from .size_rules import Definition, Rule
 
 
@@ -30,15 +29,15 @@ class Tracer(Session):
     def execute(self, op: Op) -> None:
         self._blocks[-1].append(op)
 
-    def loop(
-        self, dim: Dim, bounds: Sequence[Op], step: int | None, init_args: Sequence[Op], body: LoopBody
-    ) -> Callable[[int], Op]:
-        iter_args = [Argument(init.type, ()) for init in init_args]
+    def loop(self, head: LoopHead, init_args: Sequence[Op], body: LoopBody) -> Callable[[int], Op]:
+        position, iter_args = Argument(POSITION, ()), [Argument(init.type, ()) for init in init_args]
         self._blocks.append([])
-        with self.inside(dim, bounds, iter_args):
-            yields = tuple(body(iter_args))
-        block = Block(tuple(self._blocks.pop()), (Argument(POSITION, ()), *iter_args), yields, dim)
-        loop = self.add(Reduction(NO_VALUE, (*bounds, *init_args), block, step))
+        with self.inside(head, [position, *iter_args]):
+            yields = tuple(body(position, iter_args))
+        block = Block(tuple(self._blocks.pop()), (position, *iter_args), yields, head.dim)
+        loop = self.add(
+            Reduction(NO_VALUE, (*head.bounds, *init_args), block, head.step, reverse=head.reverse)
+        )
         scope, ops = self.scopes[-1], self._blocks[-1]
 
         def result(res_idx: int) -> Op:

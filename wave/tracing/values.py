@@ -88,6 +88,15 @@ def as_condition(value: object, role: str) -> Op:
     return op
 
 
+def as_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | numpy.bool_):
+        raise WaveError(
+            f"{name}= must be True or False when the kernel is traced",
+            "Pass it as a wave.constexpr argument.",
+        )
+    return bool(value)
+
+
 def converted(op: Op, dtype: DType) -> Op:
     return op if op.dtype == dtype else current().add(cast(op, dtype))
 

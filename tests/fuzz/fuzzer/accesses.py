@@ -1,6 +1,7 @@
 """Statements that read and write memory."""
 
 from .operands import condition, converted, loaded, operand, positions, small
+from .rearrangements import renamed, renaming
 from .values import STORAGE, Value, Wild, capacity, points, rounded, spelled, union, without
 
 _CHANGING_SIZE = 64
@@ -23,6 +24,8 @@ def gather(draft):
         dims = union(without(memory.dims, "P"), parts)
         if draft.fits(dims):
             memory = memory.but(f"wave.split({memory}, P, {spelled(parts)})", dims=dims)
+    if (names := renaming(draft, memory.dims)) and draft.chance(50):
+        memory = renamed(memory, names)
     moved = draft.some(memory.dims, 0 if draft.chance(25) else 1, 2)
     dims, at = without(memory.dims, moved), {}
     for dim in moved:
@@ -93,17 +96,22 @@ def update(draft):
     known = [x for x in draft.changing if set(needed) <= set(x.dims) and draft.fits(x.dims)]
     if known and draft.chance(75):
         memory = draft.choose(known)
-        if not draft.is_full and draft.chance(15):
+        if memory.text in draft.parameters and not draft.is_full and draft.chance(15):
             annotation, _ = draft.parameters[memory.text]
             memory = memory.but(draft.parameter(annotation, memory.text))
     elif not draft.has_room_for_output:
         return
     else:
-        memory = draft.tensor(draft.dims(needed), draft.dtype(), is_written=True)
+        dims, dtype = draft.dims(needed), draft.dtype()
+        if not draft.loops and draft.chance(40):
+            memory = draft.named(Value(f"wave.zeros({spelled(dims)}, wave.{dtype})", dims, dtype, 0))
+            draft.made += [memory] * draft.chance(60)
+        else:
+            memory = draft.tensor(dims, dtype, is_written=True)
+            draft.tolerances[memory.text] = 0
         size = _CHANGING_SIZE if memory.is_float else capacity(memory.dtype)
         memory = memory.but(memory.text, size=size, wild=Wild.INFINITE if memory.is_float else Wild.FINITE)
         draft.changing.append(memory)
-        draft.tolerances[memory.text] = 0
     # Under bounds, each row of a memory that lacks them would change it in turn, in no fixed order.
     if without(draft.rows(), memory.dims):
         return

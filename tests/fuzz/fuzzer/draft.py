@@ -30,12 +30,23 @@ class Loop:
     start_rows: tuple | None = None
     """None if it starts at 0."""
     rows: tuple = ()
+    until_rows: tuple = ()
+
+
+class Sizes(dict):
+    """A dimension that only `wave.loop` runs over is not listed, so that no value is drawn with it."""
+
+    def __init__(self):
+        self.unlisted = {}
+
+    def __missing__(self, dim):
+        return self.unlisted[dim]
 
 
 @dataclass
 class Draft:
     draw: object
-    sizes: dict = field(default_factory=dict)
+    sizes: dict = field(default_factory=Sizes)
     merged: tuple = ()
     """The factors of the dimension P, if there is one."""
     lines: list = field(default_factory=list)
@@ -44,6 +55,8 @@ class Draft:
     inputs: list = field(default_factory=list)
     changing: list = field(default_factory=list)
     """The memories that are both read and written."""
+    made: list = field(default_factory=list)
+    """The memories of `wave.zeros` that are to be returned."""
     tolerances: dict = field(default_factory=dict)
     pool: list = field(default_factory=list)
     used: set = field(default_factory=set)
@@ -57,6 +70,8 @@ class Draft:
     def __post_init__(self):
         for dim in "MNKL"[: self.integer(2, 4)]:
             self.sizes[dim] = self.choose(_LONG_SIZES if self.chance(7) else _SIZES)
+        if self.chance(25):
+            self.sizes["N"] = self.sizes["M"]  # for `rename`
         if self.chance(25):
             factors = self.some(self.sizes, 2, 2)
             if points(self.sizes, factors) <= 4096:
@@ -104,8 +119,10 @@ class Draft:
         return tuple(loop.dim for loop in self.loops if loop.step is None)
 
     def rows(self, dims=None):
-        """The dimensions of the bounds of the open loops over `dims`."""
-        return union(*(loop.rows for loop in self.loops if dims is None or loop.dim in dims))
+        """The dimensions of the bounds of the open loops over `dims`, or of all bounds and `until`s."""
+        if dims is None:
+            return union(*(loop.rows + loop.until_rows for loop in self.loops))
+        return union(*(loop.rows for loop in self.loops if loop.dim in dims))
 
     def line(self, text):
         self.lines.append("    " * (1 + len(self.loops)) + text)
@@ -148,7 +165,7 @@ class Draft:
 
     @property
     def tensor_count(self):
-        return sum(isinstance(argument, Tensor) for _, argument in self.parameters.values())
+        return sum(isinstance(argument, Tensor) for _, argument in self.parameters.values()) + len(self.made)
 
     def parameter(self, annotation, argument):
         name = f"x{len(self.parameters)}"

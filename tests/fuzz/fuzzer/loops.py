@@ -5,8 +5,8 @@ import math
 from .accesses import write
 from .draft import Loop
 from .folds import accumulator, any_function, factor_dtype, multiplied, reduced
-from .operands import converted, finite, is_reducible, operand, positions, small
-from .values import Value, Wild, capacity, epsilon, points, union, without, working
+from .operands import converted, finite, is_reducible, loaded, operand, positions, small
+from .values import Value, Wild, capacity, epsilon, points, spelled, union, without, working
 
 _STEPS = [4, 1, 2, 3, 7, 8, 16, 17, 32, 64, 100, 256]
 _MOST_ITERATIONS = 40  # of a nest, as the interpreter takes them one at a time
@@ -15,31 +15,42 @@ _ITER_ARG_SIZE = 128
 
 def loop(draft, statements):
     """`statements` writes a body."""
-    if (head := _head(draft, is_fixed=draft.chance(55))) is None:
+    by_position = draft.chance(30)
+    if (head := _head_of_positions(draft) if by_position else _head(draft, draft.chance(55))) is None:
         return
-    opened, options = head
-    count = draft.choose([1, 2, 0, 1, 2, 3, 4, 5])
-    inits = _inits(draft, opened, count)
+    (opened, options), count = head, draft.choose([1, 2, 0, 1, 2, 3, 4, 5])
+    is_count = by_position and draft.chance(20)
+    fuel = _fuel(draft, opened) if opened.step and draft.chance(35) else []
+    inits, states = _inits(draft, opened, count), None
+    if by_position and not is_count and inits and not draft.loops and draft.has_room_for_output:
+        states = _zeros_for_states(draft, opened, inits[0])
     names = [f"v{next(draft.names)}" for _ in range(count + 1)]
-    draft.line(f"@wave.reduction({opened.dim}, init_args=[{', '.join(map(str, inits))}]{options})")
-    draft.line(f"def {names[-1]}({', '.join(names[:-1])}):")
+    options += ", until=lambda *all: all[-1] <= 0" * len(fuel)
+    over = draft.sizes[opened.dim] if is_count else opened.dim
+    call = f"wave.{'loop' if by_position else 'reduction'}({over}"
+    draft.line(f"@{call}, init_args=[{', '.join(map(str, inits + fuel))}]{options})")
+    draft.line(f"def {names[-1]}({', '.join(names[:-1] + [f'{names[-1]}_fuel'] * len(fuel))}):")
     with draft.inside(opened):
         outer, args = len(draft.pool), [init.but(name) for init, name in zip(inits, names)]
         if opened.step:
             args = [_carried(arg) for arg in args]
             draft.pool += args
-        if draft.chance(70):
-            draft.keep(operand(draft, [opened.dim]))
+        if not is_count and draft.chance(70):
+            draft.keep(_slice(draft, opened.dim) if by_position else operand(draft, [opened.dim]))
         statements(draft, 0, 3)
         yields = [(_any_yield if opened.step else _folded)(draft, arg, args) for arg in args]
         unused = [x for x in draft.pool[outer:] if x.text not in draft.used and x not in args]
         if not args or (unused and draft.chance(60)):
             write(draft, unused[-1] if unused else None)
-        draft.line(f"return [{', '.join(map(str, yields))}]")
+        if states:
+            draft.line(f"wave.write({yields[0]}, {states})")
+        draft.line(f"return [{', '.join([*map(str, yields), *[f'{names[-1]}_fuel - 1'] * len(fuel)])}]")
     for i, (arg, yielded) in enumerate(zip(args, yields)):
         if i == 0 or not draft.chance(20):
             result = arg if opened.step else yielded
-            draft.pool.append(result.but(f"{names[-1]}[{i - count * draft.chance(20)}]", dims=arg.dims))
+            draft.pool.append(
+                result.but(f"{names[-1]}[{i - (count + len(fuel)) * draft.chance(20)}]", dims=arg.dims)
+            )
 
 
 def softmax(draft):
@@ -89,17 +100,57 @@ def _head(draft, is_fixed):
     if not dims or len(draft.loops) == 3:
         return None
     dim = draft.choose(dims)
-    size, iterations = draft.sizes[dim], math.prod(_iterations(draft, x.dim, x.step) for x in draft.loops)
+    iterations = math.prod(_iterations(draft, x.dim, x.step) for x in draft.loops)
     steps = [step for step in _STEPS if iterations * _iterations(draft, dim, step) <= _MOST_ITERATIONS]
     if not steps and iterations > 1:
         return None
-    opened, options = Loop(dim, draft.choose(steps) if is_fixed and steps else None), ""
+    opened = Loop(dim, draft.choose(steps) if is_fixed and steps else None)
+    return opened, _order_and_bounds(draft, opened) + (f", step={opened.step}" if opened.step else "")
+
+
+def _head_of_positions(draft):
+    most = _MOST_ITERATIONS // math.prod(_iterations(draft, x.dim, x.step) for x in draft.loops)
+    dim = f"T{len(draft.sizes.unlisted)}"
+    draft.sizes.unlisted[dim] = min(draft.choose([3, 1, 2, 5, 8, 17, 40, 0]), most)
+    if len(draft.loops) == 3 or not draft.fits([dim]):
+        return None
+    return (opened := Loop(dim, 1)), _order_and_bounds(draft, opened)
+
+
+def _order_and_bounds(draft, opened):
+    dim, size, options = opened.dim, draft.sizes[opened.dim], ", reverse=True" * draft.chance(25)
     for bound in ("start", "stop"):
         if draft.chance(30 if bound == "stop" else 18):
             x = positions(draft, size, without(draft.sizes, [dim]), union([dim], opened.rows))
             opened.rows, options = union(opened.rows, x.dims), f"{options}, {bound}={x}"
             opened.start_rows = x.dims if bound == "start" else opened.start_rows
-    return opened, options + (f", step={opened.step}" if opened.step else "")
+    return options
+
+
+def _fuel(draft, opened):
+    """One more init_arg, which counts each row down to its end."""
+    beside = union([opened.dim], opened.rows)
+    x = positions(
+        draft, _iterations(draft, opened.dim, opened.step), without(draft.sizes, [opened.dim]), beside
+    )
+    opened.until_rows = union(opened.rows, x.dims)
+    return [f"{_filled(opened.until_rows, 'i64', 0)} + {x}"]
+
+
+def _slice(draft, dim):
+    if draft.is_full or draft.chance(20):
+        return Value(f"wave.index({dim})", (), "i64", draft.sizes[dim])
+    memory = draft.tensor(draft.dims([dim]), draft.dtype())
+    options = f", at={{{dim}: wave.index({dim}) - 1}}" * draft.chance(20)
+    return loaded(draft, memory.but(memory.text, dims=without(memory.dims, [dim])), options)
+
+
+def _zeros_for_states(draft, opened, init):
+    dims = draft.some((opened.dim, *init.dims), 9, 9)
+    draft.made.append(
+        draft.named(Value(f"wave.zeros({spelled(dims)}, wave.{init.dtype})", dims, init.dtype, 0))
+    )
+    return draft.made[-1]
 
 
 def _iterations(draft, dim, step):
@@ -109,13 +160,14 @@ def _iterations(draft, dim, step):
 def _inits(draft, opened, count):
     """Several often have one type, so that they can trade places."""
     inits, allowed = [], [dim for dim in without(draft.sizes, [opened.dim]) if draft.fits([dim, opened.dim])]
+    rows = union(opened.rows, opened.until_rows)
     for _ in range(count):
         if inits and draft.chance(50):
             like = draft.choose(inits)
             dims, dtype = like.dims, like.dtype
         else:
-            dims = draft.dims(opened.rows, allowed, least=draft.chance(85), most=2)
-            dims = dims if draft.fits(dims, [opened.dim]) else opened.rows
+            dims = draft.dims(rows, allowed, least=draft.chance(85), most=2)
+            dims = dims if draft.fits(dims, [opened.dim]) else rows
             dtype = draft.dtype() if draft.chance(50) else accumulator(factor_dtype(draft))
         if draft.chance(35):
             x = small(draft, converted(draft, operand(draft, dims, (), exact=True), dtype))
@@ -179,7 +231,7 @@ def _folded(draft, arg, _):
             dim in extra and not gains and set(extra).isdisjoint(outer_free) and draft.fits(x.dims, arg.dims)
         )
 
-    if draft.chance(8):
+    if dim not in draft.sizes or draft.chance(8):
         return arg
     narrow = [x for x in (*draft.floats, "i8", "u8", "i16") if accumulator(x) == arg.dtype]
     if narrow and draft.chance(45):

@@ -4,7 +4,7 @@ import re
 
 from hypothesis import strategies
 
-from . import accesses, folds, loops, pointwise
+from . import accesses, folds, loops, pointwise, rearrangements
 from .draft import MOST_ERROR, Draft
 from .operands import operand
 
@@ -24,6 +24,7 @@ _WEIGHTS = {
     pointwise.quotient: 1,
     pointwise.conversion: 2,
     pointwise.rearrangement: 3,
+    rearrangements.rename: 3,
     folds.scan: 2,
     folds.selection: 2,
     loops.softmax: 2,
@@ -42,22 +43,26 @@ def scripts(draw):
     _statements(draft, 1, 4)
     unused = [x for x in draft.pool if x.text not in draft.used and x.error <= 50 * MOST_ERROR]
     results = unused[-_MOST_RESULTS:] or ([] if draft.tolerances else [operand(draft, exact=True)])
+    results += draft.made
     draft.line(f"return [{', '.join(map(str, results))}]")
     tolerances = draft.tolerances | {i: x.error for i, x in enumerate(results)}
+    dims = [*draft.sizes, *draft.sizes.unlisted]
     lines = [
         "from fuzzer.case import Case, Tensor",
         "",
         "import wave_dsl as wave",
         "",
-        f"{', '.join(draft.sizes)} = wave.symbols({' '.join(draft.sizes)!r})",
+        f"{', '.join(dims)} = wave.symbols({' '.join(dims)!r})",
     ]
     return "\n".join(lines + ending(draft, draft.lines, "Case", [f"errors={tolerances}"]))
 
 
 def ending(draft, body, case, facts):
     """A script's lines from its kernel on. `facts` are more arguments of the class `case`."""
-    given = {dim for annotation, _ in draft.parameters.values() for dim in _dims_in(annotation, draft)}
-    sizes = draft.sizes | ({"P": " * ".join(draft.merged)} if "P" in draft.sizes else {})
+    given = {dim for annotation, _ in draft.parameters.values() for dim in _dims_in(annotation)}
+    sizes = {**draft.sizes, **getattr(draft.sizes, "unlisted", {})} | (
+        {"P": " * ".join(draft.merged)} if "P" in draft.sizes else {}
+    )
     parameters = ", ".join(f"{name}: {annotation}" for name, (annotation, _) in draft.parameters.items())
     return [
         "",
@@ -92,8 +97,8 @@ def _statements(draft, least, most):
             draft.choose(_STATEMENTS)(draft)
 
 
-def _dims_in(annotation, draft):
-    return set(annotation.partition("[")[2][:-1].split(", ")) & draft.sizes.keys()
+def _dims_in(annotation):
+    return set(annotation.partition("[")[2][:-1].split(", "))
 
 
 def _schedule(draft):

@@ -9,10 +9,11 @@ from typing import ClassVar
 import torch
 
 from ...expansion.sink import sink_loads
-from ...ir.core import Buffer, Program
+from ...ir.core import Buffer, Op, Program
 from ...ir.launch import Interface, ceil_div
 from ...ir.layout import Dim
 from ...ir.shapes import Shapes
+from ...ops.loop import Reduction
 from ...passes.base import Stages
 from ...passes.canonicalize import canonicalize
 from ...passes.implicit_loops import add_implicit_loops
@@ -73,7 +74,7 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
     def plan(
         self, program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool]
     ) -> GpuPlan:
-        if self.target.has_warpgroups:
+        if self.target.has_warpgroups and all(map(_suits_warpgroups, program.body.walk())):
             return for_warpgroups(
                 make_gpu_plan(program, shapes, requests, staging, self.target, arrange_warpgroups)
             )
@@ -142,6 +143,11 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
 
     def device_name(self, device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
+
+
+def _suits_warpgroups(op: Op) -> bool:
+    """A producer runs ahead of the consumers, from a loop's first tile to its last."""
+    return not (isinstance(op, Reduction) and (op.reverse or op.early_exit))
 
 
 class VulkanBackend(GpuBackend):

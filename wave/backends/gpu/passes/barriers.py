@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from ....ir.core import NO_VALUE, Block, Buffer, Op, Program, RegionOp
+from ....ops.loop import While
 from ....ops.mma import Mma
 from ....passes.base import Pass
 from ..ops import Barrier
@@ -36,7 +37,10 @@ class _Placement:
         """The ops that get a barrier ahead of them, and whether it must order global memory too."""
 
     def visit(self, block: Block, pending: set[_Access]) -> set[_Access]:
+        """Gives the accesses that may be pending when the block is left, at its end or by a `While`."""
+        at_exit: set[_Access] = set()
         for op in block.ops:
+            at_exit = pending if isinstance(op, While) else at_exit
             # Ahead of a loop, one barrier serves every iteration.
             accesses = self._accesses(op.body.walk() if isinstance(op, RegionOp) else [op])
             hazards = {a.buffer for a in accesses if any(self._conflict(a, other) for other in pending)}
@@ -50,7 +54,7 @@ class _Placement:
                     set() if orders_global else {a for a in pending if a.buffer.address_space != "shared"}
                 )
             pending = pending | (self._visit_loop(op.body) if isinstance(op, RegionOp) else set(accesses))
-        return pending
+        return pending | at_exit
 
     def _conflict(self, a: _Access, b: _Access) -> bool:
         # No op conflicts with itself: a store keeps each address in one thread, or has its own barrier.

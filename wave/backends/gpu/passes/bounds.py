@@ -70,6 +70,8 @@ class _Peel(LowerBounds[GpuPlan]):
 
     def _peels(self, loop: Reduction) -> bool:
         shapes, dim, step = self.plan.shapes, loop.body.dim or "", loop.step or 1
+        if loop.reverse or loop.early_exit or (step == 1 and not loop.bound_dims):
+            return False
         is_whole = loop.covers_dim and dim not in shapes.dynamic and shapes.sizes[dim] % step == 0
         is_innermost = not any(isinstance(op, RegionOp) for op in loop.body.ops)
         return is_innermost and not is_whole and shapes.sizes[dim] > _WORTH_PEELING * step

@@ -74,7 +74,12 @@ class _Pipeliner(Pass):
 
     def _fetches(self, loop: Reduction) -> _Fetches:
         fetches = _Fetches([], {})
-        if loop.runs_at_most_once or not any(isinstance(op, Mma) for op in loop.body.walk()):
+        # An early exit would leave copies in flight.
+        if (
+            loop.runs_at_most_once
+            or loop.early_exit
+            or not any(isinstance(op, Mma) for op in loop.body.walk())
+        ):
             return fetches
         late, inside, held = set(loop.iter_args), set(loop.body.ops), 0
         for op in loop.body.ops:

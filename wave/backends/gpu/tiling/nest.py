@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ....analysis.sites import sites
 from ....ir.builder import Builder
 from ....ir.core import NO_VALUE, Op, Program, Type, without
 from ....ir.layout import Dim, Layout, Owner
@@ -41,7 +42,8 @@ class GpuTiler(Tiler):
 
     def write(self, op: Write) -> None:
         super().write(op)
-        if not atomic_of(op) and without(list(self.state.steps), indexing_of(op).own):
+        site = next(site for site in sites(self.program.body) if site.op is op)
+        if not atomic_of(op) and without(site.looped, indexing_of(op).own + site.sliced):
             # The next iteration may write these elements again, from other threads.
             self.builder.add(Barrier(NO_VALUE, (), orders_global=True))
 
