@@ -34,6 +34,7 @@ from .tracing.accesses import (
     atomic_max as atomic_max,
     atomic_min as atomic_min,
     read as read,
+    take as take,
     write as write,
 )
 from .tracing.annotations import *  # noqa: F403
@@ -46,6 +47,7 @@ from .tracing.reductions import max as max, min as min, mma as mma, prod as prod
 from .tracing.register import Register as Register
 from .tracing.scans import cumsum as cumsum, scan as scan
 from .tracing.selection import argmax as argmax, topk as topk
+from .tracing.stacking import stack as stack, unbind as unbind
 from .tracing.symbols import symbols as symbols
 from .tracing.zeros import zeros as zeros
 

@@ -54,6 +54,14 @@ MISTAKES = {
     "would have dimension N twice": lambda x, out: wave.rename(read(x), {M: N}),
     "M has size 3, so it cannot be renamed to N": lambda x, out: wave.rename(read(out), {M: N}),
     "cannot rename M inside": lambda x, out: wave.reduction(M)(lambda: wave.rename(read(out), {M: twin()})),
+    "Read it first": lambda x, out: wave.take(x, at={N: 0}),
+    "which the register [M] lacks": lambda x, out: wave.take(read(out), at={N: 0}),
+    "positions along M must be integers": lambda x, out: wave.take(read(out), at={M: read(out)}),
+    "cannot take along M inside": lambda x, out: wave.reduction(M)(lambda: wave.take(read(out), {M: 0})),
+    "cannot unbind N": lambda x, out: wave.unbind(read(out), N),
+    "the size of M is not known": lambda x, out: wave.unbind(read(out), M),
+    "each of the 2 positions": lambda x, out: wave.stack([1, 2, 3], wave.dim("pair", 2)),
+    "already have dimension M": lambda x, out: wave.stack([read(out)] * 3, wave.dim("M", 3)),
 }
 
 

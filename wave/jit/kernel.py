@@ -26,7 +26,7 @@ from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.session import is_tracing
 from ..tracing.signature import Signature
-from ..tracing.size_rules import Sizes, all_sizes, fixed_dims, sizing_scalars, varying_dims
+from ..tracing.size_rules import Sizes, all_sizes, fixed_sizes, sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
 from .arguments import Call, CheckedCall, check_call
 from .interpret import interpret
@@ -167,4 +167,4 @@ class JitKernel:
             dim for dim in Workload(trace.program, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED
         }
         varying = varying_dims(rules, call.sizes, {*asked, *(call.sizes if any_size else ())})
-        return (varying - held | set(asked)) - self.options.subs.keys() - fixed_dims(rules)
+        return (varying - held | set(asked)) - self.options.subs.keys() - fixed_sizes(rules).keys()

@@ -1,4 +1,4 @@
-"""Reading and writing memory: plainly, at computed positions, and atomically."""
+"""Reading and writing memory: plainly, at computed positions, and atomically. `take` reads a register."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from typing import Any
 from ..errors import WaveError
 from ..ir.core import NO_VALUE, Buffer, Op, Type, union, without
 from ..ir.dtypes import NAMES, STORAGE_ONLY, i1, i64
+from ..ir.layout import Dim
 from ..ir.tile_sizes import tile_size
 from ..ops import leaves, memory
 from ..ops.elementwise import broadcast, elementwise
 from ..ops.indexed import Gather, Indexing, Scatter, plain_indexing
+from .dimensions import check_whole, taken
 from .memory import Memory
 from .promotion import is_integer
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim
-from .values import as_condition, as_operand, converted, fitted
+from .values import as_condition, as_operand, as_value, converted, fitted
 
 
 def read(
@@ -28,7 +30,8 @@ def read(
 
     What is out of range or masked reads as `fill`. `elements_per_thread` shortens a GPU's vectors.
     """
-    session, buffer = current(), _buffer_of(m, "wave.read(memory)")
+    current()  # outside a kernel, that is the mistake
+    buffer = _buffer_of(m, "wave.read(memory)")
     indexing, positions = _indexing(m, at)
     conditions = [] if mask is None else [as_condition(mask, "a mask")]
     if indexing == plain_indexing(buffer.dims):
@@ -38,11 +41,24 @@ def read(
         type = Type(indexing.reach(dict(zip(indexing.at, positions))), buffer.dtype)
         value = _add_access(Gather(type, (in_range, *positions), buffer, indexing), elements_per_thread)
         conditions += [in_range] if checks else []
+    return _filled_unless(conditions, value, fill)
+
+
+def take(x: Any, at: Any, fill: Any = 0) -> Register:
+    """A register's elements at the positions that `at={D: positions}` gives, or `fill` out of range."""
+    value = as_value(x)
+    positions = _positions(at, value.dims, "the register")
+    check_whole(value, [*positions], "take along", "Read the memory with at= instead.")
+    checks = _range_checks(plain_indexing(value.dims, [*positions]), [*positions.values()])
+    return _filled_unless(checks, taken(value, positions, _all(checks)), fill)
+
+
+def _filled_unless(conditions: Sequence[Op], value: Op, fill: Any) -> Register:
     if not conditions:
         return wrap(value)
-    otherwise = fitted(as_operand(fill).op, buffer.dtype)
-    chosen = session.add(elementwise("where", _all(conditions), value, otherwise))
-    return wrap(session.add(broadcast(chosen, union(value.dims, chosen.dims))))
+    add, otherwise = current().add, fitted(as_operand(fill).op, value.dtype)
+    chosen = add(elementwise("where", _all(conditions), value, otherwise))
+    return wrap(add(broadcast(chosen, union(value.dims, chosen.dims))))
 
 
 def write(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
@@ -99,22 +115,27 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic:
 
 
 def _indexing(m: Memory, at: object) -> tuple[Indexing, list[Op]]:
+    given = _positions(at, m._view.dims, f"`{m._name}`")
+    given |= {dim: x for dim, x in current().positions().items() if dim in without(m._view.dims, [*given])}
+    return m._view._replace(at=tuple(given)), [*given.values()]
+
+
+def _positions(at: object, dims: Sequence[Dim], owner: str) -> dict[Dim, Op]:
     if not isinstance(at, Mapping | None):
         raise WaveError(f"at= must be a dict, not a {type(at).__name__}", "Write at={N: positions}.")
     by_dim = {as_dim(dim): as_operand(positions).op for dim, positions in (at or {}).items()}
     for dim, positions in by_dim.items():
-        if dim not in m._view.dims:
+        if dim not in dims:
             raise WaveError(
-                f"at= names {dim}, which `{m._name}` [{', '.join(m._view.dims)}] lacks",
-                "Its keys are the memory's own dimensions.",
+                f"at= names {dim}, which {owner} [{', '.join(dims)}] lacks",
+                "Its keys are among those dimensions.",
             )
         if not is_integer(positions.dtype):
             raise WaveError(
                 f"the positions along {dim} must be integers, not {NAMES[positions.dtype]}",
                 "Divide with //, and cast registers with .to(wave.i64).",
             )
-    by_dim |= {dim: x for dim, x in current().positions().items() if dim in without(m._view.dims, [*by_dim])}
-    return m._view._replace(at=tuple(by_dim)), [converted(op, i64) for op in by_dim.values()]
+    return {dim: converted(op, i64) for dim, op in by_dim.items()}
 
 
 def _range_checks(indexing: Indexing, positions: Sequence[Op]) -> list[Op]:

@@ -21,7 +21,7 @@ from .promotion import Operand, is_integer
 from .register import Register, wrap
 from .scalar_expressions import is_computable
 from .session import LoopHead, Scope, current
-from .size_rules import LARGEST_SIZE, fixed_dims
+from .size_rules import LARGEST_SIZE, fixed_sizes
 from .symbols import as_dim
 from .tile_counting import Alias, Bound, Event, changed_by_each_tile
 from .until import Until
@@ -150,7 +150,7 @@ def _decorator(head: LoopHead, init_args: object, until: object, by_position: bo
         history = session.scopes[-1].history
         history += map(Bound, head.bounds)
         # Whatever its step, a loop over one position has one tile. Other sizes may change without a trace.
-        has_one_tile = session.sizes[name] <= 1 and name in fixed_dims(session.rules)
+        has_one_tile = session.sizes[name] <= 1 and name in fixed_sizes(session.rules)
         body = _Body(function, inits, any_step=head.step is None and not has_one_tile)
 
         def trip(position: Op, iter_args: Sequence[Op]) -> Sequence[Op]:

@@ -7,25 +7,29 @@ from typing import Any
 
 from ..errors import WaveError
 from ..ir.core import Argument, Block, Op, Type, union
-from ..ir.dtypes import NAMES, computed_in, i64
+from ..ir.dtypes import NAMES, computed_in, i1, i64
 from ..ir.layout import Dim
 from ..ops.elementwise import broadcast, broadcast_dims, elementwise
-from ..ops.leaves import constant_value, index
+from ..ops.leaves import constant, constant_value, index
 from ..ops.scan import Scan
+from . import reductions
+from .dimensions import taken
 from .loops import SeveralResults
 from .promotion import check_computable
 from .register import Register, wrap
 from .session import current
+from .size_guard import symbol
 from .symbols import as_dim
-from .values import as_operand, as_value, converted, fitted
+from .values import as_flag, as_operand, as_value, converted, fitted
 
 Combine = Callable[[Sequence[Op], Sequence[Op]], list[Op]]
 
 
-def scan(combine: Callable[[Any, Any], Any], values: Any, *, dim: Any) -> Any:
+def scan(combine: Callable[[Any, Any], Any], values: Any, *, dim: Any, reverse: bool = False) -> Any:
     """At each position along `dim`, all `values` up to it, joined by an associative `combine(left, right)`.
 
-    `values` is a tuple of registers or a single one. `combine` and the result follow suit.
+    `values` is a tuple of registers or a single one. `combine` and the result follow suit. `reverse`
+    scans from the last position to the first, so that `left` is what lies at the later positions.
     """
     session, name = current(), as_dim(dim)
     several = isinstance(values, tuple | list | SeveralResults)
@@ -36,22 +40,43 @@ def scan(combine: Callable[[Any, Any], Any], values: Any, *, dim: Any) -> Any:
         sides = [tuple(map(wrap, side)) if several else wrap(side[0]) for side in (left, right)]
         return _fitted(combine(*sides), ops)
 
-    loop = session.loop_over(name)
+    flipped = _flipping(name) if as_flag(reverse, "reverse") else lambda x: x
+    loop, ops = session.loop_over(name), [*map(flipped, ops)]
     if loop is None or constant_value(loop.bounds[0]) == 0:
         results = _scan(on_ops, ops, name)
     else:
         started = session.add(elementwise("ge", session.add(index(name)), loop.bounds[0]))
         results = _scan(_skipping_padding(on_ops), [*ops, started], name)[:-1]
-    return tuple(map(wrap, results)) if several else wrap(results[0])
+    registers = tuple(wrap(flipped(result)) for result in results)
+    return registers if several else registers[0]
 
 
-def cumsum(x: Any, *, dim: Any) -> Register:
-    """The running sum along `dim`. Integers give i64."""
+def cumsum(x: Any, *, dim: Any, reverse: bool = False) -> Register:
+    """The running sum along `dim`, or with `reverse` from its end. Integers give i64."""
     value = as_value(x)
     check_computable(value.dtype)
     dtype = value.dtype if value.dtype.is_floating_point else i64
-    total: Register = scan(lambda a, b: a + b, wrap(converted(value, computed_in(dtype))), dim=dim)
+    total: Register = scan(
+        lambda a, b: a + b, wrap(converted(value, computed_in(dtype))), dim=dim, reverse=reverse
+    )
     return total.to(dtype)
+
+
+def _flipping(dim: Dim) -> Callable[[Op], Op]:
+    """A function that reverses a value along `dim`: in a loop, each row's part of the tile."""
+    session, name = current(), symbol(dim)
+    here = wrap(session.add(index(dim)))
+    if session.loop_over(dim):
+        first, last = reductions.min(here, dim=name), reductions.max(here, dim=name)
+        mirrored, exists = first + last - here, as_value((first <= here) & (here <= last))
+    else:
+        mirrored, exists = name - 1 - here, session.add(constant(True, i1))
+
+    def flipped(x: Op) -> Op:
+        moved = taken(x, {dim: as_value(mirrored)} if dim in x.dims else {}, exists)
+        return session.add(broadcast(moved, union(x.dims, moved.dims)))
+
+    return flipped
 
 
 def _scan(combine: Combine, values: Sequence[Op], dim: Dim) -> list[Op]:

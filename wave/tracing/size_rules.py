@@ -13,7 +13,7 @@ from ..ir.launch import Source
 from ..ir.layout import Dim
 from ..ops.elementwise import is_call
 from .requirements import Requirement
-from .scalar_expressions import evaluate_steps, sources
+from .scalar_expressions import evaluate, evaluate_steps, sources
 
 LARGEST_SIZE = 1 << 62
 
@@ -128,9 +128,10 @@ def sizing_scalars(rules: Sequence[Rule]) -> tuple[str, ...]:
     return tuple(sorted({source.name for source in sources if source.kind == "scalar"}))
 
 
-def fixed_dims(rules: Sequence[Rule]) -> set[Dim]:
-    """The dimensions whose size the kernel gives as a number."""
-    return {rule.dim for rule in rules if isinstance(rule, Definition) and not rule.sources}
+def fixed_sizes(rules: Sequence[Rule]) -> dict[Dim, int]:
+    """The sizes that the kernel gives as numbers."""
+    fixed = (rule for rule in rules if isinstance(rule, Definition) and not rule.sources)
+    return {rule.dim: int(evaluate(rule.size, {}, {})) for rule in fixed}
 
 
 def varying_dims(rules: Sequence[Rule], given: Collection[Dim], varying: Collection[Dim]) -> set[Dim]:

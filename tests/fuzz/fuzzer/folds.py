@@ -118,6 +118,8 @@ def scan(draft):
     starts = (loop.start_rows for loop in draft.loops if loop.dim == dim and loop.start_rows)
     dims, terms = union(x.dims, *starts), points(draft.sizes, dims)
     draft.serial.add(dim)
+    if draft.chance(30):
+        dims, dim = union(dims, draft.rows([dim])), f"{dim}, reverse=True"
     if kind == "cumsum":
         x = small(draft, converted(draft, x, working(x.dtype)))
         dtype = x.dtype if x.is_float else "i64"

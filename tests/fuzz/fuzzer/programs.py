@@ -25,6 +25,8 @@ _WEIGHTS = {
     pointwise.conversion: 2,
     pointwise.rearrangement: 3,
     rearrangements.rename: 3,
+    rearrangements.take: 2,
+    rearrangements.restack: 2,
     folds.scan: 2,
     folds.selection: 2,
     loops.softmax: 2,
