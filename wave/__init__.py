@@ -31,8 +31,13 @@ from .schedule.constraints import (
 from .simulator.counts import Counts as Counts
 from .tracing.accesses import (
     atomic_add as atomic_add,
+    atomic_and as atomic_and,
+    atomic_compare_exchange as atomic_compare_exchange,
+    atomic_exchange as atomic_exchange,
     atomic_max as atomic_max,
     atomic_min as atomic_min,
+    atomic_or as atomic_or,
+    atomic_xor as atomic_xor,
     read as read,
     take as take,
     write as write,

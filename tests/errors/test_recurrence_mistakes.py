@@ -28,6 +28,14 @@ def from_outside(x, out):
         return total + whole  # here
 
 
+def flips_for_each_tile(x, out):
+    bits = wave.zeros(M, wave.i32)
+
+    @wave.reduction(N)
+    def _():
+        wave.atomic_xor(1, bits)  # here
+
+
 MISTAKES = {
     "count must be an integer": lambda x, out: wave.loop(2.5),
     "known before the kernel runs": lambda x, out: wave.loop(wave.sum(read(out) > 0, dim=M)),
@@ -54,6 +62,9 @@ MISTAKES = {
     "would have dimension N twice": lambda x, out: wave.rename(read(x), {M: N}),
     "M has size 3, so it cannot be renamed to N": lambda x, out: wave.rename(read(out), {M: N}),
     "cannot rename M inside": lambda x, out: wave.reduction(M)(lambda: wave.rename(read(out), {M: twin()})),
+    "atomic_or is not defined on f32": lambda x, out: wave.atomic_or(1, out),
+    "(expected, value, memory)": lambda x, out: wave.atomic_compare_exchange(0, out, 1),
+    "once for each tile": flips_for_each_tile,
     "Read it first": lambda x, out: wave.take(x, at={N: 0}),
     "which the register [M] lacks": lambda x, out: wave.take(read(out), at={N: 0}),
     "positions along M must be integers": lambda x, out: wave.take(read(out), at={M: read(out)}),

@@ -103,3 +103,58 @@ def test_atomics_keep_program_order_with_reads_and_writes(assert_same):
     half, single, sums = start.half(), start.clone(), 2 * start + x
     assert_same(mixed(x, half, single), (sums.half(), sums))
     assert_same((half, single), (sums.relu().half(), sums.relu()))
+
+
+def test_tokens_draw_tickets_from_their_experts(target, set_threads):
+    @wave.kernel
+    def tickets(experts: Memory[N], counts: Memory[V, i32]):
+        return wave.atomic_add(1, counts, at={V: wave.read(experts)})
+
+    set_threads(4)
+    experts = torch.randint(-1, 5, (200_001 if target == "cpu" else 701,))
+    drawn = tickets(experts, counts := torch.zeros(5, dtype=i32))
+    assert counts.tolist() == (experts + 1).bincount().tolist()[1:] and not drawn[experts < 0].any()
+    for expert, count in enumerate(counts.tolist()):
+        assert sorted(drawn[experts == expert].tolist()) == list(range(count))
+
+
+@pytest.mark.parametrize("dtype", [i32, f16, u8, f32, i64], ids=str)
+def test_each_atomic_gives_what_the_one_before_it_left(dtype, target, assert_same):
+    steps = [
+        (wave.atomic_add, torch.add),
+        (wave.atomic_exchange, lambda _, x: x),
+        (wave.atomic_min, torch.minimum),
+    ]
+    if not dtype.is_floating_point:
+        steps += [
+            (getattr(wave, f"atomic_{x}"), getattr(torch, f"bitwise_{x}")) for x in ("or", "xor", "and")
+        ]
+
+    @wave.kernel
+    def chain(x: Memory[R, N], m: Memory[N]):
+        sent = [wave.read(x, at={R: i}) for i in range(len(steps) + 1)]
+        found = [atomic(value, m, mask=value != 3) for (atomic, _), value in zip(steps, sent)]
+        return *found, wave.atomic_compare_exchange(sent[-1], 9, m)
+
+    x, m = torch.randint(5, (7, 37)).to(dtype), torch.randint(5, (37,)).to(dtype)
+    if target == "vulkan" and dtype == i64:
+        with pytest.raises(wave.WaveError, match=r"no 64-bit atomics.* if its result is used"):
+            chain(x, m)
+        return
+    held, want = m.clone(), []
+    for (_, function), value in zip(steps, x):
+        want.append(held.where(value != 3, 0))
+        held = function(held, value).where(value != 3, held)
+    assert_same((chain(x, m), m), ((*want, held), held.where(held != x[len(steps)], 9)))
+
+
+def test_of_all_that_claim_a_slot_one_wins():
+    @wave.kernel
+    def claim(slots: Memory[N], owners: Memory[V, i32], other: Memory[M]):
+        won = wave.atomic_compare_exchange(-1, wave.index(N), owners, at={V: wave.read(slots)}) == -1
+        return won & (wave.read(other) > 0)
+
+    slots, owners = torch.randint(7, (300,)), torch.full((7,), -1, dtype=i32)
+    won = claim(slots, owners, torch.ones(600))
+    assert (won == torch.isin(torch.arange(300), owners)[:, None]).all()
+    assert slots[owners].tolist() == list(range(7))

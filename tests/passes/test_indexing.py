@@ -5,10 +5,11 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, index, read
+from wave_dsl.ir.core import NO_VALUE
 from wave_dsl.ops.elementwise import Elementwise
 from wave_dsl.ops.indexed import Take
 from wave_dsl.ops.leaves import constant_value
-from wave_dsl.ops.pieces import LoadPiece
+from wave_dsl.ops.pieces import LoadPiece, StorePiece
 
 M, N, V, W = wave.symbols("M N V W")
 TABLE, IDS = torch.empty(100, 1024), torch.zeros(64, dtype=torch.int32)
@@ -75,3 +76,15 @@ def test_only_a_repeated_divisor_becomes_a_reciprocal(allowed, divisions, stages
 
     functions = [op.function for op in find(stages(divide, TABLE, 3.0)["narrow"], Elementwise)]
     assert functions.count("div") == divisions
+
+
+def test_an_atomics_result_costs_nothing_unless_it_is_used(stages, find):
+    @wave.kernel
+    def count(ids: wave.Memory[M], counts: wave.Memory[N], keeps: wave.constexpr):
+        before = wave.atomic_add(1, counts, at={N: wave.read(ids)})
+        return before if keeps else None
+
+    for keeps in (False, True):
+        pieces = stages(count, torch.zeros(99).long(), torch.zeros(5), keeps)["sink"]
+        assert {op.type != NO_VALUE for op in find(pieces, StorePiece) if op.atomic} == {keeps}
+        assert any(buffer.is_scratch for buffer in pieces.buffers()) == keeps

@@ -10,7 +10,8 @@ from typing import Any
 from ..ir.core import Buffer, Op, Program, union, without
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
-from ..ops.indexed import Take, atomic_of, own_axes, reach
+from ..ops.atomics import commute
+from ..ops.indexed import Previous, Take, atomic_of, own_axes, reach
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Write
 from ..ops.mma import Mma, is_reproducible
@@ -73,8 +74,13 @@ class Workload:
         reasons |= dict.fromkeys(self.looped, "the kernel loops over it")
         reasons |= dict.fromkeys(self.scanned, "the kernel scans along it")
         accesses: defaultdict[Buffer, list[Read | Write]] = defaultdict(list)
+        observed: set[Buffer] = set()
         for site in self.sites:
             op = site.op
+            if isinstance(op, Previous):
+                observed.add(op.buffer)
+                for dim in without(self.dims, op.dims):
+                    reasons.setdefault(dim, f"the result of an atomic on `{op.buffer.name}` lacks it")
             if isinstance(op, Take):
                 reasons = dict.fromkeys(op.indexing.at, "the kernel rearranges a value along it") | reasons
             if isinstance(op, Read | Write):
@@ -85,7 +91,7 @@ class Workload:
                 for dim in without(site.space, reach(op) + rows_apart):
                     reasons.setdefault(dim, f"`{op.buffer.name}` lacks it, and every row of it writes there")
         for buffer, ops in accesses.items():
-            if _must_keep_order(ops):
+            if _must_keep_order(ops, buffer in observed):
                 # Workgroups stay apart only along what every access takes at its own position.
                 apart = [
                     dim
@@ -100,8 +106,7 @@ class Workload:
         return reasons
 
 
-def _must_keep_order(accesses: Sequence[Op]) -> bool:
-    """Whether the order of one buffer's accesses matters. That of atomics of one kind does not."""
-    atomics = {atomic_of(op) for op in accesses}
-    commute = len(atomics) == 1 and None not in atomics
-    return len(accesses) > 1 and any(op.has_effect for op in accesses) and not commute
+def _must_keep_order(accesses: Sequence[Op], is_observed: bool) -> bool:
+    """Whether the order of one buffer's accesses matters. `is_observed`: an atomic's result is used."""
+    is_free = commute([*map(atomic_of, accesses)]) and not is_observed
+    return len(accesses) > 1 and any(op.has_effect for op in accesses) and not is_free

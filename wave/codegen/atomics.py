@@ -5,17 +5,22 @@ Ordering is relaxed and the scope is the device. Elements go one at a time, so r
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType, computed_in, i32, i64, u32
+from ..ops.atomics import EXCHANGES
 from . import elementwise
-from .emit import Access
 from .math.casts import cast
 from .math.control import State, if_any, repeat
-from .math.expr import Expr
+from .math.expr import Expr, where
 from .mlir import BITS, Value, Writer
+
+Elements = Sequence[tuple[Value, Value | None]]
+"""Each element's offset, and whether it is live."""
 
 
 class Atomics(ABC):
@@ -44,50 +49,76 @@ class Atomics(ABC):
         """Whether `modify` can do this update. No machine's float maximum keeps NaN."""
         return not dtype.is_floating_point
 
-    def update(self, function: str, access: Access, value: Value) -> None:
-        out = self.out
-        for i, (offset, live) in enumerate(access.elements(out)):
+    def update(self, function: str, elements: Elements, *values: Value) -> None:
+        """`values` are what is sent, and for a compare_exchange what is expected."""
+        out, dtype = self.out, values[0].dtype
+        for i, (offset, live) in enumerate(elements):
             with out.only_if(live):
-                self._update_element(function, Expr(out, offset), Expr(out, out.element(value, i)))
+                if (function, dtype) == ("add", i64) and dtype.itemsize > max(self.sizes):
+                    self._add_two_words(Expr(out, offset), Expr(out, out.element(values[0], i)))
+                else:
+                    self._update_element(function, offset, values, i)
 
-    def _update_element(self, function: str, index: Expr, x: Expr) -> None:
-        size = x.dtype.itemsize
+    def fetch_and_update(
+        self, function: str, elements: Elements, guard: Value | None, *values: Value
+    ) -> Value:
+        """`update`, which also gives what each element held, or 0 if it is not live or `guard` is false."""
+        out, found = self.out, []
+        for i, (offset, live) in enumerate(elements):
+            conditions = [Expr(out, x) for x in (live, guard) if x]
+
+            def fetch(offset: Value = offset, i: int = i) -> State:
+                return [self._update_element(function, offset, values, i)]
+
+            zero = Expr(out, out.constant(0, values[0].dtype))
+            (old,) = if_any(reduce(operator.and_, conditions), fetch, [zero]) if conditions else fetch()
+            found.append(old.value)
+        return out.vector_of(found)
+
+    def _update_element(self, function: str, offset: Value, values: Sequence[Value], i: int) -> Expr:
+        out, dtype = self.out, values[0].dtype
+        index, size = Expr(out, offset), dtype.itemsize
+        x, *expected = (Expr(out, out.element(value, i)) for value in values)
+        if size > max(self.sizes):
+            raise WaveError(
+                f"this device has no 64-bit atomics, which an atomic {function} of {NAMES[dtype]} needs"
+                + " if its result is used" * ((function, dtype) == ("add", i64)),
+                'Use a 32-bit dtype, or target="cpu".',
+                out.location,
+            )
+        if function in EXCHANGES:
+            x, *expected = (y.bitcast(BITS[size]) for y in (x, *expected))
         if size < min(self.sizes):
-            self._update_within_word(function, index, x)
-        elif size > max(self.sizes):
-            self._update_two_words(function, index, x)
+            old = self._update_within_word(size, index, lambda old: _combined(function, old, x, *expected))
+        elif expected:
+            old = self.compare_and_swap(self.place(x.dtype, index), expected[0], x)
         elif self.has_instruction(function, x.dtype):
-            self.modify(function, self.place(x.dtype, index), x)
+            old = self.modify(function, self.place(x.dtype, index), x)
         else:
-            self._replace(BITS[size], index, lambda old: _combined(function, old, x))
+            old = self._replace(BITS[size], index, lambda old: _combined(function, old, x))
+        return old.bitcast(dtype)
 
-    def _update_within_word(self, function: str, index: Expr, x: Expr) -> None:
+    def _update_within_word(self, size: int, index: Expr, changed: Callable[[Expr], Expr]) -> Expr:
         """The other bytes are put back as they were found, so they may be another tensor's, or padding."""
-        size, per_word = x.dtype.itemsize, 4 // x.dtype.itemsize
+        per_word = 4 // size
         shift = cast(index & per_word - 1, u32) * (8 * size)
 
-        def changed(word: Expr) -> Expr:
+        def changed_word(word: Expr) -> Expr:
             old = cast(word >> shift, BITS[size])
-            return word ^ (old ^ _combined(function, old, x)).convert("arith.extui", u32) << shift
+            return word ^ (old ^ changed(old)).convert("arith.extui", u32) << shift
 
-        self._replace(u32, index >> per_word.bit_length() - 1, changed)
+        return cast(self._replace(u32, index >> per_word.bit_length() - 1, changed_word) >> shift, BITS[size])
 
-    def _update_two_words(self, function: str, index: Expr, x: Expr) -> None:
+    def _add_two_words(self, index: Expr, x: Expr) -> None:
         """A 64-bit add as two 32-bit adds. The thread that wraps the low word adds the carry."""
-        if (function, x.dtype) != ("add", i64):
-            raise WaveError(
-                f"this device has no 64-bit atomics, which an atomic {function} of {NAMES[x.dtype]} needs",
-                'Use a 32-bit dtype, or target="cpu".',
-                self.out.location,
-            )
         low = cast(x, u32)
         carry = self.modify("add", self.place(u32, index * 2), low) + low < low
         high = cast(x >> 32, i32) + cast(carry, i32)
         with self.out.only_if(high.ne(0).value):
             self.modify("add", self.place(i32, index * 2 + 1), high)
 
-    def _replace(self, dtype: DType, index: Expr, changed: Callable[[Expr], Expr]) -> None:
-        """A compare-and-swap loop. It compares bits, so that it ends on NaN too."""
+    def _replace(self, dtype: DType, index: Expr, changed: Callable[[Expr], Expr]) -> Expr:
+        """A compare-and-swap loop, which gives what it replaced. It compares bits, to end on NaN too."""
         place = self.place(dtype, index)
 
         def attempt(old: Expr) -> tuple[Expr, State]:
@@ -96,10 +127,12 @@ class Atomics(ABC):
             (found,) = if_any(new.ne(old), lambda: [self.compare_and_swap(place, old, new)], [old])
             return found.ne(old), [found]
 
-        repeat(attempt, [self.load(place, dtype)])
+        return repeat(attempt, [self.load(place, dtype)])[0]
 
 
-def _combined(function: str, bits: Expr, x: Expr) -> Expr:
+def _combined(function: str, bits: Expr, x: Expr, expected: Expr | None = None) -> Expr:
     """`function(element, x)`, where the element and the result are given as their bits."""
+    if function in EXCHANGES:
+        return x if expected is None else where(bits.ne(expected), bits, x)
     operands = [cast(y, computed_in(x.dtype)).value for y in (bits.bitcast(x.dtype), x)]
     return cast(Expr(x.out, elementwise.lower(x.out, function, operands)), x.dtype).bitcast(bits.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..analysis.multiples import Multiples
-from ..ir.core import Block, Buffer, Op, Program
+from ..ir.core import NO_VALUE, Block, Buffer, Op, Program
 from ..ir.dtypes import DType, i64
 from ..ir.launch import ALIGNMENT
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise
@@ -17,6 +17,7 @@ from ..ops.loop import GetResult, Reduction
 from ..ops.pieces import LoadPiece, Shuffle, StorePiece
 from ..ops.reduce import Reduce
 from . import elementwise
+from .atomics import Atomics
 from .math.control import State, if_any, repeat
 from .math.expr import Expr
 from .mlir import Value, Writer
@@ -66,8 +67,7 @@ class Emitter(ABC):
     def store(self, buffer: Buffer, access: Access, value: Value) -> None: ...
 
     @abstractmethod
-    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
-        """An atomic store, to a tensor."""
+    def atomics_on(self, buffer: Buffer) -> Atomics: ...
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -114,10 +114,13 @@ class Emitter(ABC):
         access, value = self._access(op, op.value.type.layout.width), self.values[op.value]
         guard = None if isinstance(op.guard, Constant) else self.values[op.guard]
         if op.atomic is None:
-            self.store(op.buffer, access._replace(guard=guard), value)
-        else:
+            return self.store(op.buffer, access._replace(guard=guard), value)
+        atomics, values = self.atomics_on(op.buffer), [self.values[x] for x in (op.value, op.expected) if x]
+        if op.type == NO_VALUE:
             with self.out.only_if(guard):
-                self.update(op.buffer, access, value, op.atomic)
+                return atomics.update(op.atomic, access.elements(self.out), *values)
+        self.values[op] = atomics.fetch_and_update(op.atomic, access.elements(self.out), guard, *values)
+        return None
 
     def _access(self, op: LoadPiece | StorePiece, width: int) -> Access:
         stride = int(op.stride.value) if isinstance(op.stride, Constant) else self.values[op.stride]

@@ -42,8 +42,10 @@ class LlvmAtomics(Atomics):
         if function == "add":
             # A GPU's own f32 add may flush subnormals, as the language allows.
             name = "ignore_denormal_mode fadd" if x.dtype.is_floating_point else "add"
-        else:
+        elif function in ("maximum", "minimum"):
             name = function[:3] if x.dtype.is_signed else f"u{function[:3]}"
+        else:
+            name = "xchg" if function == "exchange" else f"_{function}"
         options = f"{self._relaxed} {self._hints}".rstrip()
         return x.emit(f"llvm.atomicrmw {name} {place}, {x} {options} : {self._pointer}, {x.type}")
 

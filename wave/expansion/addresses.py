@@ -137,12 +137,12 @@ class Addresses:
         value = add(LoadPiece(type, (offset, stride, mask), buffer))
         return self._reversed(value) if is_reversed else value
 
-    def store(self, buffer: Buffer, value: Op, address: Address, atomic: str | None) -> None:
+    def store(self, buffer: Buffer, value: Op, address: Address) -> None:
         if _is_reversed(address, value.type):
             address, value = self._forwards(address, value.type), self._reversed(value)
         offset, stride, mask, guard = address
         if constant_value(guard) is not False:
-            self.builder.add(StorePiece(NO_VALUE, (offset, stride, mask, value, guard), buffer, atomic))
+            self.builder.add(StorePiece(NO_VALUE, (offset, stride, mask, value, guard), buffer))
 
     def _position_in_parts(
         self, buffer: Buffer, layout: Layout, dim: Dim, at: Coordinates

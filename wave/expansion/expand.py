@@ -16,10 +16,10 @@ from ..ir.core import Block, Op, Program, RegionOp
 from ..ir.layout import Digit, Dim, Layout, Owner, Piece
 from ..ops.elementwise import Bitcast, Broadcast, Cast, Elementwise, elementwise
 from ..ops.integers import Int, as_int
-from ..ops.leaves import Index
+from ..ops.leaves import Index, constant, constant_value
 from ..ops.loop import GetResult, Reduction, get_result
 from ..ops.mma import Mma
-from ..ops.pieces import ELEMENTS, Shuffle, piece_type
+from ..ops.pieces import ELEMENTS, Shuffle, StorePiece, piece_type
 from ..ops.reduce import Reduce
 from ..ops.registers import Below, Load, Store, Swap, is_plain
 from .addresses import Address, Addresses, Coordinates, Numbers
@@ -115,7 +115,18 @@ class Expansion:
         raise AssertionError("only a back end with lanes can swap among threads")
 
     def store(self, op: Store, at: Coordinates, address: Address) -> None:
-        self.addresses.store(op.buffer, self.widened(op.value, at, op.layout.width), address, op.atomic)
+        width = op.layout.width
+        value, *expected = (self.widened(x, at, width) for x in (op.value, op.expected) if x)
+        if op.atomic is None:
+            self.addresses.store(op.buffer, value, address)
+            return
+        type, (offset, stride, mask, guard) = piece_type(op.dtype, op.type.layout.width), address
+        if constant_value(guard) is False:
+            found = Broadcast(type, (self.add(constant(0, op.dtype)),))
+            self.keep(op, [(at, self.add(found))])
+        else:
+            operands = offset, stride, mask, value, guard, *expected
+            self.keep(op, [(at, self.add(StorePiece(type, operands, op.buffer, op.atomic)))])
 
     def numbers(self, op: Load | Store) -> Numbers:
         strides, limits = (

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
-from ..ir.core import Op, union, without
+from ..ir.core import Buffer, Op, union, without
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ir.operands import Operand, OperandsByKey
+from ..ir.operands import Operand, OperandsByKey, OptionalOperand
 from .memory import Read, Write
 
 
@@ -67,11 +65,24 @@ class Gather(Indexed, Read):
 
 class Scatter(Indexed, Write):
     atomic: str | None = None
-    """Joins each value to what is there, by add, maximum or minimum."""
+    """Joins each value to what is there, by one of the functions in `ops/atomics.py`."""
+    expected = OptionalOperand()
+    """What a compare_exchange must find."""
 
     @property
     def space(self) -> tuple[Dim, ...]:
         return union(reach(self), *(operand.dims for operand in self.operands))
+
+
+class Previous(Op):
+    """For each value that an atomic Scatter sends, what its element held just before. 0 if it is dropped."""
+
+    buffer: Buffer
+    update = Operand()
+
+    @property
+    def reads(self) -> Buffer:
+        return self.buffer
 
 
 class Take(Indexed):
@@ -109,13 +120,3 @@ def own_axes(op: Read | Write) -> dict[Dim, tuple[int, tuple[Dim, ...]]]:
 
 def plain_indexing(dims: Sequence[Dim], at: Sequence[Dim] = ()) -> Indexing:
     return Indexing(tuple((dim,) for dim in dims), tuple(at))
-
-
-def scatter_reference(
-    flat: torch.Tensor, offsets: torch.Tensor, values: torch.Tensor, atomic: str | None
-) -> torch.Tensor:
-    if atomic is None:
-        return flat.index_put((offsets,), values)
-    return flat.scatter_reduce(
-        0, offsets, values, {"add": "sum", "maximum": "amax", "minimum": "amin"}[atomic]
-    )

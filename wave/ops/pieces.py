@@ -10,7 +10,7 @@ from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, Type
 from ..ir.dtypes import DType
 from ..ir.layout import Digit, Layout, Owner
-from ..ir.operands import Operand
+from ..ir.operands import Operand, OptionalOperand
 
 ELEMENTS = "element"
 """The one dimension of a vector. What it was along no longer matters once a tile is in pieces."""
@@ -39,8 +39,9 @@ class StorePiece(Op):
     buffer: Buffer
 
     atomic: str | None = None
-    """Joins the value to what is there, indivisibly, by add, maximum or minimum."""
+    """Joins the value to what is there, indivisibly. Its result, if it has one, is a Store's."""
     offset, stride, mask, value, guard = Operand(), Operand(), Operand(), Operand(), Operand()
+    expected = OptionalOperand()
 
     has_effect: ClassVar[bool] = True
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from ..ir.core import Buffer, Op
 from ..ir.layout import Dim, Layout
-from ..ir.operands import Operand, OperandsByKey
+from ..ir.operands import Operand, OperandsByKey, OptionalOperand
 from .elementwise import uniform_value
 
 
@@ -34,9 +34,12 @@ class Load(_Access):
 
 
 class Store(_Access):
+    """An atomic one whose type is not NO_VALUE gives what the elements held, or 0 where it stores nothing."""
+
     layout: Layout
     atomic: str | None = None
     value, mask, displacement, offset = Operand(), Operand(), Operand(), Operand()
+    expected = OptionalOperand()
     has_effect: ClassVar[bool] = True
 
     @property

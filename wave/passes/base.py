@@ -78,6 +78,10 @@ class Pass:
             self.builder.location = op.location
             self.new[op] = self.rewrite(op)
 
+    def omitted(self) -> Op:
+        """Stands for a write that is left out. What uses an atomic's result must then be dead."""
+        return self.constant(0)
+
     def apply(self, function: str, *operands: Op) -> Op:
         return self.add(elementwise(function, *operands))
 

@@ -21,6 +21,7 @@ from ..ir.core import Buffer, Op, Program, RegionOp, Type, without
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes, contiguous_strides
+from ..ops.atomics import commute
 from ..ops.indexed import Indexed, Take, atomic_of
 from ..ops.loop import Reduction
 from ..ops.mma import is_reproducible
@@ -311,8 +312,7 @@ def _is_divisible(loop: Reduction, program: Program) -> bool:
     if not per_part.isdisjoint(x for op in inside if isinstance(op, Indexed) for x in op.strides.values()):
         return False  # a stride cannot differ from part to part
     for buffer in {op.reads or op.writes for op in inside} & program.written():
-        kinds = {atomic_of(op) for op in program.body.walk() if buffer in (op.reads, op.writes)}
-        if len(kinds) > 1 or None in kinds:
+        if not commute([atomic_of(op) for op in program.body.walk() if buffer in (op.reads, op.writes)]):
             return False
     return True
 

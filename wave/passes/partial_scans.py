@@ -100,7 +100,7 @@ class _Reducing(Pass):
                 terms = self.add(broadcast(self.new[value], op.dims))
                 total = self.add(reduce(function, terms, [self.scan.dim]))
                 self.add(write(total, self.constant(True, i1), buffer))
-        return op if op.writes else self.copy(op)
+        return self.omitted() if op.writes else self.copy(op)
 
 
 class _Carrying(Pass):
@@ -116,7 +116,7 @@ class _Carrying(Pass):
             for res_idx, (total, buffer) in enumerate(zip(totals, self.carries)):
                 carry = self.copy(op, values=totals, type=total.type, dim=total.dims[0], res_idx=res_idx)
                 self.add(write(self.add(Stage(carry.type, (carry,))), self.constant(True, i1), buffer))
-        return op if op.writes else self.copy(op)
+        return self.omitted() if op.writes else self.copy(op)
 
 
 class _ScanInLoop(InOneLoop, ABC):
@@ -183,7 +183,7 @@ class _Totalling(_ScanInLoop):
         return self.bounds[0]
 
     def rewrite(self, op: Op) -> Op:
-        return op if op.writes else super().rewrite(op)
+        return self.omitted() if op.writes else super().rewrite(op)
 
     def write_results(self, results: Sequence[Op], buffers: Sequence[Buffer]) -> None:
         super().write_results(results, self.buffers)

@@ -78,7 +78,7 @@ class _Computing(Pass):
 
     def rewrite(self, op: Op) -> Op:
         if op.writes and op not in self.effects:
-            return op
+            return self.omitted()
         new = self.new[op] = self.copy(op)
         for value, buffer in self.values.items():
             if op is (value.source if isinstance(value, GetResult) else value):

@@ -14,7 +14,7 @@ from ..ir.core import NO_VALUE, Op, Program, RegionOp, Type, union
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
 from ..ops.elementwise import broadcast
-from ..ops.indexed import Gather, Reshape, Scatter, Take, atomic_of, indexing_of, plain_indexing
+from ..ops.indexed import Gather, Previous, Reshape, Scatter, Take, atomic_of, indexing_of, plain_indexing
 from ..ops.leaves import Index, index, size
 from ..ops.loop import GetResult
 from ..ops.memory import Read, Stage, Write
@@ -42,6 +42,8 @@ def _connected(program: Program, reshape: Reshape) -> set[Op]:
             links = [(x, op) for x in op.controls] + [(init, x) for init, *others in carried for x in others]
         elif isinstance(op, GetResult):
             links = [(op, op.source.init_args[op.res_idx])]
+        elif isinstance(op, Previous):
+            links = [(op, op.update)]
         for value, other in links:
             if reshape.whole in value.dims:
                 neighbours[value].append(other)

@@ -17,8 +17,9 @@ _FUNCTIONS: dict[str, np.ufunc] = {
     **dict.fromkeys(("add", "fadd"), np.add),
     **dict.fromkeys(("max", "umax"), np.maximum),
     **dict.fromkeys(("min", "umin"), np.minimum),
-    # LLVM turns an update that changes nothing, or that leaves one value whatever was there, into these.
+    "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "xchg": np.frompyfunc(lambda _, new: new, 2, 1),
 }
 

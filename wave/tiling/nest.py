@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..analysis.footprint import Footprint, footprint
 from ..ir.core import Op, Type, postorder
@@ -27,6 +27,14 @@ from .sweep import Axis, Spans, View, sweep, without_padding
 Tiles = defaultdict[Layout, dict[Op, Op]]
 """The register tiles that one step of a sweep has computed, in each layout."""
 _Wanted = tuple[Sequence[Op], View]
+
+
+class Update(NamedTuple):
+    """What an atomic store has that a plain one lacks."""
+
+    function: str
+    expected: Op | None
+    result: Storage | None
 
 
 class Nest(ABC):
@@ -74,8 +82,8 @@ class Nest(ABC):
     def positions(self, type: Type, first: Op) -> Op:
         """A register tile of the positions from `first` on."""
 
-    def store(self, target: Located, allowed: Op | None = None, atomic: str | None = None) -> None:
-        """The first value goes to `target`. Then come a mask, which `allowed` joins, and positions."""
+    def store(self, target: Located, allowed: Op | None = None, update: Update | None = None) -> None:
+        """The first value goes to `target`. Then come a mask for `allowed` to join, positions, `expected`."""
 
         def body(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
             view = View(spans, self.shape.unit)
@@ -85,7 +93,16 @@ class Nest(ABC):
                 value = without_padding(self.builder, value, view, [target.storage.zeroed], 0)
             mask = allowed and self.builder.add(elementwise("and", others[0], allowed))
             extras = Extras(mask, target.displacement(self.builder, others[1:]))
-            self.state.memories.store(target.storage, value, view, extras, atomic)
+            memories = self.state.memories
+            if update is None:
+                memories.store(target.storage, value, view, extras)
+                return ()
+            values = [value, others[-1]] if update.expected else [value]
+            found = memories.update(
+                target.storage, update.function, values, view, extras, bool(update.result)
+            )
+            if update.result:
+                memories.store(update.result, found, view)
             return ()
 
         axes = self.state.axes(self.shape, self.space, shrinks=True, innermost=self._contiguous_dim())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import torch
 from ..analysis.footprint import Footprint
 from ..analysis.multiples import Multiples
 from ..ir.builder import Builder
-from ..ir.core import NO_VALUE, Buffer, Op, Type, without
+from ..ir.core import NO_VALUE, Buffer, Op, Type, union, without
 from ..ir.dtypes import DType, i1, i32, i64
 from ..ir.launch import ALIGNMENT, Scratch, round_up, scratch_bytes, scratch_extents
 from ..ir.layout import Dim, Layout
@@ -98,6 +98,11 @@ def scratch_for(plan: Plan, dtype: DType, lengths: Mapping[Dim, int | Dim], padd
     if padding and isinstance(extents[-1], int):
         extents[-1] += padding
     return Scratch(dtype, tuple(extents), _VECTORS_OF_PADDING * plan.width)
+
+
+def _stored_dims(storage: Storage, view: View, *tiles: Op | None) -> list[Dim]:
+    present = union(storage.dims, *(tile.dims for tile in tiles if tile))
+    return [dim for dim in view.spans if dim in present]
 
 
 class Memories(ABC):
@@ -198,12 +203,8 @@ class Memories(ABC):
         address = self._address(storage, view.spans, type.layout, extras)
         return self.builder.add(Load(type, address, storage.buffer))
 
-    def store(
-        self, storage: Storage, value: Op, view: View, extras: Extras = NO_EXTRAS, atomic: str | None = None
-    ) -> None:
-        mask, displacement = extras
-        present = (*storage.dims, *value.dims, *(mask.dims if mask else ()))
-        dims = [dim for dim in view.spans if dim in present]
+    def store(self, storage: Storage, value: Op, view: View, extras: Extras = NO_EXTRAS) -> None:
+        (mask, displacement), dims = extras, _stored_dims(storage, view, value, extras.mask)
         scattered = displacement is not None and displacement.type.layout.width > 1
         target = view if scattered else self.view_in_memory(storage, view)
 
@@ -214,19 +215,24 @@ class Memories(ABC):
 
         layout = target.type(dims, value.dtype).layout
         extras = Extras(mask and regrouped(mask), displacement)
-        self.store_tile(storage, regrouped(value), layout, view.spans, extras, atomic)
+        self.store_tile(storage, regrouped(value), layout, view.spans, extras)
+
+    def update(
+        self, storage: Storage, function: str, values: Sequence[Op], view: View, extras: Extras, returns: bool
+    ) -> Op:
+        """An atomic store of the first of `values`. A second is what a compare_exchange expects."""
+        (value, *expected), dtype = values, storage.buffer.dtype
+        type = view.type(_stored_dims(storage, view, *values, extras.mask), dtype)
+        operands = value, *self._address(storage, view.spans, type.layout, extras), *expected
+        return self.builder.add(
+            Store(type if returns else NO_VALUE, operands, storage.buffer, type.layout, function)
+        )
 
     def store_tile(
-        self,
-        storage: Storage,
-        value: Op,
-        layout: Layout,
-        spans: Spans,
-        extras: Extras = NO_EXTRAS,
-        atomic: str | None = None,
+        self, storage: Storage, value: Op, layout: Layout, spans: Spans, extras: Extras = NO_EXTRAS
     ) -> None:
         operands = value, *self._address(storage, spans, layout, extras)
-        self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout, atomic))
+        self.builder.add(Store(NO_VALUE, operands, storage.buffer, layout))
 
     def regrouped(self, value: Op, view: View) -> Op:
         wanted = view.type(value.dims, value.dtype)

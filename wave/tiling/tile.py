@@ -16,7 +16,7 @@ from ..ir.dtypes import i64
 from ..ir.launch import Spread, ceil_div, round_up
 from ..ir.layout import Dim
 from ..ops.elementwise import elementwise
-from ..ops.indexed import Scatter, atomic_of
+from ..ops.indexed import Previous, Scatter
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
 from ..ops.loop import GetResult, Reduction, While, add_results
@@ -24,7 +24,7 @@ from ..ops.memory import Stage, Write
 from ..ops.scan import Scan
 from .indexing import Located, locate
 from .iter_args import carried_in_scratch
-from .nest import Nest
+from .nest import Nest, Update
 from .scan import ScanLoops
 from .state import TilingState
 from .storage import Memories, Storage
@@ -45,6 +45,8 @@ class Tiler:
         self.nest = partial(nest, self.state)
         self.results: dict[Op, dict[int, Op | Storage]] = {}
         """For each region, where its results are."""
+        self.previous = {op.update: op for op in program.body.walk() if isinstance(op, Previous)}
+        """For each atomic whose result is used, that result."""
 
     def run(self) -> Program:
         builder, grid = self.builder, self.plan.grid
@@ -146,8 +148,19 @@ class Tiler:
             target = Located(state.memories.tensor(op.buffer).moved(state.tiles))
         origins = sum(state.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
         first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
-        nest = self.nest([op.value, op.mask, *target.positions], op.space, target.storage)
-        nest.store(target, first, atomic_of(op))
+        values, update = [op.value, op.mask, *target.positions], None
+        if isinstance(op, Scatter) and op.atomic:
+            update = Update(op.atomic, op.expected, self._room_for_result(op))
+            values += filter(None, [op.expected])
+        self.nest(values, op.space, target.storage).store(target, first, update)
+
+    def _room_for_result(self, atomic: Scatter) -> Storage | None:
+        """Where several threads hold an element, one updates it. The others hear back through scratch."""
+        if (result := self.previous.get(atomic)) is None:
+            return None
+        state, along = self.state, self.plan.vector_dim(result.dims)
+        state.stored[result] = state.memories.allocate(result.type, state.steps, along)
+        return state.stored[result]
 
     def region(self, op: RegionOp) -> None:
         """Resident iter_args stay iter_args, of register tiles. The others are updated in scratch."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ..ir.core import Argument, Op, postorder
 from ..ops.elementwise import pointwise_cost
+from ..ops.indexed import Previous
 from ..ops.loop import GetResult
 from ..ops.memory import Stage
 from ..schedule.plan import Plan
@@ -13,7 +14,7 @@ from ..schedule.plan import Plan
 
 def is_kept(plan: Plan, value: Op) -> bool:
     """Whether the value already stands in registers or in scratch when it is used."""
-    return plan.is_resident(value) or isinstance(value, Argument | GetResult | Stage)
+    return plan.is_resident(value) or isinstance(value, Argument | GetResult | Previous | Stage)
 
 
 def inlined(plan: Plan, root: Op) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,8 +12,9 @@ from ..ir.dtypes import NAMES, STORAGE_ONLY, i1, i64
 from ..ir.layout import Dim
 from ..ir.tile_sizes import tile_size
 from ..ops import leaves, memory
+from ..ops.atomics import BITWISE
 from ..ops.elementwise import broadcast, elementwise
-from ..ops.indexed import Gather, Indexing, Scatter, plain_indexing
+from ..ops.indexed import Gather, Indexing, Previous, Scatter, plain_indexing
 from .dimensions import check_whole, taken
 from .memory import Memory
 from .promotion import is_integer
@@ -66,19 +67,43 @@ def write(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thre
     _write("write", x, m, at, mask, elements_per_thread)
 
 
-def atomic_add(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
-    """Adds `x` to what `m` holds. It takes `write`'s arguments, and repeated positions all count."""
-    _write("atomic_add", x, m, at, mask, elements_per_thread, "add")
+def _atomic(name: str, function: str, meaning: str) -> Callable[..., Register]:
+    def atomic(
+        x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None
+    ) -> Register:
+        return _previous(_write(name, x, m, at, mask, elements_per_thread, function))
+
+    atomic.__name__ = atomic.__qualname__ = name
+    atomic.__doc__ = f"""{meaning}
+
+    It takes `write`'s arguments, and repeated positions all count. For each value it gives what the element
+    held just before, or 0 if the value is masked or out of range.
+    """
+    return atomic
 
 
-def atomic_max(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
-    """Leaves in `m` the greatest of what it holds and the values of `x` sent there. NaN wins."""
-    _write("atomic_max", x, m, at, mask, elements_per_thread, "maximum")
+atomic_add = _atomic("atomic_add", "add", "Adds `x` to what `m` holds.")
+atomic_max = _atomic("atomic_max", "maximum", "Leaves in `m` the greater of what it holds and `x`. NaN wins.")
+atomic_min = _atomic("atomic_min", "minimum", "Leaves in `m` the lesser of what it holds and `x`. NaN wins.")
+atomic_and = _atomic("atomic_and", "and", "Clears in `m` the bits that are clear in `x`.")
+atomic_or = _atomic("atomic_or", "or", "Sets in `m` the bits that are set in `x`.")
+atomic_xor = _atomic("atomic_xor", "xor", "Flips in `m` the bits that are set in `x`.")
+atomic_exchange = _atomic("atomic_exchange", "exchange", "Replaces what `m` holds by `x`.")
 
 
-def atomic_min(x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None) -> None:
-    """Leaves in `m` the least of what it holds and the values of `x` sent there. NaN wins."""
-    _write("atomic_min", x, m, at, mask, elements_per_thread, "minimum")
+def atomic_compare_exchange(
+    expected: Any, x: Any, m: Memory, at: Any = None, mask: Any = None, elements_per_thread: Any = None
+) -> Register:
+    """An `atomic_exchange` that replaces only an element with the bits of `expected`."""
+    call, function = "atomic_compare_exchange", "compare_exchange"
+    return _previous(_write(call, x, m, at, mask, elements_per_thread, function, [expected]))
+
+
+def _previous(update: Op) -> Register:
+    assert isinstance(update, Scatter)
+    session, buffer = current(), update.buffer
+    type = Type(union(update.space, session.rows()), buffer.dtype)
+    return wrap(session.add(Previous(type, (update,), buffer)))
 
 
 def _add_access(op: Op, elements_per_thread: Any) -> Op:
@@ -89,14 +114,26 @@ def _add_access(op: Op, elements_per_thread: Any) -> Op:
     return current().add(op)
 
 
-def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic: str | None = None) -> None:
-    session, buffer = current(), _buffer_of(m, f"wave.{call}(value, memory)")
+def _write(
+    call: str,
+    x: Any,
+    m: Memory,
+    at: Any,
+    mask: Any,
+    width: Any,
+    atomic: str | None = None,
+    expected: Sequence[Any] = (),
+) -> Op:
+    session = current()
+    buffer = _buffer_of(m, f"wave.{call}({'expected, ' * len(expected)}value, memory)")
     if buffer in session.constants:
         raise WaveError("a constant cannot be written", "Pass the tensor as a Memory argument.")
+    if atomic in BITWISE and not is_integer(buffer.dtype):
+        raise WaveError(f"{call} is not defined on {NAMES[buffer.dtype]}", "Use a memory of integers.")
     if atomic and buffer.dtype in (i1, *STORAGE_ONLY):
         raise WaveError(f"{call} is not defined on {NAMES[buffer.dtype]}", "Use a memory of i32 or f32.")
     indexing, positions = _indexing(m, at)
-    value = fitted(as_operand(x).op, buffer.dtype)
+    value, *expected = (fitted(as_operand(each).op, buffer.dtype) for each in (x, *expected))
     condition = as_condition(True if mask is None else mask, "a mask")
     reach = indexing.reach(dict(zip(indexing.at, positions)))
     for role, op in ("value", value), ("mask", condition):
@@ -106,12 +143,11 @@ def _write(call: str, x: Any, m: Memory, at: Any, mask: Any, width: Any, atomic:
                 f"Reduce over {extra[0]} first, or write to a memory that has it.",
             )
     condition = _all([condition, *(scope.unfinished for scope in session.scopes if scope.unfinished)])
-    if atomic or indexing != plain_indexing(buffer.dims):
-        condition = _all([condition, *_range_checks(indexing, positions)])
-        _add_access(Scatter(NO_VALUE, (value, condition, *positions), buffer, indexing, atomic), width)
-    else:
-        _add_access(memory.write(value, condition, buffer), width)
     session.written_arguments.add(m._name)
+    if not atomic and indexing == plain_indexing(buffer.dims):
+        return _add_access(memory.write(value, condition, buffer), width)
+    operands = value, _all([condition, *_range_checks(indexing, positions)]), *positions, *expected
+    return _add_access(Scatter(NO_VALUE, operands, buffer, indexing, atomic), width)
 
 
 def _indexing(m: Memory, at: object) -> tuple[Indexing, list[Op]]:

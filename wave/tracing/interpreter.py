@@ -15,9 +15,9 @@ import torch
 from ..ir.core import Argument, Buffer, Op, union, without
 from ..ir.dtypes import DType, Number, cast_tensor, convert
 from ..ir.layout import Dim
-from ..ops import mma
+from ..ops import atomics, mma
 from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Elementwise
-from ..ops.indexed import Gather, Indexed, Reshape, Scatter, Take, scatter_reference
+from ..ops.indexed import Gather, Indexed, Previous, Reshape, Scatter, Take
 from ..ops.leaves import Constant, Index, Parameter
 from ..ops.loop import POSITION, While
 from ..ops.memory import Read, Stage, Write
@@ -132,6 +132,8 @@ class Interpreter(Session):
                 return self._gather(op, self._values[op.source])
             case Read(buffer=buffer):
                 return Named(self._contents(buffer)[self._window(buffer.dims)].clone(), buffer.dims)
+            case Previous(update=update):
+                return Named(self._values[update], union(update.space, self.bound_dims()))
             case Stage():
                 return self._named(op.source)
             case _ if isinstance(op, POINTWISE):
@@ -242,15 +244,28 @@ class Interpreter(Session):
         whole = self.written[buffer]
         values, allowed = self._expanded(value, dims), self._expanded(Named(allowed, dims), dims)
         if isinstance(op, Scatter):
-            offsets = self._expanded(Named(self._offsets(op, dims), dims), dims)[allowed]
-            flat = scatter_reference(
-                computable(whole).flatten(), offsets, computable(values)[allowed], op.atomic
-            )
-            whole.copy_(flat.view(whole.shape))
+            self._scatter(op, dims, values, allowed)
             return
         target = whole[self._window(buffer.dims)]
         for row in itertools.product(*(range(len(self._positions(dim))) for dim in extra)):
             target.copy_(choose(allowed[row], values[row], target))
+
+    def _scatter(
+        self, op: Scatter, dims: tuple[Dim, ...], values: torch.Tensor, allowed: torch.Tensor
+    ) -> None:
+        whole, values = self.written[op.buffer], computable(values)
+        flat, sent = computable(whole).flatten().contiguous(), values[allowed]
+        offsets = self._expanded(Named(self._offsets(op, dims), dims), dims)[allowed]
+        if op.atomic is None:
+            flat[offsets] = sent
+        else:
+            if op.expected is None:
+                found = atomics.update(flat, offsets, sent, op.atomic)
+            else:
+                expected = computable(self._expanded(self._named(op.expected), dims))[allowed]
+                found = atomics.compare_exchange(flat, offsets, sent, expected)
+            self._values[op] = values.new_zeros(values.shape).masked_scatter(allowed, found)
+        whole.copy_(flat.view(whole.shape).clone())
 
     def _contents(self, buffer: Buffer) -> torch.Tensor:
         self.read.add(buffer)

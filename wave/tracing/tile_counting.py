@@ -44,6 +44,8 @@ _TOLERANCE = 2e-4  # a body may guard a division with a small epsilon
 _EXACT_TOLERANCE = 1e-12  # for values that do not depend on the tile, which only rounding may move
 _SETTLING = ("maximum", "minimum", "and", "or", "where", "abs", "floor", "ceil", "round")
 _NEUTRAL = {"add": 0, "mul": 1}
+# Like a sum, an xor changes its element each time. The atomics that are not here settle as a write does.
+_JOINS = {"add": "add", "xor": "add", "maximum": "maximum", "minimum": "minimum"}
 
 
 class Alias(NamedTuple):
@@ -210,7 +212,8 @@ class _EmptyTile:
         if self.dim in op.space or place is None:
             return
         old = self._stored(place, None if atomic_of(op) else op.buffer)
-        numbers = FUNCTIONS[f].reference(old.numbers, new.numbers) if (f := atomic_of(op)) else new.numbers
+        join = _JOINS.get(atomic_of(op) or "")
+        numbers = FUNCTIONS[join].reference(old.numbers, new.numbers) if join else new.numbers
         self.state[place] = _joined(_chosen(mask.numbers, numbers, old.numbers), [old, new, mask])
         self.writes[place] = op
 

@@ -77,7 +77,7 @@ def atomic(draft):
     terms = points(draft.sizes, without(union(space, mask, draft.looped, draft.rows()), without(dims, moved)))
     x, function = (
         converted(draft, x, "i32") if x.dtype == "i1" else x,
-        draft.choose(["add", "add", "max", "min"]),
+        draft.choose(["add", "add", "max", "min", *["and", "or", "xor"] * (not x.is_float)]),
     )
     if x.is_float and function == "add":
         x = small(draft, x)
@@ -88,6 +88,31 @@ def atomic(draft):
     draft.tolerances[memory.text] = x.error
     for _ in range(1 + (function != "add" and draft.chance(20))):
         draft.line(f"wave.atomic_{function}({x}, {memory}{options})")
+
+
+def tickets(draft):
+    """An atomic whose result is used. Each element is sent one value at a time, so the order is fixed."""
+    x = operand(draft, having=union(draft.free, draft.rows()), exact=True)
+    if not draft.has_room_for_output or x.error or x.dtype == "i1":
+        return
+    x = draft.named(small(draft, converted(draft, x, {"i64": "i32", "f64": "f32"}.get(x.dtype, x.dtype))))
+    functions = [
+        "max",
+        "min",
+        "exchange",
+        "compare_exchange",
+        *["add", "and", "or", "xor"] * (not x.is_float),
+    ]
+    memory, function = (
+        draft.tensor(draft.some(x.dims, 9, 9), x.dtype, is_written=True),
+        draft.choose(functions),
+    )
+    if function == "compare_exchange" and x.is_float:
+        function = "exchange"  # a zero's sign and a NaN's bits are not fixed
+    draft.tolerances[memory.text] = 0
+    expected = f"{x} & 3, " * (function == "compare_exchange")
+    text = f"wave.atomic_{function}({expected}{x}, {memory}{_options(draft, {}, x.dims, x.dims)[0]})"
+    draft.keep(x.but(text, size=8 if x.is_float else capacity(x.dtype), wild=max(x.wild, memory.wild)))
 
 
 def update(draft):

@@ -15,6 +15,7 @@ _WEIGHTS = {
     accesses.gather: 5,
     accesses.write: 2,
     accesses.atomic: 3,
+    accesses.tickets: 2,
     accesses.update: 3,
     pointwise.choice: 2,
     pointwise.comparison: 1,

@@ -13,6 +13,7 @@ from ...ir.core import Buffer, Op, Program
 from ...ir.launch import Interface, ceil_div
 from ...ir.layout import Dim
 from ...ir.shapes import Shapes
+from ...ops.indexed import Previous
 from ...ops.loop import Reduction
 from ...passes.base import Stages
 from ...passes.canonicalize import canonicalize
@@ -146,8 +147,8 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
 
 
 def _suits_warpgroups(op: Op) -> bool:
-    """A producer runs ahead of the consumers, from a loop's first tile to its last."""
-    return not (isinstance(op, Reduction) and (op.reverse or op.early_exit))
+    """A producer runs ahead of the consumers, from a loop's first tile to its last, and sees no atomic."""
+    return not (isinstance(op, Previous) or (isinstance(op, Reduction) and (op.reverse or op.early_exit)))
 
 
 class VulkanBackend(GpuBackend):

@@ -52,8 +52,8 @@ class _CpuEmitter(Emitter):
         with self.out.only_if(access.guard):
             memory.store(self.out, base, access, value)
 
-    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
-        LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling()).update(function, access, value)
+    def atomics_on(self, buffer: Buffer) -> LlvmAtomics:
+        return LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling())
 
     def value(self, op: Op, operands: Sequence[Value]) -> Value | None:
         match op:

@@ -14,6 +14,7 @@ from ....analysis.sites import Site
 from ....ir.core import Argument, Block, Op, Program, RegionOp, without
 from ....ir.layout import Dim
 from ....ops.elementwise import POINTWISE, pointwise_cost
+from ....ops.indexed import Previous
 from ....ops.loop import GetResult
 from ....ops.memory import Read, Stage, Write
 from ....ops.mma import Mma
@@ -97,7 +98,7 @@ class _Placement:
                     self.uses[operand].add(use)
             elif isinstance(op, Stage):
                 self._root(op.source, block, op)
-            elif not isinstance(op, Argument | GetResult):
+            elif not isinstance(op, Argument | GetResult | Previous):
                 self._place(op, block, steps)
 
     def _place(self, op: Op, block: Block, steps: dict[Dim, int]) -> None:

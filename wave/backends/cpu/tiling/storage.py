@@ -78,7 +78,5 @@ class CpuMemories(Memories):
     def load(self, storage: Storage, view: View) -> Op:
         return super().load(storage, view_in_words(view, packing_of(storage)[0]))
 
-    def store(
-        self, storage: Storage, value: Op, view: View, extras: Extras = NO_EXTRAS, atomic: str | None = None
-    ) -> None:
-        super().store(storage, value, view_in_words(view, packing_of(storage)[0]), extras, atomic)
+    def store(self, storage: Storage, value: Op, view: View, extras: Extras = NO_EXTRAS) -> None:
+        super().store(storage, value, view_in_words(view, packing_of(storage)[0]), extras)

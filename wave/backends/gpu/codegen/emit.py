@@ -74,8 +74,8 @@ class GpuEmitter(Emitter):
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         memory.store(self.out, self._array(buffer), access, value)
 
-    def update(self, buffer: Buffer, access: Access, value: Value, function: str) -> None:
-        self.atomics[buffer].update(function, access, value)
+    def atomics_on(self, buffer: Buffer) -> Atomics:
+        return self.atomics[buffer]
 
     def value(self, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, self.vendor.own_ops):

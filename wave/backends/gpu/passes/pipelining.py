@@ -83,7 +83,8 @@ class _Pipeliner(Pass):
             return fetches
         late, inside, held = set(loop.iter_args), set(loop.body.ops), 0
         for op in loop.body.ops:
-            if not late.isdisjoint(op.operands) or (self.builder.is_pinned(op) and not isinstance(op, Store)):
+            is_plain_store = isinstance(op, Store) and not op.atomic
+            if not late.isdisjoint(op.operands) or (self.builder.is_pinned(op) and not is_plain_store):
                 late.add(op)
             elif (
                 isinstance(op, Store) and op.buffer.address_space == "shared" and self.writers[op.buffer] == 1

@@ -27,7 +27,10 @@ class SpirvAtomics(Atomics):
         return new.emit(f"spirv.AtomicCompareExchange <{self._scope}> <None> <None> {operands}")
 
     def modify(self, function: str, place: str, x: Expr) -> Expr:
-        name = "IAdd" if function == "add" else ("S" if x.dtype.is_signed else "U") + function[:3].title()
+        sign = "S" if x.dtype.is_signed else "U"
+        name = {"add": "IAdd", "maximum": f"{sign}Max", "minimum": f"{sign}Min"}.get(
+            function, function.title()
+        )
         return x.emit(f"spirv.Atomic{name} <{self._scope}> <None> {place}, {x} : {_pointer(x.type)}")
 
 
