@@ -52,6 +52,7 @@ from .tracing.reductions import max as max, min as min, mma as mma, prod as prod
 from .tracing.register import Register as Register
 from .tracing.scans import cumsum as cumsum, scan as scan
 from .tracing.selection import argmax as argmax, topk as topk
+from .tracing.sorting import sort as sort
 from .tracing.stacking import stack as stack, unbind as unbind
 from .tracing.symbols import symbols as symbols
 from .tracing.zeros import zeros as zeros

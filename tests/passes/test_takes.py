@@ -5,6 +5,8 @@ import torch
 import wave_dsl as wave
 from wave_dsl import Memory, index, read
 from wave_dsl.ops.indexed import Take
+from wave_dsl.ops.loop import Reduction
+from wave_dsl.ops.memory import Sorted
 
 M, N = wave.symbols("M N")
 
@@ -19,3 +21,13 @@ def test_only_what_cannot_be_read_again_is_taken_from_scratch(stages, find):
 
     (take,) = find(stages(kernel, torch.ones(3, 5), torch.ones(3, 5))["takes"], Take)
     assert take.source.source.buffer.name == "written"
+
+
+def test_only_a_large_topk_sorts(stages, find):
+    @wave.kernel
+    def best(x: Memory[M, N], count: wave.constexpr):
+        return wave.topk(read(x), dim=N, into=wave.dim("K", count))
+
+    for count, sorts_and_loops in (8, (False, True)), (1000, (True, False)):
+        program = stages(best, torch.ones(3, 5000), count)["launches"]
+        assert (bool(find(program, Sorted)), bool(find(program, Reduction))) == sorts_and_loops

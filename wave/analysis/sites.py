@@ -10,9 +10,11 @@ from ..ir.layout import Dim
 from ..ops.elementwise import pointwise_cost
 from ..ops.indexed import Indexed, Take
 from ..ops.loop import Reduction
-from ..ops.memory import Read, Write
+from ..ops.memory import Read, Sorted, Write
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
+
+_SORTING_INSTRUCTIONS = 200  # for each element of a row of some hundreds
 
 
 class Site(NamedTuple):
@@ -51,6 +53,8 @@ class Site(NamedTuple):
     @property
     def instructions(self) -> int:
         """Per point of its space, if nothing were vectorized."""
+        if isinstance(self.op, Sorted):
+            return _SORTING_INSTRUCTIONS
         if isinstance(self.op, Scan):
             return sum(map(pointwise_cost, self.op.combiner.ops))
         return 1 if isinstance(self.op, Contraction | Read | Write | Take) else pointwise_cost(self.op)

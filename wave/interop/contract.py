@@ -54,6 +54,16 @@ class Contract(NamedTuple):
             for buffer in self.returned.buffers
         ]
 
+    def definitions_of_results(self) -> list[Definition]:
+        """The rules that size those dimensions of the results that no argument has, in order."""
+        given = {dim for buffer in self.buffers.values() for dim in buffer.dims}
+        needed, found = {dim for buffer in self.returned.buffers for dim in buffer.dims}, []
+        for rule in reversed(self.returned.rules):
+            if isinstance(rule, Definition) and rule.dim in needed - given:
+                needed.update(source.name for source in rule.sources if source.kind == "size")
+                found.append(rule)
+        return found[::-1]
+
     def _sizes(self, values: Values) -> Mapping[Dim, Any]:
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
@@ -70,8 +80,8 @@ class Contract(NamedTuple):
             with on_real_tensors():
                 return all_sizes(rules, sizes, values)
         # The rules that only check are left to the call itself.
-        for rule in self.returned.rules:
-            if isinstance(rule, Definition) and rule.dim not in sizes:
+        for rule in self.definitions_of_results():
+            if rule.dim not in sizes:
                 sizes[rule.dim] = _symbolic(rule.size, sizes, values)
         return sizes
 

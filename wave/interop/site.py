@@ -13,7 +13,7 @@ import torch
 from ..errors import WaveError
 from ..ir.core import Type, postorder
 from ..tracing.literals import from_json, is_literal, to_json
-from ..tracing.size_rules import Definition, sizing_scalars
+from ..tracing.size_rules import sizing_scalars
 from .aliasing import Separation, have_one_base, separation, with_views_joined
 from .contract import Contract, Values
 from .operator import Operator
@@ -144,11 +144,8 @@ def _effect(contract: Contract) -> str:
 
 def _made_sizes(contract: Contract) -> list[str]:
     """How the kernel sizes those dimensions of its results that no argument has."""
-    given = {dim for buffer in contract.buffers.values() for dim in buffer.dims}
-    needed, lines = {dim for buffer in contract.returned.buffers for dim in buffer.dims}, []
-    for rule in reversed(contract.returned.rules):
-        if isinstance(rule, Definition) and rule.dim in needed - given:
-            needed |= {source.name for source in rule.sources}
-            words = (x for op in postorder([rule.size], lambda _: False) for x in op.attributes().values())
-            lines.append(f"{rule.dim} = {' '.join(str(getattr(x, 'name', x)) for x in words)}")
+    lines = []
+    for rule in reversed(contract.definitions_of_results()):
+        words = (x for op in postorder([rule.size], lambda _: False) for x in op.attributes().values())
+        lines.append(f"{rule.dim} = {' '.join(str(getattr(x, 'name', x)) for x in words)}")
     return lines

@@ -68,6 +68,13 @@ class Stage(Op):
         return source if plain and isinstance(source, Stage) and not source.deferred else self
 
 
+class Sorted(Stage, kw_only=True):
+    """The source's integers in ascending order `along` a dimension. Only a Take uses it."""
+
+    levels: Dim
+    """The size of `along` is 2 to the power of this one's."""
+
+
 def read(buffer: Buffer) -> Read:
     return Read(Type(buffer.dims, buffer.dtype), (), buffer)
 

@@ -163,11 +163,14 @@ class Memories(ABC):
 
     def place(self, type: Type, lengths: Mapping[Dim, int | Dim], padding: int, along: Dim | None) -> Storage:
         scratch = scratch_for(self.plan, type.dtype, lengths, padding)
-        buffer, base = self.reserve(Buffer(next(self._names), type.dims, type.dtype, "workspace"), scratch)
+        buffer, base = self.reserve(self.new_buffer(type), scratch)
         extents = scratch_extents(scratch, self.size)
         strides = {dim: math.prod(extents[i + 1 :]) for i, dim in enumerate(lengths)}
         room = {dim: n if isinstance(n, int) else scratch.padding for dim, n in lengths.items()}
         return Storage(buffer, type.dims, base, strides, along, room)
+
+    def new_buffer(self, type: Type) -> Buffer:
+        return Buffer(next(self._names), type.dims, type.dtype, "workspace")
 
     def reserve(self, buffer: Buffer, scratch: Scratch) -> tuple[Buffer, Int]:
         """Finds room in this worker's share of the workspace. Gives the buffer and its first offset."""

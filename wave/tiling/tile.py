@@ -14,18 +14,19 @@ from typing import ClassVar
 from ..ir.core import Block, Op, Program, RegionOp, Type, uses, without
 from ..ir.dtypes import i64
 from ..ir.launch import Spread, ceil_div, round_up
-from ..ir.layout import Dim
+from ..ir.layout import Digit, Dim, Owner
 from ..ops.elementwise import elementwise
 from ..ops.indexed import Previous, Scatter
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import Constant, Parameter, WorkgroupId, parameter
 from ..ops.loop import GetResult, Reduction, While, add_results
-from ..ops.memory import Stage, Write
+from ..ops.memory import Sorted, Stage, Write
 from ..ops.scan import Scan
 from .indexing import Located, locate
 from .iter_args import carried_in_scratch
 from .nest import Nest, Update
 from .scan import ScanLoops
+from .sort import SortLoops
 from .state import TilingState
 from .storage import Memories, Storage
 from .sweep import Tile, counted_loop, row_major_tiles
@@ -63,6 +64,10 @@ class Tiler:
 
     def tile_numbers(self, workgroup: Int, counts: Mapping[Dim, Int]) -> dict[Dim, Int]:
         return row_major_tiles(workgroup, counts)
+
+    def sorting_digits(self) -> tuple[list[Digit], list[Digit]]:
+        """Those of the waves that sort side by side, and those of the keys that one instruction compares."""
+        return [], [Digit(Owner.ELEMENT, self.plan.target.vector_bytes // i64.itemsize)]
 
     def kernel_body(self) -> None:
         """Adds the work on the current wave tile."""
@@ -108,6 +113,9 @@ class Tiler:
                 state.registers[op] = self.builder.add(op)
             elif self.plan.is_resident(op):
                 state.registers[op] = self.in_registers(op)
+            elif isinstance(op, Sorted):
+                loops = SortLoops(state, op, *self.sorting_digits())
+                state.stored[op] = loops.run(partial(self.store, op.source))
             elif isinstance(op, Stage):
                 self.stage(op)
 

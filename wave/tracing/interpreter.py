@@ -20,7 +20,7 @@ from ..ops.elementwise import FUNCTIONS, POINTWISE, Bitcast, Elementwise
 from ..ops.indexed import Gather, Indexed, Previous, Reshape, Scatter, Take
 from ..ops.leaves import Constant, Index, Parameter
 from ..ops.loop import POSITION, While
-from ..ops.memory import Read, Stage, Write
+from ..ops.memory import Read, Sorted, Stage, Write
 from ..ops.reduce import REFERENCES, Contraction, Reduce, identity
 from ..ops.scan import Scan
 from .named import Named, choose, computable
@@ -134,6 +134,8 @@ class Interpreter(Session):
                 return Named(self._contents(buffer)[self._window(buffer.dims)].clone(), buffer.dims)
             case Previous(update=update):
                 return Named(self._values[update], union(update.space, self.bound_dims()))
+            case Sorted(along=str(along)):
+                return Named(self._named(op.source).over(op.dims).sort(op.dims.index(along)).values, op.dims)
             case Stage():
                 return self._named(op.source)
             case _ if isinstance(op, POINTWISE):

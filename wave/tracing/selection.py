@@ -1,21 +1,21 @@
-"""`argmax` and `topk`, written in terms of reductions over integer keys."""
+"""`argmax` and `topk`, written in terms of reductions over integer keys, or of a sort."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from ..errors import WaveError, user_location
-from ..ir.core import Op, Type, union, without
-from ..ir.dtypes import Number, f32, f64, i32, i64, limits, u32
-from ..ops.indexed import Take, plain_indexing
-from ..ops.memory import Read, Stage
+from ..ir.core import union, without
+from ..ir.dtypes import Number, i64, limits
+from ..ops.memory import Read
 from . import dimensions, reductions
-from .functions import bitcast, index, minimum, permute, where
+from .functions import index, minimum, permute, where
 from .loops import reduction
 from .register import Register, filled, wrap
 from .session import current
 from .size_guard import symbol
 from .size_rules import Selection
+from .sorting import keys_of, sorted_positions, sorting_cost, staged
 from .symbols import as_dim, as_dims
 from .values import as_value
 
@@ -28,7 +28,7 @@ def argmax(x: Any, *, dim: Any) -> Register:
     """The position of the greatest element in the whole of `dim`: the first of equals, and NaN wins."""
     value = as_value(x)
     # The keys are read twice. They are staged, since arithmetic that was done twice might round differently.
-    keys = _keys(value) if isinstance(value, Read) else _staged(_keys(value))
+    keys = keys_of(wrap(value)) if isinstance(value, Read) else staged(keys_of(wrap(value)))
     greatest = reductions.max(keys, dim=symbol(as_dim(dim)))
     current().require(Selection(as_dim(dim), None, user_location()))
     return _Candidates(keys, index(dim), (dim,), dim).first(keys == greatest)
@@ -44,16 +44,16 @@ def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
         )
     session.check_sized(count)
     session.require(Selection(along, count, user_location()))
-    staged, rows = _staged(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
-    keys, found = _staged(_keys(as_value(staged))), filled(-1, (*rows, count), i64)
+    kept, rows = staged(wrap(value)), union(without(value.dims, (along,)), session.bound_dims((along,)))
+    keys, found = staged(keys_of(kept)), filled(-1, (*rows, count), i64)
     # Groups would lose track of which elements are padding.
     if session.loop_over(along) or session.loop_over(count) or along in session.bound_dims(value.dims):
         found = _ranked(_Candidates(keys, index(dim), (dim,), dim), found, f"{count} rounds", into)
     else:
-        found = _ranked_by_groups(keys, found, dim, into)
+        found = _ranked_or_sorted(kept, keys, found, dim, into)
     dims = union([count if name == along else name for name in value.dims], rows)
     positions = permute(found, [symbol(name) for name in dims])
-    values = _taken(staged, dim, positions, positions >= 0, limits(value.dtype)[0])  # a tile may have too few
+    values = _taken(kept, dim, positions, positions >= 0, limits(value.dtype)[0])  # a tile may have too few
     return permute(values, positions.dims), positions
 
 
@@ -86,49 +86,35 @@ def _ranked(candidates: _Candidates, found: Register, name: str, count: Any) -> 
     return result
 
 
-def _ranked_by_groups(keys: Register, found: Register, dim: Any, into: Any) -> Register:
+def _ranked_or_sorted(x: Register, keys: Register, found: Register, dim: Any, into: Any) -> Register:
     """Splits a long row into groups. The K best elements lie in the K groups with the greatest maxima.
 
-    In a short row each element is a group of its own, and the second ranking has no rounds.
+    In a short row each element is a group of its own, and the second ranking has no rounds. Where K is so
+    large that the row is better sorted, neither has.
     """
     name, least = f"for {into} of {dim}", limits(keys.dtype)[0]
     is_long = minimum(dim // (_GROUP_SIZE * _LEAST_GROUPS_PER_PICK * into + 1), 1)
     member = dimensions.dim(f"members {name}", 1 + (_GROUP_SIZE - 1) * is_long)
     group = dimensions.dim(f"groups {name}", (dim + member - 1) // member)
+    looked_at = into * (group + into * member * is_long)
+    is_sorted = minimum(looked_at // (sorting_cost(dim) * dim + 1), 1)
+    rounds = into * (1 - is_sorted)
 
     def members(groups: Register, over: tuple[Any, ...]) -> _Candidates:
         positions = groups + index(member) * group
         return _Candidates(_taken(keys, dim, positions, positions < dim, least), positions, over, dim)
 
     everything = members(index(group), (member,))
-    best = _staged(reductions.max(everything.keys, dim=member))
-    maxima = _Candidates(best, _staged(everything.first(everything.keys == best)), (group,), dim)
-    found = _ranked(maxima, found, f"first rounds {name}", into)
+    best = staged(reductions.max(everything.keys, dim=member))
+    maxima = _Candidates(best, staged(everything.first(everything.keys == best)), (group,), dim)
+    found = _ranked(maxima, found, f"first rounds {name}", rounds)
     finalists = members(found % group, (into, member))
-    return _ranked(
-        finalists._replace(keys=_staged(finalists.keys)), found, f"last rounds {name}", into * is_long
-    )
+    finalists = finalists._replace(keys=staged(finalists.keys))
+    found = _ranked(finalists, found, f"last rounds {name}", rounds * is_long)
+    in_order = sorted_positions(x, dim, into, True, f"{dim} for {into}", is_sorted)
+    return where(dimensions.dim(f"sorts {name}", is_sorted) > 0, in_order, found)
 
 
 def _taken(source: Register, dim: Any, positions: Register, exists: Register, fill: Number) -> Register:
-    value = as_value(source)
-    mask, at = as_value(exists), {as_dim(dim): as_value(positions)}
-    indexing = plain_indexing(value.dims, [*at])
-    taken = Take(Type(indexing.reach(at), value.dtype), (value, mask, *at.values()), indexing)
-    return where(exists, wrap(current().add(taken)), fill)
-
-
-def _keys(value: Op) -> Register:
-    """Integers in the order of the values, with the two zeros equal and NaN above all."""
-    x, dtype = wrap(value), value.dtype
-    if not dtype.is_floating_point:
-        return x.to(i64 if dtype in (u32, i64) else i32)
-    wide, integer, infinity = (f64, i64, 0x7FF << 52) if dtype == f64 else (f32, i32, 0xFF << 23)
-    bits, (least, greatest) = bitcast(x.to(wide), integer), limits(integer)
-    magnitude = where(bits < 0, bits - least, bits)
-    return where(magnitude > infinity, greatest, where(bits < 0, -magnitude, bits))
-
-
-def _staged(x: Register) -> Register:
-    value = as_value(x)
-    return wrap(current().add(Stage(value.type, (value,))))
+    taken = dimensions.taken(as_value(source), {as_dim(dim): as_value(positions)}, as_value(exists))
+    return where(exists, wrap(taken), fill)

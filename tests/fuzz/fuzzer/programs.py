@@ -27,6 +27,7 @@ _WEIGHTS = {
     pointwise.rearrangement: 3,
     rearrangements.rename: 3,
     rearrangements.take: 2,
+    rearrangements.sort: 2,
     rearrangements.restack: 2,
     folds.scan: 2,
     folds.selection: 2,

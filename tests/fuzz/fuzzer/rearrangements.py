@@ -1,7 +1,7 @@
 """Statements that move a register's elements."""
 
 from .operands import converted, operand, positions
-from .values import union, without
+from .values import Value, union, without
 
 
 def renaming(draft, dims):
@@ -58,3 +58,14 @@ def restack(draft):
     chosen = [slices[-1], *(draft.choose([*slices, *[other] * (not other.error)]) for _ in slices[1:])]
     text = f"wave.stack([{', '.join(map(str, chosen))}], {dim})"
     draft.keep(x.but(text, size=max(x.size, other.size), wild=max(x.wild, other.wild)))
+
+
+def sort(draft):
+    x = operand(draft, exact=True)
+    if x.error or not (dims := draft.some(whole_dims(draft, x), 1, 1)):
+        return
+    draft.serial.update(dims)
+    text = f"wave.sort({x}, dim={dims[0]}, descending={draft.chance(50)})"
+    draft.keep(
+        x.but(f"{text}[0]") if draft.chance(50) else Value(f"{text}[1]", x.dims, "i64", draft.sizes[dims[0]])
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from ....analysis.sites import sites
 from ....ir.builder import Builder
 from ....ir.core import NO_VALUE, Op, Program, Type, without
-from ....ir.layout import Dim, Layout, Owner
+from ....ir.layout import Digit, Dim, Layout, Owner
 from ....ops.indexed import atomic_of, indexing_of
 from ....ops.integers import Int
 from ....ops.leaves import Index
@@ -39,6 +39,10 @@ class GpuTiler(Tiler):
 
     def tile_numbers(self, workgroup: Int, counts: Mapping[Dim, Int]) -> dict[Dim, Int]:
         return self.plan.order.tiles(workgroup, counts)
+
+    def sorting_digits(self) -> tuple[list[Digit], list[Digit]]:
+        lanes = self.plan.target.threads_per_wave
+        return [Digit(Owner.WAVE, self.plan.threads // lanes, lanes)], [Digit(Owner.LANE, lanes)]
 
     def write(self, op: Write) -> None:
         super().write(op)
