@@ -113,7 +113,7 @@ class Facts:
         is_copy = len(names) == 1 and not any(
             isinstance(x, Contraction | Stage | Elementwise | Scan) for x in parts
         )
-        what = names.pop() if is_copy else _described(source)
+        what = names.pop() if is_copy else _described(source if source.location else site.op)
         return f"{what}, as {NAMES[site.op.dtype]}, {self._tile({dim: extents[dim] for dim in site.op.dims})}"
 
     def _registers(self) -> str:

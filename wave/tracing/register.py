@@ -106,7 +106,7 @@ class Register(Traced, metaclass=_Subscriptable):
     def __getitem__(self, key: object) -> Register:
         raise WaveError(
             "a register cannot be indexed: its dimensions are names, not positions",
-            "Values broadcast by name. To pick positions, read a memory with at=, or use wave.where.",
+            "Values broadcast by name. To pick positions, use wave.take(x, at={N: positions}).",
         )
 
     def __setitem__(self, key: object, value: object) -> NoReturn:

@@ -75,3 +75,18 @@ def test_a_product_shares_a_nest_with_a_dimension_that_it_lacks(stages):
         return wave.mma(wave.read(a), wave.read(b), dim=K) + wave.read(bias)
 
     assert "heads" in stages(biased, A[:4, :8], B[:8, :100], torch.empty(1))["schedule"].resident
+
+
+def test_a_recurrence_takes_few_rows_at_once_where_they_are_strided_or_may_finish(stages):
+    @wave.kernel(target="cpu:x86-64-v3")
+    def running(x: wave.Memory[M, N], most: wave.constexpr):
+        until = (lambda total: total > most) if most else None
+        return wave.loop(N, [wave.Register[M, wave.f32](0)], until=until)(
+            lambda a: wave.exp(a) + wave.read(x)
+        )
+
+    rows, columns = torch.empty(4096, 99), torch.empty(99, 4096).T
+    tiles = [
+        stages(running, *call)["schedule"].waves["M"] for call in ((rows, 0), (columns, 9), (columns, 0))
+    ]
+    assert tiles == [8, 32, 1024]

@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ....analysis.footprint import footprint
 from ....analysis.workload import Workload
-from ....ir.core import union
+from ....ir.core import union, without
 from ....ir.launch import Spread, ceil_div, round_up
 from ....ir.layout import Dim
 from ....ir.limits import LARGEST_TILE
-from ....ops.memory import Stage
+from ....ops.memory import Read, Stage, Write
 from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
 from ....schedule.constraints import Requests, tiles_of
@@ -153,6 +154,8 @@ class _PreferredTiles:
             for memory in self.footprints
             if leading and leading[0] in memory.dims and memory.unit_dim not in (None, *leading)
         ]
+        if tile := self._recurrence_wave(dim):
+            return tile
         if (dim,) == leading:
             return self.target.l1_bytes // 8 // self.element_bytes
         if dim in transposed:
@@ -161,6 +164,26 @@ class _PreferredTiles:
         is_short = leading and self.draft.shapes.largest(*leading) <= _SHORT_ROW * self.draft.width
         reduces = set(leading) <= set(self.workload.contracted) and not self.workload.mmas
         return _MOST_RESIDENT_ROWS if is_short and reduces and dim == self.spread[-1] else 1
+
+    def _recurrence_wave(self, dim: Dim) -> int | None:
+        """The tile of a dimension that a loop over positions carries, unless the usual one suits it."""
+        draft, workload = self.draft, self.workload
+        loops = [x for x in workload.loops if x.step == 1 and any(dim in init.dims for init in x.init_args)]
+        inside = [op for loop in loops for op in loop.body.walk()]
+        if not loops or any(loop.body.dim in op.space for loop in loops for op in inside):
+            return None
+        if (dim,) != draft.vector_dims[:1]:
+            # Each trip waits for the last, so a short body needs other rows to fill that time.
+            is_small = all(workload.points(without(op.space, self.spread)) <= draft.width for op in inside)
+            is_alone = set(draft.vector_dims[:1]).isdisjoint(self.spread) and dim == self.spread[-1]
+            return _MOST_RESIDENT_ROWS if is_small and is_alone else None
+        accesses = (footprint(op, draft.shapes) for op in inside if isinstance(op, Read | Write))
+        memories = [memory for memory in accesses if dim in memory.dims]
+        if any(memory.unit_dim is None for memory in memories):
+            return draft.width  # each row takes a cache line of its own, which the next trips need again
+        # With nothing to stream, the state is best in registers. Fewer rows also finish sooner.
+        is_held = not memories or any(loop.early_exit for loop in loops)
+        return _MOST_RESIDENT_VECTORS * draft.width if is_held else None
 
     def _evened(self, dim: Dim, tile: int, multiple: int) -> int:
         """As many tiles as `tile` would take, with no sliver at the end."""
