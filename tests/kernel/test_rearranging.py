@@ -63,3 +63,11 @@ def test_in_a_loop_a_reverse_scan_starts_where_the_tile_or_the_row_stops():
 
     got = in_tiles(torch.ones(3, 7), torch.tensor([0, 1, 3]), torch.tensor([9, 6, 3]))
     assert got.tolist() == [[4, 3, 2, 1, 3, 2, 1], [0, 3, 2, 1, 2, 1, 0], [0] * 7]
+
+
+def test_a_renamed_register_is_not_read_past_its_end(assert_same):
+    @wave.kernel
+    def far(x: Memory[M, N]):
+        return wave.take(wave.rename(read(x), {M: N, N: M}), at={N: index(N) + 2**40, M: index(M)}, fill=7)
+
+    assert_same(far(torch.ones(9, 9)), torch.full((9, 9), 7.0))

@@ -39,7 +39,9 @@ def work_table(
         if not is_call(site.op, "where")
     )
     read = size_of(site.op.reads for site in workload.sites)
-    bounded = union([named(loop.body.dim or "") for loop in workload.loops if not loop.covers_dim])
+    bounded = union(
+        [named(loop.body.dim or "") for loop in workload.loops if not loop.covers_dim or loop.early_exit]
+    )
     return {
         "bytes": [f"{read} in the tensors read, {size_of(program.written() - {*hidden})} in those written"],
         "FLOPs": [

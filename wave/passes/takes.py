@@ -64,7 +64,8 @@ class _MoveTakes(Pass):
         indexing = indexing_of(op)
         new = {dim: at[dim] for dim in indexing.own if dim in at}
         mask, *positions = op.operands or [self.constant(True, i1)]
-        checks = [] if is_in_range else [self._is_within(dim, x) for dim, x in new.items()]
+        # A position that the read already has may count on its `index` being in range.
+        checks = [] if is_in_range else [self._is_within(dim, at[dim]) for dim in op.dims if dim in at]
         mask = functools.reduce(functools.partial(self.apply, "and"), checks, mask)
         operands, indexing = (mask, *positions, *new.values()), indexing._replace(at=(*indexing.at, *new))
         gather = Gather(Type(dims, op.dtype), operands, op.buffer, indexing)

@@ -23,7 +23,7 @@ class Tracer(Session):
         if self._ops > MOST_OPS:
             raise WaveError(
                 f"the kernel has more than {MOST_OPS:,} operations",
-                "A Python `for` repeats its body. Loop with @wave.loop or @wave.reduction, or split the kernel.",
+                "A Python `for` repeats its body. Use @wave.loop or @wave.reduction, or split the kernel.",
             )
 
     def execute(self, op: Op) -> None:
