@@ -37,6 +37,7 @@ def flips_for_each_tile(x, out):
 
 
 MISTAKES = {
+    "not over a range": lambda x, out: wave.loop(range(3)),
     "count must be an integer": lambda x, out: wave.loop(2.5),
     "known before the kernel runs": lambda x, out: wave.loop(wave.sum(read(out) > 0, dim=M)),
     "no register has dimension M": lambda x, out: wave.loop(M)(lambda: wave.merge(row(), [twin()], M)),

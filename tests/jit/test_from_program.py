@@ -57,11 +57,11 @@ def best_pairs(x: Memory[M, N]):
 @wave.kernel
 def suffix_sums(x: Memory[M, N]):
     sums, unreturned = wave.zeros((M, N), f32), wave.zeros(M, f32)
+    wave.write(read(x, at={N: 1}), unreturned)
 
     @wave.loop(N, init_args=[Register[M, f32](0)], until=lambda total: total > 9, reverse=True)
     def _(total):
         wave.write(total, sums)
-        wave.write(read(x), unreturned)
         return total + read(x)
 
     return sums, read(unreturned)

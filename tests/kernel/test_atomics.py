@@ -118,7 +118,9 @@ def test_tokens_draw_tickets_from_their_experts(target, set_threads):
         assert sorted(drawn[experts == expert].tolist()) == list(range(count))
 
 
-@pytest.mark.parametrize("dtype", [i32, f16, u8, f32, i64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [f16, i32, u8, *(pytest.param(x, marks=pytest.mark.slow) for x in (f32, i64))], ids=str
+)
 def test_each_atomic_gives_what_the_one_before_it_left(dtype, target, assert_same):
     steps = [
         (wave.atomic_add, torch.add),

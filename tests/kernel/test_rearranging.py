@@ -1,5 +1,6 @@
 """`take`, `unbind`, `stack`, and scans in reverse."""
 
+import pytest
 import torch
 
 import wave_dsl as wave
@@ -35,6 +36,7 @@ def test_take_fills_what_is_out_of_range(assert_same):
     assert_same(picks(x, places), (picked, shifted))
 
 
+@pytest.mark.cpu_suffices
 def test_a_reverse_scan_is_the_scan_of_the_reversed_row(assert_same):
     @wave.kernel
     def suffixes(x: Memory[M, N]):
@@ -50,6 +52,7 @@ def test_a_reverse_scan_is_the_scan_of_the_reversed_row(assert_same):
     assert_same(suffixes(x), (x.flip(1).cumsum(1).flip(1), latest))
 
 
+@pytest.mark.cpu_suffices
 def test_in_a_loop_a_reverse_scan_starts_where_the_tile_or_the_row_stops():
     @wave.kernel
     def in_tiles(x: Memory[M, N], first: Memory[M], end: Memory[M]):

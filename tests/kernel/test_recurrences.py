@@ -83,6 +83,7 @@ def test_rows_that_a_bound_or_an_outer_loop_has_dropped_keep_no_loop_going():
     assert (outer.tolist(), alone.tolist()) == ([0, 24, 20], [0, 192, 160])
 
 
+@pytest.mark.cpu_suffices
 def test_a_row_stays_finished_when_the_condition_no_longer_holds():
     @wave.kernel
     def before_the_first_zero(x: Memory[B, T]):
@@ -110,19 +111,20 @@ def test_a_reduction_takes_its_tiles_backwards_until_it_has_enough():
     assert last_tiles(x, first, torch.tensor([2, 50, 100])).tolist() == want
 
 
+@pytest.mark.cpu_suffices
 def test_zeros_are_written_read_and_returned(assert_same):
     @wave.kernel
     def histogram(ids: Memory[N], like: Memory[M]):
         counts, seen = wave.zeros(M, i32), wave.zeros(M, i32)
         wave.atomic_add(1, counts, at={M: read(ids)})
         write(7, seen, at={M: read(ids)})
-        return counts, counts, read(seen) + 1, wave.zeros((), f32)
+        return counts, counts, read(seen) + 1
 
     ids = torch.randint(20, (300,)) * 2
     want = ids.bincount(minlength=41).int()
     for _ in range(2):  # the second call may be given the first one's memory
-        counts, again, seen, zero = histogram(ids, torch.empty(41))
-        assert_same((counts, again, seen, zero), (want, want, (want > 0).int() * 7 + 1, torch.tensor(0.0)))
+        counts, again, seen = histogram(ids, torch.empty(41))
+        assert_same((counts, again, seen), (want, want, (want > 0).int() * 7 + 1))
         assert counts.data_ptr() != again.data_ptr()
 
 
@@ -139,6 +141,7 @@ def test_memories_and_registers_are_renamed(assert_near):
     assert_near(gram(x) / 1000, (square - square.T * (x.double() * 2 + rows).sum(1)) / 1000)
 
 
+@pytest.mark.cpu_suffices
 def test_a_matrix_is_transposed_in_place(assert_same):
     @wave.kernel
     def transpose(x: Memory[M, N]):

@@ -58,7 +58,7 @@ def test_there_may_be_nothing_to_order(length, assert_same):
     assert_same(ordered(x, False), tuple(x.sort()))
 
 
-@pytest.mark.not_on("vulkan")
+@pytest.mark.slow
 def test_a_nucleus_by_sorting(assert_same):
     @wave.kernel
     def nucleus(p: Memory[B, N], mass: float):

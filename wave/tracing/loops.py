@@ -119,6 +119,11 @@ def loop(
 
 
 def _dim_of_count(count: object) -> Any:
+    if inspect.isfunction(count) or isinstance(count, range | tuple | list | str):
+        raise WaveError(
+            f"wave.loop runs over one dimension or for a count, not over a {type(count).__name__}",
+            "Write @wave.loop(T, init_args=[...]), or @wave.loop(10, init_args=[...]).",
+        )
     scopes, op = current().scopes, as_operand(count).op
     if not is_integer(op.dtype) or not is_computable(op):
         raise WaveError(

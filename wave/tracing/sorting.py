@@ -66,7 +66,8 @@ def sorting_cost(dim: Any) -> Register:
 
 
 def _levels(dim: Any) -> Register:
-    return ceil(log2(cast(maximum(dim, 2), f64))).to(i64)
+    """At least 2. A size of 1 is a class of its own, and would split that of `dim`."""
+    return ceil(log2(cast(maximum(dim, 4), f64))).to(i64)
 
 
 def keys_of(x: Register) -> Register:

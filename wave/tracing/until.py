@@ -53,19 +53,18 @@ class Until:
         self, position: Op, iter_args: Sequence[Op], body: Callable[[Sequence[Op]], Sequence[Op]]
     ) -> list[Op]:
         session, (*carried, was_finished) = current(), iter_args
-        holds, has_trips_left = self._ask(carried), wrap(as_value(True))
+        holds = self._ask(carried)
         if extra := without(holds.dims, self._rows):
             raise WaveError(
                 f"until= varies along {extra[0]}, which the loop runs over",
                 f"Reduce the condition over {extra[0]}.",
             )
-        is_asked = has_trips_left
+        is_asked = has_trips_left = wrap(as_value(True))
         if any(bound.dims for bound in self._head.bounds):
             from_start, before_stop = _reaches(self._head.bounds, position, self._head.step or 1)
-            is_asked, has_trips_left = (
-                from_start & before_stop,
-                from_start if self._head.reverse else before_stop,
-            )
+            start, stop = map(wrap, self._head.bounds)
+            is_asked = from_start & before_stop
+            has_trips_left = (from_start if self._head.reverse else before_stop) & (start < stop)
         finished = wrap(was_finished) | (wrap(holds) & is_asked)
         session.add(While(NO_VALUE, (as_value(~finished & has_trips_left),)))
         session.scopes[-1].unfinished = as_value(~finished)
