@@ -23,7 +23,7 @@ def rnn(x: Memory[B, T, H], w: Memory[H, K]):
     return states, last[0]
 
 
-@pytest.mark.parametrize("steps", [11, 0])
+@pytest.mark.parametrize("steps", [11, pytest.param(0, marks=pytest.mark.slow)])
 def test_an_rnn_returns_every_state(steps, assert_near):
     x, w = torch.randn(3, steps, 20), torch.randn(20, 20) / 5
     want = [torch.zeros(3, 20).double()]
@@ -128,6 +128,7 @@ def test_zeros_are_written_read_and_returned(assert_same):
         assert counts.data_ptr() != again.data_ptr()
 
 
+@pytest.mark.cpu_suffices
 def test_memories_and_registers_are_renamed(assert_near):
     @wave.kernel
     def gram(x: Memory[M, K]):

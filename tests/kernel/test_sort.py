@@ -30,7 +30,12 @@ def with_ties_and_specials(shape, dtype):
 
 @pytest.mark.parametrize(
     "shape,dtype,descending",
-    [((37, 5), f32, False), ((3, 1100), f16, True), ((2, 70), f64, True), ((5, 64), i64, False)],
+    [
+        ((37, 5), f32, False),
+        ((3, 1100), f16, True),
+        ((2, 70), f64, True),
+        pytest.param((5, 64), i64, False, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_it_is_stable_and_nan_is_greatest(shape, dtype, descending, assert_same):
