@@ -28,6 +28,10 @@ EXACT = {
     "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
     "sin": mpmath.sin,
     "cos": mpmath.cos,
+    "expm1": mpmath.expm1,
+    "log1p": mpmath.log1p,
+    "log10": mpmath.log10,
+    **{name: getattr(mpmath, name) for name in ("sinh", "cosh", "tan", "asin", "acos", "atan", "atan2")},
     "pow": mpmath.power,
 }
 
@@ -55,6 +59,8 @@ def operands(name: str, dtype: torch.dtype) -> list[torch.Tensor]:
     ]
     x = torch.stack(kinds)[torch.arange(count) % len(kinds), torch.arange(count)].to(dtype)
     found = [x.abs(), (between(-most, most) / x.abs().log()).to(dtype)] if name == "pow" else [x]
+    if name == "atan2":
+        found.append((x * between(-3, 3)).to(dtype))
     # A Vulkan driver may flush a subnormal.
     sizes = torch.stack([*found, getattr(torch, name)(*found)]).abs()
     return [x[((sizes >= 2 * info.tiny) & (sizes < info.max)).all(0)] for x in found]

@@ -34,6 +34,10 @@ EXACT: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
     "sin": mpmath.sin,
     "cos": mpmath.cos,
+    "expm1": mpmath.expm1,
+    "log1p": mpmath.log1p,
+    "log10": mpmath.log10,
+    **{name: getattr(mpmath, name) for name in ("sinh", "cosh", "tan", "asin", "acos", "atan", "atan2")},
     "pow": mpmath.power,
 }
 CASES = [pytest.param(name, dtype, id=f"{name}-{NAMES[dtype]}") for name in EXACT for dtype in (f32, f64)]
@@ -61,14 +65,25 @@ def ordinary_operands(name: str, dtype: DType) -> list[Tensor]:
         x = torch.cat([any_size, near_one, between(0.7, 0.72), between(1.4, 1.43), between(0, 10)]).to(dtype)
         y = torch.cat([between(least, most) for _ in range(5)]) / x.double().log()
         return [x, y.nan_to_num(posinf=1, neginf=1).mul(1 - 1e-6).to(dtype)]
-    if name in ("log", "log2", "rsqrt"):
+    if name == "atan2":
+        x = torch.cat([between(-20, 20).exp(), between(-2, 2), -between(least + 9, most - 9).exp()])
+        slopes = torch.cat([between(-40, 40).exp(), between(-3, 3), -between(-8, 8).exp()])
+        return [(x * slopes).to(dtype), x.to(dtype)]
+    if name in ("log", "log2", "log10", "rsqrt"):
         parts = [any_size, near_one, between(0.5, 2), torch.tensor([info.tiny, info.max] * 8, dtype=f64)]
     elif name in ("exp", "exp2"):
         x = torch.cat([between(least, most), between(most - 1, most), between(least, least + 1)])
         parts = [x if name == "exp" else x / math.log(2), between(-2, 2), small, -small]
+    elif name == "log1p":
+        parts = [any_size, -small, between(-1, 2), near_one - 1, (1 - near_one).abs() - 1 + info.eps]
+    elif name in ("expm1", "sinh", "cosh"):
+        top = most if name == "expm1" else most + math.log(2)
+        parts = [between(-top, top), between(top - 1, top), between(-2, 2), between(-20, 20), small, -small]
+    elif name in ("asin", "acos"):
+        parts = [between(-1, 1), between(0.45, 0.6), small, -small, 1 - (1 - near_one).abs()]
     elif name == "sigmoid":
         parts = [between(least, most), between(-20, 20), any_size, -small]
-    elif name in ("sin", "cos"):
+    elif name in ("sin", "cos", "tan"):
         zeros = between(0, 20).exp().round() * (math.pi / 2)
         hardest = torch.tensor([HARDEST_ANGLE[dtype], info.max, 2.0**23, 29 * math.pi / 2] * 4, dtype=f64)
         parts = [any_size, -any_size, between(-10, 10), between(-2e7, 2e7), zeros, hardest]
@@ -86,9 +101,19 @@ def special_operands(name: str, dtype: DType) -> list[Tensor]:
         y = torch.tensor([*values, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2001, huge, -huge], dtype=dtype)
         whole = torch.cartesian_prod(torch.arange(-16.0, 16.0), torch.arange(1.0, 6.0)).to(dtype)
         return list(torch.cat([torch.cartesian_prod(x, y), whole]).T)
+    if name == "atan2":
+        return list(torch.cartesian_prod(*[torch.tensor([*values, 1, -1, 1], dtype=dtype)] * 2).T)
     if name in ("log", "log2", "rsqrt"):
         values += [1, -1, -huge] + ([] if name == "log" else [4, 0.25, 2.0**100, 2.0**-126])
-    elif name not in ("sin", "cos"):
+    elif name == "log10":
+        values += [-1, *(10.0**n for n in range(10))]
+    elif name == "log1p":
+        values += [-1, -2, -huge]
+    elif name in ("asin", "acos"):
+        values += [1, -1, 1.001, -2, huge]
+    elif name == "atan":
+        values += [1, -1, huge, -huge]
+    elif name not in ("sin", "cos", "tan"):
         values += [2000, -2000, huge, -huge] + ([1, -1, 127, -126] if name == "exp2" else [])
     return [torch.tensor(values + [0] * (16 - len(values)), dtype=dtype)]
 

@@ -45,6 +45,7 @@ IN_A_KERNEL = {
     "program id": ("or program ids", lambda x, out: wave.program_id(0)),
     "ones": ("Register[", lambda x, out: wave.ones((M, N), f32)),
     "misspelled function": ("`sigmoid`", lambda x, out: wave.sigmod(read(x))),
+    "clamp without bounds": ("neither `min` nor `max`", lambda x, out: wave.clamp(read(x))),
     "register of fixed size": ("wave.dim", lambda x, out: Register[M, 16, f32](0)),
     "register never filled": ("f32](0)", lambda x, out: wave.reduction(N, init_args=[Register[M, f32]])),
     "loop over a range": ("not a dimension", lambda x, out: wave.reduction(range(4))),

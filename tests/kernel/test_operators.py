@@ -36,8 +36,9 @@ TO_FLOAT = [
     "sin",
     "cos",
     "reciprocal",
+    *("expm1", "log1p", "log10", "sinh", "cosh", "tan", "asin", "acos", "atan"),
 ]
-KEEP_DTYPE = ["abs", "floor", "ceil", "round"]
+KEEP_DTYPE = ["abs", "floor", "ceil", "round", "trunc", "sign"]
 
 
 def operators(names):
@@ -110,6 +111,26 @@ def test_unary_functions(dtype):
         x[:9] = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 0.5, 1.5, 2.5, -2.5])
     unary = functions(TO_FLOAT + KEEP_DTYPE) | operators(["neg", "pos"]) | {"builtin": lambda _, x: abs(x)}
     check({name: lambda library, x, _, case=case: case(library, x) for name, case in unary.items()}, x, x)
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16, f64, u8, i32], ids=str)
+def test_clamps_signs_and_classes(dtype):
+    a, b = sample(dtype), sample(dtype)
+    if dtype.is_floating_point:
+        special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -1])
+        a[:36], b[:36] = torch.cartesian_prod(special, special).T
+    cases = {
+        "least": lambda library, a, b: library.clamp(a, 1),
+        "greatest": lambda library, a, b: library.clamp(a, max=b),
+        "both": lambda library, a, b: library.clamp(a, 0.5, 2),
+        "crossed": lambda library, a, b: library.clamp(a, b, b // 2),
+        "sign": lambda library, a, b: library.sign(a),
+        "sign of i1": lambda library, a, b: library.sign(a > b),
+        "isnan": lambda library, a, b: library.isnan(a),
+        "isinf": lambda library, a, b: library.isinf(a),
+        "isinf of i1": lambda library, a, b: library.isinf(a > b),
+    }
+    check(cases | functions(["atan2"]), a, b)
 
 
 @pytest.mark.cpu_suffices

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.dtypes import DType, i1
-from .math import arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
+from .math import arcs, arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
 from .math.expr import Expr, fma, where
 from .mlir import Value, Writer
 
@@ -47,18 +47,29 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "rsqrt": lambda x: 1 / floats.sqrt(x),
     "floor": floats.floor,
     "ceil": lambda x: x.apply("math.ceil"),
+    "trunc": lambda x: floats.copysign(floats.floor(abs(x)), x),
     "round": floats.round_to_even,
     "exp": exponential.exp,
     "exp_of_nonpositive": exponential.exp_of_nonpositive,
     "exp2": exponential.exp2,
     "native_exp2": exponential.native_exp2,
+    "expm1": exponential.expm1,
     "sigmoid": exponential.sigmoid,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
     "tanh": exponential.tanh,
     "log": logarithm.log,
     "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
     "erf": erf.erf,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": arcs.asin,
+    "acos": arcs.acos,
+    "atan": arcs.atan,
+    "atan2": arcs.atan2,
 }
 
 

@@ -52,6 +52,7 @@ FUNCTIONS: dict[str, Function] = {
     "quotient": Function(torch.floor_divide, "integer", 20),  # of addresses, which are never negative
     "remainder": Function(torch.remainder, "integer", 20),
     "pow": Function(torch.pow, "number", 50),
+    "atan2": Function(torch.atan2, "float", 35),
     "neg": Function(torch.neg, "number"),
     "maximum": Function(torch.maximum, "any", 2),
     "minimum": Function(torch.minimum, "any", 2),
@@ -115,7 +116,7 @@ class Elementwise(Op):
         if self.operands[-1].dtype.is_floating_point:
             return self
         values = [constant_value(operand) for operand in self.operands]
-        if self.function in ("floor", "ceil", "round"):
+        if self.function in ("floor", "ceil", "round", "trunc"):
             return self.operands[0]
         if self.function in _INTEGER_FOLDS and None not in values:
             return constant(_INTEGER_FOLDS[self.function](*values), self.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +19,10 @@ from .symbols import as_dim, as_dims, as_dtype
 from .values import apply, as_condition, as_operand, as_value, converted, fitted, require
 
 __all__ = [
-    "abs", "bitcast", "cast", "ceil", "cos", "erf", "exp", "exp2", "floor", "fma", "index", "log", "log2",
-    "maximum", "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sin", "sqrt",
-    "tanh", "where",
+    "abs", "acos", "asin", "atan", "atan2", "bitcast", "cast", "ceil", "clamp", "cos", "cosh", "erf", "exp",
+    "exp2", "expm1", "floor", "fma", "index", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum",
+    "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sign",
+    "sin", "sinh", "sqrt", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -34,27 +36,68 @@ def _unary(name: str, meaning: str, definition: Function) -> Callable[[Any], Reg
     return function
 
 
-def _sqrt(x: torch.Tensor) -> torch.Tensor:
-    """On some CPUs, `torch.sqrt` is off by one in the last place."""
-    return x.double().sqrt().to(x.dtype)
+def _in_f64(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """On some CPUs, `torch.sqrt` is off by one in the last place, and `sinh` and `cosh` overflow early."""
+    return lambda x: function(x.double()).to(x.dtype)
 
 
 exp = _unary("exp", "e to the power of x", Function(torch.exp, "float", 13))
 exp2 = _unary("exp2", "2 to the power of x", Function(torch.exp2, "float", 13))
+expm1 = _unary("expm1", "exp(x) - 1, accurate near 0", Function(torch.expm1, "float", 18))
 log = _unary("log", "The natural logarithm", Function(torch.log, "float", 25))
 log2 = _unary("log2", "The logarithm to base 2", Function(torch.log2, "float", 25))
-sqrt = _unary("sqrt", "The square root", Function(_sqrt, "float", 8))
+log10 = _unary("log10", "The logarithm to base 10", Function(torch.log10, "float", 32))
+log1p = _unary("log1p", "log(1 + x), accurate near 0", Function(torch.log1p, "float", 35))
+sqrt = _unary("sqrt", "The square root", Function(_in_f64(torch.sqrt), "float", 8))
 rsqrt = _unary("rsqrt", "1 / sqrt(x)", Function(torch.rsqrt, "float", 14))
+sinh = _unary("sinh", "The hyperbolic sine", Function(_in_f64(torch.sinh), "float", 30))
+cosh = _unary("cosh", "The hyperbolic cosine", Function(_in_f64(torch.cosh), "float", 30))
 tanh = _unary("tanh", "The hyperbolic tangent", Function(torch.tanh, "float", 25))
 erf = _unary("erf", "The error function", Function(torch.erf, "float", 30))
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", Function(torch.sigmoid, "float", 20))
 sin = _unary("sin", "The sine", Function(torch.sin, "float", 40))
 cos = _unary("cos", "The cosine", Function(torch.cos, "float", 40))
+tan = _unary("tan", "The tangent", Function(torch.tan, "float", 45))
+asin = _unary("asin", "The inverse sine", Function(torch.asin, "float", 25))
+acos = _unary("acos", "The inverse cosine", Function(torch.acos, "float", 28))
+atan = _unary("atan", "The inverse tangent", Function(torch.atan, "float", 28))
 abs = _unary("abs", "The absolute value", Function(torch.abs, "number"))
 floor = _unary("floor", "The greatest integer not above x", Function(torch.floor, "number"))
 ceil = _unary("ceil", "The least integer not below x", Function(torch.ceil, "number"))
+trunc = _unary("trunc", "The nearest integer toward 0", Function(torch.trunc, "number", 3))
 round = _unary("round", "The nearest integer, halves to even", Function(torch.round, "number"))
 reciprocal = _unary("reciprocal", "1 / x", Function(torch.reciprocal, "float", 6))
+
+
+def atan2(y: Any, x: Any) -> Register:
+    """The angle of the point (x, y), from -pi to pi."""
+    return Register(apply("atan2", as_operand(y), as_operand(x)))
+
+
+def sign(x: Any) -> Register:
+    """1 where `x` is positive, -1 where it is negative, and otherwise 0, also for NaN."""
+    value = Register(operand := as_operand(x))
+    signs = where(value > 0, 1, where(value < 0, -1, 0)) if value.dtype.is_signed else value > 0
+    return Register(Operand(converted(as_operand(signs).op, value.dtype), operand.weak))
+
+
+def isnan(x: Any) -> Register:
+    """Whether each element is NaN."""
+    return Register(apply("ne", as_operand(x), as_operand(x)))
+
+
+def isinf(x: Any) -> Register:
+    """Whether each element is an infinity, of either sign."""
+    value = Register(as_operand(x))
+    return abs(value if value.dtype.is_floating_point else value * 1.0) == math.inf
+
+
+def clamp(x: Any, min: Any = None, max: Any = None) -> Register:
+    """`x`, but at least `min` and at most `max`, which wins if they cross. NaN in any of them wins."""
+    if min is None and max is None:
+        raise WaveError("wave.clamp has neither `min` nor `max`", "Give it at least one of them.")
+    raised = x if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
 
 
 def maximum(a: Any, b: Any) -> Register:

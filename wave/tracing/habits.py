@@ -48,7 +48,7 @@ _ADVICE = {
         "load": "Write wave.read(x).",
         "store": "Write wave.write(value, out).",
         "mean": "Write wave.sum(x, dim=N) / N.",
-        "relu clamp clip": "Use wave.maximum and wave.minimum.",
+        "relu": "Write wave.maximum(x, 0).",
         "masked_fill select": "Write wave.where(condition, a, b).",
         "IndexMapping set_symbol": "Read and write at other positions with at={N: positions}.",
         "conditional": "Choose with wave.where, and give wave.write a mask.",

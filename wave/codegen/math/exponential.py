@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...ir.dtypes import f32, f64
-from .expr import Expr, fma, overridable
+from .expr import Expr, fma, overridable, where
 from .floats import (
     EXPONENT_BIAS,
     FRACTION_BITS,
@@ -49,6 +49,8 @@ _EXP2 = {
 }  # fmt: skip
 
 _TANH_SATURATES = 20  # from here on tanh rounds to 1, even in f64
+_EXPM1_SATURATES = -40  # from here down expm1 rounds to -1, even in f64
+_LINEAR = 2.0**-60  # below this, expm1(x) and sinh(x) round to x
 
 
 @overridable
@@ -96,8 +98,43 @@ def tanh(x: Expr) -> Expr:
     """`e / (e + 2)` with `e = exp(2|x|) - 1`, which is formed without cancellation near zero."""
     shifted, _, r = reduce_by_ln2(at_most(abs(x), _TANH_SATURATES) * 2, EXPONENT_BIAS[x.dtype])
     scale = low_bits_as_exponent(shifted)
-    e = fma(fma(r * r, polynomial(r, EXPM1[x.dtype]), r), scale, scale - 1)
+    e = fma(_expm1_near_zero(r), scale, scale - 1)
     return copysign(e / (e + 2), x)
+
+
+def expm1(x: Expr) -> Expr:
+    return where(abs(x) < _LINEAR, x, _quarter_of_expm1(at_least(x, _EXPM1_SATURATES)) * 4)
+
+
+def sinh(x: Expr) -> Expr:
+    """`(e + e / (e + 1)) / 2` with `e = exp(|x|) - 1`, in which nothing cancels."""
+    quarter, ratio = _hyperbolic_parts(x)
+    return where(abs(x) < _LINEAR, x, copysign(fma(quarter, 2, ratio * 0.5), x))
+
+
+def cosh(x: Expr) -> Expr:
+    """`1 + e * e / (e + 1) / 2` with `e = exp(|x|) - 1`, which is never below 1."""
+    quarter, ratio = _hyperbolic_parts(x)
+    return fma(quarter, ratio * 2, 1)
+
+
+def _hyperbolic_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`e / 4` and `e / (e + 1)`, for `e = exp(|x|) - 1`."""
+    quarter = _quarter_of_expm1(abs(x))
+    bounded = at_most(quarter, 1 / _LINEAR)  # Vulkan need not divide by the largest numbers
+    return quarter, bounded / (bounded + 0.25)
+
+
+def _quarter_of_expm1(x: Expr) -> Expr:
+    """`(exp(x) - 1) / 4`. It is finite a little beyond where `sinh` overflows, and stays at that value."""
+    bias = EXPONENT_BIAS[x.dtype]
+    shifted, _, r = reduce_by_ln2(at_most(x, (bias + 2.25) / LOG2_E), bias - 2)
+    scale = low_bits_as_exponent(shifted)
+    return fma(_expm1_near_zero(r), scale, scale - 0.25)
+
+
+def _expm1_near_zero(r: Expr) -> Expr:
+    return fma(r * r, polynomial(r, EXPM1[r.dtype]), r)
 
 
 def exp_near_zero(r: Expr, factor: float = 1) -> Expr:

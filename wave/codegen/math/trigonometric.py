@@ -1,9 +1,10 @@
-"""`sin` and `cos`, right for any finite angle."""
+"""`sin`, `cos` and `tan`, right for any finite angle."""
 
 from __future__ import annotations
 
 from ...ir.dtypes import f32, f64
 from .angles import quarter_turns
+from .division import divide
 from .expr import Expr, fma, where
 from .floats import bits, polynomial
 
@@ -35,10 +36,21 @@ def cos(x: Expr) -> Expr:
     return _sine(turns + 1, rest)
 
 
-def _sine(turns: Expr, rest: Expr) -> Expr:
+def tan(x: Expr) -> Expr:
+    turns, rest = quarter_turns(abs(x))
+    (sine, cosine), is_even = _near_zero(rest), (turns & 1).eq(0)
+    return _flip_sign(divide(where(is_even, sine, -cosine), where(is_even, cosine, sine)), bits(x))
+
+
+def _near_zero(rest: Expr) -> tuple[Expr, Expr]:
+    """The sine and the cosine."""
     square = rest * rest
     sine = fma(rest, square * polynomial(square, _SINE[rest.dtype]), rest)
-    cosine = polynomial(square, (1, *_COSINE[rest.dtype]))
+    return sine, polynomial(square, (1, *_COSINE[rest.dtype]))
+
+
+def _sine(turns: Expr, rest: Expr) -> Expr:
+    sine, cosine = _near_zero(rest)
     return _flip_sign(where((turns & 1).eq(0), sine, cosine), turns << 8 * turns.dtype.itemsize - 2)
 
 
