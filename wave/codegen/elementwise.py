@@ -6,7 +6,19 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ..ir.dtypes import DType, i1
-from .math import arcs, arithmetic, casts, division, erf, exponential, floats, logarithm, power, trigonometric
+from .math import (
+    arcs,
+    arithmetic,
+    casts,
+    division,
+    erf,
+    exponential,
+    floats,
+    logarithm,
+    philox,
+    power,
+    trigonometric,
+)
 from .math.expr import Expr, fma, where
 from .mlir import Value, Writer
 
@@ -36,6 +48,7 @@ _LOWERINGS: dict[str, Callable[..., Expr]] = {
     "invert": operator.invert,
     "shl": arithmetic.shift_left,
     "shr": arithmetic.shift_right,
+    "philox": philox.philox,
     # Addresses only: nothing is negative and the divisor is not zero.
     "quotient": lambda a, b: division.of_addresses(a, "arith.divui", b),
     "remainder": lambda a, b: division.of_addresses(a, "arith.remui", b),

@@ -13,6 +13,7 @@ from ..ir.core import Op, Type, union
 from ..ir.dtypes import DType, Number, i1
 from ..ir.layout import Dim, Layout
 from ..ir.operands import Operand
+from . import philox
 from .leaves import Constant, constant, constant_value
 
 
@@ -66,6 +67,7 @@ FUNCTIONS: dict[str, Function] = {
     "invert": Function(torch.bitwise_not, "bits"),
     "shl": Function(torch.bitwise_left_shift, "integer"),
     "shr": Function(torch.bitwise_right_shift, "integer"),
+    "philox": Function(philox.reference, "integer", 60),
     "lt": Function(torch.lt, "compare"),
     "le": Function(torch.le, "compare"),
     "gt": Function(torch.gt, "compare"),

@@ -13,6 +13,7 @@ from ..ir.dtypes import NAMES, DType, i1, i8, i64, limits
 from ..ops import elementwise as pointwise, leaves
 from ..ops.elementwise import FUNCTIONS, Function, broadcast, elementwise
 from .promotion import Operand, is_integer, result_dtype, settled
+from .randomness import rand, randn
 from .register import Register, wrap
 from .session import current
 from .symbols import as_dim, as_dims, as_dtype
@@ -21,7 +22,7 @@ from .values import apply, as_condition, as_operand, as_value, converted, fitted
 __all__ = [
     "abs", "acos", "asin", "atan", "atan2", "bitcast", "cast", "ceil", "clamp", "cos", "cosh", "erf", "exp",
     "exp2", "expm1", "floor", "fma", "index", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum",
-    "minimum", "permute", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sign",
+    "minimum", "permute", "rand", "randn", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sign",
     "sin", "sinh", "sqrt", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 

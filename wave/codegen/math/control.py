@@ -19,11 +19,18 @@ def any_lane(mask: Expr) -> Expr:
 
 def if_any(mask: Expr, chosen: Callable[[], State], otherwise: State) -> State:
     """An `scf.if`: the values that `chosen` emits if any lane of `mask` is set, else `otherwise`."""
-    out, results = mask.out, _fresh(otherwise)
-    with out.region(f"{_names(results)} = scf.if {any_lane(mask)} -> ({_types(results)}) {{"):
+    return either(any_lane(mask), chosen, lambda: otherwise, otherwise)
+
+
+def either(
+    condition: Expr, chosen: Callable[[], State], otherwise: Callable[[], State], like: State
+) -> State:
+    """An `scf.if` on a scalar. Both branches emit values of the types of `like`."""
+    out, results = condition.out, _fresh(like)
+    with out.region(f"{_names(results)} = scf.if {condition} -> ({_types(results)}) {{"):
         out.line(f"scf.yield {_typed(chosen())}")
     with out.region("} else {"):
-        out.line(f"scf.yield {_typed(otherwise)}")
+        out.line(f"scf.yield {_typed(otherwise())}")
     out.line("}")
     return results
 
