@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import wave_dsl as wave
 from wave_dsl import Memory, Register, f32, read
+from wave_dsl.tracing.misspellings import meant_by
 
 M, N = wave.symbols("M N")
 X = torch.ones(3, 5)
@@ -49,6 +50,9 @@ IN_A_KERNEL = {
     "float seed": ("a seed must be an integer", lambda x, out: wave.rand(read(x), (M, N))),
     "random numbers by shape": ("3 is not a dimension", lambda x, out: wave.randn(0, (3, 5))),
     "random numbers along no size": ("Q", lambda x, out: wave.rand(0, wave.symbols("Q"))),
+    "another library's name": ("`asin`", lambda x, out: wave.arcsin(read(x))),
+    "function that we lack": ("docs/reference.md", lambda x, out: wave.asinh(read(x))),
+    "method with another meaning": ("x.dims", lambda x, out: read(x).dim()),
     "register of fixed size": ("wave.dim", lambda x, out: Register[M, 16, f32](0)),
     "register never filled": ("f32](0)", lambda x, out: wave.reduction(N, init_args=[Register[M, f32]])),
     "loop over a range": ("not a dimension", lambda x, out: wave.reduction(range(4))),
@@ -59,6 +63,21 @@ IN_A_KERNEL = {
 def test_in_a_kernel(name, refused_in_a_kernel):
     message, mistake = IN_A_KERNEL[name]
     refused_in_a_kernel(mistake, message)
+
+
+SLIPS = {"sqtr": "sqrt", "raed": "read", "Exp": "exp", "maxium": "maximum", "atomicadd": "atomic_add"}
+SLIPS |= {"wherre": "where", "reducton": "reduction", "memory": "Memory", "log_2": "log2"}
+OTHER_FUNCTIONS = """
+    sort log1p exp10 log3 expm2 cot sec csc sinc erfc atanh cbrt rcbrt rsum cummax cummin cumprod argmin
+    argmix argsort fmax fmod mm bmm mean scat span round_ atomic_sub atomic_nand atomic_umax f128 u16 u64
+    randint signbit isneginf nansum logit tanhshrink
+"""
+
+
+def test_only_a_slip_of_the_fingers_gets_a_suggestion():
+    assert {typed: meant_by(typed, wave.__all__) for typed in SLIPS} == SLIPS
+    for name in OTHER_FUNCTIONS.split():
+        assert meant_by(name, set(wave.__all__) - {name}) is None, name
 
 
 @wave.kernel

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import dis
 import inspect
 import os
@@ -19,6 +18,7 @@ import torch
 from ..errors import Location, WaveError, is_ours
 from .loops import SeveralResults
 from .memory import Memory
+from .misspellings import meant_by
 from .register import Register
 
 # What Python, sympy and PyTorch say when a symbolic size is used as if it were a number.
@@ -30,7 +30,7 @@ _GIVEN_TO_PYTORCH = re.compile(r"(\w+)\(\)(:| received) .*\b(Register|SingleResu
 _ADVICE = {
     name: advice
     for names, advice in {
-        "shape size numel ndim len": (
+        "shape size numel ndim dim len": (
             "A dimension's whole size is its symbol, as in x / N, and x.dims lists them. "
             "In a loop, the tile's length is wave.sum(Register[N, f32](1), dim=N)."
         ),
@@ -40,7 +40,7 @@ _ADVICE = {
         "T mT t trans transpose unsqueeze expand expand_dims broadcast broadcast_to": (
             "Values broadcast and transpose by name. wave.permute sets the order of a result's axes."
         ),
-        "view reshape flatten": "Factor dimensions with wave.split, and join them with wave.merge.",
+        "view reshape flatten split": "Factor dimensions with wave.split, and join them with wave.merge.",
         "float half double bfloat16 int long type astype": "Cast with .to(wave.f32), or another dtype.",
         "dot matmul mm bmm einsum linear": "Write wave.mma(a, b, dim=K).",
         "zeros ones full zeros_like": "Write Register[M, N, f32](0).",
@@ -49,6 +49,7 @@ _ADVICE = {
         "store": "Write wave.write(value, out).",
         "mean": "Write wave.sum(x, dim=N) / N.",
         "relu": "Write wave.maximum(x, 0).",
+        "rand_like randn_like uniform_ normal_": "Write wave.rand(seed, x.dims), or wave.randn.",
         "masked_fill select": "Write wave.where(condition, a, b).",
         "IndexMapping set_symbol": "Read and write at other positions with at={N: positions}.",
         "conditional": "Choose with wave.where, and give wave.write a mask.",
@@ -59,7 +60,10 @@ _ADVICE = {
     }.items()
     for name in names.split()
 }
-_LEAST_SIMILARITY = 0.75  # of a public name that is suggested for an unknown one, by difflib's ratio
+_SYNONYMS = {
+    "absolute": "abs", "amax": "max", "amin": "min", "arccos": "acos", "arcsin": "asin", "arctan": "atan",
+    "arctan2": "atan2", "clip": "clamp", "expit": "sigmoid", "fabs": "abs", "fix": "trunc", "rint": "round",
+}  # fmt: skip
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (numpy, sympy, torch))
 
@@ -125,8 +129,8 @@ def _advice(name: str, guesses: bool = True) -> str:
     if name in package.__all__ and inspect.isfunction(function := getattr(package, name)):
         pairs = f" For two values, use wave.{name}imum(a, b)." * (name in ("max", "min"))
         return f"Call wave.{name}{_parameters(function)}.{pairs}"
-    close = difflib.get_close_matches(name, package.__all__, 1, _LEAST_SIMILARITY) if guesses else []
-    return f"Did you mean `{close[0]}`?" if close else "docs/reference.md lists what a kernel can use."
+    meant = guesses and (_SYNONYMS.get(name) or meant_by(name, package.__all__))
+    return f"Did you mean `{meant}`?" if meant else "docs/reference.md lists what a kernel can use."
 
 
 def _parameters(function: Any) -> str:
