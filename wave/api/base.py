@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, Generic, Self, TypeVar
 
@@ -24,6 +24,16 @@ _ORDINARY = frozenset(
 )
 
 
+def are_plain(arguments: Sequence[Any]) -> bool:
+    """Whether neither autograd, a graph nor a subclass of tensors needs to see a call with these."""
+    return (
+        _ORDINARY.issuperset(map(type, arguments))
+        and not (any_requires_grad(*arguments) and torch.is_grad_enabled())
+        and forward_ad_level() < 0
+        and not (is_recording() or is_under_func_transform())
+    )
+
+
 class KernelBase(Generic[Jit]):
     _jit: Jit
     _operator: Operator
@@ -35,13 +45,9 @@ class KernelBase(Generic[Jit]):
             return call_in_graph(self._operator, args, kwargs)
         given = (*args, *kwargs.values()) if kwargs else args
         # PyTorch's dispatcher would double the time of a small call.
-        is_plain = (
-            _ORDINARY.issuperset(map(type, given))
-            and not (any_requires_grad(*given) and torch.is_grad_enabled())
-            and forward_ad_level() < 0
-            and not (is_recording() or is_under_func_transform())
-        )
-        if (is_plain or is_tracing()) and (result := self._jit.run(args, kwargs)) is not NotImplemented:
+        if (are_plain(given) or is_tracing()) and (
+            result := self._jit.run(args, kwargs)
+        ) is not NotImplemented:
             return result
         values = self._jit.signature.bind(args, kwargs)
         if torch.compiler.is_exporting():

@@ -20,6 +20,7 @@ from ..ir.core import Buffer, Program
 from ..ir.dtypes import DType
 from ..jit.arguments import CheckedCall, check_call
 from ..jit.kernel import JitKernel
+from ..jit.lists import ListKernel
 from ..jit.options import Options
 from ..jit.version import Version
 from ..schedule.constraints import Constraint
@@ -31,6 +32,7 @@ from ..tracing.signature import Signature
 from ..tracing.size_rules import Rule
 from .base import KernelBase
 from .compiled import CompiledKernel
+from .foreach import call_for_each
 
 
 class Kernel(KernelBase[JitKernel]):
@@ -41,9 +43,17 @@ class Kernel(KernelBase[JitKernel]):
         functools.update_wrapper(self, signature.function, updated=())
         self._original, self._jit = original, JitKernel(signature, options)
         self._operator = KernelOperator(self._jit, {} if original is None else original._operator.backwards)
+        self._lists = ListKernel(signature, options)
         self._compiled: WeakValueDictionary[Version, CompiledKernel] = WeakValueDictionary()
         if original is None:
             offer_name(self._operator, f"{signature.function.__module__}.{signature.function.__qualname__}")
+
+    def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Does what a loop over lists of tensors would, in a few launches. Each result becomes a list.
+
+        An argument that is no list goes to every call.
+        """
+        return call_for_each(self, self._lists, self._jit.signature.bind(args, kwargs))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """The version that these arguments would run, with its `.mlir`, `.asm` and `.stages`.
