@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy
@@ -38,6 +37,7 @@ from .version import Lowering, Origin, Version
 from .watching.dependencies import Dependencies
 
 _MOST_PLANS = 8  # for one form of call, which tries them in turn
+_STORAGE: Any = torch.UntypedStorage
 
 
 class _Known(NamedTuple):
@@ -99,7 +99,7 @@ class ListKernel(JitKernel):
                 known = _Known(_guard([*distinct.values()]), sizing, plan)
                 remember(self._plans, form, (known, *self._plans.get(form, ())[: _MOST_PLANS - 1]))
         plan.check_scalars(scalars)
-        if not plan.can_write_at_once(tensors, addresses, not all(map(methodcaller("resizable"), storages))):
+        if not plan.can_write_at_once(tensors, addresses, not all(map(_STORAGE.resizable, storages))):
             for item, *row in zip(plan.items, *columns.values()):
                 item.check_writes(dict(zip(columns, row)))
             return None
@@ -218,8 +218,8 @@ def _is_aligned(call: Call) -> bool:
 def _are_held(addresses: Addresses, spans: Addresses, storages: Sequence[torch.UntypedStorage]) -> bool:
     """A storage can be freed or shrunk under its views, between one call and the next."""
     starts, lengths = (
-        numpy.fromiter(map(methodcaller(name), storages), numpy.int64, len(storages))
-        for name in ("data_ptr", "nbytes")
+        numpy.fromiter(map(method, storages), numpy.int64, len(storages))
+        for method in (_STORAGE.data_ptr, _STORAGE.nbytes)
     )
     is_inside = (starts > 0) & (starts % ALIGNMENT == 0) & (addresses + spans <= starts + lengths)
     return bool((is_inside | (spans == 0)).all())
