@@ -16,6 +16,7 @@ from chart import draw
 from custom_cases import custom_cases
 from example_cases import example_cases
 from roofline import memory_run, peak_run
+from training_cases import training_cases
 
 from wave_dsl.testing import bench
 
@@ -29,6 +30,7 @@ GROUPS = {
     "decoding": library_cases.decodings,
     "rows": library_cases.row_operations,
     "conv2d": library_cases.convolutions,
+    "training": training_cases,
     "own kernels": custom_cases,
 }
 HOPELESS = 4

@@ -34,7 +34,7 @@ def run_on(monkeypatch, set_threads, _same_start):
             except wave.WaveError as error:
                 pytest.skip(f"{error.args[0]}. {error.args[1]}")
         if name in GPU_TARGETS:
-            for function in set(kernels.__all__) - {"accelerate"}:
+            for function in set(kernels.__all__) - {"AdamW", "accelerate", "adamw"}:
                 monkeypatch.setattr(kernels, function, on_the_gpu(getattr(kernels, function)))
         if name != "cpu":
             set_threads(1)  # PyTorch's others would only spin between the many small operations

@@ -84,7 +84,7 @@ class Tagged(torch.Tensor):
 
 
 LEFT = {
-    "`dropout_p` is not supported": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=1.0),
+    "`dropout_p` needs PyTorch's mask": lambda: F.scaled_dot_product_attention(X, X, X, dropout_p=1.0),
     "`input` has dtype torch.complex64": lambda: X.cfloat() @ X.cfloat().mT,
     "unexpected keyword argument 'beta'": lambda: torch.addmm(X[0, :, 0], X[0], X[1].T, beta=2),
     "`bias`": lambda: torch.addmm(X[0, :, :3], X[0], X[1].T),

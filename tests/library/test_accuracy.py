@@ -161,7 +161,8 @@ SOFTMAXES = {
 }
 
 # test_scaled.py has the last two.
-FUNCTIONS = [name for name in kernels.__all__ if name not in ("accelerate", "mxfp4_linear", "scaled_mm")]
+TESTED_ELSEWHERE = "AdamW", "accelerate", "adamw", "dropout", "mxfp4_linear", "scaled_mm"
+FUNCTIONS = [name for name in kernels.__all__ if name not in TESTED_ELSEWHERE]
 CASES = {
     "matmul": {
         "ragged": call(normal(3, 37, 70), normal(3, 70, 45)),

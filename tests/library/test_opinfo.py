@@ -28,6 +28,15 @@ def arguments(name, sample):
     return args[::-1] if name == "embedding" else args
 
 
+def is_random(name, kwargs):
+    p = (
+        kwargs.get("p", 0.5) * kwargs.get("training", True)
+        if name == "dropout"
+        else kwargs.get("dropout_p", 0)
+    )
+    return 0 < p < 1
+
+
 @pytest.mark.parametrize("name", SHARED)
 def test_samples_match_or_are_refused_by_name(name, target):
     samples = [sample for op in op_infos(name) for sample in op.sample_inputs("cpu", torch.float32)]
@@ -41,7 +50,10 @@ def test_samples_match_or_are_refused_by_name(name, target):
             assert refusal and kwargs[refusal[1]], error
             refused[refusal[1]] += 1
             continue
-        torch.testing.assert_close(got, reference(*args, **kwargs), rtol=1e-5, atol=1e-4, equal_nan=True)
+        want = reference(*args, **kwargs)
+        if is_random(name, kwargs):  # test_dropout.py has the values
+            got, want = got.isfinite(), want.isfinite()
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-4, equal_nan=True)
     reasons = ", ".join(f"{count} for `{argument}`" for argument, count in refused.items()) or "0"
     matched = len(samples) - refused.total()
     assert f"| `{name}` | {len(samples)} | {matched} | {reasons} |" in MANUAL.read_text()

@@ -1,4 +1,4 @@
-"""The kernels of common models, written in Wave. Only these functions are public, not the modules."""
+"""The kernels of common models, written in Wave. Only these names are public, not the modules."""
 
 from .acceleration import accelerate
 from .attention import scaled_dot_product_attention
@@ -6,16 +6,18 @@ from .convolution import conv2d
 from .layers import linear
 from .losses import cross_entropy
 from .normalization import layer_norm, rms_norm
+from .optimizers import AdamW, adamw
 from .pointwise import rope, swiglu
 from .products import grouped_matmul, int4_linear, matmul, mxfp4_linear, quantized_matmul
 from .ragged_attention import paged_attention, varlen_attention
+from .randomness import dropout
 from .scaled import scaled_mm
 from .sequences import cumsum, embedding, topk
 from .softmaxes import log_softmax, softmax
 
 __all__ = [
-    "accelerate", "conv2d", "cross_entropy", "cumsum", "embedding", "grouped_matmul", "int4_linear",
-    "layer_norm", "linear", "log_softmax", "matmul", "mxfp4_linear", "paged_attention", "quantized_matmul",
-    "rms_norm", "rope", "scaled_dot_product_attention", "scaled_mm", "softmax", "swiglu", "topk",
-    "varlen_attention",
+    "AdamW", "accelerate", "adamw", "conv2d", "cross_entropy", "cumsum", "dropout", "embedding",
+    "grouped_matmul", "int4_linear", "layer_norm", "linear", "log_softmax", "matmul", "mxfp4_linear",
+    "paged_attention", "quantized_matmul", "rms_norm", "rope", "scaled_dot_product_attention", "scaled_mm",
+    "softmax", "swiglu", "topk", "varlen_attention",
 ]  # fmt: skip

@@ -72,6 +72,12 @@ def real(name: str, value: object) -> float:
     return float(value)
 
 
+def probability(name: str, value: object) -> float:
+    if not 0 <= (number := real(name, value)) <= 1:
+        raise WaveError(f"`{name}` cannot be {value!r}", "Pass a probability, from 0 to 1.")
+    return number
+
+
 def pair(name: str, value: object, least: int) -> tuple[int, int]:
     """A height and a width, from two integers or from one that stands for both."""
     values = value if isinstance(value, tuple | list) else (value,)

@@ -2,8 +2,8 @@
 
 from torch import Tensor, is_grad_enabled
 
-from .. import Memory, Register, WaveError, constexpr, dim, f32, i1, index, kernel, permute, read
-from .arguments import FLOATS, check, real
+from .. import Memory, Register, constexpr, dim, f32, i1, index, kernel, permute, read
+from .arguments import FLOATS, check, probability
 from .attention_gradients import attention_backward
 from .autocast import narrowed
 from .common import working
@@ -15,6 +15,7 @@ from .online_softmax import (
     N,
     attend,
     average,
+    dropped,
     group_size,
     masked,
     result_order,
@@ -22,24 +23,29 @@ from .online_softmax import (
     score_options,
     visible,
 )
+from .randomness import fresh_seed
 from .views import batch_shape, broadcast, expanded, folded, in_even_shards, is_transposed, same
 
 
 @kernel
 def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
-    attn_mask: Memory[..., G, M, N] | None = None, *, scale: float, window: constexpr, softcap: constexpr,
-    group: constexpr, order: constexpr, has_backward: constexpr,
+    attn_mask: Memory[..., G, M, N] | None = None, seed: Memory[()] | None = None, *, scale: float,
+    window: constexpr, softcap: constexpr, group: constexpr, order: constexpr, has_backward: constexpr,
+    dropout_p: float = 0.0,
 ) -> tuple[Register, ...]:  # fmt: skip
     def tile() -> tuple[Register, Register]:
         return masked(score(read(query), read(key), scale, softcap, has_backward), attn_mask), read(value)
 
+    def drop(weights: Register) -> Register:
+        return dropped(weights, seed, dropout_p)
+
     rows = ..., dim("G", group), M
-    peak, total, acc = attend(rows, working(query.dtype), tile, *visible(index(M), window))
+    peak, total, acc = attend(rows, working(query.dtype), tile, *visible(index(M), window), drop)
     return permute(average(total, acc), [acc.dims[i] for i in order]).to(query.dtype), peak, total
 
 
-flash_attention.register_backward(attention_backward)
+flash_attention.register_backward(attention_backward, "query", "key", "value", "attn_mask")
 
 
 def scaled_dot_product_attention(
@@ -55,13 +61,12 @@ def scaled_dot_product_attention(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     With `window_size=(left, right)`, query i sees keys i - left to i + right; -1 is no limit.
     With `softcap`, a scaled score s becomes `softcap * tanh(s / softcap)` before it is masked.
     """
-    if real("dropout_p", dropout_p) != 0:
-        raise WaveError("`dropout_p` is not supported", "Pass 0, or call PyTorch's own function.")
+    dropout_p = probability("dropout_p", dropout_p)
     query, key, value, attn_mask = narrowed(query, key, value, attn_mask)
     heads = ("heads",) if enable_gqa else ()
     check("query", query, FLOATS, (..., *heads, "queries", "width"))
@@ -96,6 +101,8 @@ def scaled_dot_product_attention(
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
     order = result_order(tensors[0].dim(), 2 * by_token)
     has_backward = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if dropout_p:
+        options |= {"seed": fresh_seed(query), "dropout_p": dropout_p}
     out, _, _ = flash_attention(*tensors, group=group, order=order, has_backward=has_backward, **options)
     if by_token:
         return out.view(*batch[:-1], rows[-1], batch[-1], v[-1]).transpose(-2, -3)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import Memory, Register, constexpr, exp, index, kernel, mma, permute, read, reduction, sum, where
 from .common import read_wide, working
-from .online_softmax import D, E, G, M, N, masked, result_order, score, visible
+from .online_softmax import D, E, G, M, N, dropped, masked, result_order, score, visible
 
 
 class Forward(NamedTuple):
@@ -22,15 +22,19 @@ class Forward(NamedTuple):
     inverse_total: Memory
     delta: Memory
     attn_mask: Memory | None
+    seed: Memory | None
     scale: float
     softcap: float | None
+    dropout_p: float
 
     def tile(self) -> tuple[Register, Register, Register]:
-        """The weights, and the gradients of the masked scores and of the plain scores."""
+        """The weights after dropout, and the gradients of the masked scores and of the plain scores."""
         # Where scores are large, one ulp between these and the forward pass's would change the weights.
         scores = score(read(self.query), read(self.key), self.scale, self.softcap, reproducible=True)
         weights = exp(masked(scores, self.attn_mask) - read(self.peak)) * read(self.inverse_total)
-        d_scores = weights * (mma(read(self.grad), read(self.value), dim=E) - read(self.delta))
+        d_weights = dropped(mma(read(self.grad), read(self.value), dim=E), self.seed, self.dropout_p)
+        d_scores = weights * (d_weights - read(self.delta))
+        weights = dropped(weights, self.seed, self.dropout_p)
         if self.softcap is None:
             return weights, d_scores, d_scores
         return weights, d_scores, d_scores * (1 - scores * scores * self.softcap**-2)
@@ -49,10 +53,12 @@ def row_statistics(
 def attention_gradients(
     grad: Memory[..., G, M, E], query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     peak: Memory[..., G, M], inverse_total: Memory[..., G, M], delta: Memory[..., G, M],
-    attn_mask: Memory[..., G, M, N] | None = None, *, scale: float, window: constexpr, softcap: constexpr,
-    by_token: constexpr, of: constexpr,
+    attn_mask: Memory[..., G, M, N] | None = None, seed: Memory[()] | None = None, *, scale: float,
+    window: constexpr, softcap: constexpr, by_token: constexpr, of: constexpr, dropout_p: float = 0.0,
 ) -> Any:  # fmt: skip
-    forward = Forward(grad, query, key, value, peak, inverse_total, delta, attn_mask, scale, softcap)
+    forward = Forward(
+        grad, query, key, value, peak, inverse_total, delta, attn_mask, seed, scale, softcap, dropout_p
+    )
     return of(forward, window, by_token)
 
 
@@ -96,15 +102,16 @@ def of_mask(forward: Forward, window: Any, by_token: bool) -> Register:
 
 def attention_backward(
     grad0: Tensor, result0: Tensor, result1: Tensor, result2: Tensor, query: Tensor, key: Tensor,
-    value: Tensor, attn_mask: Tensor | None, scale: float, window: Any, softcap: float | None,
-    order: tuple[int, ...], needed: Set[str],
+    value: Tensor, attn_mask: Tensor | None, seed: Tensor | None, scale: float, window: Any,
+    softcap: float | None, dropout_p: float, order: tuple[int, ...], needed: Set[str],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     def by_head(x: Tensor, head_dims: int) -> Tensor:
         return x.movedim(-2 - head_dims, -2) if by_token else x
 
     def gradients(of: Any) -> Any:
         options = {"scale": scale, "window": window, "softcap": softcap, "by_token": by_token}
-        return attention_gradients(grad, query, key, value, result1, *rows, attn_mask, **options, of=of)
+        tensors = grad, query, key, value, result1, *rows, attn_mask, seed
+        return attention_gradients(*tensors, **options, dropout_p=dropout_p, of=of)
 
     by_token = order != result_order(len(order), 0)
     grad = by_head(grad0, 2)

@@ -23,13 +23,24 @@ from .. import (
     where,
 )
 from .arguments import integer, real
+from .randomness import survival
 
 # Each of H heads of keys serves G heads of queries. Queries and keys have width D, and values E.
 H, G, M, N, D, E = symbols("H G M N D E")
 
 
-def attend(rows: tuple[Any, ...], dtype: torch.dtype, tile: Callable[[], Any], start: Any, stop: Any) -> Any:
-    """The greatest score, the weights' sum and the weighted values' sum. `tile` gives scores and values."""
+def attend(
+    rows: tuple[Any, ...],
+    dtype: torch.dtype,
+    tile: Callable[[], Any],
+    start: Any,
+    stop: Any,
+    drop: Callable[[Register], Register] = lambda weights: weights,
+) -> Any:
+    """The greatest score, the weights' sum and the weighted values' sum. `tile` gives scores and values.
+
+    `drop` changes the weights of the values, but not their sum.
+    """
     lowest = torch.finfo(dtype).min  # finite, so that a tile of -inf gives no NaN
     empty = [Register[*rows, dtype](lowest), Register[*rows, dtype](0), Register[*rows, E, dtype](0)]
 
@@ -38,7 +49,8 @@ def attend(rows: tuple[Any, ...], dtype: torch.dtype, tile: Callable[[], Any], s
         scores, values = tile()
         top = max(scores, peak, dim=N)
         weights, decay = exp(scores - top), exp(peak - top)
-        return top, sum(weights, total * decay, dim=N), mma(weights.to(values.dtype), values, acc * decay)
+        total = sum(weights, total * decay, dim=N)
+        return top, total, mma(drop(weights).to(values.dtype), values, acc * decay)
 
     return online
 
@@ -60,6 +72,11 @@ def masked(scores: Register, attn_mask: Memory | None) -> Register:
     if attn_mask is None:
         return scores
     return where(read(attn_mask), scores, -inf) if attn_mask.dtype == i1 else scores + read(attn_mask)
+
+
+def dropped(weights: Register, seed: Memory | None, dropout_p: float) -> Register:
+    """The mask is the one that `dropout` would draw for the whole tensor of weights."""
+    return weights if seed is None else weights * survival(seed, (..., G, M, N), dropout_p, weights.dtype)
 
 
 def result_order(rank: int, head_dims: int) -> tuple[int, ...]:

@@ -44,14 +44,14 @@ def expanded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 def broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`Tensor.expand`, which a DTensor refuses along a dimension that is sharded."""
-    if _is_sharded(tensor):
+    if is_sharded(tensor):
         tensor = gathered(tensor, [dim for dim, size in enumerate(tensor.shape) if size == 1])
     return tensor.expand(shape)
 
 
 def gathered(tensor: Tensor, dims: Collection[int] = ()) -> Tensor:
     """A DTensor that is whole along `dims` and no partial sum, and whose gradient is placed as it was."""
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return tensor
     from torch.distributed.tensor import Replicate  # slow to import
 
@@ -63,7 +63,7 @@ def gathered(tensor: Tensor, dims: Collection[int] = ()) -> Tensor:
 
 def in_even_shards(tensor: Any, dim: int, parts: int) -> Any:
     """A DTensor is gathered along `dim` if its shards would not have equal numbers of its `parts`."""
-    if parts == 1 or not _is_sharded(tensor):
+    if parts == 1 or not is_sharded(tensor):
         return tensor
     dim += tensor.dim()
     sharding = zip(tensor.device_mesh.shape, tensor.placements)
@@ -73,7 +73,7 @@ def in_even_shards(tensor: Any, dim: int, parts: int) -> Any:
 
 def reshaped(tensor: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     """Reshapes the dimensions from `start` on. A DTensor is gathered: uneven shards cannot be reshaped."""
-    if not _is_sharded(tensor):
+    if not is_sharded(tensor):
         return tensor.reshape((*tensor.shape[:start], *shape))
     whole = gathered(tensor, range(start, tensor.dim())).reshape((*tensor.shape[:start], *shape))
     return gathered(whole, range(start, whole.dim()))
@@ -92,7 +92,7 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
     One long dimension schedules better than several, and calls of any rank then share compiled versions.
     None stays None. A batch of one stays too: its calls are the short ones, where a view's cost shows.
     """
-    if rank == 1 or (rank and _is_sharded(tensors[0])) or (rank == 2 and tensors[0].shape[0] == 1):
+    if rank == 1 or (rank and is_sharded(tensors[0])) or (rank == 2 and tensors[0].shape[0] == 1):
         return list(tensors)
     strides = [tensor.stride() for tensor in tensors if tensor is not None]
     sizes: list[int] = []
@@ -107,7 +107,7 @@ def folded(rank: int, *tensors: Any) -> list[Any]:
     return [None if x is None else x.view(*(sizes or [1]), *x.shape[rank:]) for x in tensors]
 
 
-def _is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     """Whether `tensor` is a DTensor. Those are not folded, since that would move a sharded one's data."""
     return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
@@ -117,7 +117,7 @@ def around(dim: int, tensor: Tensor) -> tuple[Tensor, int]:
     after = tensor.dim() - 1 - dim
     (view,) = folded(dim, tensor if tensor.dim() else tensor[None])
     place = view.dim() - 1 - max(after, 0)
-    if after > 1 and view.is_contiguous() and not _is_sharded(view):
+    if after > 1 and view.is_contiguous() and not is_sharded(view):
         view = view.flatten(place + 1)
     return view, place
 

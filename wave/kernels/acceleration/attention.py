@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if dropout_p != 0:
-        raise Declined("`dropout_p` is not supported")
+        raise Declined("`dropout_p` needs PyTorch's mask")
     if not has_every_attention_backend():
         raise Declined("a backend was chosen, as by sdpa_kernel")
     if scale is not None and not 0 < scale < inf:
