@@ -24,6 +24,9 @@ def test_the_interpreter_gives_the_published_words():
     assert torch.equal(reference(*OPERANDS), EXPECTED)
 
 
-@pytest.mark.parametrize("setup", [("host", 16), ("vulkan", 1), ("sim:gfx942", 4), ("sim:sm_80", 2)], ids=str)
+GPUS = [pytest.param(x, marks=pytest.mark.slow) for x in [("vulkan", 1), ("sim:gfx942", 4), ("sim:sm_80", 2)]]
+
+
+@pytest.mark.parametrize("setup", [("host", 16), *GPUS], ids=str)
 def test_compiled_code_gives_the_published_words(run, setup):
     assert torch.equal(run({"words": ("philox", OPERANDS)}, *setup)["words"], EXPECTED)

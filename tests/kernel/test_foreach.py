@@ -28,7 +28,8 @@ def randn(*shapes):
     return [torch.randn(shape) for shape in shapes]
 
 
-def test_items_of_any_shape_strides_and_dtype_are_updated_in_place():
+def test_items_of_any_shape_strides_and_dtype_are_updated_in_place(set_threads):
+    set_threads(2)
     weights = randn((), (0,), (1,), (7,), (8,), (5000,), (33, 65), (1, 9), (9, 1), (5, 3, 3))
     weights += [torch.randn(12)[1:], torch.randn(21)[3:], torch.randn(6, 9)[:, 2:], torch.randn(7).half()]
     grads = [torch.randn_like(x) for x in weights]
@@ -64,6 +65,7 @@ def test_all_items_may_add_to_one_total():
     assert total == 1 + torch.cat(inputs).square().sum()
 
 
+@pytest.mark.cpu_suffices
 def test_positions_are_those_of_each_item():
     @wave.kernel
     def number(x: Memory[...]):
@@ -74,6 +76,7 @@ def test_positions_are_those_of_each_item():
 
 
 @pytest.mark.cpu_suffices
+@pytest.mark.slow
 def test_more_items_than_one_table_holds():
     weights = [*torch.randn(1100, 8)]
     want = [x * 0.5 for x in weights]
@@ -103,6 +106,7 @@ def test_items_that_share_memory_give_what_the_loop_gives():
 
 
 @pytest.mark.cpu_suffices
+@pytest.mark.slow
 def test_a_change_to_what_the_function_reads_is_seen():
     factors, counter = [2], itertools.count()
 

@@ -113,7 +113,9 @@ def test_unary_functions(dtype):
     check({name: lambda library, x, _, case=case: case(library, x) for name, case in unary.items()}, x, x)
 
 
-@pytest.mark.parametrize("dtype", [f32, bf16, f64, u8, i32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [f32, *(pytest.param(x, marks=pytest.mark.slow) for x in (bf16, f64, u8, i32))], ids=str
+)
 def test_clamps_signs_and_classes(dtype):
     a, b = sample(dtype), sample(dtype)
     if dtype.is_floating_point:

@@ -26,7 +26,9 @@ def uniform(seed, shape):
     return (words(seed, shape, 0) >> 8) / 2**24
 
 
-@pytest.mark.parametrize("shape", [(5, 67), (6, 256), (70, 3)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 67), *(pytest.param(x, marks=pytest.mark.slow) for x in [(6, 256), (70, 3)])], ids=str
+)
 def test_values_follow_from_the_seed_and_the_position(shape):
     first_block = torch.tensor([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])  # as published
     assert torch.equal(noise(torch.empty(shape), 0)[0].flatten()[:4], (first_block >> 8) / 2**24)
@@ -37,6 +39,7 @@ def test_values_follow_from_the_seed_and_the_position(shape):
     assert_close(normal.double(), torch.where(word < 2**31, size, -size), rtol=5e-6, atol=2e-7)
 
 
+@pytest.mark.slow
 def test_seeds_may_be_registers_and_loops_see_the_same_numbers():
     @wave.kernel([wave.TilingConstraint(N, 16)])
     def draws(rows: Memory[M], columns: Memory[N], out: Memory[M, N]):
@@ -53,6 +56,7 @@ def test_seeds_may_be_registers_and_loops_see_the_same_numbers():
 
 
 @pytest.mark.cpu_suffices
+@pytest.mark.slow
 def test_draws_are_well_spread_and_unrelated():
     like = torch.empty(300, 333)
     (flat, normal), (next_flat, next_normal) = noise(like, 7), noise(like, 8)

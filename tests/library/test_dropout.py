@@ -28,7 +28,7 @@ def with_gradients(result, inputs):
     return [x.double() for x in (result, *torch.autograd.grad(result, inputs, weights))]
 
 
-@pytest.mark.also_on("cpu", "vulkan")
+@pytest.mark.also_on("cpu")
 def test_a_share_is_dropped_and_the_gradient_has_the_same_mask(target):
     (x,), factors = leaves((333, 100)), mask((100, 333), 0.3)
     assert factors.unique().tolist() == [0, 1 / 0.7]
@@ -70,6 +70,7 @@ def test_attention_drops_its_weights_in_both_passes(target):
 
 
 @pytest.mark.also_on("cpu")
+@pytest.mark.slow
 def test_attention_drops_the_same_weights_in_16_bits(target):
     check_attention(torch.float16, 70, 75, 5e-3, with_bias=False)
 

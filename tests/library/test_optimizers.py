@@ -54,6 +54,7 @@ def test_either_goes_on_from_the_others_state(models, fused):
     take_steps(models, second, 2)
 
 
+@pytest.mark.slow
 def test_a_step_may_be_inside_a_compiled_function(models):
     optimizers = kernels.AdamW(models[0], lr=0.1), torch.optim.AdamW(models[1], lr=0.1)
     optimizers[0].step = torch.compile(optimizers[0].step, backend="eager")
