@@ -7,7 +7,7 @@ import wave_dsl as wave
 from wave_dsl import Memory, Register, f32, i32, i64, index, read, write
 
 B, H, K, M, N, T = wave.symbols("B H K M N T")
-ENDLESS = 2**31 - 1
+ENDLESS = 10**15
 
 
 @wave.kernel

@@ -73,6 +73,10 @@ class Tiler:
         """Adds the work on the current wave tile."""
         self._block(self.program.body)
 
+    def peels_edge(self, dim: Dim) -> bool:
+        """Whether the last wave tile along `dim` gets its own body, so that the others need no masks."""
+        return False
+
     def _wave_tiles(self, grid: Sequence[Spread], ranges: dict[Dim, tuple[Int, Int]]) -> None:
         """Loops over the wave tiles within the workgroup's tile, where those differ."""
         if not grid:
@@ -82,7 +86,7 @@ class Tiler:
         whole = self.state.tiles[dim]
         multiple = math.gcd(wave, workgroup or granule, whole.multiple)
 
-        def body(origin: Int, _: Sequence[Op]) -> Sequence[Op]:
+        def body(origin: Int, _: Sequence[Op], multiple: int = multiple) -> Sequence[Op]:
             extent = wave if multiple == wave else least(end - origin, wave)
             self.state.tiles[dim] = Tile(origin, extent, multiple)
             self._wave_tiles(grid[1:], ranges)
@@ -92,6 +96,13 @@ class Tiler:
             begin, end = 0, whole.extent
         if workgroup == wave:
             body(begin, ())
+        elif multiple != wave and self.peels_edge(dim):
+            edge = end - (end - begin) % wave
+            with self.state.memories.scope():
+                counted_loop(self.builder, begin, edge, wave, (), partial(body, multiple=wave))
+            self.state.registers.clear()
+            self.state.stored.clear()
+            counted_loop(self.builder, edge, end, wave, (), body)
         else:
             counted_loop(self.builder, begin, end, wave, (), body)
 

@@ -21,6 +21,7 @@ from ...passes.steps import fix_steps
 from ...schedule.constraints import Requests
 from ...targets.cpu import CpuTarget
 from ...tiling.iter_args import protect_iter_args
+from ...tiling.lists import ListShapes, look_up_items
 from ...wording import counted, spelled_bytes
 from ..backend import Backend, Code, Resources, interface_of
 from .codegen.emit import emit_module
@@ -64,6 +65,8 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("stage", stage_values, plan)
         # To register tiles, and on to pieces.
         memories = stages.run_for_result("tile", tile, plan)
+        if isinstance(plan.shapes, ListShapes):
+            stages.run("lists", look_up_items, self.target)
         stages.run("expand", expand)
         stages.run("lookups", use_lookups, self.target)
         stages.run("canonicalize_pieces", canonicalize)

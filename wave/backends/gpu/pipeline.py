@@ -27,6 +27,7 @@ from ...schedule.constraints import Requests
 from ...targets.gpu import GpuTarget
 from ...targets.vulkan import VulkanTarget, vulkan_device
 from ...tiling.iter_args import protect_iter_args
+from ...tiling.lists import ListShapes, look_up_items
 from ...wording import counted, spelled_bytes
 from ..backend import Backend, Code, Resources
 from .codegen.emit import emit_module, gpu_interface
@@ -100,12 +101,15 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
         stages.run("iter_args", protect_iter_args, plan)
         # On register tiles.
         memories = stages.run_for_result("tile", tile, plan)
+        if isinstance(plan.shapes, ListShapes):
+            stages.run("lists", look_up_items, target)
         stages.run("lane_sums", keep_sums_in_lanes)
         stages.run("swizzles", swizzle_buffers, target)
         shared = stages.run_for_result("pipelining", pipeline_within_budget, plan, memories.shared)
         if isinstance(target, VulkanTarget):
             shared, target = stages.run_for_result("cooperative", use_cooperative_matrices, plan, shared)
-        if memories.workspace or plan.may_exceed_grid:  # workers are few where each needs a workspace
+        # Workers are few where each needs a workspace, and a list may have any number of workgroups.
+        if memories.workspace or plan.may_exceed_grid or "lists" in stages:
             stages.run("workgroup_loop", loop_over_workgroups)
         stages.run("barriers", place_barriers, shared.overlapping, shared.rotating)
         if target.delays_shared_reads:

@@ -63,6 +63,8 @@ class Window(NamedTuple):
 class CpuPlan(Plan):
     target: CpuTarget
     windows: tuple[Window, ...] = ()
+    updated_along: Dim | None = None
+    """The vector dimension of an elementwise update in place, whose wave tile stays in registers."""
 
     def extents(self, loops: Mapping[Dim, int]) -> dict[Dim, int]:
         extents = super().extents(loops)

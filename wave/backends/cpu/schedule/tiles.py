@@ -35,6 +35,7 @@ _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> CpuPlan:
     """Completes a plan of which only the vector dimensions are decided."""
+    draft = replace(draft, updated_along=_updated_along(draft, workload, requests, spread))
     preferred = _PreferredTiles(draft, workload, spread)
     steps = {dim: preferred.step(dim) for dim in union(workload.looped, workload.contracted)}
     steps |= tiles_of(requests.steps)
@@ -46,6 +47,18 @@ def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: S
         Spread(dim, waves[dim], preferred.granule(dim, waves[dim]), workgroups.get(dim)) for dim in spread
     )
     return _with_residents(replace(draft, grid=grid, steps=steps), workload)
+
+
+def _updated_along(
+    draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]
+) -> Dim | None:
+    """With longer tiles, each tensor that is read and written would go through scratch in a nest apart."""
+    dim = spread[-1] if spread else None
+    if workload.serial or draft.vector_dims[:1] != (dim,) or requests.waves or requests.workgroups:
+        return None
+    is_update = {x.op.reads for x in workload.sites} & {x.op.writes for x in workload.sites} - {None}
+    is_contiguous = all(x.unit_dim == dim for x in workload.footprints(draft.shapes) if dim in x.dims)
+    return dim if is_update and is_contiguous else None
 
 
 class _PreferredTiles:
@@ -156,6 +169,8 @@ class _PreferredTiles:
         ]
         if tile := self._recurrence_wave(dim):
             return tile
+        if dim == self.draft.updated_along:
+            return _MOST_RESIDENT_VECTORS * self.draft.width
         if (dim,) == leading:
             return self.target.l1_bytes // 8 // self.element_bytes
         if dim in transposed:

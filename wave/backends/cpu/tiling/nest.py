@@ -20,7 +20,7 @@ from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
 from ....tiling.nest import Nest
 from ....tiling.storage import Memories
-from ....tiling.sweep import Axis, Spans, Tile, View, without_padding
+from ....tiling.sweep import Axis, Span, Spans, Tile, View, without_padding
 from ....tiling.tile import Tiler
 from ....tiling.trees import instructions
 from ..ops import DotMma, Watch, Words, in_words
@@ -30,6 +30,7 @@ from .prefetch import prefetch
 from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
+_STREAM_BYTES_AHEAD = 1024  # of each tensor in an update, which covers the latency of memory
 _HIDES_A_PREFETCH = 8  # instructions per element
 
 
@@ -50,7 +51,20 @@ class _CpuTiler(Tiler):
             origin = sum(tiles[dim].origin * stride for dim, stride in window.strides.items())
             extent = window.span(lambda dim: tiles[dim].extent)
             tiles[window.name] = Tile(origin, extent, extent if isinstance(extent, int) else 1)
+        if dim := self.plan.updated_along:
+            self._prefetch_streams(dim)
         super().kernel_body()
+
+    def peels_edge(self, dim: Dim) -> bool:
+        return dim == self.plan.updated_along
+
+    def _prefetch_streams(self, dim: Dim) -> None:
+        state = self.state
+        for buffer in dict.fromkeys(op.buffer for op in self.program.body.walk() if type(op) is Read):
+            if self.plan.shapes.unit_dim(buffer) == dim:
+                spans = {x: Span(0, 1, 1) for x in buffer.dims} | {dim: Span(0, *[self.plan.waves[dim]] * 2)}
+                storage = state.memories.tensor(buffer).moved(state.tiles)
+                prefetch(self.builder, storage, spans, dim, _STREAM_BYTES_AHEAD // buffer.dtype.itemsize)
 
 
 class _CpuNest(Nest):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ....errors import WaveError
 from ....ir.dtypes import Number
 from ....ir.launch import ALIGNMENT, MAP_BYTES, Interface, Source, TensorMap, ceil_div
+from ....ops.loop import TRIPS
 from ....runtime.geometry import Geometry, pack_scalar
 from ....targets.gpu import GpuTarget
 
@@ -47,7 +48,8 @@ class GpuParameters:
         """`processors` are those of the GPU at hand, if that is known."""
         sizes, share = geometry.sizes, geometry.scratch_bytes(interface)
         workgroups = math.prod(ceil_div(sizes[spread.dim], spread.wave) for spread in interface.grid)
-        if target.copies_tensors and max([workgroups, *sizes.values()]) >= 1 << 31:
+        indexed = (size for dim, size in sizes.items() if not dim.startswith(TRIPS))
+        if target.copies_tensors and max([workgroups, *indexed]) >= 1 << 31:
             raise WaveError(
                 f"on {target.name}, each size and the number of workgroups must be below 2**31",
                 "Call the kernel on smaller slices, or use another target.",
