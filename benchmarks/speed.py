@@ -15,7 +15,9 @@ from case import Case
 from chart import draw
 from custom_cases import custom_cases
 from example_cases import example_cases
+from recurrent_cases import recurrences
 from roofline import memory_run, peak_run
+from routing_cases import routing_cases
 from training_cases import training_cases
 
 from wave_dsl.testing import bench
@@ -30,6 +32,8 @@ GROUPS = {
     "decoding": library_cases.decodings,
     "rows": library_cases.row_operations,
     "conv2d": library_cases.convolutions,
+    "recurrences": recurrences,
+    "routing": routing_cases,
     "training": training_cases,
     "own kernels": custom_cases,
 }

@@ -160,8 +160,10 @@ SOFTMAXES = {
     "empty": call(normal(3, 0), 1),
 }
 
-# test_scaled.py has the last two.
-TESTED_ELSEWHERE = "AdamW", "accelerate", "adamw", "dropout", "mxfp4_linear", "scaled_mm"
+TESTED_ELSEWHERE = (
+    "AdamW", "accelerate", "adamw", "argsort", "dropout", "gated_delta_rule", "mixture_of_experts",
+    "mxfp4_linear", "sample", "scaled_mm", "selective_scan", "sort",
+)  # fmt: skip
 FUNCTIONS = [name for name in kernels.__all__ if name not in TESTED_ELSEWHERE]
 CASES = {
     "matmul": {

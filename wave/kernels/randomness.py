@@ -14,7 +14,7 @@ from .views import folded, is_sharded, viewed
 def fresh_seed(like: Tensor) -> Tensor:
     """A draw from PyTorch's generator. As a tensor on the device, it is new in each replay of a graph."""
     if is_sharded(like):
-        raise WaveError("dropout cannot take a DTensor", "Pass its .to_local().")
+        raise WaveError("a function that draws random numbers cannot take a DTensor", "Pass its .to_local().")
     seed = torch.randint(2**63 - 1, (), device="cpu" if like.is_vulkan else like.device)
     return to_vulkan(seed) if like.is_vulkan else seed
 

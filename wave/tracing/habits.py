@@ -43,7 +43,7 @@ _ADVICE = {
         "view reshape flatten split": "Factor dimensions with wave.split, and join them with wave.merge.",
         "float half double bfloat16 int long type astype": "Cast with .to(wave.f32), or another dtype.",
         "dot matmul mm bmm einsum linear": "Write wave.mma(a, b, dim=K).",
-        "zeros ones full zeros_like": "Write Register[M, N, f32](0).",
+        "ones full zeros_like": "Write Register[M, N, f32](0). For a memory, call wave.zeros.",
         "arange self_index": "wave.index(N) is the position along N.",
         "load": "Write wave.read(x).",
         "store": "Write wave.write(value, out).",
