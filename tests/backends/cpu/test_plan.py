@@ -90,3 +90,19 @@ def test_a_recurrence_takes_few_rows_at_once_where_they_are_strided_or_may_finis
         stages(running, *call)["schedule"].waves["M"] for call in ((rows, 0), (columns, 9), (columns, 0))
     ]
     assert tiles == [8, 32, 1024]
+
+
+def test_a_loop_over_positions_is_costed_once_for_each_of_them(stages):
+    @wave.kernel(target="cpu:x86-64-v3")
+    def decaying(x: wave.Memory[M, N], rates: wave.Memory[M, K]):
+        out = wave.zeros((N, M), wave.f32)
+
+        @wave.loop(N, [wave.Register[M, K, wave.f32](0)])
+        def _(state):
+            state = wave.exp(wave.read(x) * wave.read(rates)) * state + 1
+            wave.write(wave.sum(state, dim=K), out)
+            return state
+
+        return out
+
+    assert stages(decaying, torch.empty(999, 512), torch.empty(999, 16))["schedule"].vector_dims[0] == "M"

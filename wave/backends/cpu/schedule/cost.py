@@ -45,7 +45,7 @@ def work_terms(program: Program, plan: CpuPlan) -> list[tuple[float, tuple[Dim, 
 
 def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     op, sizes, space = site.op, plan.shapes.sizes, site.space
-    steps = {dim: plan.steps[dim] for dim in site.looped}
+    steps = {dim: plan.steps[dim] for dim in site.looped} | site.steps
     tiles, extents = plan.waves | steps, plan.extents(steps)
     # An op that lacks a tiled dimension is repeated for each of its tiles.
     repeats = math.prod(ceil_div(sizes[dim], tiles[dim]) for dim in without(list(tiles), space))
