@@ -26,7 +26,7 @@ from .. import (
 )
 from .arguments import FLOATS, check, check_choice, integer
 from .common import EDGES, read_wide
-from .products import grouped_matmul
+from .products import grouped_matmul, step_for_groups
 from .views import gathered
 
 # Each of T tokens has C choices among E experts, which makes P pairs. Tokens are K wide, and F in an expert.
@@ -56,11 +56,11 @@ def group_by_expert(experts: Memory[P], top_k: int, count: int) -> tuple[Registe
 @kernel
 def gated_products(
     input: Memory[T, K], tokens: Memory[P], offsets: Memory[EDGES], gate: Memory[E, F, K],
-    up: Memory[E, F, K], out: Memory[P, F],
+    up: Memory[E, F, K], out: Memory[P, F], step: constexpr,
 ) -> None:  # fmt: skip
     start, stop = (read(offsets, at={EDGES: index(E) + side}) for side in (0, 1))
 
-    @reduction(P, start=start, stop=stop)
+    @reduction(P, start=start, stop=stop, step=step)
     def _() -> None:
         rows = read(input, at={T: read(tokens)})
         gates = mma(rows, read(gate), dim=K)
@@ -100,6 +100,6 @@ def mixture_of_experts(
     weights, experts = route(flat, router, top_k, renormalize)
     tokens, rows, offsets = group_by_expert(experts.flatten(), top_k, count)
     hidden = flat.new_empty(tokens.shape[0], gate.shape[1])
-    gated_products(flat, tokens, offsets, gate, up, hidden)
+    gated_products(flat, tokens, offsets, gate, up, hidden, step_for_groups(hidden, gate.mT))
     outputs = grouped_matmul(hidden, down.mT, offsets)
     return combine(outputs, rows.view(experts.shape), weights).view(input.shape)

@@ -38,6 +38,7 @@ from .views import batch_shape, broadcast, folded, gathered, viewed
 M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
 
 _MX_GROUP = 32  # weights for each scale
+_FEW_ROWS = 4
 
 
 @kernel
@@ -84,11 +85,11 @@ def _matrices(
 
 @kernel
 def grouped_gemm(
-    input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], out: Memory[M, N]
+    input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], out: Memory[M, N], step: constexpr
 ) -> None:
     first_row, valid = segments(offsets, M)
 
-    @reduction(M, start=first_row(index(E)), stop=first_row(index(E) + 1))
+    @reduction(M, start=first_row(index(E)), stop=first_row(index(E) + 1), step=step)
     def _() -> None:
         write(where(valid, mma(read(input), read(weight), dim=K), nan), out)
 
@@ -105,8 +106,14 @@ def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
         raise WaveError("`weight` has no experts for the rows of `input`", "Pass at least one.")
     input = gathered(input)
     out = input.new_empty(input.shape[0], weight.shape[2])
-    grouped_gemm(input, weight, offsets, out)
+    grouped_gemm(input, weight, offsets, out, step_for_groups(out, weight))
     return out
+
+
+def step_for_groups(out: Tensor, weight: Tensor) -> int | None:
+    """The compiler cannot see that groups are short, as in decoding, and a CPU would multiply padding."""
+    are_dot_products = out.is_cpu and weight.stride(1) == 1
+    return _FEW_ROWS if are_dot_products and out.shape[0] <= _FEW_ROWS * weight.shape[0] else None
 
 
 @kernel
