@@ -57,6 +57,7 @@ MISTAKES = {
         lambda: None
     ),
     "wave.zeros is used inside a loop": lambda x, out: wave.loop(N)(lambda: wave.zeros(M, f32)),
+    "Use wave.read(memory)": lambda x, out: wave.zeros(M, f32) + 1,
     "3 is not a dimension": lambda x, out: wave.zeros((3,), f32),
     "wave.rename takes a dict": lambda x, out: wave.rename(x, (M, N)),
     "there is no dimension N in [M]": lambda x, out: wave.rename(out, {N: M}),
@@ -83,3 +84,19 @@ MISTAKES = {
 @pytest.mark.parametrize("message,mistake", MISTAKES.items(), ids=MISTAKES)
 def test_it_is_refused(message, mistake, refused_in_a_kernel):
     refused_in_a_kernel(mistake, message)
+
+
+ALONG_N = {
+    "sum": lambda x, out: wave.loop(N)(lambda: wave.sum(read(x), dim=N)),
+    "mma": lambda x, out: wave.loop(N)(lambda: wave.mma(read(x), read(x), dim=N)),
+    "argmax": lambda x, out: wave.loop(N)(lambda: wave.argmax(read(x), dim=N)),
+    "topk": lambda x, out: wave.loop(N)(lambda: wave.topk(read(x), dim=N, into=twin())),
+    "sort": lambda x, out: wave.loop(N)(lambda: wave.sort(read(x), dim=N)),
+    "cumsum": lambda x, out: wave.loop(N)(lambda: wave.cumsum(read(x), dim=N)),
+    "reverse cumsum": lambda x, out: wave.loop(N)(lambda: wave.cumsum(read(x), dim=N, reverse=True)),
+}
+
+
+@pytest.mark.parametrize("mistake", ALONG_N.values(), ids=ALONG_N)
+def test_the_loop_that_took_a_dimension_is_named(mistake, refused_in_a_kernel):
+    refused_in_a_kernel(mistake, "no register has dimension N inside the loop over its positions")

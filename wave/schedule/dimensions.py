@@ -64,6 +64,6 @@ def _check_requests(workload: Workload, requests: Requests) -> None:
         if looped in steps and loop.step not in (None, steps[looped]):
             raise WaveError(
                 f"the loop over {looped} fixes step={loop.step}, but its constraint asks for {steps[looped]}",
-                "Remove the constraint: step= is part of the algorithm.",
+                "Remove the constraint: step= is part of the algorithm, and wave.loop has a step of 1.",
                 loop.location,
             )

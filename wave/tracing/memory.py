@@ -74,9 +74,9 @@ class Memory:
         return self._dtype
 
     def _refuse(self, *_: object) -> NoReturn:
-        name = self._name
+        name = self._name if self._name.isidentifier() else "memory"
         raise WaveError(
-            f"`{name}` is a Memory, which can only be read and written",
+            f"`{self._name}` is a Memory, which can only be read and written",
             f"Use wave.read({name}) and wave.write(value, {name}).",
         )
 

@@ -56,7 +56,7 @@ def mma(
         raise WaveError("a reproducible product cannot have fast accumulation", "Pass only one of the two.")
     session, left, right = current(), as_value(a), as_value(b)
     start = None if acc is None else as_value(acc)
-    dims = _contracted(left, right, start, dim)
+    session.check_not_sliced(dims := _contracted(left, right, start, dim))
     dtype = promote(mma_ops.accumulator_dtype(left.dtype), mma_ops.accumulator_dtype(right.dtype))
     if dtype == i1:
         raise WaveError("mma is not defined on i1", "Cast the operands first, as in x.to(wave.i8).")
@@ -97,6 +97,7 @@ def _contracted(a: Op, b: Op, acc: Op | None, dim: Any) -> tuple[Dim, ...]:
 
 def _reduce(function: str, x: Any, init: Any, dim: Any) -> Register:
     session, value, dims = current(), as_value(x), as_dims(dim)
+    session.check_not_sliced(dims)
     check_computable(value.dtype)
     dtype = i64 if function in ("add", "mul") and not value.dtype.is_floating_point else value.dtype
     start = None if init is None else as_operand(init)

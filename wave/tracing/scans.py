@@ -127,6 +127,7 @@ def _fitted(returned: Any, values: Sequence[Op]) -> list[Op]:
 
 
 def _check_dim(values: Sequence[Op], dim: Dim) -> None:
+    current().check_not_sliced([dim])
     dims = union(*(value.dims for value in values))
     if dim not in dims:
         raise WaveError(

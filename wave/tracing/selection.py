@@ -37,6 +37,7 @@ def argmax(x: Any, *, dim: Any) -> Register:
 def topk(x: Any, *, dim: Any, into: Any) -> tuple[Register, Register]:
     """The greatest values along `dim` and their positions, descending along `into`, by `argmax`'s rule."""
     session, value, along, count = current(), as_value(x), as_dim(dim), as_dim(into)
+    session.check_not_sliced([along])
     if along not in value.dims or count in value.dims:
         raise WaveError(
             f"topk cannot pick along {along} into {count} from a value over [{', '.join(value.dims)}]",

@@ -122,11 +122,7 @@ class Session(ABC):
             self.check_visible(operand)
         for dim in op.dims:
             self.check_sized(dim)
-            if dim in positions:
-                raise WaveError(
-                    f"no register has dimension {dim} inside the loop over its positions",
-                    f'Leave {dim} out, or use a twin for the whole of it: wave.dim("twin", {dim}).',
-                )
+        self.check_not_sliced(op.dims)
         if len(op.space) > MOST_DIMS:
             raise WaveError(
                 f"this runs over {len(op.space)} dimensions, and the limit is {MOST_DIMS}",
@@ -212,6 +208,14 @@ class Session(ABC):
     def positions(self) -> dict[Dim, Op]:
         """Where each open loop over positions is."""
         return {scope.dim: scope.position for scope in self.scopes if scope.dim and scope.position}
+
+    def check_not_sliced(self, dims: Sequence[Dim]) -> None:
+        for dim in self.positions():
+            if dim in dims:
+                raise WaveError(
+                    f"no register has dimension {dim} inside the loop over its positions",
+                    f'Leave {dim} out, or use a twin for the whole of it: wave.dim("twin", {dim}).',
+                )
 
     def loop_over(self, dim: Dim) -> Scope | None:
         return next((scope for scope in self.scopes if scope.dim == dim), None)

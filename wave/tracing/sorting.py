@@ -23,6 +23,7 @@ from .values import as_flag, as_value, require
 def sort(x: Any, *, dim: Any, descending: bool = False) -> tuple[Register, Register]:
     """The values in order along `dim`, and the positions that they had. It is stable, and NaN is greatest."""
     value, along = as_value(x), as_dim(dim)
+    current().check_not_sliced([along])
     if along not in value.dims:
         raise WaveError(
             f"cannot sort along {along}: the value has dimensions [{', '.join(value.dims)}]",
