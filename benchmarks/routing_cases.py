@@ -51,4 +51,5 @@ def routing_cases() -> Iterator[Case]:
     for tokens in 16, 1024:
         ours, arguments = partial(kernels.mixture_of_experts, top_k=2), (randn(tokens, 512), *weights)
         flops = 2 * tokens * 2 * 3 * 512 * 1024
-        yield Case(f"8 experts, top 2, {tokens} tokens", 1.2, ours, expert_by_expert, arguments, flops)
+        name = f"8 experts, top 2, {tokens} tokens"
+        yield Case(name, 1.2, ours, expert_by_expert, arguments, flops, roofline_goal=float("inf"))

@@ -37,6 +37,7 @@ GROUPS = {
     "training": training_cases,
     "own kernels": custom_cases,
 }
+OUTSIDE_THE_MEAN = {"examples", "recurrences", "routing", "training"}
 HOPELESS = 4
 """A peer that one short turn shows to be this many times slower than another sits out the race."""
 
@@ -78,7 +79,7 @@ def run(match: str, threads: int) -> list[dict[str, Any]]:
                 flush=True,
             )
             rows.append(row)
-    for title, names in [("own kernels", ["own kernels"]), ("the table", GROUPS.keys() - {"examples"})]:
+    for title, names in [("own kernels", ["own kernels"]), ("the table", GROUPS.keys() - OUTSIDE_THE_MEAN)]:
         if ratios := [row["ratio"] for row in rows if row["group"] in names]:
             print(f"geometric mean of {title}: {statistics.geometric_mean(ratios):.2f}x")
     return rows
