@@ -19,7 +19,7 @@ import torch
 from ..analysis.workload import Workload
 from ..errors import WaveError
 from ..ir.layout import Dim
-from ..schedule.constraints import resolve
+from ..schedule.constraints import Requests, resolve
 from ..targets.detection import target_for
 from ..targets.names import INTERPRET
 from ..targets.target import Target
@@ -145,15 +145,20 @@ class JitKernel:
         dynamic = self._dynamic_dims(trace, sizes, call, any_size) - requests.sizes_used
         geometry, revisited = geometry_of(call, returned, target), Workload(program, sizes).revisited
         shapes = shapes_for(geometry, target, dynamic, revisited, any_stride=any_size)
-        spaces = {name: signature.memories[name].address_space for name in call.buffers}
-        staging = {call.buffers[name]: space == SHARED for name, space in spaces.items() if space}
-        origin = Origin(signature, call.buffers, call.constexprs, returned)
-        lowering = Lowering(program, requests, staging, target, options.reciprocal_division)
+        origin, lowering = self._origin_and_lowering(trace, call, requests, target)
         if (tuning := options.tuning_for(call, target)) and tuning.choices:
             # The choices were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 return Version(origin, shapes, lowering.with_choices(tuning.choices))
         return Version(origin, shapes, lowering)
+
+    def _origin_and_lowering(
+        self, trace: Trace, call: CheckedCall, requests: Requests, target: Target
+    ) -> tuple[Origin, Lowering]:
+        spaces = {name: self.signature.memories[name].address_space for name in call.buffers}
+        staging = {call.buffers[name]: space == SHARED for name, space in spaces.items() if space}
+        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned)
+        return origin, Lowering(trace.program, requests, staging, target, self.options.reciprocal_division)
 
     def _dynamic_dims(self, trace: Trace, sizes: Sizes, call: CheckedCall, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops take whole, such as a head width, is worth a version each."""

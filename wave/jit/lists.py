@@ -22,7 +22,6 @@ from ..targets.names import INTERPRET
 from ..targets.target import Target
 from ..tiling.lists import ListShapes
 from ..torch_internals import TensorGuards
-from ..tracing.memory import SHARED
 from ..tracing.size_rules import all_sizes, sizing_scalars
 from .arguments import Call, CheckedCall, check_call, check_tensor, checked_scalar
 from .constexprs import constexpr_key
@@ -33,7 +32,7 @@ from .list_plan import Columns, Item, ListPlan, addresses_of
 from .runner import geometry_of, remember
 from .shape_classes import alignment_of, class_of, shapes_for
 from .traces import Trace, tracing_lock
-from .version import Lowering, Origin, Version
+from .version import Version
 from .watching.dependencies import Dependencies
 
 _MOST_PLANS = 8  # for one form of call, which tries them in turn
@@ -177,10 +176,7 @@ class ListKernel(JitKernel):
         if version := self._list_versions.get(key):
             return version
         shapes = shapes_for(geometry._replace(sizes=sizes), target, dynamic, (), any_stride=True)
-        spaces = {name: self.signature.memories[name].address_space for name in call.buffers}
-        staging = {call.buffers[name]: space == SHARED for name, space in spaces.items() if space}
-        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned)
-        lowering = Lowering(trace.program, requests, staging, target, self.options.reciprocal_division)
+        origin, lowering = self._origin_and_lowering(trace, call, requests, target)
         version = Version(origin, ListShapes(**vars(replace(shapes, alignment=alignment))), lowering)
         return remember(self._list_versions, key, version)
 
