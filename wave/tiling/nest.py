@@ -105,7 +105,7 @@ class Nest(ABC):
                 memories.store(update.result, found, view)
             return ()
 
-        axes = self.state.axes(self.shape, self.space, shrinks=True, innermost=self._contiguous_dim())
+        axes = self.state.axes(self.shape, self.space, shrinks=True, innermost=self.innermost_dim())
         sweep(self.builder, axes, self.state.held_spans(self.shape, self.space), (), body)
         self.settle_deferred()
 
@@ -122,7 +122,7 @@ class Nest(ABC):
     def is_kept(self, value: Op) -> bool:
         return value in self.state.registers or value in self.state.stored
 
-    def _contiguous_dim(self) -> Dim | None:
+    def innermost_dim(self) -> Dim | None:
         """Without a product to serve, the loops walk a tensor as it lies in memory."""
         covering = (
             unit_dim

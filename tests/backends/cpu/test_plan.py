@@ -6,7 +6,9 @@ import torch
 import wave_dsl as wave
 from wave_dsl import GLOBAL, SHARED, Memory
 from wave_dsl.ir.launch import Spread
+from wave_dsl.ops.loop import Reduction
 from wave_dsl.ops.memory import Stage
+from wave_dsl.ops.mma import Mma
 
 M, N, K, BLOCK = wave.symbols("M N K BLOCK")
 A, B = torch.empty(2, 512, 512)
@@ -106,3 +108,25 @@ def test_a_loop_over_positions_is_costed_once_for_each_of_them(stages):
         return out
 
     assert stages(decaying, torch.empty(999, 512), torch.empty(999, 16))["schedule"].vector_dims[0] == "M"
+
+
+@pytest.mark.parametrize("width,outermost", [(64, 4), (1024, 16)])
+def test_panels_that_outgrow_the_cache_are_read_once_for_all_rows(width, outermost, stages, find):
+    """32 rows go by fours, since sixes would leave a sliver. A panel is 16 wide."""
+
+    @wave.kernel(target="cpu:x86-64-v3", constraints=[wave.WaveConstraint(N, width)])
+    def product(a: Memory[M, K], b: Memory[K, N]):
+        return wave.mma(wave.read(a), wave.read(b), dim=K)
+
+    tiled = stages(product, A[:32, :256], torch.empty(256, 2048))["tile"]
+    steps = [loop.step for loop in find(tiled, Reduction) if find(loop, Mma)]
+    assert [step for step in steps if step in (4, 6, 16)][:2] == [outermost, 20 - outermost]
+
+
+def test_rows_that_a_loop_only_bounds_take_long_steps(stages):
+    @wave.kernel(target="cpu:x86-64-v3")
+    def first_rows(a: Memory[M, K], b: Memory[K, N], out: Memory[M, N], count: int):
+        wave.reduction(M, stop=count)(lambda: wave.write(wave.mma(wave.read(a), wave.read(b), dim=K), out))
+
+    tall, out = torch.empty(2, 4096, 512)
+    assert stages(first_rows, tall, B, out, 9)["schedule"].steps["M"] > 256

@@ -20,8 +20,8 @@ from ....schedule.plan import Plan, PointwiseNest, TileShape, TuningSpace
 from ....schedule.powers import power_of_two_above
 from ....targets.cpu import CpuTarget
 from ....targets.dots import DotInstruction
-from ..ops import Word, word_of
-from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, resident_size
+from ..ops import Word, in_words, word_of
+from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, resident_size, row_dims
 
 FEW_ROWS = 16
 """A product with no more is bound by reading its other operand."""
@@ -164,6 +164,16 @@ class CpuPlan(Plan):
         dim = min(rows, key=read.dims.index)
         row_bytes = _bytes(read, {**extents, dim: 1})
         return Stream(read, dim, round_up(ceil_div(_BYTES_AHEAD, row_bytes), tile[dim]))
+
+    def rows_inside(self, products: Sequence[Mma], extents: Mapping[Dim, int]) -> Dim | None:
+        """Where the rows fit L2 and the panels do not, each panel meets all rows before the next is read."""
+        if not products or (vector_dim := self.vector_dim(products[0].space)) not in products[0].dims:
+            return None
+        sizes = {x: _bytes(x, in_words(extents, word_of(op))) for op in products for x in op.inputs}
+        panels = sum(size for x, size in sizes.items() if vector_dim in x.dims)
+        if not 4 * (sum(sizes.values()) - panels) <= self.target.l2_bytes < panels:
+            return None
+        return max(row_dims(products[0], vector_dim), key=extents.__getitem__, default=None)
 
     def is_strided(self, value: Op, vector_dim: Dim | None) -> bool:
         """Whether the value is read from memory that is not contiguous along the vectors."""

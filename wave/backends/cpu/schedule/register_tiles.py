@@ -24,6 +24,8 @@ MOST_VECTORS = 8
 _INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
 _MOST_DOT_ROWS = 4  # of each operand: a square of 4 by 4 dot products already hides its loads
 _MOST_ROWS = 8  # each needs an address register
+_LEAST_ROWS = 4  # with fewer, each multiply-add would wait for the last
+_FULL_ENOUGH = 0.9  # the share of the computed rows that are no padding
 
 
 def panel_vectors(target: CpuTarget) -> int:
@@ -126,6 +128,12 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
             tile.sizes |= {row_dim: share, other: most // share}
             return
     tile.set_rows(row_dim, most)
+    if row_dim:
+        # An edge costs a whole register tile, which among few is more than smaller ones lose by loads.
+        extent, rows = tile.extents[row_dim], tile.sizes[row_dim]
+        fewer = [n for n in range(_LEAST_ROWS, rows) if extent % n == 0]
+        if fewer and extent < _FULL_ENOUGH * round_up(extent, rows):
+            tile.sizes[row_dim] = fewer[-1]
 
 
 def _dot_products(tile: _Tile, op: Mma) -> None:

@@ -99,6 +99,9 @@ class _PreferredTiles:
             is_reused = spaces and all(set(x.dims) < space for x in self.footprints for space in spaces)
             return _REUSED_DEPTH if is_reused else _STREAMS
         if results:
+            is_only_serial = set(product.dims) - set(self.spread) == {dim}
+            if is_only_serial and not along_vectors and dim not in self.workload.contracted:
+                return self.height  # the steps are independent, and each packs the panel again
             # The product's tile is an input of what follows, so it should still be in L1 then.
             return self.depth if along_vectors else _REGISTER_TILES_IN_A_STEP * self.rows
         dot = self.draft.dot(product)

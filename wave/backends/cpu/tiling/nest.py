@@ -14,6 +14,7 @@ from ....ops.elementwise import elementwise
 from ....ops.indexed import Gather, Scatter
 from ....ops.leaves import Index
 from ....ops.memory import Read, read
+from ....ops.mma import Mma
 from ....ops.reduce import Contraction, Reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
@@ -94,6 +95,10 @@ class _CpuNest(Nest):
 
     def positions(self, type: Type, first: Op) -> Op:
         return self.builder.add(elementwise("add", self.builder.add(Index(type, ())), first))
+
+    def innermost_dim(self) -> Dim | None:
+        products = [op for op in self.contractions if isinstance(op, Mma)]
+        return self.plan.rows_inside(products, self.extents) or super().innermost_dim()
 
     def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:
         """A panel takes a short run from each of many rows, which a hardware prefetcher does not follow."""
