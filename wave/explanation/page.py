@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..ir.core import Program
 from ..jit.arguments import CheckedCall
 from ..jit.options import Tuned
-from ..jit.runner import geometry_of
+from ..jit.preparation import geometry_of
 from ..jit.version import Version
 from .facts import Facts
 from .picture import Picture

@@ -18,7 +18,8 @@ from ..tracing.signature import Signature
 from ..tracing.size_rules import sizing_scalars
 from .arguments import CheckedCall, check_call
 from .constexprs import constexpr_key
-from .runner import Runner, geometry_of, remember
+from .preparation import geometry_of
+from .runner import Runner, remember
 from .shape_classes import alignment_of
 
 

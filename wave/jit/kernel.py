@@ -31,7 +31,8 @@ from ..tracing.symbols import with_leading
 from .arguments import Call, CheckedCall, check_call
 from .interpret import interpret
 from .options import Options
-from .runner import Runner, geometry_of, remember
+from .preparation import geometry_of
+from .runner import Runner, remember
 from .shape_classes import fits, shapes_for
 from .shortcut import NO_MATCH, Shortcut
 from .traces import Trace, trace_call, tracing_lock

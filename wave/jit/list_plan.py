@@ -14,17 +14,16 @@ import torch
 from ..elements import byte_span
 from ..ir.core import Buffer, Program, uses
 from ..ir.dtypes import Number
-from ..ir.shapes import contiguous_strides
 from ..ops.indexed import atomic_of
-from ..runtime.fresh import allocator
+from ..runtime.fresh import in_pytorch
 from ..runtime.geometry import Geometry
-from ..runtime.launcher import Launch, Launcher
 from ..runtime.pages import ask_for_huge_pages, is_read_only
 from ..tiling.lists import MOST_ITEMS
 from .arguments import CheckedCall
+from .constants import Binder
 from .list_launch import Addresses, ListLaunch, packs_tensors
 from .overlap import WriteCheck
-from .runner import Runner
+from .preparation import Preparation
 from .traces import Trace
 from .version import Version
 
@@ -40,39 +39,19 @@ def addresses_of(tensors: Sequence[torch.Tensor]) -> Addresses:
     return numpy.fromiter(map(torch.Tensor.data_ptr, tensors), numpy.int64, len(tensors))
 
 
-class _Postponed(Launcher):
-    """Lets a `Runner` check an item, and leaves the launches to the list."""
-
-    def prepare(self, geometry: Geometry) -> Launch:
-        return self
-
-    def run(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, Number]) -> None:
-        raise AssertionError("an item has no launch of its own")
-
-
-class Item(Runner):
+class Item(Preparation):
     """What items with the same sizes and strides have in common."""
 
     def __init__(self, call: CheckedCall, trace: Trace, version: Version, geometry: Geometry) -> None:
         """`geometry` is what the version sees, which may be flatter than the call's tensors."""
-        compilation = version.compilation
-        launchers = [_Postponed("", x.interface, x.target) for x in compilation.launchers]
-        super().__init__(compilation._replace(launchers=launchers, partials=[]), call)
-        self.trace, self.version, self.check_scalars = trace, version, self._check_scalars
-        geometry = geometry._replace(sizes={**compilation.more_sizes, **geometry.sizes})
-        shapes = {x: geometry.shape(x) for x in compilation.partials}
-        strides = {x: contiguous_strides(shape) for x, shape in shapes.items()}
-        self.geometry = geometry._replace(strides={**geometry.strides, **strides})
-        self._fresh += [(x.name, allocator(shape, x.dtype, call.device)) for x, shape in shapes.items()]
-        self._bind = self.with_constants(trace.constants.bound)._bind
+        super().__init__(version.compilation, call, geometry)
+        self.trace, self.version, bound = trace, version, trace.constants.bound
+        self._bind = Binder(bound, version.target, in_pytorch(call.device)) if bound else None
         self.adds_tensors = bool(self._fresh or self._bind)
-        self.written = self._check.written
+        self.written = self.check_writes.written
         self.own_names = {buffer.name for buffer in call.buffers.values()}
         """The arguments that are not the same tensor as an earlier one."""
         self.written_buffers = {call.buffers[name].name for name in self.written}
-
-    def check_writes(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._check(tensors)
 
     def more_tensors(self) -> dict[str, torch.Tensor]:
         """The results, the partial results and the constants."""

@@ -29,7 +29,8 @@ from .flattening import flattened, treats_as_one
 from .kernel import JitKernel
 from .list_launch import Addresses
 from .list_plan import Columns, Item, ListPlan, addresses_of
-from .runner import geometry_of, remember
+from .preparation import geometry_of
+from .runner import remember
 from .shape_classes import alignment_of, class_of, shapes_for
 from .traces import Trace, tracing_lock
 from .version import Version

@@ -13,7 +13,7 @@ import wave_dsl as wave
 from wave_dsl.backends.cpu.launch import launcher as cpu_launch
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
-from wave_dsl.jit import runner
+from wave_dsl.jit import preparation
 from wave_dsl.passes import launches, part_counts
 from wave_dsl.targets.cpu import missing_features
 
@@ -173,7 +173,7 @@ def _guarding_wave_s_own_memory():
         )
 
     with (
-        mock.patch.object(runner, "allocator", allocator),
+        mock.patch.object(preparation, "allocator", allocator),
         mock.patch.object(cpu_launch, "allocate", lambda size, _: Guarded(size).bytes.view(torch.int8)),
         mock.patch.object(cpu_launch, "_LARGEST_KEPT_WORKSPACE", 0),
         mock.patch.object(cpu_launch, "_idle", []),
