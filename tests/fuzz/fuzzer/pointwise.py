@@ -151,6 +151,16 @@ def quotient(draft):
     draft.keep(rounded(value.but(value.text, error=a.error or math.ulp(0)), roundings=4))
 
 
+def random_numbers(draft):
+    """Those of `rand` are the same in every bit, so a whole number made of one is exact."""
+    seed = converted(draft, operand(draft, exact=True), "i64")
+    seed = seed if draft.chance(40) else scalar(draft, seed)
+    dims = draft.some(without(operand(draft, beside=seed.dims).dims, seed.dims), 1, 3)
+    if dims:
+        text = f"wave.floor(wave.rand({seed}, {spelled(dims)}) * 8)"
+        draft.keep(Value(text, union(seed.dims, dims), "f32", 8))
+
+
 def conversion(draft):
     x = operand(draft)
     if x.is_float and not x.error and x.size <= 1 << 24 and draft.chance(40):

@@ -23,6 +23,7 @@ _WEIGHTS = {
     pointwise.of_whole_numbers: 1,
     pointwise.function: 2,
     pointwise.quotient: 1,
+    pointwise.random_numbers: 1,
     pointwise.conversion: 2,
     pointwise.rearrangement: 3,
     rearrangements.rename: 3,
