@@ -31,7 +31,7 @@ from .prefetch import prefetch
 from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
-_STREAM_BYTES_AHEAD = 1024  # of each tensor in an update, which covers the latency of memory
+_STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
 _HIDES_A_PREFETCH = 8  # instructions per element
 
 
