@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from wave_dsl import WaveError, kernels
+from wave_dsl.kernels.sampling import draw_tokens
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0, 0.05, 0.25, 0.2])
 
@@ -35,6 +36,8 @@ def test_sorting_is_stable(target, shape, dim, dtype):
         ({}, PROBABILITIES),
         ({"temperature": 0.5}, PROBABILITIES**2),
         ({"temperature": 0}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 1e300}, [1.0, 1, 0, 1, 1, 1]),
         ({"top_k": 2}, [0, 0.4, 0, 0, 0.25, 0]),
         ({"top_k": 99}, PROBABILITIES),
         pytest.param({"top_p": 0.7}, [0, 0.4, 0, 0, 0.25, 0.2], marks=pytest.mark.also_on("cpu")),
@@ -50,6 +53,11 @@ def test_tokens_come_as_often_as_they_should(target, options, weights):
     shares = tokens.flatten()[3:].bincount(minlength=6) / tokens.numel()
     assert torch.equal(shares > 0, weights > 0)
     assert_close(shares, weights / weights.sum(), rtol=0, atol=0.02)
+
+
+def test_a_draw_of_zero_takes_no_hopeless_token(target):
+    seed = torch.tensor(12121362)  # its first number is 0, as one in 2**24 is
+    assert draw_tokens(torch.tensor([[-60.0, 0]]), seed, 1.0, 1.0, 0, False) == 1
 
 
 def test_a_seed_repeats_its_tokens(target):

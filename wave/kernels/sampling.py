@@ -2,12 +2,14 @@
 
 from math import inf
 
+import torch
 from torch import Tensor
 
 from .. import (
     Memory,
     Register,
     WaveError,
+    clamp,
     constexpr,
     cumsum,
     dim,
@@ -15,6 +17,7 @@ from .. import (
     index,
     kernel,
     max,
+    maximum,
     min,
     rand,
     read,
@@ -43,13 +46,15 @@ def draw_tokens(
         row, tokens = topk(row, dim=V, into=along)
     elif has_nucleus:
         row, tokens = sort(row, dim=V, descending=True)
-    weights = exp((row - max(row, dim=along)) / temperature)
+    limits = torch.finfo(row.dtype)  # a temperature that rounds to 0 or to infinity would give NaN
+    weights = exp((row - max(row, dim=along)) / clamp(temperature, limits.tiny, limits.max))
     # A scan's rounding may let the sum rise at a weight of zero, and such a token must never be drawn.
     running = where(weights > 0, cumsum(weights, dim=along), -1)
     mass = max(running, dim=along)
     if has_nucleus:
         mass = min(where(running >= top_p * mass, running, inf), dim=along)
-    place = min(where(running >= rand(read(seed), ...) * mass, index(along), V), dim=along)
+    share = maximum(rand(read(seed), ...), 2**-25)  # 0 would take the first token, however unlikely
+    place = min(where(running >= share * mass, index(along), V), dim=along)
     token = place if tokens is None else take(tokens, at={along: place})
     return where((mass > 0) & (mass < inf), token, -1)
 
