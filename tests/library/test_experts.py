@@ -45,6 +45,18 @@ def test_a_tokens_nan_stays_its_own(target):
     assert kernels.mixture_of_experts(*inputs, 2).isnan().any(-1).nonzero().tolist() == [[1, 4]]
 
 
+def test_an_exported_layer_takes_any_number_of_tokens(run_on):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kernels.mixture_of_experts(x, *weights, 2)
+
+    run_on("interpret")
+    x, *weights = layer((2, 3), torch.float64)
+    program = torch.export.export(Model(), (x,), dynamic_shapes=({1: torch.export.Dim("tokens")},))
+    x = torch.randn(2, 30, 24, dtype=torch.float64)
+    torch.testing.assert_close(program.module()(x), dense(x, *weights, 2, True))
+
+
 def test_more_choices_than_experts_are_refused():
     with pytest.raises(WaveError, match="`top_k` cannot be 6"):
         kernels.mixture_of_experts(*layer((2,), torch.float32), 6)

@@ -1,5 +1,7 @@
 """A mixture-of-experts layer: routing, grouping by expert, the experts' products, and combining."""
 
+from math import prod
+
 from torch import Tensor
 
 from .. import (
@@ -96,7 +98,7 @@ def mixture_of_experts(
     check("down", down, [input.dtype], (count, width, gate.shape[1]))
     top_k = integer("top_k", top_k, 1, count)
     check_choice("renormalize", renormalize, (True, False))
-    flat = gathered(input, range(input.dim())).reshape(input.shape[:-1].numel(), width)
+    flat = gathered(input, range(input.dim())).reshape(prod(input.shape[:-1]), width)
     weights, experts = route(flat, router, top_k, renormalize)
     tokens, rows, offsets = group_by_expert(experts.flatten(), top_k, count)
     hidden = flat.new_empty(tokens.shape[0], gate.shape[1])

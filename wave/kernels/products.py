@@ -113,7 +113,12 @@ def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 def step_for_groups(out: Tensor, weight: Tensor) -> int | None:
     """The compiler cannot see that groups are short, as in decoding, and a CPU would multiply padding."""
     are_dot_products = out.is_cpu and weight.stride(1) == 1
-    return _FEW_ROWS if are_dot_products and out.shape[0] <= _FEW_ROWS * weight.shape[0] else None
+    are_few = are_dot_products and out.shape[0] <= _FEW_ROWS * weight.shape[0]
+    if torch.compiler.is_exporting():  # one program must take any number of rows
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+        are_few = statically_known_true(are_few)
+    return _FEW_ROWS if are_few else None
 
 
 @kernel
