@@ -83,5 +83,6 @@ def selective_scan(
     check_optional("delta_bias", delta_bias, dtypes, (channels,))
     check_optional("initial_state", initial_state, [working(u.dtype)], (batch, *A.shape))
     check_choice("delta_softplus", delta_softplus, (False, True))
+    check_choice("return_last_state", return_last_state, (False, True))
     out, state = scan_channels(u, delta, A, B, C, D, z, delta_bias, initial_state, softplus=delta_softplus)
     return (out.mT, state) if return_last_state else out.mT
