@@ -84,7 +84,8 @@ def test_a_planted_miscompile_is_found(plant, needs, target, symptom, case, monk
     planted = []
     with monkeypatch.context() as patched, pytest.raises((AssertionError, wave.WaveError), match=symptom):
         plant(patched, planted)
-        for script in (script for seed in range(2, 10) for script in scripts(seed)[::-1] if needs in script):
+        # The shortest come first, since a long one may take a minute on a simulated chip.
+        for script in sorted((x for seed in range(2, 10) for x in scripts(seed) if needs in x), key=len):
             planted.clear()
             case(script).check(target, 1, is_worth_running=lambda: any(planted))
     assert case(script).check(target, 1)
