@@ -29,6 +29,7 @@ _FULL = 0.8  # of a dot-product instruction's terms: with more padding, another 
 _BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
 _CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
 _PREFETCHED_SHARE_OF_L2 = 1 / 8  # for one tensor's rows, beside its next rows and those of the others
+_ROWS_SHARE_OF_L2 = 1 / 4  # no more of a product's rows stay there while its panels stream past
 _STAGED_L2S = 8  # a larger value would go out to memory, where computing it again is no slower
 
 
@@ -171,7 +172,7 @@ class CpuPlan(Plan):
             return None
         sizes = {x: _bytes(x, in_words(extents, word_of(op))) for op in products for x in op.inputs}
         panels = sum(size for x, size in sizes.items() if vector_dim in x.dims)
-        if not 4 * (sum(sizes.values()) - panels) <= self.target.l2_bytes < panels:
+        if not (sum(sizes.values()) - panels) / _ROWS_SHARE_OF_L2 <= self.target.l2_bytes < panels:
             return None
         return max(row_dims(products[0], vector_dim), key=extents.__getitem__, default=None)
 
