@@ -17,7 +17,11 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _LOW_WORD = 0xFFFFFFFF
 
 
-def block(key: Any, low: Any, high: Any) -> list[Any]:
+def _masked(x: Any) -> Any:
+    return x & _LOW_WORD
+
+
+def block(key: Any, low: Any, high: Any, low_half: Callable[[Any], Any] = _masked) -> list[Any]:
     """The words for the counter with these halves. It takes i64 values of any kind that has operators.
 
     Each word is the low half of its value, and the high half holds anything. That keeps a vector of words
@@ -25,7 +29,7 @@ def block(key: Any, low: Any, high: Any) -> list[Any]:
     """
     keys, words = [key, key >> 32], [low, low >> 32, high, high >> 32]
     for _ in range(_ROUNDS):
-        first, second = ((word & _LOW_WORD) * factor for word, factor in zip(words[::2], _MULTIPLIERS))
+        first, second = (low_half(word) * factor for word, factor in zip(words[::2], _MULTIPLIERS))
         words = [second >> 32 ^ words[1] ^ keys[0], second, first >> 32 ^ words[3] ^ keys[1], first]
         keys = [key + step for key, step in zip(keys, _KEY_STEPS)]
     return words
@@ -38,4 +42,4 @@ def pick(words: list[Any], number: Any, where: Callable[[Any, Any, Any], Any]) -
 
 
 def reference(key: torch.Tensor, low: torch.Tensor, high: torch.Tensor, number: torch.Tensor) -> torch.Tensor:
-    return pick(block(key, low, high), number, torch.where) & _LOW_WORD  # type: ignore[no-any-return]
+    return _masked(pick(block(key, low, high), number, torch.where))  # type: ignore[no-any-return]

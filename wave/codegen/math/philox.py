@@ -16,8 +16,8 @@ def philox(key: Expr, low: Expr, high: Expr, number: Expr) -> Expr:
     inputs, width, group = (key, low, high), key.width, min(key.width, WORDS)
     groups = [lane // group for lane in range(width)]
 
-    def words_of(*operands: Expr) -> list[Expr]:
-        return [cast(word, u32) for word in block(*operands)]
+    def words_of(key: Expr, low: Expr, high: Expr) -> list[Expr]:
+        return [cast(word, u32) for word in block(key, low, high, _low_half)]
 
     def one_block_each() -> State:
         return [pick(words_of(*inputs), cast(number, u32), where)]
@@ -31,6 +31,11 @@ def philox(key: Expr, low: Expr, high: Expr, number: Expr) -> Expr:
     differences = [x ^ _lanes(leader, groups) for x, leader in zip(inputs, leaders)]
     differs = any_lane((differences[0] | differences[1] | differences[2]).ne(0))
     return cast(either(differs, one_block_each, one_block_a_group, [cast(number, u32)])[0], i64)
+
+
+def _low_half(x: Expr) -> Expr:
+    """By casts, since a mask of 64 bits crashes lavapipe with subgroups of 16."""
+    return cast(cast(x, u32), i64)
 
 
 def _lanes(x: Expr, picks: Sequence[int]) -> Expr:
