@@ -52,11 +52,11 @@ def sorted_positions(
         return wrap(current().add(op))
 
     def positions(order: Register, at: Register) -> Register:
-        return _moved(order, padded, at) & 0xFFFFFFFF
+        return _low_half(_moved(order, padded, at))
 
     if keys.dtype == i32:
         return positions(order_by(keys), index(into))
-    by_lower = order_by((keys & 0xFFFFFFFF) - (1 << 31))
+    by_lower = order_by(_low_half(keys) - (1 << 31))
     by_upper = order_by(_moved(keys >> 32, padded, positions(by_lower, index(padded))))
     return positions(by_lower, positions(by_upper, index(into)))
 
@@ -84,6 +84,11 @@ def keys_of(x: Register) -> Register:
 def staged(x: Register) -> Register:
     value = as_value(x)
     return wrap(current().add(Stage(value.type, (value,))))
+
+
+def _low_half(x: Register) -> Register:
+    """By casts, since a mask of 64 bits crashes lavapipe with subgroups of 16."""
+    return x.to(u32).to(i64)
 
 
 def _moved(x: Register, dim: Any, positions: Register) -> Register:
