@@ -12,9 +12,11 @@ import numpy
 import torch
 
 from ..elements import byte_span
-from ..ir.core import Buffer, Program, uses
+from ..ir.core import Buffer, Program
 from ..ir.dtypes import Number
+from ..ops.atomics import commute
 from ..ops.indexed import atomic_of
+from ..passes.canonicalize import remove_dead_code
 from ..runtime.fresh import in_pytorch
 from ..runtime.geometry import Geometry
 from ..runtime.pages import ask_for_huge_pages, is_read_only
@@ -31,7 +33,6 @@ Columns = Mapping[str, Sequence[torch.Tensor]]
 """For each name, every item's tensor."""
 
 _MOST_PACKED_BYTES = 1 << 26  # Vulkan promises bindings of twice this
-_ORDER_FREE = ({"add"}, {"maximum"}, {"minimum"})
 _NO_WRITES = WriteCheck({}, {}, (), ())
 
 
@@ -142,15 +143,14 @@ class ListPlan:
 
 
 def _only_accumulate(traces: set[Trace], name: str) -> bool:
-    return {kind for trace in traces for kind in _accesses(trace.program, name)} in _ORDER_FREE
+    return commute({kind for trace in traces for kind in _accesses(trace.program, name)})
 
 
 def _accesses(program: Program, name: str) -> Iterator[str | None]:
-    """For each access to the argument: its function, if it is an atomic whose result is unused."""
-    used = uses(program.body)
-    for op in program.body.walk():
+    """For each access to the argument: its function, if it is an atomic. A used result is a plain read."""
+    for op in remove_dead_code(program).body.walk():
         if any(isinstance(buffer, Buffer) and buffer.name == name for buffer in (op.reads, op.writes)):
-            yield None if used[op] else atomic_of(op)
+            yield atomic_of(op)
 
 
 def _batches(items: Sequence[Item]) -> Iterator[_Batch]:

@@ -38,7 +38,7 @@ from .views import batch_shape, broadcast, folded, gathered, viewed
 M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
 
 _MX_GROUP = 32  # weights for each scale
-_FEW_ROWS = 4
+_FEW_ROWS = 4  # as many as a CPU's register tile of dot products takes
 
 
 @kernel
