@@ -15,6 +15,7 @@ from .ir.shapes import Shapes
 from .passes.base import Stages
 from .passes.canonicalize import canonicalize
 from .passes.factors import widen_factors
+from .passes.formulas import find_loops
 from .passes.launches import cut_into_launches
 from .passes.normalize import normalize
 from .passes.reciprocals import multiply_by_reciprocals
@@ -82,6 +83,7 @@ def lower(
     stages.run("reshapes", lower_reshapes)
     stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
+    stages.run("formulas", find_loops, shapes, requests)
     stages.run("strides", extract_strides)
 
     def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:
