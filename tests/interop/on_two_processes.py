@@ -36,6 +36,18 @@ def tallied(x: Memory[M, N], y: Memory[N], gain: float):
     wave.write(wave.read(x) + 1, x)
 
 
+@interpreted
+def weighed(x: Memory[M, N], y: Memory[N], gain: float):
+    counts = wave.zeros([N], wave.i64)
+    wave.atomic_add(wave.read(x) > 0, counts)
+    return wave.read(x) * wave.read(y), wave.sum(wave.read(x), dim=M) * gain, counts
+
+
+@interpreted
+def totalled(x: Memory[M, N], y: Memory[N], gain: float):
+    wave.write(wave.sum(wave.read(x), dim=M), y)
+
+
 def placed(tensor, placement):
     if placement == Partial():
         return DTensor.from_local(tensor / 2, mesh, [placement])
@@ -45,7 +57,7 @@ def placed(tensor, placement):
 def check_every_placement():
     rows, columns = [Replicate(), Shard(0), Shard(1), Partial()], [Replicate(), Shard(0)]
     for kernel, shape, *placements in itertools.product(
-        [numbered, centred, tallied], [(5, 3), (1, 4)], rows, columns
+        [numbered, centred, tallied, weighed, totalled], [(5, 3), (1, 4)], rows, columns
     ):
         whole, gain = [torch.randn(shape), torch.randn(shape[1])], torch.rand(()).item()
         parts = [placed(*pair) for pair in zip(whole, placements)]
@@ -69,6 +81,15 @@ def check_that_parallel_work_moves_no_data():
     assert_close(x.full_tensor(), before + 1)
     with pytest.raises(wave.WaveError, match="`x` is a DTensor, but `y` is not"):
         centred(x, torch.randn(4), 2.0)
+
+
+def check_that_sums_are_left_partial():
+    x, y = placed(torch.randn(6, 4), Shard(0)), placed(torch.randn(4), Replicate())
+    for kernel in (weighed, torch.compile(weighed, backend="aot_eager", fullgraph=True)):
+        assert [x.placements[0] for x in kernel(x, y, 2.0)] == [Shard(0), Partial(), Partial()]
+    with CommDebugMode() as traffic:
+        weighed(x, y, 2.0)
+    assert traffic.get_total_counts() == 0
 
 
 def check_that_views_of_one_tensor_stay_one():
@@ -125,6 +146,7 @@ mesh = init_device_mesh("cpu", (2,))
 runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharding.py"))["main"](mesh)
 check_every_placement()
 check_that_parallel_work_moves_no_data()
+check_that_sums_are_left_partial()
 check_that_views_of_one_tensor_stay_one()
 check_the_library_on_uneven_shards()
 dist.destroy_process_group()

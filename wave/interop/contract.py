@@ -18,6 +18,7 @@ from ..tracing.requirements import Requirement
 from ..tracing.run import Returned
 from ..tracing.scalar_expressions import apply_to_numbers, steps
 from ..tracing.size_rules import Definition, Sizes, all_sizes
+from .parallel import Parallel
 
 Values = Mapping[str, Any]
 """A call's arguments, by the name of every parameter."""
@@ -35,8 +36,8 @@ class Contract(NamedTuple):
     buffers: Mapping[str, Buffer]
     returned: Returned
     read: frozenset[str]
-    parallel: tuple[Dim, ...]
-    """A call on a slice along one of these dimensions gives that slice of the results."""
+    parallel: tuple[Parallel, ...]
+    """The dimensions along which it may run on shards."""
     is_current: Callable[[], bool] = lambda: True
     """Whether the kernel's function would still give this contract."""
     reads_data: bool = False

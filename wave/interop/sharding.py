@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from ..errors import WaveError
@@ -67,7 +67,7 @@ def _shardable_op(results: int) -> Any:
 
 
 def _rules(*arguments: Any) -> list[tuple[list[Placement], list[Placement]]]:
-    """The placements for one dimension of a mesh: all replicated, or sharded along a parallel dimension."""
+    """The placements for one dimension of a mesh: all replicated, or sharded along one of the kernel's."""
     operands = Operands(*arguments)
     blank = [
         [torch.empty((0,) * len(spec.shape), dtype=spec.tensor_meta.dtype, device="meta") for spec in specs]
@@ -80,12 +80,13 @@ def _rules(*arguments: Any) -> list[tuple[list[Placement], list[Placement]]]:
         names[site.tensors[name]].append(buffer)
 
     rules = []
-    for dim in (None, *contract.parallel):
+    for dim, partial in ((None, frozenset[str]()), *contract.parallel):
         wanted = [{_along(dim, buffer) for buffer in buffers} or {Replicate()} for buffers in names]
         if all(len(placements) == 1 for placements in wanted):  # one tensor may have two names
             inputs = [placements.pop() for placements in wanted]
-            results = [_along(dim, buffer) for buffer in contract.returned.buffers]
-            rules.append(([*results, *inputs[len(operands.read) :]], inputs))
+            outputs = [*([buffer] for buffer in contract.returned.buffers), *names[len(operands.read) :]]
+            results = [Partial() if x.name in partial else _along(dim, x) for x, *_ in outputs]
+            rules.append((results, inputs))
     return rules
 
 
