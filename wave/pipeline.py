@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -15,8 +15,9 @@ from .ir.shapes import Shapes
 from .passes.base import Stages
 from .passes.canonicalize import canonicalize
 from .passes.factors import widen_factors
+from .passes.fission import split_by_results
 from .passes.formulas import find_loops
-from .passes.launches import cut_into_launches
+from .passes.launches import LaunchProgram, cut_into_launches
 from .passes.normalize import normalize
 from .passes.reciprocals import multiply_by_reciprocals
 from .passes.reshapes import lower_reshapes
@@ -83,21 +84,34 @@ def lower(
     stages.run("reshapes", lower_reshapes)
     stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
-    stages.run("formulas", find_loops, shapes, requests)
-    stages.run("strides", extract_strides)
 
     def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:
         plan: Plan = backend.plan(program, shapes, requests.with_choices_made(), staging)
         return plan
 
+    lowered: list[Lowered] = []
+
+    def lower_all(launches: Iterable[LaunchProgram], more: tuple[Buffer, ...]) -> None:
+        nonlocal stages
+        for program, requests, partials in launches:
+            stages.keep("launches", program)
+            plan = stages["schedule"] = planner(program, shapes, requests)
+            known = {buffer for launch in lowered for buffer in launch.partials}
+            partials = tuple(buffer for buffer in (*more, *partials) if buffer not in known)
+            lowered.append(Lowered(stages, *backend.lower(stages, plan), shapes, partials))
+            stages = Stages()
+
     unreturned = tuple(buffer for buffer in stages.program.buffers() if buffer not in shapes.strides)
     fills, program, shapes = launch_fills(stages.program, shapes)
-    preparations, program, shapes = backend.prepare_operands(program, shapes)
-    launches, shapes = cut_into_launches(program, shapes, requests, planner, backend.has_slow_processors)
-    lowered = []
-    for program, requests, partials in (*fills, *preparations, *launches):
-        stages.keep("launches", program)
-        plan = stages["schedule"] = planner(program, shapes, requests)
-        lowered.append(Lowered(stages, *backend.lower(stages, plan), shapes, (*unreturned, *partials)))
-        stages, unreturned = Stages(), ()
+    parts, shapes = split_by_results(program, shapes, requests)
+    for program, requests, handed_on in parts:
+        stages.keep("fission", program)
+        stages.run("formulas", find_loops, shapes, requests)
+        stages.run("strides", extract_strides)
+        preparations, program, shapes = backend.prepare_operands(stages.program, shapes)
+        launches, shapes = cut_into_launches(
+            program, shapes, requests, planner, backend.has_slow_processors, len(lowered)
+        )
+        lower_all((*fills, *preparations, *launches), (*unreturned, *handed_on))
+        fills = []
     return lowered

@@ -18,7 +18,7 @@ from ..ops.mma import Mma, is_reproducible
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
 from .footprint import Footprint, footprint
-from .sites import sites
+from .sites import Site, sites
 
 
 class Workload:
@@ -41,6 +41,11 @@ class Workload:
 
     def work(self, lacking: Dim | None = None) -> int:
         return sum(s.instructions * self.points(s.space) for s in self.sites if lacking not in s.space)
+
+    def work_at(self, site: Site) -> int:
+        """Counts the trips of the loops over positions too, whose dimensions no value has."""
+        trips = [dim for dim, step in site.steps.items() if step == 1]
+        return site.instructions * self.points(union(site.space, trips))
 
     def footprints(self, shapes: Shapes, kind: Any = Read | Write) -> list[Footprint]:
         return [footprint(site.op, shapes) for site in self.sites if isinstance(site.op, kind)]

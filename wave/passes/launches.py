@@ -53,10 +53,18 @@ Planner = Callable[[Program, Shapes, Requests], Plan]
 
 
 def cut_into_launches(
-    program: Program, shapes: Shapes, requests: Requests, planner: Planner, has_slow_processors: bool
+    program: Program,
+    shapes: Shapes,
+    requests: Requests,
+    planner: Planner,
+    has_slow_processors: bool,
+    earlier: int,
 ) -> tuple[list[LaunchProgram], Shapes]:
-    """The launches in order, and the shapes with those of the partial results."""
-    cutter = _Cutter(program, shapes, requests, planner, has_slow_processors)
+    """The launches in order, and the shapes with those of the partial results.
+
+    Those are named by their launch, counting on from the `earlier` ones.
+    """
+    cutter = _Cutter(program, shapes, requests, planner, has_slow_processors, earlier)
     while cutter.cut_reduction() or (has_slow_processors and (cutter.cut_scan() or cutter.cut_rounds())):
         pass
     rest = (
@@ -85,10 +93,15 @@ class _Cutter:
         requests: Requests,
         planner: Planner,
         has_slow_processors: bool,
+        earlier: int,
     ) -> None:
         self.program, self.shapes, self.requests, self.planner = program, shapes, requests, planner
-        self.has_slow_processors = has_slow_processors
+        self.has_slow_processors, self.earlier = has_slow_processors, earlier
         self.launches: list[LaunchProgram] = []
+
+    @property
+    def _launch(self) -> str:
+        return f"launch {self.earlier + len(self.launches) + 1}"
 
     def cut_reduction(self) -> bool:
         return any(
@@ -232,10 +245,10 @@ class _Cutter:
         return [op for op in body.ops if op in kept and op in needed]
 
     def _parts(self, dim: Dim, count: Count) -> Parts:
-        return Parts(dim, f"{_PARTS}{dim} in launch {len(self.launches) + 1}", *count)
+        return Parts(dim, f"{_PARTS}{dim} in {self._launch}", *count)
 
     def _buffer(self, number: int, type: Type) -> Buffer:
-        return Buffer(f"partial {number} of launch {len(self.launches) + 1}", type.dims, type.dtype)
+        return Buffer(f"partial {number} of {self._launch}", type.dims, type.dtype)
 
     def _buffers(self, values: Sequence[Op]) -> dict[Op, Buffer]:
         return {x: self._buffer(i, x.type) for i, x in enumerate(values)}

@@ -16,6 +16,7 @@ from ....ir.shapes import Shapes, contiguous_strides
 from ....ops.elementwise import POINTWISE
 from ....ops.leaves import constant
 from ....ops.memory import Read, read, write
+from ....ops.mma import own_dims
 from ....passes.base import Pass
 from ....passes.launches import LaunchProgram
 from ....schedule.constraints import Requests
@@ -28,9 +29,12 @@ def realign_operands(program: Program, shapes: Shapes) -> tuple[list[LaunchProgr
     """The launches that copy, the program that reads the copies, and the shapes with theirs."""
     workload, copies = Workload(program, shapes.sizes), dict[Buffer, Buffer]()
     for product in (op for op in workload.mmas if workload.points(op.space) >= _WORTH_A_LAUNCH):
+        own = [dim for factor in product.inputs for dim in own_dims(product, factor)]
         for op in postorder(product.operands, lambda x: not isinstance(x, POINTWISE)):
             is_reused = workload.points(without(product.space, op.dims)) >= _WORTH_A_COPY
-            if type(op) is Read and is_reused and op.buffer not in program.written():
+            # A row's scale, say, is too small a part of the operand to matter.
+            is_matrix = all(not set(op.dims).isdisjoint(dims) for dims in (product.contracted, own))
+            if type(op) is Read and is_reused and is_matrix and op.buffer not in program.written():
                 along = shapes.unit_dim(op.buffer)
                 if along and shapes.sizes[along] >= ALIGNMENT and not _is_aligned(op.buffer, shapes):
                     dims = (*without(op.buffer.dims, (along,)), along)
