@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from ..ir.core import Op, Program
+from ..ir.core import Op, Program, postorder
 from ..ir.shapes import Shapes
 from ..ops.elementwise import Elementwise
 from ..ops.indexed import Gather, Take
 from ..ops.leaves import Parameter
 from ..ops.memory import Stage
 from ..ops.scan import Scan
+from ..tracing.scalar_expressions import evaluate, is_computable
 from .base import Pass
 
 
 def specialize(program: Program, shapes: Shapes) -> Program:
     return _Specialize(program, shapes).run()
+
+
+def static_value(scalar: Op, shapes: Shapes) -> float | None:
+    """The scalar's value, if that follows from constants and static sizes."""
+    if not is_computable(scalar):
+        return None
+    sources = (op.source for op in postorder([scalar], lambda _: False) if isinstance(op, Parameter))
+    if any(source.kind != "size" or source.name in shapes.dynamic for source in sources):
+        return None
+    return float(evaluate(scalar, shapes.sizes, {}))
 
 
 class _Specialize(Pass):

@@ -13,16 +13,15 @@ from functools import cached_property, partial, reduce
 import torch
 
 from ....analysis.patterns import match_pattern
-from ....ir.core import Op, Program, RegionOp, postorder
+from ....ir.core import Op, Program, RegionOp
 from ....ir.dtypes import HALVES, STORAGE_ONLY, f32, u32
 from ....ir.shapes import Shapes
 from ....ops.elementwise import POINTWISE, bitcast, broadcast, cast, is_call
-from ....ops.leaves import Parameter
 from ....ops.mma import Mma
 from ....ops.reduce import Reduce
 from ....passes.base import Pass
 from ....passes.canonicalize import remove_dead_code
-from ....tracing.scalar_expressions import evaluate, is_computable
+from ....passes.specialize import static_value
 
 _COARSE = 2.0**24  # from here on, neighbouring floats are at least 2 apart
 _LEAST_FACTOR = 2.0**-20  # times the least base, it is still a normal number
@@ -82,7 +81,7 @@ class _Fold(Pass):
         return not factor.dims and (score not in self.compared or self._steady_operand(x) is not None)
 
     def _static_factor(self, score: Op) -> float | None:
-        value = _static_value(_widest_first(score)[1], self.shapes)
+        value = static_value(_widest_first(score)[1], self.shapes)
         return value if value is not None and _LEAST_FACTOR < value < _COARSE else None
 
     def _steady_operand(self, x: Op) -> Op | None:
@@ -169,13 +168,3 @@ def _bits(x: float) -> int:
 
 def _is_maximum(op: Op) -> bool:
     return isinstance(op, Reduce) and op.function == "maximum"
-
-
-def _static_value(scalar: Op, shapes: Shapes) -> float | None:
-    """The scalar's value, if that follows from constants and static sizes."""
-    if not is_computable(scalar):
-        return None
-    sources = (op.source for op in postorder([scalar], lambda _: False) if isinstance(op, Parameter))
-    if any(source.kind != "size" or source.name in shapes.dynamic for source in sources):
-        return None
-    return float(evaluate(scalar, shapes.sizes, {}))

@@ -1,0 +1,30 @@
+"""Expressions over a program's values that belong to no block yet. `loops.py` adds those that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from ...ir.core import Op, postorder
+from ...ir.dtypes import DType, Number
+from ...ir.layout import Dim
+from ...ops.elementwise import cast, elementwise
+from ...ops.leaves import constant
+
+
+def call(function: str, *operands: Op | Number) -> Op:
+    """A number takes the dtype of the last operand that has one."""
+    dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Op))
+    return elementwise(function, *(x if isinstance(x, Op) else constant(x, dtype) for x in operands))
+
+
+def as_dtype(x: Op, dtype: DType) -> Op:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def varies(x: Op, dims: Collection[Dim]) -> bool:
+    return any(dim in dims for dim in x.dims)
+
+
+def cone(roots: Iterable[Op], dims: Collection[Dim]) -> list[Op]:
+    """What a loop over `dims` must compute for each tile to have the roots. Operands come first."""
+    return [x for x in postorder(roots, lambda x: not varies(x, dims)) if varies(x, dims)]

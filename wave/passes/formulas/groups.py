@@ -1,0 +1,199 @@
+"""Chooses the next reductions that should share a loop.
+
+A reduction over a long dimension gains from a loop in three cases:
+
+- Its operands hold a product that is larger than what it is made from, as attention's scores are.
+- It needs another's result, and their operands are in no memory. A softmax of rows that are read has no loop.
+- A mask lets the loop leave positions out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ...analysis.dependents import dependents, inputs
+from ...ir.builder import Builder
+from ...ir.core import Op, Program, RegionOp, postorder, without
+from ...ir.dtypes import STORAGE_ONLY
+from ...ir.layout import Dim
+from ...ir.shapes import Shapes
+from ...ops.elementwise import POINTWISE, is_call
+from ...ops.indexed import Indexed, Take
+from ...ops.leaves import Index
+from ...ops.memory import Read, Stage
+from ...ops.mma import Mma, is_reproducible
+from ...ops.reduce import Contraction, Reduce, combining_function
+from ...ops.scan import Scan
+from ...schedule.constraints import Requests
+from .conditions import Fact, conjuncts
+from .expressions import cone, varies
+from .masks import Mask, find_masks, mixed_dims
+from .repairs import Peak, Repairs, Term
+
+_LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
+_WIDEST_ROW = 512  # a row that is reduced from up to this many elements is no small part of the work
+
+
+class Group(NamedTuple):
+    dim: Dim
+    outer: tuple[Dim, ...]
+    """Other dimensions that the reductions fold. Each gets a loop of step 1 round the one over `dim`."""
+    terms: dict[Contraction, Term]
+    peaks: list[Peak]
+    masks: list[Mask]
+    repeated: set[Op]
+    """Products that a later loop computes again, and compares with an extreme that this one finds."""
+
+
+def next_group(program: Program, shapes: Shapes, requests: Requests, looped: Collection[Dim]) -> Group | None:
+    """`looped` are the dimensions that have been given loops so far."""
+    search = _Search(program, shapes, requests, looped)
+    return next(filter(None, map(search.group_of, search.reductions)), None)
+
+
+class _Search:
+    def __init__(self, program: Program, shapes: Shapes, requests: Requests, looped: Collection[Dim]) -> None:
+        self.body, self.shapes, self.requests, self.looped = program.body, shapes, requests, looped
+        self.is_pinned = Builder(program.written()).is_pinned
+        self.reductions = [
+            op
+            for op in program.body.ops
+            if isinstance(op, Contraction) and not is_reproducible(op) and self._long_dims(op)
+        ]
+
+    def group_of(self, seed: Contraction) -> Group | None:
+        dims = self._folded_dims(seed)
+        dim = [x for x in self._long_dims(seed) if x in dims][-1]
+        order = seed.inputs[0].dims
+        before = [x for x in order[: order.index(dim)] if x in dims and self.shapes.largest(x) > 1]
+        outer = without(before, [*self.requests.steps])
+        values = cone(seed.inputs, dims)
+        if not any(
+            isinstance(x, Contraction) or is_call(x, "where") or not _is_in_memory(x, values) for x in values
+        ):
+            return None
+        family = self._family(seed, dims, (*outer, dim))
+        if seed not in family:
+            return None
+        late = dependents(self.body, family)
+        repairs, unready = Repairs(family, late, dims, self.shapes), self._unready_at(family[0])
+        terms = {
+            op: term
+            for op in family
+            if (term := repairs.term(op)) and unready.isdisjoint(postorder([term.of_tile], lambda _: False))
+        }
+        peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
+        reductions = [*(x.of_tile for x in terms.values()), *(peak.of_tile for peak in peaks)]
+        masks = find_masks(reductions, [peak.top for peak in peaks], dim, outer, self.shapes)
+        values = cone([x for op in family for x in op.inputs], dims)
+        whole = self._needed_whole(dim)
+        if any(isinstance(x, Contraction) and x in whole for x in values):
+            return None
+        later = cone([x for op in family if op not in terms for x in op.inputs], dims)
+        if any(isinstance(x, Stage) and x in later for op in terms for x in op.inputs):
+            return None  # the kernel keeps it, so that every use sees the same bits
+        is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
+        gains = (is_chain and any(self._is_costly(x, values) for x in values)) or any(
+            self._outgrows(x, op, values) for op in terms for x in values
+        )
+        if not (gains or (late.isdisjoint(whole) and _skips_much(masks, values, dim))):
+            return None
+        return Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
+
+    def _long_dims(self, op: Contraction) -> list[Dim]:
+        """In the order of the operand's dimensions. None if the user has spread one, or one is empty."""
+        largest, spread = self.shapes.largest, {*self.requests.workgroups, *self.requests.waves}
+        if any(dim in spread or largest(dim) == 0 for dim in op.contracted):
+            return []
+        return [dim for dim in op.inputs[0].dims if dim in op.contracted and largest(dim) > _LONGEST_WHOLE]
+
+    def _folded_dims(self, seed: Contraction) -> tuple[Dim, ...]:
+        """What the loops fold. A plain reduction of several dimensions can leave the others for later."""
+        if isinstance(seed, Mma) or len(seed.contracted) == 1:
+            return seed.contracted
+        shared = {x for x in cone(seed.inputs, seed.contracted) if isinstance(x, Contraction)}
+        for op in self.reductions:
+            leads = isinstance(op, Mma) or len(op.contracted) == 1
+            if (
+                leads
+                and {*op.contracted} <= {*seed.contracted}
+                and shared & {*cone(op.inputs, op.contracted)}
+            ):
+                return op.contracted
+        return (self._long_dims(seed)[-1],)
+
+    def _family(self, seed: Contraction, dims: Sequence[Dim], looped: Sequence[Dim]) -> list[Contraction]:
+        """The reductions that a loop could compute by tiles, and that share work with the seed."""
+        work = {}
+        for op in self.reductions:
+            folds_dims = (
+                {*dims} <= {*op.contracted} if isinstance(op, Reduce) else {*dims} == {*op.contracted}
+            )
+            if folds_dims and all(self._can_tile(x, looped) for x in cone(op.inputs, looped)):
+                work[op] = {x for x in cone(op.inputs, dims) if _is_work(x)}
+        shared, family = set(work.get(seed, ())), {seed}
+        while joining := [op for op in work if op not in family and shared & work[op]]:
+            family.update(joining)
+            shared.update(*(work[op] for op in joining))
+        return [op for op in work if op in family]
+
+    def _can_tile(self, op: Op, dims: Sequence[Dim]) -> bool:
+        kinds = (*POINTWISE, Index, Read, Contraction, Stage, Scan, Take)
+        return isinstance(op, kinds) and not self.is_pinned(op) and {*dims}.isdisjoint(mixed_dims(op))
+
+    def _unready_at(self, first: Op) -> set[Op]:
+        """The loop stands in the place of its first reduction. These cannot move before that."""
+        return {op for op in self.body.ops[self.body.ops.index(first) :] if self.is_pinned(op)}
+
+    def _needed_whole(self, dim: Dim) -> set[Op]:
+        """The values along `dim` that something other than a reduction needs, such as a write."""
+        users = (op for op in self.body.ops if op.has_effect or isinstance(op, RegionOp | Scan | Take))
+        ends = (op for op in users if dim not in op.dims or dim in mixed_dims(op))
+        return set(cone([x for op in ends for x in inputs(op)], [dim]))
+
+    def _outgrows(self, x: Op, reduction: Contraction, values: Sequence[Op]) -> bool:
+        """Whether `x` is a product that is larger than its factors, and than what the loop would carry."""
+        if not isinstance(x, Contraction) or _is_in_memory(x, postorder([x], lambda y: y not in values)):
+            return False
+        carried = math.prod(self.shapes.sizes[dim] for dim in without(reduction.dims, x.dims))
+        return math.prod(map(self.shapes.largest, without(x.dims, reduction.dims))) > carried
+
+    def _is_costly(self, x: Op, values: Sequence[Op]) -> bool:
+        """Whether a second pass over `x` would have to keep it or to compute it again."""
+        if isinstance(x, Contraction):
+            return math.prod(self.shapes.sizes[dim] for dim in x.contracted) <= _WIDEST_ROW
+        return x.dtype.is_floating_point and not _is_in_memory(x, values)
+
+
+def _repeated(terms: Collection[Contraction], later: Sequence[Op]) -> set[Op]:
+    if not any(combining_function(op) in ("maximum", "minimum") for op in terms):
+        return set()
+    return {
+        x for x in later if isinstance(x, Mma) and len(x.contracted) == 1 and x.a.dtype not in STORAGE_ONLY
+    }
+
+
+def _is_work(op: Op) -> bool:
+    """Whether it is worth sharing. Positions and conditions cost little, and may bring other masks."""
+    return isinstance(op, Contraction) or (op.dtype.is_floating_point and bool(op.operands))
+
+
+def _is_in_memory(x: Op, values: Sequence[Op]) -> bool:
+    """Whether one of the values is a read that has all of the dimensions of `x`."""
+    return any(isinstance(op, Read) and {*x.dims} <= {*op.dims} for op in values)
+
+
+def _skips_much(masks: Sequence[Mask], values: Sequence[Op], dim: Dim) -> bool:
+    """A read's own mask only trims edges, as a rule. Where rows pick one position each, those lie apart."""
+    reads = (op for op in values if isinstance(op, Indexed))
+    edges = {
+        part.condition for op in reads for part in conjuncts(Fact(op.operands[isinstance(op, Take)], True))
+    }
+
+    def picks_one(x: Op) -> bool:
+        return is_call(x, "eq", "ne") and any(isinstance(y, Index) for y in x.operands)
+
+    conditions = (mask.fact.condition for mask in masks)
+    return any(varies(x, [dim]) and x not in edges and not picks_one(x) for x in conditions)
