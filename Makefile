@@ -94,6 +94,7 @@ bench-gpu: $(READY)
 	$(BIN)/pip install --quiet --editable ".[bench-gpu]"
 	$(BIN)/python benchmarks/gpu_code.py
 	$(BIN)/python benchmarks/hopper_code.py
+	$(BIN)/python benchmarks/formula_code.py
 	$(BIN)/python benchmarks/gpu_filling.py sm_80 sm_90a
 
 # What a GPU machine with no network needs in order to run `.kit/run PART FOLDER` in this checkout.

@@ -45,8 +45,12 @@ def best_of_triton(case: GpuCase, architecture: str) -> tuple[Estimate, str]:
 
 
 def of_wave(case: GpuCase, architecture: str, **options: object) -> tuple[Estimate, str]:
+    return of_kernel(case.kernel.with_options(**options), case.arguments, architecture)
+
+
+def of_kernel(kernel: wave.Kernel, arguments: tuple[object, ...], architecture: str) -> tuple[Estimate, str]:
     """Of the launch that has the products."""
-    version = case.kernel.with_options(target=TARGETS[architecture], **options).compile(*case.arguments)
+    version = kernel.with_options(target=TARGETS[architecture]).compile(*arguments)
     launch = next(launch for launch in version._jit.launches if launch.stages["schedule"].instructions)
     plan = launch.stages["schedule"]
     waves, shared = plan.threads // plan.target.threads_per_wave, launch.interface.shared.values()
