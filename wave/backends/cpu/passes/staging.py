@@ -45,6 +45,8 @@ class _Nest:
     """Its register tile, which the first contraction that is inlined sets."""
     contracts: bool = False
     """Whether a contraction is, or may yet be, part of it."""
+    has_product: bool = False
+    """Whether one is inlined. Its sums fill the registers, so a second one's loop would spill."""
 
 
 class _Use(NamedTuple):
@@ -169,7 +171,10 @@ class _Placement:
         }
         if use.nest.tile is None:
             use.nest.tile = tile
-        return use.nest.tile == tile
+        if use.nest.tile != tile or (use.nest.has_product and not is_reduction):
+            return False
+        use.nest.has_product |= not is_reduction
+        return True
 
     def _covers_once(self, use: _Use, op: Op, block: Block) -> bool:
         same_loops = use.nest.block is block and use.space == self._looped(op.dims)
