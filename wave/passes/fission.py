@@ -20,7 +20,7 @@ from ..ir.core import Buffer, Op, Program, RegionOp, postorder, union, without
 from ..ir.dtypes import i1
 from ..ir.launch import ALIGNMENT
 from ..ir.shapes import Shapes, contiguous_strides
-from ..ops.elementwise import POINTWISE, Broadcast, broadcast, pointwise_cost
+from ..ops.elementwise import FUNCTIONS, POINTWISE, Broadcast, broadcast, pointwise_cost
 from ..ops.indexed import Previous, Take
 from ..ops.loop import GetResult
 from ..ops.memory import Stage, read, write
@@ -35,6 +35,7 @@ from .tasks import Task, Tasks, needed_by
 _WORTH_SPLITTING = 1 << 22  # scalar instructions: fewer are over before a second launch would have begun
 _MOST_LAUNCHES = 12  # each takes about a second to compile
 _CHEAP = 8  # instructions: a factor that takes no more is computed again as fast as it is fetched
+_DIVISION = FUNCTIONS["div"].cost
 _SMALL_BYTES = 1 << 30  # well within what a signed 32-bit offset reaches
 
 Groups = list[list[Task]]
@@ -177,6 +178,8 @@ def _contents(
         for op in (op for op in program.body.ops if op in ops and _can_hand_on(op, proportion)):
             if any(x in own and len(x.dims) == len(op.dims) for x in op.operands):
                 own.add(op)
+                # Nor need a costly factor of it, which a later product would compute for each of its tiles.
+                own.update(x for x in op.operands if x.dims and pointwise_cost(x) >= _DIVISION and x in ops)
         done |= own
     taken = {x for ops in contents for op in ops for x in inputs(op) if x not in ops}
     handed = [op for op in program.body.ops if op in taken]
