@@ -23,12 +23,7 @@ from ..ops.loop import Reduction, While
 from ..ops.memory import Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction, combining_function, identity, reduce
-from ..schedule.plan import Plan
 from .base import AnyPlan, PlannedPass
-
-
-def lower_bounds(program: Program, plan: Plan) -> Program:
-    return LowerBounds(program, plan).run()
 
 
 class Bounds(NamedTuple):

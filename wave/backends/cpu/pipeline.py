@@ -12,7 +12,6 @@ from ...ir.launch import Interface
 from ...ir.layout import Dim
 from ...ir.shapes import Shapes
 from ...passes.base import Stages
-from ...passes.bounds import lower_bounds
 from ...passes.canonicalize import canonicalize
 from ...passes.implicit_loops import add_implicit_loops
 from ...passes.long_sums import shorten_long_sums
@@ -28,6 +27,7 @@ from .codegen.emit import emit_module
 from .expansion import expand
 from .launch.grid import divide
 from .launch.launcher import CpuLauncher
+from .passes.bounds import lower_and_peel_bounds
 from .passes.dots import use_dots
 from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
@@ -54,7 +54,7 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("steps", fix_steps, plan)
         stages.run("nonpositive_exponents", mark_nonpositive_exponents)
         stages.run("implicit_loops", add_implicit_loops, plan)
-        stages.run("bounds", lower_bounds, plan)
+        stages.run("bounds", lower_and_peel_bounds, plan)
         stages.run("long_sums", shorten_long_sums, plan)
         work = work_terms(stages.program, plan)
         plan = stages.run_for_result("windows", stage_windows, plan)
