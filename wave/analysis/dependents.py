@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ..ir.core import Block, Op, RegionOp, uses
+from ..ir.core import Block, Op, RegionOp, postorder, uses
+from ..ir.layout import Dim
 
 
 def inputs(op: Op) -> set[Op]:
@@ -29,3 +30,12 @@ def dependents(block: Block, sources: Iterable[Op] | Callable[[Op], bool]) -> se
 
     visit(block)
     return found
+
+
+def varies(x: Op, dims: Collection[Dim]) -> bool:
+    return any(dim in dims for dim in x.dims)
+
+
+def cone(roots: Iterable[Op], dims: Collection[Dim]) -> list[Op]:
+    """What a loop over `dims` must compute for each tile to have the roots. Operands come first."""
+    return [x for x in postorder(roots, lambda x: not varies(x, dims)) if varies(x, dims)]

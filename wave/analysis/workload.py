@@ -17,6 +17,7 @@ from ..ops.memory import Read, Write
 from ..ops.mma import Mma, is_reproducible
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
+from .dependents import cone
 from .footprint import Footprint, footprint
 from .sites import Site, sites
 
@@ -73,6 +74,15 @@ class Workload:
             )
             held += (dim for op in products if loop.body.dim in op.dims for dim in op.contracted)
         return without(union(held), self.looped)
+
+    def widths(self) -> tuple[Dim, ...]:
+        """The `held_dims`, and those of the loop that a formula may get where it reduces a product."""
+        held, along = [*self.held_dims()], list[Dim]()
+        for op in (site.op for site in self.sites if isinstance(site.op, Contraction) and not site.parents):
+            for product in (x for x in cone(op.inputs, op.contracted) if isinstance(x, Mma)):
+                held += (*product.contracted, *without(op.dims, product.space))
+                along += product.dims
+        return union(self.held_dims(), without(held, along))
 
     def _serial_dims(self) -> dict[Dim, str]:
         reasons = dict.fromkeys(self.contracted, "the kernel reduces over it")

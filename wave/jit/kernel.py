@@ -169,8 +169,6 @@ class JitKernel:
                 f"dynamic names {unknown[0]}, which is no dimension of the kernel",
                 f"Name some of {', '.join(sizes)}.",
             )
-        held = {
-            dim for dim in Workload(trace.program, sizes).held_dims() if sizes[dim] <= _WIDEST_SPECIALISED
-        }
+        held = {dim for dim in Workload(trace.program, sizes).widths() if sizes[dim] <= _WIDEST_SPECIALISED}
         varying = varying_dims(rules, call.sizes, {*asked, *(call.sizes if any_size else ())})
         return (varying - held | set(asked)) - self.options.subs.keys() - fixed_sizes(rules).keys()

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-
-from ...ir.core import Op, postorder
+from ...ir.core import Op
 from ...ir.dtypes import DType, Number
-from ...ir.layout import Dim
 from ...ops.elementwise import cast, elementwise
 from ...ops.leaves import constant
 
@@ -19,12 +16,3 @@ def call(function: str, *operands: Op | Number) -> Op:
 
 def as_dtype(x: Op, dtype: DType) -> Op:
     return x if x.dtype == dtype else cast(x, dtype)
-
-
-def varies(x: Op, dims: Collection[Dim]) -> bool:
-    return any(dim in dims for dim in x.dims)
-
-
-def cone(roots: Iterable[Op], dims: Collection[Dim]) -> list[Op]:
-    """What a loop over `dims` must compute for each tile to have the roots. Operands come first."""
-    return [x for x in postorder(roots, lambda x: not varies(x, dims)) if varies(x, dims)]

@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ...analysis.dependents import dependents, inputs
+from ...analysis.dependents import cone, dependents, inputs, varies
 from ...ir.builder import Builder
 from ...ir.core import Op, Program, RegionOp, postorder, without
 from ...ir.dtypes import STORAGE_ONLY
@@ -28,7 +28,6 @@ from ...ops.reduce import Contraction, Reduce, combining_function
 from ...ops.scan import Scan
 from ...schedule.constraints import Requests
 from .conditions import Fact, conjuncts
-from .expressions import cone, varies
 from .masks import Mask, find_masks, mixed_dims
 from .repairs import Peak, Repairs, Term
 
@@ -95,9 +94,8 @@ class _Search:
         if any(isinstance(x, Stage) and x in later for op in terms for x in op.inputs):
             return None  # the kernel keeps it, so that every use sees the same bits
         is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
-        gains = (is_chain and any(self._is_costly(x, values) for x in values)) or any(
-            self._outgrows(x, op, values) for op in terms for x in values
-        )
+        avoided = (x for x in values if _is_expanding(x, values) or (is_chain and self._is_costly(x, values)))
+        gains = any(all(self._outgrows(x, op) for op in terms) for x in avoided)
         if not (gains or (late.isdisjoint(whole) and _skips_much(masks, values, dim))):
             return None
         return Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
@@ -153,10 +151,8 @@ class _Search:
         ends = (op for op in users if dim not in op.dims or dim in mixed_dims(op))
         return set(cone([x for op in ends for x in inputs(op)], [dim]))
 
-    def _outgrows(self, x: Op, reduction: Contraction, values: Sequence[Op]) -> bool:
-        """Whether `x` is a product that is larger than its factors, and than what the loop would carry."""
-        if not isinstance(x, Contraction) or _is_in_memory(x, postorder([x], lambda y: y not in values)):
-            return False
+    def _outgrows(self, x: Op, reduction: Contraction) -> bool:
+        """Whether `x` may be larger than what the loop would carry in its place."""
         carried = math.prod(self.shapes.sizes[dim] for dim in without(reduction.dims, x.dims))
         return math.prod(map(self.shapes.largest, without(x.dims, reduction.dims))) > carried
 
@@ -178,6 +174,11 @@ def _repeated(terms: Collection[Contraction], later: Sequence[Op]) -> set[Op]:
 def _is_work(op: Op) -> bool:
     """Whether it is worth sharing. Positions and conditions cost little, and may bring other masks."""
     return isinstance(op, Contraction) or (op.dtype.is_floating_point and bool(op.operands))
+
+
+def _is_expanding(x: Op, values: Sequence[Op]) -> bool:
+    """Whether `x` is a product that is larger than all that it is made from."""
+    return isinstance(x, Contraction) and not _is_in_memory(x, postorder([x], lambda y: y not in values))
 
 
 def _is_in_memory(x: Op, values: Sequence[Op]) -> bool:

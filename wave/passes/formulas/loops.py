@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...analysis.dependents import cone, varies
 from ...ir.core import Argument, Op, Program, postorder, union, without
 from ...ir.dtypes import Number, i1, i32, i64
 from ...ir.layout import Dim
@@ -19,7 +20,7 @@ from ...ops.loop import add_loop, add_results
 from ...ops.reduce import Contraction, Reduce, combining_function, identity, reduce
 from ..base import Pass
 from .conditions import knowing, truths
-from .expressions import as_dtype, call, cone, varies
+from .expressions import as_dtype, call
 from .groups import Group
 from .intervals import Interval, intersection
 from .masks import Mask

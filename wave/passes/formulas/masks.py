@@ -13,6 +13,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ...analysis.dependents import cone, varies
 from ...ir.core import Op, postorder, without
 from ...ir.dtypes import STORAGE_ONLY, Number
 from ...ir.layout import Dim
@@ -27,7 +28,7 @@ from ...ops.scan import Scan
 from ...tracing.scalar_expressions import apply_to_numbers
 from ..specialize import static_value
 from .conditions import Fact, conjuncts, knowing, spelled, truths
-from .expressions import as_dtype, call, cone, varies
+from .expressions import as_dtype, call
 from .intervals import Interval, solve
 
 

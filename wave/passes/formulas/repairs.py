@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from ...analysis.dependents import varies
 from ...analysis.patterns import match_pattern
 from ...ir.core import Argument, Op, Type, postorder, union, without
 from ...ir.dtypes import bf16, f16, f32, f64, i1, i8, u8
@@ -28,7 +29,7 @@ from ...ops.leaves import constant
 from ...ops.reduce import Contraction, Reduce, combining_function, reduce
 from ..specialize import static_value
 from .conditions import Fact, conjuncts, spelled
-from .expressions import as_dtype, call, varies
+from .expressions import as_dtype, call
 
 _FLOATS = f16, bf16, f32, f64
 _DEEPEST = 64  # ops between a sum and its weights; Python's stack is finite
