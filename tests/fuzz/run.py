@@ -15,8 +15,9 @@ from pathlib import Path
 from fuzzer import formulas, products, programs
 from fuzzer.case import load
 from fuzzer.generation import each_script
+from fuzzer.gradients import programs as gradients
 
-_ORACLES = {"interpreter": programs, "pytorch": formulas, "products": products}
+_ORACLES = {"interpreter": programs, "pytorch": formulas, "products": products, "gradients": gradients}
 _BATCH = 100  # programs from one seed
 _HANG_SECONDS = 600  # LLVM can take minutes to allocate the registers of a large GPU kernel
 

@@ -71,7 +71,7 @@ class Case:
             target = f"cpu:{model}"
         kernel = self.kernel.with_options(target=target, **options)
         try:
-            _verify(kernel.compile(**self._arguments()[0]))
+            self._verify(kernel)
             if not is_worth_running():
                 return True
             with _guarding_wave_s_own_memory():
@@ -82,6 +82,11 @@ class Case:
             raise
         self._compare(got, expected)
         return True
+
+    def _verify(self, kernel):
+        for launch in kernel.compile(**self._arguments()[0])._jit.launches:
+            for stage in (stage for stage in launch.stages.values() if isinstance(stage, Program)):
+                verify(stage)
 
     def _expected(self):
         return self._run(self.kernel.with_options(target="interpret"))
@@ -179,12 +184,6 @@ def _guarding_wave_s_own_memory():
         mock.patch.object(cpu_launch, "_idle", []),
     ):
         yield
-
-
-def _verify(compiled):
-    for stage in (stage for launch in compiled._jit.launches for stage in launch.stages.values()):
-        if isinstance(stage, Program):
-            verify(stage)
 
 
 def _bits(tensor):

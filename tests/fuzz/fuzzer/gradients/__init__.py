@@ -1,0 +1,1 @@
+"""Generated kernels whose derived gradients are compared with those of PyTorch's autograd."""
