@@ -120,3 +120,16 @@ def test_what_the_loop_writes_is_not_read_ahead():
 def test_only_nvidia_copies_past_the_registers(target, stages, find):
     program = stages(carrying, whole_numbers(32, 256), whole_numbers(256, 32), 0, 0)["pipelining"]
     assert bool(find(program, AsyncStore)) == (target == "sim:sm_80")
+
+
+def test_a_depth_that_ends_within_a_vector_reads_no_other_slot():
+    @wave.kernel
+    def peaks(a: Memory[K, M], b: Memory[K, N]):
+        @wave.reduction(N, [Register[M, f32](-math.inf)], step=64)
+        def peak(before):
+            return wave.max(wave.mma(read(a), read(b) + 1, dim=K), before, dim=N)
+
+        return peak
+
+    a, b = whole_numbers(5, 64), whole_numbers(5, 256)
+    assert torch.equal(peaks(a, b), (a.float().T @ (b.float() + 1)).amax(1))

@@ -91,7 +91,7 @@ class _Pipeliner(Pass):
             ):
                 sources = postorder([op.value], lambda x: x not in inside or isinstance(x, Load))
                 loads = [x for x in sources if x in inside and isinstance(x, Load)]
-                if not loads or not self._is_local(op.buffer, loop):
+                if not loads or not self._is_local(op.buffer, loop) or self._is_overread(op.buffer, loop):
                     continue
                 size = sum(map(bytes_per_thread, loads))
                 if self.is_async and self._can_copy(op, inside):
@@ -104,6 +104,12 @@ class _Pipeliner(Pass):
         """Whether no iteration sees what another has stored in it."""
         counts = (sum(op.reads == buffer for op in block.walk()) for block in (self.program.body, loop.body))
         return len(set(counts)) == 1
+
+    def _is_overread(self, buffer: Buffer, loop: Reduction) -> bool:
+        """A vector that crosses a limit reads element 0 for what is past it, and so from another slot."""
+        loads = (op for op in loop.body.walk() if isinstance(op, Load) and op.buffer == buffer)
+        cuts = ((op.tile.width, op.limits[op.tile.vector_dim]) for op in loads if op.tile.vector_dim)
+        return not all(self.multiples.divides(width, limit) for width, limit in cuts)
 
     def _can_copy(self, store: Store, inside: set[Op]) -> bool:
         (load, live), layout = as_copy(store.value) or (None, None), store.layout
