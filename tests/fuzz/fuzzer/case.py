@@ -58,7 +58,7 @@ class Case:
     def _check_in_parts(self, target, expected):
         """Few programs are long enough to be cut into launches, so here all are cut that can be."""
         options = self.schedules[0] | {"constraints": []}
-        with _cutting_everything() as cuts:
+        with cutting_everything() as cuts:
             try:
                 self._check_schedule(target, options, expected, lambda: cuts.called)
             except Exception as error:
@@ -150,7 +150,7 @@ def _says(error, refusals):
 
 
 @contextmanager
-def _cutting_everything():
+def cutting_everything():
     """Gives a mock that is called for each cut. Some parts are empty, and some are shorter than a step."""
 
     def count(size):

@@ -4,12 +4,16 @@ The tolerance comes from PyTorch too: it runs again with noise the size of a rou
 """
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
-from ..case import Case, Tensor
+from wave_dsl.passes import fission
+from wave_dsl.passes.formulas import groups
+
+from ..case import Case, Tensor, cutting_everything
 from .reference import Noise, differentiable_run, rounding
 
 __all__ = ["GradientCase", "Tensor"]
@@ -17,6 +21,11 @@ __all__ = ["GradientCase", "Tensor"]
 _MARGIN = 8  # times as far as noise moves PyTorch's own
 _MOST_NOISY_RUNS = 12  # two sums that would be equal but for rounding change places in every other one
 _HEADROOM = 64  # Wave may add up in another order, and so meet larger numbers on the way
+_UNASKED = {
+    "loops": lambda: mock.patch.object(groups, "_LONGEST_WHOLE", 2),
+    "fission": lambda: mock.patch.object(fission, "_WORTH_SPLITTING", 0),
+    "parts": cutting_everything,
+}
 
 
 @dataclass(kw_only=True)
@@ -31,11 +40,23 @@ class GradientCase(Case):
     """The results that are given a gradient."""
     order: int = 1
     is_deterministic: bool = False
+    unasked: tuple = ()
+    """The rewrites of `_UNASKED` that are made whatever the sizes."""
+
+    def __post_init__(self):
+        """Each schedule takes several compiles, and a formula's loops are found best without constraints."""
+        self.schedules = [self.schedules[0] | {"constraints": []}, self.schedules[1]]
+
+    def _check_in_parts(self, target, expected):
+        """`unasked` says when."""
 
     def _check_schedule(self, target, options, expected, is_worth_running):
-        if target == "interpret" and (options["constraints"] or not is_worth_running()):
+        if expected.overflows or (target == "interpret" and options["constraints"]):
             return False
-        return not expected.overflows and super()._check_schedule(target, options, expected, is_worth_running)
+        with ExitStack() as stack:
+            for name in self.unasked:
+                stack.enter_context(_UNASKED[name]())
+            return super()._check_schedule(target, options, expected, is_worth_running)
 
     def _verify(self, kernel):
         """Only autograd knows which backward it will compile."""

@@ -61,6 +61,7 @@ def scripts(draw):
         "pushed": _most(draft, range(len(results))),
         "order": 1 + draft.chance(20),
         "is_deterministic": draft.chance(15),
+        "unasked": [name for name, x in {"loops": 50, "fission": 60, "parts": 20}.items() if draft.chance(x)],
     }
     lines = [
         "import math",
