@@ -131,9 +131,14 @@ def overwritten(ops, x):
     return out.sum()
 
 
+@wave.kernel
+def column_peaks(x: Memory[M, N]):
+    wave.atomic_max(wave.read(x), peaks := wave.zeros(N, x.dtype))
+    return peaks
+
+
 MISSING = {
-    "kernel `scaled_sums` has no backward for `x`": lambda ops, x: ops.scaled_sums(x).sum(),
-    "has no backward for `beta`": lambda ops, x: ops.swish(x.detach(), x[0, 0]).sum(),
+    "an atomic other than atomic_add": lambda ops, x: column_peaks(x).sum(),
     "writes `total`, and no gradient flows through a write": written,
     "kernel `accumulate` writes `total`": overwritten,
 }
@@ -152,11 +157,9 @@ def test_no_backward_is_an_error_only_when_it_is_needed(ops, compiled, message, 
         run(x)[0].backward()
 
 
-def test_a_backward_that_is_a_kernel_has_no_derivative_of_its_own(ops):
-    x = leaf(3, 4)
-    (slope,) = torch.autograd.grad(ops.swish(x).sum(), x, create_graph=True)
-    with pytest.raises(wave.WaveError, match="`swish_backward` has no backward"):
-        (slope + x).sum().backward()
+def test_what_an_attached_backward_leaves_out_is_derived(ops):
+    assert torch.autograd.gradcheck(ops.swish, [leaf(3, 4), leaf(())])
+    assert torch.autograd.gradgradcheck(ops.swish, [leaf(3, 4), leaf(())])
 
 
 def test_a_result_whose_gradient_the_backward_ignores():

@@ -6,8 +6,9 @@ from torch.testing import assert_close
 
 import wave_dsl as wave
 from wave_dsl import Memory, Register, f32, read
-from wave_dsl.api.kernel import kernel_from_program
+from wave_dsl.jit.options import Options
 from wave_dsl.passes.canonicalize import canonicalize
+from wave_dsl.tracing.replay import signature_of, tensor_parameter
 
 M, N, K = wave.symbols("M N K")
 
@@ -92,9 +93,12 @@ each_kernel = pytest.mark.parametrize("kernel", CASES, ids=lambda kernel: kernel
 def rebuilt(kernel, *arguments, change=lambda program: program):
     version = kernel.compile(*arguments)._jit
     signature, buffers, returned = version.signature, version.admission.buffers, version.returned
-    parameters = {x: buffers.get(x) or signature.scalars[x].dtype for x in signature.names}
+    parameters = [
+        tensor_parameter(x, buffers[x]) if x in buffers else signature.parameters[x] for x in signature.names
+    ]
     results = returned.buffers if returned.as_tuple else next(iter(returned.buffers), None)
-    return kernel_from_program(change(version.lowering.trace), parameters, results, returned.rules)
+    again = signature_of(change(version.lowering.trace), parameters, buffers, results, returned.rules)
+    return wave.Kernel(again, Options())
 
 
 def assert_same_effect(function, kernel, arguments):

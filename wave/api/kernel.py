@@ -16,8 +16,6 @@ from ..explanation.page import Explanation
 from ..interop.arrays import with_arrays_as_tensors
 from ..interop.operator import KernelOperator
 from ..interop.references import offer_name
-from ..ir.core import Buffer, Program
-from ..ir.dtypes import DType
 from ..jit.arguments import CheckedCall, check_call
 from ..jit.kernel import JitKernel
 from ..jit.lists import ListKernel
@@ -27,9 +25,8 @@ from ..schedule.constraints import Constraint
 from ..simulator.counts import Counts
 from ..simulator.meter import counting
 from ..targets.names import simulator_for
-from ..tracing.replay import signature_of
 from ..tracing.signature import Signature
-from ..tracing.size_rules import Rule
+from .backward import DerivedBackward
 from .base import KernelBase
 from .compiled import CompiledKernel
 from .foreach import call_for_each
@@ -47,6 +44,14 @@ class Kernel(KernelBase[JitKernel]):
         self._compiled: WeakValueDictionary[Version, CompiledKernel] = WeakValueDictionary()
         if original is None:
             offer_name(self._operator, f"{signature.function.__module__}.{signature.function.__qualname__}")
+
+    @functools.cached_property
+    def backward(self) -> DerivedBackward:
+        """The backward that follows from the trace. It takes the result's gradient, then these arguments.
+
+        It gives the gradient of each float tensor that the kernel does not write.
+        """
+        return DerivedBackward(lambda args, kwargs: (self._operator, self._bound(args, kwargs)), Kernel)
 
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
         """Does what a loop over lists of tensors would, in a few launches. Each result becomes a list.
@@ -126,21 +131,6 @@ class Kernel(KernelBase[JitKernel]):
 
     def __repr__(self) -> str:
         return f"<wave kernel {self._jit.signature.name}>"
-
-
-def kernel_from_program(
-    program: Program,
-    parameters: Mapping[str, Buffer | DType],
-    results: Buffer | Sequence[Buffer] | None = None,
-    rules: Sequence[Rule] = (),
-) -> Kernel:
-    """A kernel whose trace is `program`, which is in tile IR. This is for Wave's own use.
-
-    `parameters` has, in order, the buffer of each tensor and the dtype of each scalar. Other buffers hold
-    their contents, or are the `results`, each of which is written once and whole. `rules` size the dimensions
-    that no parameter has and those of the constants, and check the others.
-    """
-    return Kernel(signature_of(program, parameters, results, rules), Options())
 
 
 @overload

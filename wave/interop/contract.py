@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from ..ir.core import Buffer, Op
+from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import convert, i64
 from ..ir.layout import Dim
 from ..ops.elementwise import Elementwise
@@ -17,6 +18,7 @@ from ..torch_internals import assume, on_real_tensors
 from ..tracing.requirements import Requirement
 from ..tracing.run import Returned
 from ..tracing.scalar_expressions import apply_to_numbers, steps
+from ..tracing.session import Table
 from ..tracing.size_rules import Definition, Sizes, all_sizes
 from .parallel import Parallel
 
@@ -28,6 +30,15 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "maximum": torch.sym_max,
     "minimum": torch.sym_min,
 }
+
+
+@dataclass(eq=False)
+class Traced:
+    program: Program
+    tables: Mapping[Buffer, Table]
+    """The tensors of the constants that do not hold their contents."""
+    derivation: Any = None
+    """Filled in by `derivation.py`, at the first call that needs a gradient."""
 
 
 class Contract(NamedTuple):
@@ -42,6 +53,8 @@ class Contract(NamedTuple):
     """Whether the kernel's function would still give this contract."""
     reads_data: bool = False
     """Whether the function reads numbers or tensors from outside, which may change between calls."""
+    traced: Traced | None = None
+    """What gradients are derived from. A kernel from a file has no trace."""
 
     def blank_results(self, values: Values) -> list[torch.Tensor]:
         """Tensors of the results' shapes, which may be symbolic."""

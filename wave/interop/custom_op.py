@@ -120,13 +120,16 @@ def _record(op: Any, writes: bool, keys: Any, *arguments: Any) -> Any:
         return _run(writes, *arguments)
     operands = Operands(*arguments)
     site = site_of(operands.format, operands.site)
+    values = site.values(operands)
 
-    def below_autograd() -> Any:
+    def below_autograd(kernel: Operator) -> Any:
+        if kernel is not site.kernel:
+            return call_as_op(kernel, values, operands.read)
         if writes:
             torch.autograd.graph.increment_version(operands.written)
         return redispatch_below_autograd(op, keys, *arguments)
 
-    return differentiably(site.kernel, site.values(operands), below_autograd)
+    return differentiably(site.kernel, values, below_autograd)
 
 
 def _run_for_each(op: Any, read: list[torch.Tensor], *rest: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Records a call for autograd, and runs the backward functions that were attached to its kernel."""
+"""Records a call for autograd, and runs its kernel's backwards, attached or derived."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ from ..ir.layout import Dim
 from ..jit.runner import listed
 from ..torch_internals import forward_ad_level
 from .contract import Contract, Values
+from .derived import DerivedCall
 from .missing_gradients import check_overwritable, mark_overwritten, missing_gradient
 from .operator import Backward, Operator
 
 _NEEDED = "needed"
+_DERIVED = "derived: "
+"""Begins the names of what is kept for a derived backward."""
 _OF_RESULTS = re.compile(r"(grad|result)\d*")
 
 
@@ -58,9 +61,12 @@ def attach_backward(kernel: Operator, function: Any, operator: Operator | None, 
 
 
 def differentiably(
-    kernel: Operator, values: Values, run: Callable[[], Any], arrays: Collection[str] = ()
+    kernel: Operator, values: Values, run: Callable[[Operator], Any], arrays: Collection[str] = ()
 ) -> Any:
-    """`run` makes the call. `arrays` names the tensors that view another library's arrays."""
+    """`run` makes the call, of this kernel or of one that saves more for its backward.
+
+    `arrays` names the tensors that view another library's arrays.
+    """
     if forward_ad_level() >= 0 and any(map(_has_tangent, values.values())):
         raise WaveError(
             f"kernel `{kernel.signature.name}` has no forward-mode derivative",
@@ -68,18 +74,25 @@ def differentiably(
         )
     inputs = {name: x for name, x in values.items() if isinstance(x, Tensor) and x.requires_grad}
     if not inputs or not torch.is_grad_enabled():
-        return run()
+        return run(kernel)
     contract = kernel.contract(values)
     written = contract.returned.written
     floats = {name: values[name] for name in sorted(written) if values[name].is_floating_point()}
     check_overwritable(floats)
-    with torch.no_grad():
-        returned = run()  # first, so that a refused call leaves no mark
+    names = tuple(name for name in inputs if name in contract.read or name not in written)
+    wanted = tuple(name for name in names if name not in kernel.backwards and name not in written)
+    derived = (
+        DerivedCall(kernel, contract, wanted)
+        if wanted and contract.returned.buffers and contract.traced
+        else None
+    )
+    with torch.no_grad():  # first, so that a refused call leaves no mark
+        returned, saved = derived.run(values, run) if derived else (run(kernel), {})
     mark_overwritten(kernel.signature.name, floats, inputs)
-    inputs = {name: x for name, x in inputs.items() if name in contract.read or name not in written}
-    if not inputs or not contract.returned.buffers:
+    if not names or not contract.returned.buffers:
         return returned
-    return _Recorded.apply(_Call(kernel, values, contract, returned, tuple(inputs), arrays), *inputs.values())  # type: ignore[no-untyped-call]
+    call = _Call(kernel, values, contract, returned, names, arrays, derived, saved)
+    return _Recorded.apply(call, *map(inputs.get, names))  # type: ignore[no-untyped-call]
 
 
 def _has_tangent(value: object) -> bool:
@@ -94,6 +107,9 @@ class _Call(NamedTuple):
     inputs: tuple[str, ...]
     """The arguments that require grad."""
     arrays: Collection[str]
+    derived: DerivedCall | None
+    saved: Values
+    """What the derived backward takes."""
 
 
 class _Recorded(torch.autograd.Function):
@@ -106,7 +122,8 @@ class _Recorded(torch.autograd.Function):
         ctx.step = step = _Step(call, suffixes, results)
         kept = {name: known[name] for b in step.backwards for name in b.parameters if name in known}
         # No version counter would tell that an array has changed before the backward pass.
-        kept |= {name: kept[name].clone() for name in call.arrays if name in kept}
+        kept |= {_DERIVED + name: x for name, x in call.saved.items()}
+        kept |= {name: x.clone() for name, x in kept.items() if name.removeprefix(_DERIVED) in call.arrays}
         ctx.saved_names = [name for name, x in kept.items() if isinstance(x, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.saved_names])
         ctx.others = kept
@@ -125,6 +142,7 @@ class _Step:
     def __init__(self, call: _Call, suffixes: Sequence[str], results: Sequence[Tensor]) -> None:
         attached, values, contract = call.kernel.backwards, call.values, call.contract
         self.name, self.inputs, self.buffers = call.kernel.signature.name, call.inputs, contract.buffers
+        self.derived, self.written = call.derived, contract.returned.written
         self.attached = {name: attached.get(name) for name in call.inputs}
         self.backwards = [*{id(b): b for b in self.attached.values() if b is not None}.values()]
         self.grads = {f"grad{suffix}": (x.shape, x.dtype) for suffix, x in zip(suffixes, results)}
@@ -140,15 +158,23 @@ class _Step:
         if not given:
             return [None] * len(self.inputs)
         found: dict[str, Any] = {}
+        if self.derived:
+            saved = {name.removeprefix(_DERIVED): x for name, x in known.items() if name.startswith(_DERIVED)}
+            found = self.derived.gradients(grads, saved)
         for name in self.inputs:
-            if self.attached[name] is None:
-                cause = f"kernel `{self.name}` has no backward for `{name}`"
-                way_out = f"Attach one with {self.name}.register_backward, or pass {name}.detach()."
+            if self.attached[name] is None and name not in found:
+                cause, way_out = self._why_missing(name)
                 found[name] = missing_gradient([*given.values()], *self.differentiable[name], cause, way_out)
         for backward in self.backwards:
             needed = frozenset(name for name in self.inputs if self.attached[name] is backward)
             found |= self._run(backward, given, known | {_NEEDED: needed})
         return [found[name] for name in self.inputs]
+
+    def _why_missing(self, name: str) -> tuple[str, str]:
+        way_out = f"Attach one with {self.name}.register_backward, or pass {name}.detach()."
+        if name in self.written:
+            return f"kernel `{self.name}` writes `{name}`, and no gradient flows through a write", way_out
+        return f"kernel `{self.name}` has no backward for `{name}`, and no trace to derive one from", way_out
 
     def _run(self, backward: Backward, given: dict[str, Tensor], known: dict[str, Any]) -> dict[str, Tensor]:
         arguments, any_grad = {}, next(iter(given.values()))

@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import WaveError
+from ..errors import Location, WaveError
 from ..torch_internals import base_of, is_recording, is_unwritable_view
 
 _library = torch.library.Library("wave", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def missing_gradient(
-    grads: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, cause: str, way_out: str
+    grads: Sequence[Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    cause: str,
+    way_out: str,
+    location: Location | None = None,
 ) -> Tensor:
     """torch.compile traces a backward pass that may never run, so there the error waits in the graph."""
     if not is_recording() or any(hasattr(grad, "device_mesh") for grad in grads):
-        raise WaveError(cause, way_out)
+        raise WaveError(cause, way_out, location)
     zero: Tensor = torch.ops.wave.missing_gradient(grads, cause, way_out)
     return zero.to(dtype).expand(shape)
 
@@ -75,7 +80,7 @@ class _Overwritten(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         cause = f"{ctx.what}, and no gradient flows through a write"
-        way_out = "Return the value from the kernel and attach a backward, or detach the tensor."
+        way_out = "Return the value from the kernel, or detach the tensor."
         first, *others = (
             missing_gradient([grad], shape, dtype, cause, way_out) for shape, dtype in ctx.types
         )

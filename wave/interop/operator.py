@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..jit.arguments import check_types
@@ -12,9 +13,11 @@ from ..jit.constexprs import constexpr_key
 from ..jit.kernel import JitKernel
 from ..jit.runner import remember
 from ..jit.traces import trace_without_sizes
+from ..jit.version import Version
 from ..jit.watching.dependencies import Changes, Dependencies
 from ..torch_internals import on_real_tensors
-from .contract import Contract, Values
+from ..tracing.session import Table
+from .contract import Contract, Traced, Values
 from .parallel import parallel_dims
 
 
@@ -32,6 +35,8 @@ class Operator(ABC):
         self.jit, self.signature, self.__name__ = jit, jit.signature, jit.signature.name
         self.backwards = backwards
         """By the parameter whose gradient each one gives."""
+        self.derivations: dict[Hashable, Any] = {}
+        """By the trace that each follows from."""
         self._contracts: dict[Hashable, Contract] = {}
 
     @abstractmethod
@@ -54,10 +59,13 @@ class KernelOperator(Operator):
         if (contract := self._contracts.get(key)) is not None and contract.is_current():
             return contract
         with on_real_tensors():
-            trace, returned, found = trace_without_sizes(signature, subs, leading, buffers, constexprs)
+            trace, returned, found, tables = trace_without_sizes(
+                signature, subs, leading, buffers, constexprs
+            )
             read = frozenset(op.reads.name for op in trace.body.walk() if op.reads)
             parallel = parallel_dims(trace, buffers, returned.rules, subs)
-            contract = Contract(buffers, returned, read, parallel, found.guards.hold, found.reads_data)
+            guards = found.guards.hold, found.reads_data
+            contract = Contract(buffers, returned, read, parallel, *guards, Traced(trace, tables))
         return remember(self._contracts, key, contract)
 
     def may_read(self, changes: Changes, constexprs: Values) -> bool:
@@ -70,7 +78,18 @@ class KernelOperator(Operator):
 class CompiledOperator(Operator):
     jit: Compiled
 
+    @cached_property
+    def _traced(self) -> Traced | None:
+        """Arguments that were one tensor share a buffer, so their gradients cannot be told apart."""
+        jit = self.jit
+        if not isinstance(jit, Version) or any(name != x.name for name, x in jit.origin.buffers.items()):
+            return None
+        tables = {
+            buffer: Table(x, x, False, None, self.signature.location) for buffer, x in jit.bound.items()
+        }
+        return Traced(jit.lowering.trace, tables)
+
     def contract(self, values: Values) -> Contract:
         _, buffers = check_types(self.signature, values)
         self.jit.check_kinds(buffers, values)
-        return Contract(buffers, self.jit.returned, self.jit.read_arguments, ())
+        return Contract(buffers, self.jit.returned, self.jit.read_arguments, (), traced=self._traced)

@@ -50,7 +50,7 @@ def _route_tensors(
     if any(x.is_vulkan for x in tensors):
         return _run_on_vulkan(kernel, values, tensors)
     if not is_recording() and not any(map(_dispatches_in_python, tensors)):
-        return differentiably(kernel, values, partial(_run, kernel, values), arrays)
+        return differentiably(kernel, values, partial(_run, values), arrays)
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed and any(isinstance(x, distributed.DTensor) for x in tensors):
         from .sharding import call_sharded
@@ -59,7 +59,7 @@ def _route_tensors(
     return call_as_op(kernel, values, outside)
 
 
-def _run(kernel: Operator, values: Values) -> Any:
+def _run(values: Values, kernel: Operator) -> Any:
     result = kernel.jit.run(*kernel.signature.unbind(values))
     return call_as_op(kernel, values) if result is NotImplemented else result
 

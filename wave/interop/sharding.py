@@ -34,7 +34,9 @@ def call_sharded(kernel: Operator, values: Values, outside: Sequence[torch.Tenso
 
     written: Any = operands.written
 
-    def run() -> Any:
+    def run(chosen: Operator) -> Any:
+        if chosen is not kernel:
+            return call_sharded(chosen, values, outside)
         # DTensor may hand an op redistributed copies, so what the kernel writes has to come back as results.
         op = _shardable_op(len(returned.buffers) + len(written))
         read = [x if isinstance(x, DTensor) else DTensor.from_local(x, mesh) for x in operands.read]

@@ -13,6 +13,7 @@ from .layout import Dim
 @dataclass
 class _Scope:
     dim: Dim | None = None
+    arguments: list[Op] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     known: dict[Hashable, Op] = field(default_factory=dict)
 
@@ -50,13 +51,18 @@ class Builder:
         self, types: Sequence[Type], build: Callable[..., Sequence[Op]], dim: Dim | None = None
     ) -> Block:
         """A nested block. `build` takes its arguments, adds its ops and returns its yields."""
-        arguments = tuple(Argument(type, ()) for type in types)
-        self._depths.update(dict.fromkeys(arguments, len(self._scopes)))
-        self._scopes.append(_Scope(dim))
+        self._scopes.append(scope := _Scope(dim))
         location = self.location
-        yields = tuple(build(*arguments))
+        yields = tuple(build(*map(self.argument, types)))
         self.location = location
-        return Block(tuple(self._scopes.pop().ops), arguments, yields, dim)
+        self._scopes.pop()
+        return Block(tuple(scope.ops), tuple(scope.arguments), yields, dim)
+
+    def argument(self, type: Type) -> Op:
+        """Gives the innermost open block one more argument."""
+        self._scopes[-1].arguments.append(argument := Argument(type, ()))
+        self._depths[argument] = len(self._scopes) - 1
+        return argument
 
     def finish(self) -> Block:
         (scope,) = self._scopes

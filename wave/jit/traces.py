@@ -14,7 +14,7 @@ from ..ir.core import Block, Buffer, Op, Program, Type
 from ..ir.layout import Dim
 from ..targets.target import Target
 from ..tracing.run import Returned, run
-from ..tracing.session import Inputs
+from ..tracing.session import Inputs, Table
 from ..tracing.signature import Signature
 from ..tracing.size_rules import Sizes
 from ..tracing.tracer import SizelessTracer, Tracer
@@ -56,7 +56,7 @@ def trace_call(call: CheckedCall, subs: Mapping[Dim, int], target: Target, previ
     constants = place_constants(tracer.constants, guards, target, call.device, earlier)
     strides = {buffer: strides_of(tensor) for buffer, tensor in constants.bound.items()}
     program, returned = baked(tracer.program(signature.name), returned, constants.contents, strides)
-    return Trace(program, returned, call.constexprs, guards, constants, _fingerprint(program, returned))
+    return Trace(program, returned, call.constexprs, guards, constants, fingerprint(program, returned))
 
 
 def trace_without_sizes(
@@ -65,14 +65,14 @@ def trace_without_sizes(
     leading: tuple[Dim, ...],
     buffers: Mapping[str, Buffer],
     constexprs: Mapping[str, Any],
-) -> tuple[Program, Returned, Dependencies]:
+) -> tuple[Program, Returned, Dependencies, Mapping[Buffer, Table]]:
     """A trace that checks no sizes, and so holds for symbolic ones."""
     sizes, locate = Sizes(), partial(locate_constants, signature.function, constexprs)
     sizes.update((dim, 0) for buffer in buffers.values() for dim in buffer.dims)
     inputs = Inputs(sizes, {}, leading, subs, locate)
     with tracing_lock():
         tracer, returned, dependencies = _watched_run(SizelessTracer, inputs, signature, buffers, constexprs)
-    return tracer.program(signature.name), returned, dependencies
+    return tracer.program(signature.name), returned, dependencies, tracer.constants
 
 
 def _watched_run(
@@ -88,7 +88,7 @@ def _watched_run(
         return tracer, run(tracer, signature, buffers, constexprs), dependencies
 
 
-def _fingerprint(program: Program, returned: Returned) -> Hashable:
+def fingerprint(program: Program, returned: Returned) -> Hashable:
     """Ops compare by identity, so each is spelled out once and from then on stands as its number."""
     numbers: dict[Op, int] = {}
     ops: list[object] = []

@@ -23,6 +23,11 @@ class Function(NamedTuple):
     """`number` excludes i1, `bits` is integers and i1, and `float` turns integers into f32."""
     cost: int = 1
     """Roughly in instructions: it decides what is worth keeping rather than computing again."""
+    derivative: Callable[..., Any] | None = None
+    """From the result's gradient, the result and the operands, each a `Term`, to the operands' gradients.
+
+    None for a function that is constant between its jumps, or that no trace has.
+    """
 
 
 def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -42,25 +47,43 @@ def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
     return (a.double() * b.double() + c.double()).to(c.dtype) if c.is_floating_point() else a * b + c
 
 
+def _pow_derivative(g: Any, y: Any, base: Any, exponent: Any) -> tuple[Any, Any]:
+    """As in PyTorch, `x**0` and `0**y` are flat, although the formulas give NaN there."""
+    of_base = (exponent == 0).where(0, g * (exponent * base.call("pow", exponent - 1)))
+    return of_base, g * ((base == 0) & (exponent >= 0)).where(0, y * base.call("log"))
+
+
+def _atan2_derivative(g: Any, _: Any, y: Any, x: Any) -> tuple[Any, Any]:
+    squared = x * x + y * y
+    scale = g * (squared == 0).where(0, 1 / squared)
+    return scale * x, -scale * y
+
+
+def _greater_derivative(g: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Equals share the gradient."""
+    share = (a == b).where(g * 0.5, g)
+    return (a < b).where(0, share), (b < a).where(0, share)
+
+
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(torch.add, "any"),
-    "sub": Function(torch.sub, "number"),
-    "mul": Function(torch.mul, "any"),
-    "fma": Function(_fma, "number"),
-    "div": Function(torch.div, "float", 6),
+    "add": Function(torch.add, "any", 1, lambda g, y, a, b: (g, g)),
+    "sub": Function(torch.sub, "number", 1, lambda g, y, a, b: (g, -g)),
+    "mul": Function(torch.mul, "any", 1, lambda g, y, a, b: (g * b, g * a)),
+    "fma": Function(_fma, "number", 1, lambda g, y, a, b, c: (g * b, g * a, g)),
+    "div": Function(torch.div, "float", 6, lambda g, y, a, b: (g / b, -(g * y / b))),
     "floordiv": Function(_dividing(torch.floor_divide), "number", 20),
-    "mod": Function(_dividing(torch.remainder), "number", 20),
+    "mod": Function(_dividing(torch.remainder), "number", 20, lambda g, y, a, b: (g, -g * (a // b))),
     "quotient": Function(torch.floor_divide, "integer", 20),  # of addresses, which are never negative
     "remainder": Function(torch.remainder, "integer", 20),
-    "pow": Function(torch.pow, "number", 50),
-    "atan2": Function(torch.atan2, "float", 35),
-    "neg": Function(torch.neg, "number"),
-    "maximum": Function(torch.maximum, "any", 2),
-    "minimum": Function(torch.minimum, "any", 2),
+    "pow": Function(torch.pow, "number", 50, _pow_derivative),
+    "atan2": Function(torch.atan2, "float", 35, _atan2_derivative),
+    "neg": Function(torch.neg, "number", 1, lambda g, y, x: -g),
+    "maximum": Function(torch.maximum, "any", 2, lambda g, y, a, b: _greater_derivative(g, a, b)),
+    "minimum": Function(torch.minimum, "any", 2, lambda g, y, a, b: _greater_derivative(g, b, a)[::-1]),
     "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
     "exp_of_nonpositive": Function(torch.exp, "float", 13),
     "native_exp2": Function(torch.exp2, "float", 4),  # a GPU's instruction, which flushes subnormals
-    "where": Function(torch.where, "any"),
+    "where": Function(torch.where, "any", 1, lambda g, y, c, a, b: (None, g.only_where(c), g.only_where(~c))),
     "and": Function(torch.bitwise_and, "bits"),
     "or": Function(torch.bitwise_or, "bits"),
     "xor": Function(torch.bitwise_xor, "bits"),
@@ -99,6 +122,10 @@ class Elementwise(Op):
 
     function: str
 
+    @property
+    def derivative(self) -> Callable[..., Any] | None:
+        return FUNCTIONS[self.function].derivative
+
     def simplify(self) -> Op:
         simpler = self._folded()
         if simpler.type == self.type:
@@ -131,6 +158,22 @@ class Elementwise(Op):
         values = self.operands[self.function == "where" :]
         assert len({value.dtype for value in values}) == 1, f"{self.function} mixes dtypes"
         assert set(self.dims) == set(union(*(operand.dims for operand in self.operands)))
+
+
+class Clamp(Elementwise):
+    """The maximum or minimum of a value and a limit. At the limit, the value takes the whole gradient."""
+
+    @property
+    def derivative(self) -> Callable[..., Any]:
+        if self.function == "maximum":
+            return lambda g, y, x, least: ((x >= least).where(g, 0), (x < least).where(g, 0))
+        return lambda g, y, x, most: ((x <= most).where(g, 0), (x > most).where(g, 0))
+
+
+class Detach(Op):
+    """Its source's value, through which no gradient flows. `canonicalize` removes it."""
+
+    source = Operand()
 
 
 class Cast(Op):
@@ -167,7 +210,7 @@ class Broadcast(Op):
         assert set(self.source.dims) <= set(self.dims)
 
 
-POINTWISE = (Elementwise, Cast, Bitcast, Broadcast)
+POINTWISE = (Elementwise, Cast, Bitcast, Broadcast, Detach)
 
 
 def unbroadcast(op: Op) -> Op:

@@ -45,6 +45,9 @@ class Write(Op):
 class Clear(Write):
     """Fills with zeros a memory that the kernel makes, before any other access to it."""
 
+    is_overwritten: bool = False
+    """Whether it is known that no element is read or returned before it is written."""
+
 
 class Stage(Op):
     """The source, computed once and kept in scratch."""

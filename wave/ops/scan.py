@@ -10,7 +10,7 @@ from ..ir.core import Block, Op
 from ..ir.dtypes import f32, f64
 from ..ir.layout import Dim
 from ..ir.operands import Operands
-from .elementwise import Broadcast, Elementwise, is_call
+from .elementwise import Broadcast, Detach, Elementwise, is_call
 from .summation import add_compensated
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Scan(Op):
     @property
     def float_functions(self) -> set[str]:
         """What the combiner does with floats: the names of its functions, and of its other ops."""
-        ops = (op for op in self.combiner.ops if not isinstance(op, Broadcast))
+        ops = (op for op in self.combiner.ops if not isinstance(op, Broadcast | Detach))
         on_floats = (op for op in ops if any(x.dtype.is_floating_point for x in (op, *op.operands)))
         return {op.function if isinstance(op, Elementwise) else type(op).__name__ for op in on_floats}
 
@@ -52,7 +52,7 @@ class Scan(Op):
         values = dict(zip(self.combiner.arguments, (*left, *right, *captured), strict=True))
         for op in self.combiner.ops:
             operands = [values[operand] for operand in op.operands]
-            values[op] = operands[0] if isinstance(op, Broadcast) else apply(op, operands)
+            values[op] = operands[0] if isinstance(op, Broadcast | Detach) else apply(op, operands)
         return [values[result] for result in self.combiner.yields]
 
     def combine_compensated(

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..ir.core import Op, Program, RegionOp
-from ..ops.elementwise import is_call
+from ..ops.elementwise import Detach, is_call
 from ..ops.leaves import constant_value
 from ..ops.loop import GetResult, Reduction, While
 from .base import Pass
@@ -45,6 +45,8 @@ class _Fold(Pass):
     def rewrite(self, op: Op) -> Op:
         if isinstance(op, GetResult) and (source := origin(op)) is not op:
             return self.new[source]
+        if isinstance(op, Detach):
+            return self.new[op.source]
         if isinstance(op, RegionOp):
             return self._region(op)
         if is_call(op, "pow") and (power := self._power(*self.on_new_operands(op).operands)):

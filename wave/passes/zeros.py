@@ -28,7 +28,7 @@ def launch_fills(program: Program, shapes: Shapes) -> tuple[list[LaunchProgram],
     fills = [
         LaunchProgram(Program(program.name, Block((*dict.fromkeys(op.operands), op))), Requests())
         for op in clears
-        if not _is_overwritten(op.buffer, rest, shapes)
+        if not (op.is_overwritten or _is_overwritten(op.buffer, rest, shapes))
     ]
     strides = {op.buffer: contiguous_strides([*map(shapes.static_size, op.buffer.dims)]) for op in clears}
     shapes = replace(shapes, strides={**strides, **shapes.strides})

@@ -11,7 +11,7 @@ import torch
 from ..errors import WaveError
 from ..ir.dtypes import NAMES, DType, i1, i8, i64, limits
 from ..ops import elementwise as pointwise, leaves
-from ..ops.elementwise import FUNCTIONS, Function, broadcast, elementwise
+from ..ops.elementwise import FUNCTIONS, Clamp, Detach, Function, broadcast, elementwise
 from .promotion import Operand, is_integer, result_dtype, settled
 from .randomness import rand, randn
 from .register import Register, wrap
@@ -20,10 +20,10 @@ from .symbols import as_dim, as_dims, as_dtype
 from .values import apply, as_condition, as_operand, as_value, converted, fitted, require
 
 __all__ = [
-    "abs", "acos", "asin", "atan", "atan2", "bitcast", "cast", "ceil", "clamp", "cos", "cosh", "erf", "exp",
-    "exp2", "expm1", "floor", "fma", "index", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum",
-    "minimum", "permute", "rand", "randn", "reciprocal", "rescale", "round", "rsqrt", "sigmoid", "sign",
-    "sin", "sinh", "sqrt", "tan", "tanh", "trunc", "where",
+    "abs", "acos", "asin", "atan", "atan2", "bitcast", "cast", "ceil", "clamp", "cos", "cosh", "detach",
+    "erf", "exp", "exp2", "expm1", "floor", "fma", "index", "isinf", "isnan", "log", "log1p", "log2", "log10",
+    "maximum", "minimum", "permute", "rand", "randn", "reciprocal", "rescale", "round", "rsqrt", "sigmoid",
+    "sign", "sin", "sinh", "sqrt", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -42,32 +42,52 @@ def _in_f64(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch
     return lambda x: function(x.double()).to(x.dtype)
 
 
-exp = _unary("exp", "e to the power of x", Function(torch.exp, "float", 13))
-exp2 = _unary("exp2", "2 to the power of x", Function(torch.exp2, "float", 13))
-expm1 = _unary("expm1", "exp(x) - 1, accurate near 0", Function(torch.expm1, "float", 18))
-log = _unary("log", "The natural logarithm", Function(torch.log, "float", 25))
-log2 = _unary("log2", "The logarithm to base 2", Function(torch.log2, "float", 25))
-log10 = _unary("log10", "The logarithm to base 10", Function(torch.log10, "float", 32))
-log1p = _unary("log1p", "log(1 + x), accurate near 0", Function(torch.log1p, "float", 35))
-sqrt = _unary("sqrt", "The square root", Function(_in_f64(torch.sqrt), "float", 8))
-rsqrt = _unary("rsqrt", "1 / sqrt(x)", Function(torch.rsqrt, "float", 14))
-sinh = _unary("sinh", "The hyperbolic sine", Function(_in_f64(torch.sinh), "float", 30))
-cosh = _unary("cosh", "The hyperbolic cosine", Function(_in_f64(torch.cosh), "float", 30))
-tanh = _unary("tanh", "The hyperbolic tangent", Function(torch.tanh, "float", 25))
-erf = _unary("erf", "The error function", Function(torch.erf, "float", 30))
-sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", Function(torch.sigmoid, "float", 20))
-sin = _unary("sin", "The sine", Function(torch.sin, "float", 40))
-cos = _unary("cos", "The cosine", Function(torch.cos, "float", 40))
-tan = _unary("tan", "The tangent", Function(torch.tan, "float", 45))
-asin = _unary("asin", "The inverse sine", Function(torch.asin, "float", 25))
-acos = _unary("acos", "The inverse cosine", Function(torch.acos, "float", 28))
-atan = _unary("atan", "The inverse tangent", Function(torch.atan, "float", 28))
-abs = _unary("abs", "The absolute value", Function(torch.abs, "number"))
+def _smooth(reference: Callable[..., torch.Tensor], cost: int, slope: Callable[[Any, Any], Any]) -> Function:
+    """`slope` gives the derivative from the operand and the result."""
+    return Function(reference, "float", cost, lambda g, y, x: g * slope(x, y))
+
+
+def _inverse(reference: Callable[..., torch.Tensor], cost: int, slope: Callable[[Any, Any], Any]) -> Function:
+    """`slope` gives the derivative's reciprocal."""
+    return Function(reference, "float", cost, lambda g, y, x: g / slope(x, y))
+
+
+_LN_2, _LN_10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+
+exp = _unary("exp", "e to the power of x", _smooth(torch.exp, 13, lambda x, y: y))
+exp2 = _unary("exp2", "2 to the power of x", _smooth(torch.exp2, 13, lambda x, y: y * _LN_2))
+expm1 = _unary("expm1", "exp(x) - 1, accurate near 0", _smooth(torch.expm1, 18, lambda x, y: y + 1))
+log = _unary("log", "The natural logarithm", _inverse(torch.log, 25, lambda x, y: x))
+log2 = _unary("log2", "The logarithm to base 2", _inverse(torch.log2, 25, lambda x, y: x * _LN_2))
+log10 = _unary("log10", "The logarithm to base 10", _inverse(torch.log10, 32, lambda x, y: x * _LN_10))
+log1p = _unary("log1p", "log(1 + x), accurate near 0", _inverse(torch.log1p, 35, lambda x, y: x + 1))
+sqrt = _unary("sqrt", "The square root", _inverse(_in_f64(torch.sqrt), 8, lambda x, y: y * 2))
+rsqrt = _unary(
+    "rsqrt", "1 / sqrt(x)", Function(torch.rsqrt, "float", 14, lambda g, y, x: g * y * y * y * -0.5)
+)
+sinh = _unary("sinh", "The hyperbolic sine", _smooth(_in_f64(torch.sinh), 30, lambda x, y: x.call("cosh")))
+cosh = _unary("cosh", "The hyperbolic cosine", _smooth(_in_f64(torch.cosh), 30, lambda x, y: x.call("sinh")))
+tanh = _unary("tanh", "The hyperbolic tangent", _smooth(torch.tanh, 25, lambda x, y: 1 - y * y))
+erf = _unary(
+    "erf", "The error function", _smooth(torch.erf, 30, lambda x, y: (-x * x).call("exp") * _ERF_SLOPE)
+)
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", _smooth(torch.sigmoid, 20, lambda x, y: y * (1 - y)))
+sin = _unary("sin", "The sine", _smooth(torch.sin, 40, lambda x, y: x.call("cos")))
+cos = _unary("cos", "The cosine", _smooth(torch.cos, 40, lambda x, y: -x.call("sin")))
+tan = _unary("tan", "The tangent", _smooth(torch.tan, 45, lambda x, y: y * y + 1))
+asin = _unary("asin", "The inverse sine", _smooth(torch.asin, 25, lambda x, y: (1 - x * x).call("rsqrt")))
+acos = _unary("acos", "The inverse cosine", _smooth(torch.acos, 28, lambda x, y: -(1 - x * x).call("rsqrt")))
+atan = _unary("atan", "The inverse tangent", _inverse(torch.atan, 28, lambda x, y: x * x + 1))
+abs = _unary(
+    "abs",
+    "The absolute value",
+    Function(torch.abs, "number", 1, lambda g, y, x: (x > 0).where(g, (x < 0).where(-g, 0))),
+)
 floor = _unary("floor", "The greatest integer not above x", Function(torch.floor, "number"))
 ceil = _unary("ceil", "The least integer not below x", Function(torch.ceil, "number"))
 trunc = _unary("trunc", "The nearest integer toward 0", Function(torch.trunc, "number", 3))
 round = _unary("round", "The nearest integer, halves to even", Function(torch.round, "number"))
-reciprocal = _unary("reciprocal", "1 / x", Function(torch.reciprocal, "float", 6))
+reciprocal = _unary("reciprocal", "1 / x", Function(torch.reciprocal, "float", 6, lambda g, y, x: -g * y * y))
 
 
 def atan2(y: Any, x: Any) -> Register:
@@ -97,8 +117,17 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Register:
     """`x`, but at least `min` and at most `max`, which wins if they cross. NaN in any of them wins."""
     if min is None and max is None:
         raise WaveError("wave.clamp has neither `min` nor `max`", "Give it at least one of them.")
-    raised = x if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    for function, limit in ("maximum", min), ("minimum", max):
+        x = x if limit is None else Register(apply(function, as_operand(x), as_operand(limit), kind=Clamp))
+    return Register(as_operand(x))
+
+
+def detach(x: Any) -> Register:
+    """`x`, through which no gradient flows."""
+    op, weak = as_operand(x)
+    return Register(
+        Operand(current().add(Detach(op.type, (op,))) if op.dtype.is_floating_point else op, weak)
+    )
 
 
 def maximum(a: Any, b: Any) -> Register:

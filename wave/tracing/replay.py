@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from ..ir.core import Block, Buffer, Op, Program
-from ..ir.dtypes import DType
 from ..ops.elementwise import broadcast
 from ..ops.leaves import Constant, constant_value
 from ..ops.loop import GetResult, Reduction
@@ -28,34 +27,43 @@ from .zeros import new_zeros
 
 def signature_of(
     program: Program,
-    parameters: Mapping[str, Buffer | DType],
+    parameters: Sequence[inspect.Parameter],
+    arguments: Mapping[str, Buffer],
     results: Buffer | Sequence[Buffer] | None,
-    rules: Sequence[Rule],
+    rules: Sequence[Rule] = (),
+    tables: Mapping[Buffer, torch.Tensor] = {},
 ) -> Signature:
-    """The signature of a function that replays `program`. `kernel_from_program` describes the arguments."""
-    returned = [results] if isinstance(results, Buffer) else list(results or ())
-    names = {x: name for name, x in parameters.items() if isinstance(x, Buffer)}
-    _check_buffers(program, [*names], returned)
-    constants = {x: _constant(x, rules) for x in program.buffers() if x.contents is not None}
+    """The signature of a function that replays `program`.
 
-    def function(*arguments: Any) -> Any:
-        given = dict(zip(parameters, arguments))
+    `arguments` has the buffer of each tensor that is given. Other buffers are constants, which hold their
+    contents or have them in `tables`, or are made by the program, or are `results` that it writes once and
+    whole. `rules` size the dimensions that no argument has, and check the others.
+    """
+    returned = [results] if isinstance(results, Buffer) else list(results or ())
+    _check_buffers(program, [*arguments.values(), *tables], returned)
+    constants = {x: _constant(x, rules) for x in program.buffers() if x.contents is not None}
+    constants |= {x: ConstantMemory(tables[x], x.dims) for x in program.buffers() if x in tables}
+    python = inspect.Signature(parameters)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        given = python.bind(*args, **kwargs).arguments
         for rule in rules:
             current().require(rule)
-        replay = _Replay(constants | {buffer: given[name] for buffer, name in names.items()}, returned)
+        replay = _Replay(constants | {buffer: given[name] for name, buffer in arguments.items()}, returned)
         replay.block(program.body)
         values = tuple(replay.results[buffer] for buffer in returned)
         return values[0] if isinstance(results, Buffer) else values or None
 
     function.__name__, function.__qualname__ = program.name, f"<program>.{program.name}"
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    types = {name: MemoryType(x.dims, x.dtype, None) for x, name in names.items()}
-    vars(function)["__signature__"] = inspect.Signature(
-        [inspect.Parameter(name, kind, annotation=types.get(name, x)) for name, x in parameters.items()]
-    )
+    vars(function).update(__signature__=python, constants=[constants[x] for x in tables if x in constants])
     signature = Signature(function, {})
     signature.location = program.location or signature.location
     return signature
+
+
+def tensor_parameter(name: str, buffer: Buffer) -> inspect.Parameter:
+    annotation = MemoryType(buffer.dims, buffer.dtype, None)
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
 
 
 def _check_buffers(program: Program, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:
@@ -96,7 +104,7 @@ class _Replay:
                 self._new[op] = self._loop_results[op.source](op.res_idx)
             elif isinstance(op, Clear):
                 self.results[op.buffer] = self._memories[op.buffer] = new_zeros(
-                    op.buffer.dims, op.buffer.dtype
+                    op.buffer.dims, op.buffer.dtype, op.is_overwritten
                 )
             elif isinstance(op, Write) and op.buffer not in self._memories:
                 value = self._session.add(broadcast(self._new[op.value], op.buffer.dims))

@@ -41,12 +41,15 @@ class Signature:
         code = inspect.unwrap(function).__code__
         self.location = Location(code.co_filename, code.co_firstlineno)
         self.python = inspect.signature(function)
+        self.parameters: dict[str, inspect.Parameter] = {}
+        """With their annotations evaluated."""
         self.memories: dict[str, MemoryType] = {}
         self.optional: set[str] = set()
         self.scalars: dict[str, ScalarType] = {}
         self.constexprs: list[str] = []
         for name, parameter in self.python.parameters.items():
             annotation = self._evaluated(parameter, namespace)
+            self.parameters[name] = parameter.replace(annotation=annotation)
             if isinstance(annotation, MemoryType):
                 self.memories[name] = annotation
                 self.optional |= {name} if parameter.default is None else set()

@@ -239,7 +239,7 @@ def _joined(numbers: Tensor, operands: Iterable[_Value]) -> _Value:
 
 
 def _applied(op: Elementwise, operands: Sequence[Tensor]) -> Tensor:
-    reference, domain, _ = FUNCTIONS[op.function]
+    reference, domain, *_ = FUNCTIONS[op.function]
     if op.function == "where":
         return _chosen(*operands)
     if domain not in ("bits", "integer", "compare"):

@@ -15,7 +15,7 @@ from ..errors import WaveError, user_location
 from ..ir.core import Op
 from ..ir.dtypes import NAMES, DType, computed_in, f32, f64, i1, i64, limits
 from ..ops import leaves
-from ..ops.elementwise import FUNCTIONS, cast, elementwise
+from ..ops.elementwise import FUNCTIONS, Elementwise, cast, elementwise
 from .promotion import (
     BOOL,
     FLOAT,
@@ -126,7 +126,7 @@ def _always_fits(source: DType, dtype: DType) -> bool:
     return least <= low and high <= most
 
 
-def apply(function: str, *operands: Operand) -> Operand:
+def apply(function: str, *operands: Operand, kind: type[Elementwise] = Elementwise) -> Operand:
     """An elementwise function, with PyTorch's promotion."""
     check_computable(*(operand.op.dtype for operand in operands))
     domain = FUNCTIONS[function].domain
@@ -146,7 +146,8 @@ def apply(function: str, *operands: Operand) -> Operand:
         working = _integer_dtype(function, dtype, ops)
     # Only a scalar skips the rounding to 16 bits on its way to f32, and not into a comparison.
     ops = [converted(op, dtype) if op.dims or domain == "compare" else op for op in ops]
-    result = current().add(elementwise(function, *(converted(op, working) for op in ops)))
+    call = elementwise(function, *(converted(op, working) for op in ops))
+    result = current().add(kind(call.type, call.operands, function))
     return Operand(result if domain == "compare" else converted(result, dtype), weak)
 
 

@@ -20,7 +20,7 @@ def zeros(dims: Any, dtype: DType) -> Memory:
     return new_zeros(as_dims(dims), as_dtype(dtype))
 
 
-def new_zeros(dims: tuple[Dim, ...], dtype: DType) -> Memory:
+def new_zeros(dims: tuple[Dim, ...], dtype: DType, is_overwritten: bool = False) -> Memory:
     session = current()
     session.check_not_recording()
     if len(session.scopes) > 1:
@@ -31,5 +31,6 @@ def new_zeros(dims: tuple[Dim, ...], dtype: DType) -> Memory:
     for dim in dims:
         session.check_sized(dim)
     session.zeros.append(buffer := Buffer(f"zeros {len(session.zeros)}", dims, dtype))
-    session.add(Clear(NO_VALUE, (session.add(constant(0, dtype)), session.add(constant(True, i1))), buffer))
+    operands = session.add(constant(0, dtype)), session.add(constant(True, i1))
+    session.add(Clear(NO_VALUE, operands, buffer, is_overwritten))
     return memory_of(buffer.name, buffer)

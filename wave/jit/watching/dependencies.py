@@ -275,8 +275,8 @@ class Dependencies:
 
     def _run_through(self, function: Any, arguments: Mapping[str, object]) -> None:
         """Follows the paths of the function's code. The caller guards any argument that is not given."""
-        if is_waves(function):
-            self._reach(*arguments.values())
+        if is_waves(function):  # one that replays a program names its constants
+            self._reach(*arguments.values(), *vars(function).get("constants", ()))
             return
         look_up = self.guards.look_up
         code = look_up(getattr, function, "__code__")

@@ -1,0 +1,178 @@
+"""The kernels that follow from one trace: its backwards, and forwards that save values for them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from ..elements import memory_key
+from ..errors import WaveError
+from ..gradients.backward import Backward, derive
+from ..gradients.forward import Forward
+from ..ir.core import Buffer, union, without
+from ..jit.kernel import JitKernel
+from ..jit.options import Options
+from ..jit.runner import remember
+from ..jit.traces import fingerprint
+from ..torch_internals import on_real_tensors
+from ..tracing.memory import contents_of
+from ..tracing.replay import signature_of, tensor_parameter
+from ..tracing.session import Table
+from ..tracing.signature import Signature
+from ..tracing.size_rules import Definition
+from ..tracing.symbols import LEADING, with_leading
+from .contract import Contract
+from .operator import KernelOperator, Operator
+
+Names = tuple[str, ...]
+Places = tuple[int, ...]
+
+
+class BackwardKernel(NamedTuple):
+    operator: Operator
+    takes: Mapping[str, str]
+    """For each parameter, the name of what it is given: an argument, a saved value or a result's gradient."""
+    blanks: Mapping[str, Buffer]
+    """The arguments that it takes only for their sizes."""
+
+
+def derivation_of(kernel: Operator, contract: Contract) -> Derivation:
+    """A function that runs at each call has a new contract each time, but may well trace the same."""
+    traced = contract.traced
+    assert traced is not None
+    if traced.derivation is None:
+        with on_real_tensors():
+            tables = map(_table_key, traced.tables.values())
+            key = *contract.buffers.values(), fingerprint(traced.program, contract.returned), *tables
+        traced.derivation = kernel.derivations.get(key) or remember(
+            kernel.derivations, key, Derivation(kernel, contract)
+        )
+    derivation: Derivation = traced.derivation
+    return derivation
+
+
+def _table_key(table: Table) -> Hashable:
+    x = table.tensor
+    return (memory_key(x), x.storage_offset(), x.stride(), x.device) if table.is_outside else contents_of(x)
+
+
+class Derivation:
+    def __init__(self, kernel: Operator, contract: Contract) -> None:
+        assert contract.traced is not None
+        self.signature, self.returned, self.tables = (
+            kernel.signature,
+            contract.returned,
+            contract.traced.tables,
+        )
+        jit, returned = kernel.jit, contract.returned
+        self.options = jit.options if isinstance(jit, JitKernel) else Options(target=jit.target.name)
+        scalars = {name: x.dtype for name, x in self.signature.scalars.items()}
+        self.forward = Forward(
+            contract.traced.program, contract.buffers, scalars, returned.buffers, returned.rules
+        )
+        self.seeds = [x._replace(name=f"gradient of result {i}") for i, x in enumerate(returned.buffers)]
+        self._tensors = {buffer: table.tensor for buffer, table in self.tables.items()}
+        for method in ("kept", "saving", "backward", "by_hand", "_derived"):
+            setattr(self, method, cache(getattr(self, method)))
+
+    def kept(self, wanted: Names, may_save: bool) -> tuple[Buffer, ...]:
+        """The arguments, results and further values that a call must keep, whichever results get gradients.
+
+        A backward that is itself to be differentiated takes no saved values, so it may need more arguments.
+        """
+        given = tuple(i for i, x in enumerate(self.seeds) if x.dtype.is_floating_point)
+        with on_real_tensors():
+            savable = tuple(self.forward.savable.values()) if may_save else ()
+        try:
+            read = {
+                x
+                for saved in {savable, ()}
+                for x in self._derived(wanted, given, saved, False).program.buffers()
+            }
+        except WaveError:  # it is raised again if a gradient does come that way
+            return tuple(self.forward.arguments.values())
+        return tuple(x for x in dict.fromkeys((*self.forward.arguments.values(), *savable)) if x in read)
+
+    def saving(self, extra: tuple[Buffer, ...]) -> Operator:
+        """A kernel with the forward's parameters, which returns its results and then the `extra` values."""
+        forward = self.forward
+        with on_real_tensors():
+            program = forward.saving({key: x for key, x in forward.savable.items() if x in extra})
+        parameters, results = [*self.signature.parameters.values()], [*forward.results, *extra]
+        signature = signature_of(
+            program, parameters, forward.arguments, results, forward.rules, self._tensors
+        )
+        signature.location = self.signature.location
+        return KernelOperator(JitKernel(signature, self.options), {})
+
+    def backward(
+        self, wanted: Names, given: Places, saved: tuple[Buffer, ...], is_ordered: bool
+    ) -> BackwardKernel:
+        """`given` are the results that have gradients. It returns a tuple."""
+        derived, arguments = self._derived(wanted, given, saved, is_ordered), self.forward.arguments
+        touched = derived.program.buffers()
+        read = [*(self.seeds[i] for i in given), *(x for x in (*arguments.values(), *saved) if x in touched)]
+        blanks: dict[str, Buffer] = {}
+        for name, buffer in arguments.items():
+            if without(buffer.dims, union(*(x.dims for x in (*read, *blanks.values())))):
+                blanks[name] = buffer
+        buffers = {
+            x.name if x.name in arguments else self._free_name(x.name): x for x in (*read, *blanks.values())
+        }
+        scalars = [self.signature.parameters[name] for name in self.signature.scalars]
+        scalars = [x.replace(kind=x.KEYWORD_ONLY) for x in scalars]
+        parameters = [*map(tensor_parameter, buffers, buffers.values()), *scalars]
+        signature = signature_of(
+            derived.program, parameters, buffers, derived.gradients, derived.rules, self._tensors
+        )
+        takes = {name: x.name for name, x in buffers.items()} | {x.name: x.name for x in scalars}
+        return BackwardKernel(
+            KernelOperator(JitKernel(signature, self._backward_options(derived)), {}), takes, blanks
+        )
+
+    def by_hand(self, given: Places, is_ordered: bool) -> tuple[Signature, Options]:
+        """For a backward that is named as an attached one is, and takes all of the forward's arguments."""
+        arguments, written = self.forward.arguments, self.returned.written
+        wanted = tuple(
+            name for name, x in arguments.items() if x.dtype.is_floating_point and name not in written
+        )
+        if not wanted:
+            raise WaveError(
+                f"kernel `{self.signature.name}` has no gradient to give for these arguments",
+                "Pass it a float tensor that it does not write.",
+            )
+        derived = self._derived(wanted, given, (), is_ordered)
+        grads = {self._free_name(f"grad{i if self.returned.as_tuple else ''}"): self.seeds[i] for i in given}
+        own = [
+            x.replace(kind=max(x.kind, x.POSITIONAL_OR_KEYWORD)) for x in self.signature.parameters.values()
+        ]
+        parameters = [*map(tensor_parameter, grads, grads.values()), *own]
+        results = derived.gradients[0] if len(wanted) == 1 else derived.gradients
+        signature = signature_of(
+            derived.program, parameters, grads | dict(arguments), results, derived.rules, self._tensors
+        )
+        return signature, self._backward_options(derived)
+
+    def _derived(self, wanted: Names, given: Places, saved: Collection[Buffer], is_ordered: bool) -> Backward:
+        forward = self.forward
+        seeds = {forward.results[i]: self.seeds[i] for i in given}
+        with on_real_tensors():
+            return derive(
+                forward, wanted, seeds, {k: x for k, x in forward.savable.items() if x in saved}, is_ordered
+            )
+
+    def _free_name(self, title: str) -> str:
+        """A parameter's name that the forward does not have."""
+        name = title.replace(" ", "_")
+        while name in self.signature.names:
+            name += "_"
+        return name
+
+    def _backward_options(self, derived: Backward) -> Options:
+        """The forward's constraints are left behind: they may spread what the backward reduces."""
+        given = union(*(x.dims for x in self.forward.arguments.values()))
+        dims = {*given, *(rule.dim for rule in derived.rules if isinstance(rule, Definition))}
+        dynamic = with_leading(self.options.dynamic, [dim for dim in given if dim.startswith(LEADING)])
+        return replace(self.options, constraints=(), tuned={}, dynamic=tuple(x for x in dynamic if x in dims))
