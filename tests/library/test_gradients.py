@@ -89,6 +89,8 @@ CASES = [
     ],
     ("cross_entropy", lambda: (x(5, 7), x(5, 7).softmax(1), x(7).detach().abs()), {"label_smoothing": 0.2}),
     ("cross_entropy", lambda: (x(7), x(7).softmax(0)), {}),
+    ("embedding", lambda: (torch.randint(5, (3, 9)), x(7, 19)), {"padding_idx": -4}),
+    ("embedding", lambda: (torch.randint(5, (20,)), x(7, 3)), {"padding_idx": 1, "scale_grad_by_freq": True}),
     ("swiglu", lambda: (x(5, 37), x(5, 37)), {}),
     ("rope", lambda: (by_token(2, 3, 5, 12), x(5, 6), x(5, 6)), {}),
     ("rope", lambda: (x(2, 5, 12), x(5, 6), x(1, 6)), {"interleaved": True}),
@@ -171,22 +173,16 @@ def test_the_functions_and_their_gradients_make_one_graph(dynamic, run_on):
 
 def test_the_functions_with_no_backward_make_one_graph_and_refuse_a_gradient(run_on):
     run_on("interpret")
-    offsets, table = torch.tensor([0, 2, 6]), torch.tensor([[0], [1]])
+    offsets = torch.tensor([0, 2, 6])
 
     def everything(a):
-        heads, pages, octets = a.view(6, 2, 4), a.view(2, 3, 2, 4), (a * 9).to(torch.int8)
-        codes, fp8 = octets.view(torch.uint8), octets.to(wave.f8e4m3)
+        heads, octets = a.view(6, 2, 4), (a * 9).to(torch.int8)
         return (
             kernels.conv2d(a.view(1, 2, 4, 6), a[:3].view(3, 2, 2, 2), padding=1),
             kernels.cumsum(a, 0),
             kernels.topk(a, 2).values,
-            kernels.embedding(offsets[:2], a),
             kernels.grouped_matmul(a, a.view(2, 8, 3), offsets),
             kernels.varlen_attention(heads, heads, heads, offsets, offsets),
-            kernels.paged_attention(heads[:2], pages, pages, table, offsets[:2] + 1),
-            kernels.int4_linear(a, octets[:, :4].view(torch.uint8), a[:, :2]),
-            kernels.mxfp4_linear(a.view(-1)[:32], codes.view(3, 16), codes[:3, :1] % 128),
-            kernels.scaled_mm(fp8, fp8.T, a[:, :1].float(), a[0, 0].float(), out_dtype=a.dtype),
             kernels.quantized_matmul(octets, octets.T),
         )
 

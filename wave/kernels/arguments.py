@@ -59,6 +59,10 @@ def refuse(**arguments: object) -> None:
             raise WaveError(f"`{name}` is not supported", "Leave it out, or call PyTorch's own function.")
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def integer(name: str, value: object, least: int, greatest: int = 2**63 - 1) -> int:
     if not isinstance(value, _INTEGERS) or not least <= int(value) <= greatest:
         span = f"at least {least}" if greatest == 2**63 - 1 else f"from {least} to {greatest}"

@@ -20,7 +20,17 @@ from .. import (
     u8,
     where,
 )
-from .arguments import FLOATS, INDICES, check, check_choice, check_optional, integer, real, refuse
+from .arguments import (
+    FLOATS,
+    INDICES,
+    check,
+    check_choice,
+    check_optional,
+    integer,
+    needs_gradient,
+    real,
+    refuse,
+)
 from .autocast import widened
 from .common import log_normalizer, read_wide, working
 from .views import folded, reshaped
@@ -162,7 +172,7 @@ def cross_entropy(
     else:
         rows = folded(len(shape), logits, target)
         losses, scales = class_losses(*rows, ignored, smoothing, smoothing > 0, dtype, weight)
-        scales = _flat(scales.detach())
+        scales = _flat(scales if needs_gradient(weight) else scales.detach())
     if reduction == "none":
         return losses.view(shape)
     return total_loss(_flat(losses), reduction == "mean", input.dtype, scales)

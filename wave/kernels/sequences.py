@@ -10,10 +10,12 @@ from .. import (
     Register,
     WaveError,
     abs,
+    atomic_add,
     bf16,
     bitcast,
     constexpr,
     cumsum as running_sum,
+    detach,
     f16,
     f32,
     f64,
@@ -21,14 +23,16 @@ from .. import (
     i32,
     i64,
     kernel,
+    maximum,
     read,
     sum,
     symbols,
     topk as greatest,
     where,
     write,
+    zeros,
 )
-from .arguments import INDICES, NUMBERS, axis, check, check_choice, integer, refuse
+from .arguments import INDICES, NUMBERS, axis, check, check_choice, integer, needs_gradient, refuse
 from .autocast import widened
 from .common import read_wide
 from .views import folded, gathered, rows_along
@@ -39,9 +43,39 @@ N, K, V = symbols("N K V")
 ACCUMULATORS = {f16: f32, bf16: f32, f32: f64}
 
 
+def _rows_at(input: Memory[...], weight: Memory[V, N], padding: int | None) -> Register:
+    rows = read(weight, at={V: read(input)}, fill=nan if weight.dtype.is_floating_point else 0)
+    return rows if padding is None else where(read(input) == padding, detach(rows), rows)
+
+
 @kernel
-def look_up(input: Memory[...], weight: Memory[V, N]) -> Register:
-    return read(weight, at={V: read(input)}, fill=nan if weight.dtype.is_floating_point else 0)
+def look_up(input: Memory[...], weight: Memory[V, N], padding: constexpr) -> Register:
+    return _rows_at(input, weight, padding)
+
+
+@kernel
+def look_up_by_frequency(input: Memory[...], weight: Memory[V, N], padding: constexpr) -> Register:
+    """The same rows. Each one's gradient is the mean over its occurrences, and not their sum."""
+    return _rows_at(input, weight, padding)
+
+
+@kernel
+def count_occurrences(input: Memory[...], weight: Memory[V, N]) -> Memory:
+    counts = zeros(V, i32)
+    atomic_add(1, counts, at={V: read(input)})
+    return counts
+
+
+@kernel
+def per_occurrence(sums: Memory[V, N], counts: Memory[V]) -> Register:
+    return (read_wide(sums) / maximum(read(counts), 1)).to(sums.dtype)
+
+
+def _mean_gradient(grad: Tensor, input: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    return per_occurrence(look_up.backward(grad, input, weight, padding), count_occurrences(input, weight))
+
+
+look_up_by_frequency.register_backward(_mean_gradient, "weight")
 
 
 @kernel
@@ -64,11 +98,16 @@ def embedding(
     check("weight", weight, (*NUMBERS, i1), ("rows", "features"))
     size, width = weight.shape
     if padding_idx is not None:
-        integer("padding_idx", padding_idx, -size, size - 1)
+        padding_idx = integer("padding_idx", padding_idx, -size, size - 1) % size
     (ids,) = folded(input.dim(), input)
     if not weight.is_floating_point() and count_outside(ids, size):
         raise WaveError("`input` has an index out of range", f"`weight` has {size} rows: stay within them.")
-    return look_up(ids, weight).view(*input.shape, width)
+    if not needs_gradient(weight):
+        return look_up(ids, weight, None).view(*input.shape, width)
+    if sparse:
+        raise WaveError("`sparse` is not supported for a `weight` that requires grad", "Leave it out.")
+    rows = (look_up_by_frequency if scale_grad_by_freq else look_up)(ids, weight, padding_idx)
+    return rows.view(*input.shape, width)
 
 
 @kernel
