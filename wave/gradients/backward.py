@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import WaveError
-from ..ir.core import Block, Buffer, Op, Program, union
+from ..ir.core import Block, Buffer, Op, Program
 from ..ops.elementwise import POINTWISE
 from ..ops.indexed import Previous, Reshape, Take
 from ..ops.leaves import Parameter
@@ -89,10 +89,7 @@ class _Reverse:
             for key, buffer in saved.items()
             for op in ([flat.values[key]] if isinstance(key, Op) else flat.results[key])
         }
-        dims = union(
-            *(x.dims for x in arguments), [x.dim for x in forward.rules if isinstance(x, Definition)]
-        )
-        self.replay = replay = Replay(program, active_values(program, wanted), arguments, values, dims)
+        self.replay = replay = Replay(program, active_values(program, wanted), forward, values)
         self.scatterer = Scatterer(replay.temporaries, is_ordered)
         self.memories = Memories(self.scatterer, arguments, seeds)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}
@@ -113,13 +110,14 @@ class _Reverse:
             sweep.builder.location = op.location
             if isinstance(op, Reduction):
                 if op in self.of_results or any(map(self._is_reversed_write, op.body.walk())):
-                    recurrence = Recurrence(op, self, sweep.temporaries, self.forward.proportions)
+                    recurrence = Recurrence(op, self, sweep.temporaries)
                     recurrence.reverse(self.of_results.pop(op, {}))
             elif isinstance(op, Write):
                 if self._is_reversed_write(op):
                     self.memories.reverse_write(op)
-            elif (gradient := sweep.gradient_of(op)) and op not in sweep.detached:
-                self._value(op, gradient.only_where(*support(sweep, op)))
+            elif (terms := sweep.gradients_of(op)) and op not in sweep.detached:
+                conditions = support(sweep, op)
+                self._value(op, sweep.total([term.only_where(*conditions) for term in terms]))
 
     def result(self, name: str) -> Buffer:
         sweep, title = self.replay, f"gradient of {name}"
@@ -142,6 +140,7 @@ class _Reverse:
             case _ if isinstance(op, POINTWISE):
                 for place, found in operand_gradients(sweep, op, gradient, sweep.new):
                     if (op, place) not in self.settled:
+                        found = found._replace(value=sweep.without_division(found.value))
                         sweep.send(op.operands[place], found, op.dims)
             case Mma():
                 reverse_mma(sweep, op, gradient)
@@ -154,7 +153,7 @@ class _Reverse:
             case Reshape():
                 reverse_reshape(sweep, op, gradient)
             case Take():
-                reverse_take(self.scatterer, self.forward.proportions, op, gradient)
+                reverse_take(self.scatterer, op, gradient)
             case Read():
                 self.memories.reverse_read(op, gradient)
             case GetResult():
@@ -168,7 +167,7 @@ class _Reverse:
     def _settle_row_scales(self, op: Contraction, gradient: Gradient) -> None:
         """It pays where the terms are large, so that another pass would compute them again."""
         sweep = self.replay
-        for operand in (x for x in op.inputs if not self.forward.proportions.fits(x.dims)):
+        for operand in (x for x in op.inputs if not sweep.proportions.fits(x.dims)):
             for scale in row_scales(sweep, op, operand):
                 if scale.value not in sweep.detached:
                     reverse_row_scale(sweep, op, gradient, scale)

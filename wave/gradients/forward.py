@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ir.core import Buffer, Op, Program, postorder
+from ..ir.core import Buffer, Op, Program, postorder, union
 from ..ir.dtypes import DType, i1
+from ..ir.layout import Dim
 from ..ops.elementwise import POINTWISE, unbroadcast
 from ..ops.indexed import Take
 from ..ops.loop import GetResult, Reduction, get_result
@@ -16,7 +17,7 @@ from ..ops.mma import Mma
 from ..ops.reduce import Contraction, Reduce
 from ..passes.base import Pass
 from ..passes.partials import results_of
-from ..tracing.size_rules import Rule
+from ..tracing.size_rules import Definition, Rule
 from .proportions import Proportions
 
 Saved = Mapping[Op | tuple[Op, int], Buffer]
@@ -30,6 +31,11 @@ class Forward:
     scalars: Mapping[str, DType]
     results: Sequence[Buffer]
     rules: Sequence[Rule]
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        made = [rule.dim for rule in self.rules if isinstance(rule, Definition)]
+        return union(*(x.dims for x in self.arguments.values()), made)
 
     @cached_property
     def proportions(self) -> Proportions:

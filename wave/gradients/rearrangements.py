@@ -11,7 +11,6 @@ from ..ops.elementwise import Broadcast, is_call, uniform_value
 from ..ops.indexed import Reshape, Take, plain_indexing
 from ..ops.leaves import Index, index
 from ..ops.memory import Stage
-from .proportions import Proportions
 from .scattering import Scatterer, run_in
 from .sweep import Gradient, Sweep, wide
 
@@ -41,13 +40,13 @@ def reverse_reshape(sweep: Sweep, op: Reshape, gradient: Gradient) -> None:
     sweep.send(op.source, _moved(gradient, move), op.source.dims)
 
 
-def reverse_take(scatterer: Scatterer, proportions: Proportions, op: Take, gradient: Gradient) -> None:
+def reverse_take(scatterer: Scatterer, op: Take, gradient: Gradient) -> None:
     sweep, source, site = scatterer.sweep, op.source, scatterer.sweep.sites[op]
     at = {dim: sweep.new[x] for dim, x in op.positions.items()}
     picks = without(op.dims, op.indexing.own)
     if runs := _runs(op, site.looped):
         sweep.send(source, _run_backwards(sweep, op, gradient, runs), source.dims)
-    elif set(at).isdisjoint(op.dims) and not (picks and proportions.fits(source.dims)):
+    elif set(at).isdisjoint(op.dims) and not (picks and sweep.proportions.fits(source.dims)):
         # Each element asks whether it was picked. That takes no memory, which a large source would.
         matches = (sweep.apply("eq", sweep.add(index(dim)), position) for dim, position in at.items())
         sweep.send(source, gradient.only_where(*matches), union(source.dims, picks))

@@ -11,14 +11,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ..ir.core import NO_VALUE, Buffer, Op, union, without
-from ..ir.dtypes import f64, i1, i64
+from ..ir.dtypes import DType, f64, i1, i64
 from ..ir.layout import Dim
 from ..ops.elementwise import broadcast, cast, elementwise
 from ..ops.leaves import constant, size
 from ..ops.loop import POSITION, Reduction, add_loop, add_results
 from ..ops.mma import Mma, mma
-from .proportions import Proportions
-from .sweep import Frame, Gradient
+from .sweep import Frame, Gradient, wide
 from .temporaries import Temporaries
 
 
@@ -48,10 +47,8 @@ class _Carried(NamedTuple):
 
 
 class Recurrence:
-    def __init__(
-        self, loop: Reduction, trips: Trips, temporaries: Temporaries, proportions: Proportions
-    ) -> None:
-        self.loop, self.trips, self.temporaries, self.proportions = loop, trips, temporaries, proportions
+    def __init__(self, loop: Reduction, trips: Trips, temporaries: Temporaries) -> None:
+        self.loop, self.trips, self.temporaries = loop, trips, temporaries
         self.sweep, self.dim, self.step = temporaries.sweep, loop.body.dim or "", loop.step or 1
         self.rows = union(*(x.dims for x in loop.iter_args))
         self.start, self.stop = (self.sweep.term(self.sweep.new[x]) for x in loop.controls)
@@ -62,7 +59,7 @@ class Recurrence:
         carried = [
             self._first(i, of_results.get(i)) for i, x in enumerate(loop.iter_args) if x in sweep.active
         ]
-        if all(self.proportions.fits((self.dim, *x.dims)) for x in loop.iter_args):
+        if all(self.sweep.proportions.fits((self.dim, *x.dims)) for x in loop.iter_args):
             slots = (
                 self.dim if self.step == 1 else self.temporaries.dim(f"trips of {self.dim}", trip_count(loop))
             )
@@ -123,7 +120,7 @@ class Recurrence:
             for x in carried:
                 sweep.send(loop.body.yields[x.res_idx], self._gradient(x), x.value.dims)
             self.trips.backwards(loop.body.ops)
-            return [self._next(x, sweep.gradient_of(loop.iter_args[x.res_idx])) for x in carried]
+            return [self._next(x, sweep.gradients_of(loop.iter_args[x.res_idx])) for x in carried]
 
         *_, reached = self._run(bounds, [*inits, bounds[loop.reverse]], forwards)
         if loop.early_exit:  # the trips that it left out changed nothing
@@ -202,7 +199,8 @@ class Recurrence:
             and not (gradient.conditions or self.step > 1 or len(self.sweep.frames) > 1)
             and not set(self.rows).isdisjoint(product.contracted)
             and all(
-                self.dim not in x.dims and self.proportions.fits((self.dim, *x.dims)) for x in product.inputs
+                self.dim not in x.dims and self.sweep.proportions.fits((self.dim, *x.dims))
+                for x in product.inputs
             )
         )
 
@@ -214,21 +212,22 @@ class Recurrence:
 
     def _first(self, res_idx: int, gradient: Gradient | None) -> _Carried:
         sweep, like = self.sweep, self.loop.iter_args[res_idx]
-        if gradient is None:
-            gradient = sweep.widened(Gradient(sweep.constant(0, like.dtype)), like.dtype)
-            gradient = gradient.only_where(sweep.constant(False, i1))
+        gradient = gradient or self._none(wide(like.dtype))
         exists = sweep.all(gradient.conditions) if gradient.conditions else None
         return _Carried(res_idx, sweep.dense(gradient, like.dims), exists)
 
-    def _next(self, old: _Carried, gradient: Gradient | None) -> _Carried:
+    def _next(self, old: _Carried, terms: Sequence[Gradient]) -> _Carried:
         sweep, exists = self.sweep, old.exists
-        gradient = gradient or Gradient(sweep.constant(0, old.value.dtype), (sweep.constant(False, i1),))
+        gradient = sweep.total(terms or [self._none(old.value.dtype)])
         if exists is not None:
             dims = exists.dims
             exists = sweep.add(
                 broadcast(sweep.all(x for x in gradient.conditions if not without(x.dims, dims)), dims)
             )
         return _Carried(old.res_idx, sweep.dense(gradient, old.value.dims), exists)
+
+    def _none(self, dtype: DType) -> Gradient:
+        return Gradient(self.sweep.constant(0, dtype), (self.sweep.constant(False, i1),))
 
     @staticmethod
     def _gradient(carried: _Carried) -> Gradient:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from ..analysis.patterns import match_pattern
 from ..ir.core import Buffer, Op, Program, RegionOp
 from ..ir.layout import Dim
 from ..ops.elementwise import Detach, broadcast
 from ..ops.loop import Reduction, While
 from ..ops.memory import Write, read
 from .activity import late_reads
+from .forward import Forward
 from .recurrences import trip_count
 from .sweep import Sweep
 from .temporaries import Temporaries
@@ -22,22 +24,18 @@ class Replay(Sweep):
     """
 
     def __init__(
-        self,
-        program: Program,
-        active: Collection[Op],
-        arguments: Collection[Buffer],
-        saved: Mapping[Op, Buffer],
-        dims: Collection[Dim],
+        self, program: Program, active: Collection[Op], forward: Forward, saved: Mapping[Op, Buffer]
     ) -> None:
-        super().__init__(program, active)
-        self.saved, self.temporaries, self.late = saved, Temporaries(self, dims), late_reads(program)
+        super().__init__(program, active, forward.proportions)
+        arguments = forward.arguments.values()
+        self.saved, self.temporaries, self.late = saved, Temporaries(self, forward.dims), late_reads(program)
         self.detached: Collection[Op] = ()
         """Values that a second derivative can take as fixed, too."""
         self.is_first_run = True
         self._copies = {
             x: self.temporaries.memory(x.dims, x.dtype, True) for x in arguments if x in self.written
         }
-        self.written -= self._copies.keys()
+        self.written.difference_update(self._copies)
         self._tapes: dict[Op, Buffer] = {}
         self._slots: dict[Op, Dim] = {}
         self._last_writers = {x.writes: top for top in program.body.ops for x in _all_in(top)}
@@ -56,6 +54,8 @@ class Replay(Sweep):
 
     def rewrite(self, op: Op) -> Op:
         new = self._value(op)
+        if match_pattern(op, ("div", ("exp", Op), Op)):  # any other quotient might be rounded or compared
+            new = self.without_division(new)
         return self.add(Detach(new.type, (new,))) if op in self.detached else new
 
     def _value(self, op: Op) -> Op:

@@ -22,6 +22,7 @@ from ..ops.elementwise import Cast, Elementwise, broadcast, cast, is_call, unbro
 from ..ops.leaves import Constant, size
 from ..ops.reduce import reduce
 from ..passes.base import Pass
+from .proportions import Proportions
 from .terms import Term
 
 
@@ -53,12 +54,12 @@ class Frame:
 class Sweep(Pass):
     """Old values are the forward's. `new` has the backward's copy of each, and gradients are new values."""
 
-    def __init__(self, program: Program, active: Collection[Op]) -> None:
+    def __init__(self, program: Program, active: Collection[Op], proportions: Proportions) -> None:
         super().__init__(program)
         self.written = set(program.written())
         """The buffers that the backward writes. Its builder keeps their reads in order."""
         self.builder = Builder(self.written, program.location)
-        self.add, self.active = self.builder.add, active
+        self.add, self.active, self.proportions = self.builder.add, active, proportions
         self.frames = [Frame(set(program.body.ops))]
 
     def send(self, target: Op, gradient: Gradient, dims: Sequence[Dim]) -> None:
@@ -71,9 +72,9 @@ class Sweep(Pass):
         gradient = self.widened(self.summed(gradient, without(extra, kept)), target.dtype)
         (frame.found[target] if is_own else frame.outer[target, kept]).append(gradient)
 
-    def gradient_of(self, op: Op) -> Gradient | None:
-        found = self.frames[-1].found.pop(op, None)
-        return self.total(found) if found else None
+    def gradients_of(self, op: Op) -> list[Gradient]:
+        """All that has been sent to it."""
+        return self.frames[-1].found.pop(op, [])
 
     def total(self, gradients: Sequence[Gradient]) -> Gradient:
         """The sum exists where any of its terms does."""
@@ -117,6 +118,14 @@ class Sweep(Pass):
             return value, []
         operands = [*(rest for rest, _ in parts), *value.operands[len(parts) :]]
         return self.apply(value.function, *operands), [x for _, factors in parts for x in factors]
+
+    def without_division(self, value: Op) -> Op:
+        """A large value's divisor for a whole row becomes a factor, which costs the innermost loop less."""
+        if not is_call(value, "div") or self.proportions.fits(value.dims):
+            return value
+        dividend, divisor = value.operands
+        is_per_row = len(divisor.dims) < len(dividend.dims)
+        return self.apply("mul", dividend, self.apply("reciprocal", divisor)) if is_per_row else value
 
     def dense(self, gradient: Gradient, dims: Sequence[Dim]) -> Op:
         """The gradient as one value over exactly these dimensions, with zeros where it does not exist."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from ..elements import memory_key
@@ -21,7 +21,6 @@ from ..tracing.memory import contents_of
 from ..tracing.replay import signature_of, tensor_parameter
 from ..tracing.session import Table
 from ..tracing.signature import Signature
-from ..tracing.size_rules import Definition
 from ..tracing.symbols import LEADING, with_leading
 from .contract import Contract
 from .operator import KernelOperator, Operator
@@ -128,9 +127,7 @@ class Derivation:
             derived.program, parameters, buffers, derived.gradients, derived.rules, self._tensors
         )
         takes = {name: x.name for name, x in buffers.items()} | {x.name: x.name for x in scalars}
-        return BackwardKernel(
-            KernelOperator(JitKernel(signature, self._backward_options(derived)), {}), takes, blanks
-        )
+        return BackwardKernel(KernelOperator(JitKernel(signature, self._backward_options), {}), takes, blanks)
 
     def by_hand(self, given: Places, is_ordered: bool) -> tuple[Signature, Options]:
         """For a backward that is named as an attached one is, and takes all of the forward's arguments."""
@@ -153,7 +150,7 @@ class Derivation:
         signature = signature_of(
             derived.program, parameters, grads | dict(arguments), results, derived.rules, self._tensors
         )
-        return signature, self._backward_options(derived)
+        return signature, self._backward_options
 
     def _derived(self, wanted: Names, given: Places, saved: Collection[Buffer], is_ordered: bool) -> Backward:
         forward = self.forward
@@ -170,9 +167,9 @@ class Derivation:
             name += "_"
         return name
 
-    def _backward_options(self, derived: Backward) -> Options:
+    @cached_property
+    def _backward_options(self) -> Options:
         """The forward's constraints are left behind: they may spread what the backward reduces."""
-        given = union(*(x.dims for x in self.forward.arguments.values()))
-        dims = {*given, *(rule.dim for rule in derived.rules if isinstance(rule, Definition))}
-        dynamic = with_leading(self.options.dynamic, [dim for dim in given if dim.startswith(LEADING)])
+        dims = self.forward.dims
+        dynamic = with_leading(self.options.dynamic, [dim for dim in dims if dim.startswith(LEADING)])
         return replace(self.options, constraints=(), tuned={}, dynamic=tuple(x for x in dynamic if x in dims))

@@ -79,7 +79,7 @@ FUNCTIONS: dict[str, Function] = {
     "atan2": Function(torch.atan2, "float", 35, _atan2_derivative),
     "neg": Function(torch.neg, "number", 1, lambda g, y, x: -g),
     "maximum": Function(torch.maximum, "any", 2, lambda g, y, a, b: _greater_derivative(g, a, b)),
-    "minimum": Function(torch.minimum, "any", 2, lambda g, y, a, b: _greater_derivative(g, b, a)[::-1]),
+    "minimum": Function(torch.minimum, "any", 2, lambda g, y, a, b: _greater_derivative(g, b, a)),
     "fmax": Function(torch.fmax, "float"),  # a maximum that passes over NaN
     "exp_of_nonpositive": Function(torch.exp, "float", 13),
     "native_exp2": Function(torch.exp2, "float", 4),  # a GPU's instruction, which flushes subnormals
