@@ -25,6 +25,13 @@ def test_under_other_shapes_strides_and_schedules(depth, dtype, assert_same, ass
     assert_same(other(b.T.contiguous().T, a), whole.T)
 
 
+@pytest.mark.cpu_suffices
+def test_of_more_terms_than_are_added_plainly(assert_same, assert_near):
+    a, b = torch.rand(2, 3, 20011)
+    assert_near(whole := product(a, b), a.double() @ b.double().T, 1e-6)
+    assert_same(product.with_options(dynamic=[K])(a[:1], b), whole[:1])
+
+
 def test_of_pairs_of_rows(assert_same):
     @wave.kernel
     def paired(a: Memory[M, K], b: Memory[M, K]):

@@ -140,17 +140,15 @@ class InnerLoops:
         capacities = [plan.capacity(x.dim, self.state.steps) or plan.shapes.largest(x.dim) for x in axes]
         iterations = [max(capacity / axis.size, 1) for capacity, axis in zip(capacities, axes)]
         longest = self.longest_chain()
-        is_short = not is_too_long(math.prod(iterations), longest)
-        if is_fixed := is_reproducible(op) and len(axes) == 1:
-            # Its parts have a number of terms that no register tile changes.
-            longest = max(LONGEST_PRODUCT_CHAIN // axes[0].size, 1)
-            is_short = iterations[0] <= longest
-        if is_short or 0 in (axis.end for axis in axes):
+        is_empty = 0 in (axis.end for axis in axes)
+        if is_reproducible(op) and len(axes) == 1 and not is_empty:
+            return self._sum_in_fixed_parts(axes[0], capacities[0], outer, start)
+        if is_empty or not is_too_long(math.prod(iterations), longest):
             return sweep(self.builder, axes, outer, [start], self._step)[0]
         first, inner = axes[0], axes[1:]
         per_part = max(int(longest // math.prod(iterations[1:])), 1)
         length = first.size * per_part
-        is_compensated = is_fixed or is_too_long(iterations[0] / per_part, LONGEST_SUM_CHAIN)
+        is_compensated = is_too_long(iterations[0] / per_part, LONGEST_SUM_CHAIN)
 
         def added(carried: Sequence[Op], term: Op) -> Sequence[Op]:
             if is_compensated:
@@ -168,6 +166,26 @@ class InnerLoops:
         if per_part > 1:
             return counted_loop(self.builder, 0, first.end, length, carried, part)[0]
         return sweep(self.builder, [first], outer, carried, row)[0]
+
+    def _sum_in_fixed_parts(self, axis: Axis, capacity: int, outer: Spans, start: Op) -> Op:
+        """Parts are added plainly, and groups of them with compensation. No register tile changes either."""
+        builder, part = self.builder, max(LONGEST_PRODUCT_CHAIN // axis.size, 1) * axis.size
+        group = part * LONGEST_SUM_CHAIN
+
+        def add_part(begin: Int, carried: Sequence[Op]) -> Sequence[Op]:
+            stretch = axis._replace(begin=begin, end=least(begin + part, axis.end))
+            return [self._combined(*carried, *sweep(builder, [stretch], outer, [self.neutral], self._step))]
+
+        def add_group(begin: Int, carried: Sequence[Op]) -> Sequence[Op]:
+            end = least(begin + group, axis.end)
+            (total,) = counted_loop(builder, begin, end, part, [self.neutral], add_part)
+            return add_compensated(builder, carried[0], carried[1], total)
+
+        if capacity <= part:
+            return sweep(builder, [axis], outer, [start], self._step)[0]
+        if capacity <= group:
+            return counted_loop(builder, 0, axis.end, part, [start], add_part)[0]
+        return counted_loop(builder, 0, axis.end, group, [start, self.neutral], add_group)[0]
 
     def _combined(self, total: Op, *more: Op) -> Op:
         return self.builder.add(Elementwise(total.type, (total, *more), self.function))
