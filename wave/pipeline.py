@@ -15,7 +15,6 @@ from .ir.shapes import Shapes
 from .passes.base import Stages
 from .passes.canonicalize import canonicalize
 from .passes.factors import widen_factors
-from .passes.fission import split_by_results
 from .passes.formulas import find_loops
 from .passes.launches import LaunchProgram, cut_into_launches
 from .passes.normalize import normalize
@@ -103,7 +102,7 @@ def lower(
 
     unreturned = tuple(buffer for buffer in stages.program.buffers() if buffer not in shapes.strides)
     fills, program, shapes = launch_fills(stages.program, shapes)
-    parts, shapes = split_by_results(program, shapes, requests)
+    parts, shapes = backend.split(program, shapes, requests)
     for program, requests, handed_on in parts:
         stages.keep("fission", program)
         stages.run("formulas", find_loops, shapes, requests)

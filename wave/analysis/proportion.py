@@ -21,7 +21,7 @@ _MOST_GROWTH = 4  # a product's result that outgrows its factors by more is chea
 
 class Proportion:
     def __init__(self, program: Program, shapes: Shapes) -> None:
-        self.shapes = shapes
+        self.shapes, self.buffers = shapes, program.buffers()
         accesses = (op for op in program.body.walk() if isinstance(op, Read | Write))
         self.memories = [*dict.fromkeys(x for op in accesses for x in (op.buffer.dims, indexing_of(op).dims))]
         self.large: set[Op] = set()
@@ -37,14 +37,20 @@ class Proportion:
 
     def is_outweighed(self, dims: Sequence[Dim]) -> bool:
         """Whether in every call some memory has as many elements, whatever its dimensions are."""
-        most, least = self.shapes.largest, lambda dim: self.shapes.static_size(dim) or 1
-        return any(
-            math.prod(map(most, without(dims, memory))) <= math.prod(map(least, without(memory, dims)))
-            for memory in self.memories
-        )
+        return self.holder(dims) is not None or any(self._holds(x, dims) >= 1 for x in self.memories)
+
+    def room_for(self, dims: Sequence[Dim]) -> float:
+        """How many such values have as many elements as all of the memories, at the least."""
+        return sum(self._holds(buffer.dims, dims) for buffer in self.buffers)
 
     def points(self, dims: Sequence[Dim]) -> int:
         return math.prod(self.shapes.sizes[dim] for dim in dims)
+
+    def _holds(self, memory: Sequence[Dim], dims: Sequence[Dim]) -> float:
+        least = (
+            1 if (size := self.shapes.static_size(dim)) is None else size for dim in without(memory, dims)
+        )
+        return math.prod(least) / max(1, math.prod(map(self.shapes.largest, without(dims, memory))))
 
     def _is_large(self, op: Op) -> bool:
         if self.holder(op.dims) is None:

@@ -14,6 +14,7 @@ from ..ir.layout import Dim
 from ..ir.shapes import Shapes
 from ..ops.leaves import Parameter
 from ..passes.base import AnyPlan, Stages
+from ..passes.fission import split_by_results
 from ..passes.launches import LaunchProgram
 from ..runtime.launcher import Launcher
 from ..schedule.constraints import Requests
@@ -51,6 +52,12 @@ class Backend(ABC, Generic[AnyTarget, AnyPlan]):
 
     def __init__(self, target: AnyTarget) -> None:
         self.target = target
+
+    def split(
+        self, program: Program, shapes: Shapes, requests: Requests
+    ) -> tuple[list[LaunchProgram], Shapes]:
+        """Parts a kernel whose results reduce along different dimensions."""
+        return split_by_results(program, shapes, requests)
 
     def prepare_operands(
         self, program: Program, shapes: Shapes

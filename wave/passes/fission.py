@@ -46,14 +46,9 @@ def split_by_results(
 ) -> tuple[list[LaunchProgram], Shapes]:
     """The launches in order, and the shapes with those of the values that they hand on."""
     whole = [LaunchProgram(program, requests)], shapes
-    if (
-        requests.workgroups
-        or requests.waves
-        or any(isinstance(op, Previous) for op in program.body.ops)  # it cannot be parted from its atomic
-        or _work(program, shapes) < _WORTH_SPLITTING
-    ):
+    if not may_split(program, shapes, requests):
         return whole
-    program = _RowsFirst(program, Proportion(program, shapes)).run()
+    program = reduce_rows_first(program, shapes)
     proportion = Proportion(program, shapes)
     groups = _grouped(Tasks(program, proportion))
     if len(groups) > 1 and (shared := _shared_factors(groups, proportion)):
@@ -71,9 +66,24 @@ def split_by_results(
     return [x for x in launches if x.program.written()], with_buffers(shapes, buffers.values())
 
 
-def _work(program: Program, shapes: Shapes) -> int:
+def may_split(program: Program, shapes: Shapes, requests: Requests) -> bool:
+    """Whether the user has left the grid to the compiler, and there is work enough for two launches."""
+    if requests.workgroups or requests.waves:
+        return False
+    if any(isinstance(op, Previous) for op in program.body.ops):
+        return False  # it cannot be parted from its atomic
     workload = Workload(program, shapes.sizes)
-    return sum(map(workload.work_at, workload.sites))
+    return sum(map(workload.work_at, workload.sites)) >= _WORTH_SPLITTING
+
+
+def reduce_rows_first(program: Program, shapes: Shapes) -> Program:
+    return _RowsFirst(program, Proportion(program, shapes)).run()
+
+
+def buffer_for(value: Op, number: int, proportion: Proportion) -> Buffer:
+    """Laid out like a memory of the same dimensions. Numbers go on from that of the buffers so far."""
+    dims = (dim for dim in union(proportion.holder(value.dims) or (), value.dims) if dim in value.dims)
+    return Buffer(f"value {len(proportion.shapes.strides) + number} handed on", tuple(dims), value.dtype)
 
 
 def with_buffers(shapes: Shapes, buffers: Collection[Buffer]) -> Shapes:
@@ -184,12 +194,7 @@ def _contents(
     taken = {x for ops in contents for op in ops for x in inputs(op) if x not in ops}
     handed = [op for op in program.body.ops if op in taken]
     assert not any(isinstance(op, RegionOp) for op in handed)
-
-    def buffer(number: int, op: Op) -> Buffer:
-        order = union(proportion.holder(op.dims) or (), op.dims)
-        return Buffer(f"value {number} handed on", tuple(dim for dim in order if dim in op.dims), op.dtype)
-
-    return contents, {op: buffer(i, op) for i, op in enumerate(handed)}
+    return contents, {op: buffer_for(op, i, proportion) for i, op in enumerate(handed)}
 
 
 class _Part(Pass):

@@ -14,12 +14,13 @@ import torch
 
 from ..analysis.dependents import dependents
 from ..analysis.merges import Merge, Peak, merges
+from ..ir.builder import Builder
 from ..ir.core import Buffer, Op, Program, Type, postorder, union, without
-from ..ir.dtypes import i1
+from ..ir.dtypes import i1, i64
 from ..ir.layout import Dim
-from ..ops.elementwise import Elementwise, broadcast, uniform_value
+from ..ops.elementwise import Elementwise, broadcast, elementwise, uniform_value
 from ..ops.indexed import Take
-from ..ops.leaves import constant_value, index, size
+from ..ops.leaves import constant, constant_value, index, size
 from ..ops.loop import GetResult, Reduction, add_loop, add_results, get_result
 from ..ops.memory import Stage, Write, read, write
 from ..ops.reduce import Contraction, combining_function, identity, reduce
@@ -71,6 +72,26 @@ def with_parts(buffer: Buffer, parts: Parts) -> Buffer:
     return buffer._replace(dims=(parts.dim, *buffer.dims))
 
 
+def bounds_of_parts(builder: Builder, parts: Parts, start: Op, stop: Op) -> tuple[Op, Op]:
+    """Together they cover the granules that a range of positions touches."""
+    part = builder.add(index(parts.dim))
+
+    def apply(function: str, a: Op, b: Op | int) -> Op:
+        return builder.add(
+            elementwise(function, a, builder.add(constant(b, i64)) if isinstance(b, int) else b)
+        )
+
+    first = apply("quotient", start, parts.granule)
+    end = apply("quotient", apply("add", stop, parts.granule - 1), parts.granule)
+    granules = apply("maximum", apply("sub", end, first), parts.number)
+
+    def beginning(part: Op) -> Op:
+        before = apply("quotient", apply("mul", part, granules), parts.number)
+        return apply("mul", apply("add", before, first), parts.granule)
+
+    return beginning(part), beginning(apply("add", part, 1))
+
+
 class _Computing(Pass):
     def __init__(self, program: Program, values: Mapping[Op, Buffer], effects: Collection[Op]) -> None:
         super().__init__(program)
@@ -106,21 +127,7 @@ class _InParts(Pass):
         return self.add(write(value, self.constant(True, i1), with_parts(buffer, self.parts)))
 
     def divided(self, start: Op, stop: Op) -> tuple[Op, Op]:
-        """Each part's bounds. Together they cover the granules that a range of positions touches."""
-        parts, part = self.parts, self.add(index(self.parts.dim))
-
-        def apply(function: str, a: Op, b: Op | int) -> Op:
-            return self.apply(function, a, self.constant(b) if isinstance(b, int) else b)
-
-        first = apply("quotient", start, parts.granule)
-        end = apply("quotient", apply("add", stop, parts.granule - 1), parts.granule)
-        granules = apply("maximum", apply("sub", end, first), parts.number)
-
-        def beginning(part: Op) -> Op:
-            before = apply("quotient", apply("mul", part, granules), parts.number)
-            return apply("mul", apply("add", before, first), parts.granule)
-
-        return beginning(part), beginning(apply("add", part, 1))
+        return bounds_of_parts(self.builder, self.parts, start, stop)
 
 
 class InOneLoop(_InParts):

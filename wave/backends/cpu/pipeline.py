@@ -14,6 +14,7 @@ from ...ir.shapes import Shapes
 from ...passes.base import Stages
 from ...passes.canonicalize import canonicalize
 from ...passes.implicit_loops import add_implicit_loops
+from ...passes.launches import LaunchProgram
 from ...passes.long_sums import shorten_long_sums
 from ...passes.narrow import narrow_positions
 from ...passes.steps import fix_steps
@@ -33,6 +34,7 @@ from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
 from .passes.packing import pack_operands
 from .passes.staging import stage_values
+from .passes.sweeps import split_with_sweep
 from .passes.windows import stage_windows
 from .schedule.choose import make_cpu_plan
 from .schedule.cost import work_terms
@@ -43,6 +45,11 @@ from .tiling.nest import tile
 class CpuBackend(Backend[CpuTarget, CpuPlan]):
     launcher = CpuLauncher
     has_slow_processors = False
+
+    def split(
+        self, program: Program, shapes: Shapes, requests: Requests
+    ) -> tuple[list[LaunchProgram], Shapes]:
+        return split_with_sweep(program, shapes, requests)
 
     def plan(
         self, program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool]

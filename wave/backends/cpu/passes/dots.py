@@ -33,7 +33,7 @@ class _UseDots(PlannedPass[CpuPlan]):
             return self._product(op, dot, word, *(add(cast(x, dot.factors[0])) for x in operands))
         # If a byte must change its signedness, it is `b`'s: the factor along the vectors, which is packed
         # anyway, or else the larger, since `a` must then be summed.
-        vector_dim, sizes = self.plan.vector_dim(op.space), self.plan.shapes.sizes
+        vector_dim, sizes = self.plan.vector_dim_of(op), self.plan.shapes.sizes
         a, b = sorted(
             operands, key=lambda x: (vector_dim in x.dims, math.prod(map(sizes.__getitem__, x.dims)))
         )

@@ -45,7 +45,7 @@ class _Pack(PlannedPass[CpuPlan]):
         factors = [self.new[x] if word_of(op) else self.add(cast(self.new[x], op.dtype)) for x in op.inputs]
         factors = [self._staged(op, old, new) for old, new in zip(op.inputs, factors)]
         streamed = [x for x in factors if isinstance(x, Words) and x.watched_side is not None]
-        if len(streamed) == 1 and self.plan.vector_dim(op.space) in op.contracted:
+        if len(streamed) == 1 and self.plan.vector_dim_of(op) in op.contracted:
             # Each of its vectors meets only a few others, so it is cheaper to look at the results.
             unwatched = self.add(streamed[0].replace(watched_side=None))
             factors = [unwatched if x in streamed else x for x in factors]
@@ -54,9 +54,13 @@ class _Pack(PlannedPass[CpuPlan]):
     def _staged(self, op: Mma, old: Op, operand: Op) -> Op:
         plan, site, word = self.plan, self.sites[op], word_of(op)
         extents = plan.extents(site.steps)
+        if plan.is_turned(op, operand) and plan.fits_cache(operand, in_words(extents, word), _SLACK):
+            along = plan.vector_dim_of(op)
+            panel = contraction_tile(plan, op, extents)[along or ""]
+            return self.add(Stage(operand.type, (operand,), along, panel))
         if is_kept(plan, operand) or not plan.fits_cache(operand, in_words(extents, word), _SLACK):
             return operand
-        tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
+        tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim_of(op)
         values = inlined(plan, operand)
         uses = math.prod(ceil_div(extents[dim], tile[dim]) for dim in without(op.dims, operand.dims))
         if len(self.sites[old].loops if old in self.sites else site.loops) < len(site.loops):

@@ -93,7 +93,7 @@ class _Placement:
                 for res_idx in in_scratch:
                     self._root(op.init_args[res_idx], block)
             elif isinstance(op, Write):
-                vector_dim = self.plan.vector_dim(op.space)
+                vector_dim = self.plan.vector_dim_of(op)
                 contiguous = vector_dim in (None, footprint(op, self.plan.shapes).unit_dim)
                 use = self._use(op.space, vector_dim, block, Contraction if contiguous else None)
                 for operand in op.operands:
@@ -108,7 +108,7 @@ class _Placement:
         if isinstance(op, Contraction):
             own_nest = self.plan.is_resident(op) or not self._inline(op, uses, block, extents)
             if own_nest:
-                uses = {self._use(op.dims, self.plan.vector_dim(op.space), block, None)}
+                uses = {self._use(op.dims, self.plan.vector_dim_of(op), block, None)}
                 if not self.plan.is_resident(op):
                     self.staged[op] = False
             takes = Mma if own_nest and not isinstance(op, Mma) else None
@@ -125,7 +125,11 @@ class _Placement:
             return
         if self._is_worth_keeping(op, uses, block, extents):
             first = max((use.nest for use in uses), key=lambda nest: nest.earliness)
-            self.staged[op] = not isinstance(op, Read) and all(
+            # Two products in one nest would spill each other's accumulators.
+            needs_own_nest = isinstance(op, Read) or (
+                first.tile is not None and op in self.follows_contraction
+            )
+            self.staged[op] = not needs_own_nest and all(
                 self._covers_once(use, op, block) for use in uses if use.nest is first
             )
             if self.staged[op]:
@@ -178,7 +182,7 @@ class _Placement:
 
     def _covers_once(self, use: _Use, op: Op, block: Block) -> bool:
         same_loops = use.nest.block is block and use.space == self._looped(op.dims)
-        return same_loops and use.nest.vector_dim == self.plan.vector_dim(op.space)
+        return same_loops and use.nest.vector_dim == self.plan.vector_dim_of(op)
 
     def _root(self, value: Op, block: Block, stage: Stage | None = None) -> None:
         vector_dim = (stage and stage.along) or self.plan.vector_dim(value.dims)

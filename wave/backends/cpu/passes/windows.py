@@ -68,7 +68,7 @@ class _Windows(PlannedPass[CpuPlan]):
             dot = plan.dot(user)
             if dot is None:
                 value = add(cast(value, user.dtype))
-            elif dot[1].dim in value.dims and plan.vector_dim(user.space) not in op.dims:
+            elif dot[1].dim in value.dims and plan.vector_dim_of(user) not in op.dims:
                 along = dot[1].dim
         strides = {(w.name, dim): stride for w in windows for dim, stride in w.strides.items()}
         indexing = plain_indexing(value.dims, [w.name for w in windows])._replace(strides=tuple(strides))

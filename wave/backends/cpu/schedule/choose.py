@@ -41,17 +41,23 @@ def make_cpu_plan(
         staging=staging,
     )
 
-    def plan_with(order: Sequence[Dim]) -> CpuPlan:
-        return with_tiles(replace(draft, vector_dims=tuple(order)), workload, requests, spread)
+    def best(draft: CpuPlan, order: list[Dim], places: int) -> CpuPlan:
+        def plan_with(order: Sequence[Dim]) -> CpuPlan:
+            return with_tiles(replace(draft, vector_dims=tuple(order)), workload, requests, spread)
+
+        for place in range(min(places, len(order))):
+            candidates = [dim for dim in order[place:] if dim in asked] or order[place:]
+            orders = [[*order[:place], dim, *without(order[place:], (dim,))] for dim in candidates]
+            order = min(orders, key=lambda order: cycles(plan_with(order), workload))
+        return plan_with(order)
 
     order = [d for d in by_contiguity(workload, shapes) if shapes.sizes[d] > 1 and vector_shapes.get(d) != 1]
-    order = [dim for dim in order if dim not in workload.summed_in_order]
     # Few kernels have nests that lack both of the first two dimensions, so the search stops there.
-    for place in range(min(2, len(order))):
-        candidates = [dim for dim in order[place:] if dim in asked] or order[place:]
-        orders = [[*order[:place], dim, *without(order[place:], (dim,))] for dim in candidates]
-        order = min(orders, key=lambda order: cycles(plan_with(order), workload))
-    return plan_with(order)
+    plans, mmas = [best(draft, [*without(order, workload.summed_in_order)], 2)], workload.mmas
+    # Where products contract one another's results, any one order makes some of them sum across vectors.
+    if len(mmas) > 1 and any(all(plans[0].vector_dim_of(op) in x.dims for x in op.inputs) for op in mmas):
+        plans.append(best(replace(draft, outer_products=True), order, 3))
+    return min(plans, key=lambda plan: cycles(plan, workload))
 
 
 def _native_width(program: Program, workload: Workload, target: CpuTarget) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ....analysis.footprint import footprint
 from ....analysis.sites import Site, sites
 from ....analysis.workload import Workload
-from ....ir.core import Program, without
+from ....ir.core import Op, Program, without
 from ....ir.launch import ceil_div
 from ....ir.layout import Dim
 from ....ops.memory import Read, Write
@@ -22,6 +22,7 @@ from .register_tiles import contraction_tile
 _INSTRUCTION = 0.5  # two vector units
 _HORIZONTAL_STEP = 8.0  # summing across a vector: a chain of shuffles and additions
 _TRANSPOSED_ELEMENT = 0.5  # its share of a square's shuffles
+_TURNED_ELEMENT = 0.75  # the same, between two places in scratch
 _GATHERED_ELEMENT = 1.0  # a load of its own
 _LOAD_BESIDE_FMA = 0.2  # of an instruction: loads have units of their own, but share the front end
 # Dot products of many rows with many are not blocked for L1. And of several sizes that come with the
@@ -50,7 +51,7 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     # An op that lacks a tiled dimension is repeated for each of its tiles.
     repeats = math.prod(ceil_div(sizes[dim], tiles[dim]) for dim in without(list(tiles), space))
     points = repeats * math.prod(sizes[dim] for dim in space)
-    vector_dim = plan.vector_dim(space)
+    vector_dim = plan.vector_dim_of(op) if isinstance(op, Mma) else plan.vector_dim(space)
     memory = footprint(op, plan.shapes) if isinstance(op, Read | Write) else None
     instructions: float = site.instructions
     if isinstance(op, Mma):
@@ -63,14 +64,23 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     per_point = instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
     if isinstance(op, Contraction) and vector_dim in op.contracted:
         per_point += _HORIZONTAL_STEP / max(1, math.prod(extents[dim] for dim in op.contracted))
+    if isinstance(op, Mma):
+        turned = (x for x in op.inputs if plan.is_turned(op, x))
+        per_point += sum(_TURNED_ELEMENT / _uses(site, x, plan, extents) for x in turned)
     if memory is not None:
         per_point += _strided_element(plan, memory.unit_dim, vector_dim)
     return float(points * per_point)
 
 
+def _uses(site: Site, factor: Op, plan: CpuPlan, extents: Mapping[Dim, int]) -> int:
+    """Of each element of a packed factor. One without the innermost loop's dimension is packed before it."""
+    whole = {dim: plan.shapes.sizes[dim] for dim in site.looped[-1:]}
+    return max(1, math.prod(whole.get(dim, extents[dim]) for dim in without(site.space, factor.dims)))
+
+
 def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> float:
     """A register tile that uses each loaded value only a few times is bound by its loads."""
-    tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim(op.space)
+    tile, vector_dim = contraction_tile(plan, op, extents), plan.vector_dim_of(op)
 
     def pieces(dims: Sequence[Dim]) -> int:
         return math.prod(tile[dim] // (plan.width if dim == vector_dim else 1) for dim in dims)

@@ -66,6 +66,11 @@ class CpuPlan(Plan):
     windows: tuple[Window, ...] = ()
     updated_along: Dim | None = None
     """The vector dimension of an elementwise update in place, whose wave tile stays in registers."""
+    outer_products: bool = False
+    """Whether each product lays a dimension of its result along the vectors, whatever it contracts."""
+
+    def vector_dim_of(self, op: Op) -> Dim | None:
+        return self.vector_dim(op.dims if self.outer_products and isinstance(op, Mma) else op.space)
 
     def extents(self, loops: Mapping[Dim, int]) -> dict[Dim, int]:
         extents = super().extents(loops)
@@ -77,23 +82,22 @@ class CpuPlan(Plan):
         return super().capacity(dim, loops)
 
     def occupancy(self) -> tuple[int, int]:
-        """The machine's cores are counted, so that results do not depend on the call's threads."""
         workgroups = math.prod(
             ceil_div(self.shapes.sizes[s.dim], s.workgroup or s.granule) for s in self.grid
         )
-        return workgroups, max(2, os.cpu_count() or 1)
+        return workgroups, processors()
 
     def is_resident(self, op: Op) -> bool:
         return self.resident.issuperset(op.dims) and not isinstance(op, Stage | Scan)
 
     def gains_from_blocking(self, op: Contraction) -> bool:
         """With nothing to share between results, one sweep is already the best order."""
-        along_vectors = isinstance(op, Reduce) and self.vector_dim(op.space) in op.contracted
+        along_vectors = isinstance(op, Reduce) and self.vector_dim_of(op) in op.contracted
         return not self.is_resident(op) and not along_vectors
 
     def dot(self, op: Mma) -> tuple[DotInstruction, Word] | None:
         """The instruction for a narrow product, and the neighbours that it takes together."""
-        vector_dim, sizes = self.vector_dim(op.space), self.shapes.sizes
+        vector_dim, sizes = self.vector_dim_of(op), self.shapes.sizes
         if vector_dim is None or 4 * self.width != self.target.vector_bytes or not op.contracted:
             return None
         if is_reproducible(op):
@@ -111,7 +115,7 @@ class CpuPlan(Plan):
         return None
 
     def contraction_shape(self, op: Contraction, extents: Mapping[Dim, int]) -> TileShape:
-        shape = self._shape(self.vector_dim(op.space), contraction_tile(self, op, extents))
+        shape = self._shape(self.vector_dim_of(op), contraction_tile(self, op, extents))
         return counting_elements(shape, word_of(op))
 
     def pointwise_shape(
@@ -155,7 +159,7 @@ class CpuPlan(Plan):
         read = max(reads, key=lambda x: _bytes(x, self.shapes.sizes), default=None)
         if read is None or not isinstance(op, Mma) or _bytes(read, self.shapes.sizes) <= self.target.l2_bytes:
             return None
-        vector_dim, tile = self.vector_dim(op.space), contraction_tile(self, op, extents)
+        vector_dim, tile = self.vector_dim_of(op), contraction_tile(self, op, extents)
         rows = [
             dim for dim in without(read.dims, (vector_dim or "", *self.resident)) if tile[dim] < extents[dim]
         ]
@@ -168,13 +172,18 @@ class CpuPlan(Plan):
 
     def rows_inside(self, products: Sequence[Mma], extents: Mapping[Dim, int]) -> Dim | None:
         """Where the rows fit L2 and the panels do not, each panel meets all rows before the next is read."""
-        if not products or (vector_dim := self.vector_dim(products[0].space)) not in products[0].dims:
+        if not products or (vector_dim := self.vector_dim_of(products[0])) not in products[0].dims:
             return None
         sizes = {x: _bytes(x, in_words(extents, word_of(op))) for op in products for x in op.inputs}
         panels = sum(size for x, size in sizes.items() if vector_dim in x.dims)
         if not (sum(sizes.values()) - panels) / _ROWS_SHARE_OF_L2 <= self.target.l2_bytes < panels:
             return None
         return max(row_dims(products[0], vector_dim), key=extents.__getitem__, default=None)
+
+    def is_turned(self, op: Mma, factor: Op) -> bool:
+        """Whether the product wants another of the factor's dimensions along the vectors than others do."""
+        wanted = self.vector_dim_of(op)
+        return wanted in factor.dims and wanted != self.vector_dim(factor.dims)
 
     def is_strided(self, value: Op, vector_dim: Dim | None) -> bool:
         """Whether the value is read from memory that is not contiguous along the vectors."""
@@ -194,13 +203,19 @@ class CpuPlan(Plan):
         )
 
     def describe(self) -> list[str]:
-        return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}"]
+        products = ", and in a product along its result" * self.outer_products
+        return [f"{self.width} elements along {' > '.join(self.vector_dims) or 'nothing'}{products}"]
 
     def _shape(self, vector_dim: Dim | None, sizes: dict[Dim, int]) -> TileShape:
         """The shape holds every resident dimension, as a nest may have some that its product lacks."""
         unit = Layout.of({vector_dim: [Digit(Owner.ELEMENT, self.width)]} if vector_dim else {})
         held = {dim: resident_size(self, dim) for dim in self.resident}
         return TileShape(unit, held | sizes, self.resident)
+
+
+def processors() -> int:
+    """The machine's cores are counted, so that results do not depend on the call's threads."""
+    return max(2, os.cpu_count() or 1)
 
 
 def counting_elements(shape: TileShape, word: Word | None) -> TileShape:

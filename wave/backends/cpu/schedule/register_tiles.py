@@ -80,7 +80,7 @@ def resident_size(plan: CpuPlan, dim: Dim) -> int:
 
 def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int]) -> dict[Dim, int]:
     """The size of the register tile along each dimension: in words, where the factors are words."""
-    tile = _Tile(plan, op.space, plan.vector_dim(op.space), in_words(extents, word_of(op)))
+    tile = _Tile(plan, op.space, plan.vector_dim_of(op), in_words(extents, word_of(op)))
     across = tile.vector_dim in op.contracted
     if isinstance(op, Mma):
         (_dot_products if across else _outer_product)(tile, op)

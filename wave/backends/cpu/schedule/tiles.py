@@ -85,10 +85,12 @@ class _PreferredTiles:
     def step(self, dim: Dim) -> int:
         results = [op for op in self.workload.mmas if dim in op.dims]
         product = results[0] if results else self._product_with(dim)
-        along_vectors = dim == self.draft.vector_dim((dim,) if product is None else product.space)
+        along_vectors = dim == (
+            self.draft.vector_dim_of(product) if product else self.draft.vector_dim([dim])
+        )
         if product is None:
             leads = all(
-                self.draft.vector_dim(op.space) == dim
+                self.draft.vector_dim_of(op) == dim
                 for op in self.workload.contractions
                 if dim in op.contracted
             )
@@ -125,7 +127,7 @@ class _PreferredTiles:
 
     def _is_streamed(self, product: Mma) -> bool:
         """Whether a few rows meet an operand that is not worth packing, and is best read in long runs."""
-        vector_dim, sizes = self.draft.vector_dim(product.space), self.workload.sizes
+        vector_dim, sizes = self.draft.vector_dim_of(product), self.workload.sizes
         rows = math.prod(sizes[dim] for dim in row_dims(product, vector_dim))
         holders = [
             x for x in self.footprints if vector_dim in x.dims and set(product.contracted) <= set(x.dims)
@@ -134,7 +136,7 @@ class _PreferredTiles:
         return rows <= FEW_ROWS and is_wide and all(x.unit_dim == vector_dim for x in holders)
 
     def _product_wave(self, dim: Dim, product: Mma) -> int:
-        vector_dim = self.draft.vector_dim(product.space)
+        vector_dim = self.draft.vector_dim_of(product)
         if vector_dim in product.contracted:
             groups = (own_dims(product, operand) for operand in product.operands)
             return next((self._share(dim, group, 2 * _ROW_GRANULE) for group in groups if dim in group), 1)

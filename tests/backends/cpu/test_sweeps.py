@@ -1,0 +1,118 @@
+"""Sums along different dimensions of one large product share a sweep over it."""
+
+from math import inf, nan
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory, f32, index, mma, read, where
+from wave_dsl.backends.cpu.passes import crossings
+from wave_dsl.ops.loop import Reduction
+from wave_dsl.ops.mma import Mma
+
+B, D, G, M, N = wave.symbols("B D G M N")
+
+
+@pytest.fixture(autouse=True)
+def two_processors(monkeypatch):
+    monkeypatch.setattr(crossings, "processors", lambda: 2)
+
+
+@wave.kernel
+def both_ways(q: Memory[B, G, M, D], k: Memory[B, N, D], lengths: Memory[B], mask: wave.constexpr):
+    weights = wave.exp(mma(read(q), read(k), dim=D) / D)
+    weights = where(mask(index(M), index(N), read(lengths)), weights, 0)
+    factor = weights.to(q.dtype)
+    return mma(factor, read(k), dim=N), mma(factor, read(q), dim=(G, M)) * 2, wave.sum(weights, dim=N)
+
+
+def window(m, n, length):
+    return (n <= m) & (m - n < 70) & (n < length)
+
+
+def scattered(m, n, length):
+    return (m + n) % 3 == 0
+
+
+def inputs(batch=2, groups=1, rows=211, columns=173, dtype=f32):
+    q, k = torch.randn(batch, groups, rows, 24), torch.randn(batch, columns, 24)
+    return q.to(dtype), k.to(dtype), torch.randint(100, 150, (batch,))
+
+
+def reference(q, k, lengths, mask):
+    q, k = q.double(), k.double()
+    seen = mask(torch.arange(q.shape[2])[:, None], torch.arange(k.shape[1]), lengths.view(-1, 1, 1, 1))
+    weights = (q @ k[:, None].mT / 24).exp() * seen
+    return weights @ k[:, None], (weights.mT @ q).sum(1) * 2, weights.sum(3)
+
+
+def programs(kernel, *arguments):
+    return [launch.stages["launches"] for launch in kernel.compile(*arguments)._jit.launches]
+
+
+def count_scores(find, kernel, *arguments):
+    return sum(op.contracted == ("D",) for x in programs(kernel, *arguments) for op in find(x, Mma))
+
+
+@pytest.mark.parametrize(
+    "shape,mask,dynamic",
+    [
+        ({}, window, []),
+        ({"batch": 1, "groups": 3}, window, [M, N]),
+        pytest.param(
+            {"batch": 3, "groups": 2, "rows": 40, "columns": 500}, scattered, [], marks=pytest.mark.slow
+        ),
+    ],
+    ids=["by batch", "in parts", "short rows"],
+)
+def test_the_product_is_computed_once(shape, mask, dynamic, find):
+    kernel, arguments = both_ways.with_options(dynamic=dynamic), (*inputs(**shape), mask)
+    assert count_scores(find, kernel, *arguments) == 1
+    torch.testing.assert_close(
+        kernel(*arguments), reference(*arguments), rtol=1e-4, atol=1e-4, check_dtype=False
+    )
+
+
+def test_rows_that_the_masks_leave_out_may_hold_anything():
+    q, k, lengths = inputs()
+    want = both_ways(q, k, lengths, window)
+    k[:, 150:] = torch.tensor([nan, inf] * 12)
+    torch.testing.assert_close(both_ways(q, k, lengths, window), want, rtol=0, atol=0)
+
+
+def test_masks_bound_the_inner_loop(find):
+    loops = [x for program in programs(both_ways, *inputs(), window) for x in find(program, Reduction)]
+    assert [loop.covers_dim for loop in loops] == [True, False]
+
+
+def test_the_threads_change_no_bit(set_threads):
+    kernel, arguments = both_ways.with_options(dynamic=[M, N]), (*inputs(1, 3, 700, 600), window)
+    results = [(set_threads(n), kernel(*arguments))[1] for n in (1, 3)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_with_too_many_processors_each_sum_has_a_launch(find, monkeypatch):
+    monkeypatch.setattr(crossings, "processors", lambda: 64)
+    assert count_scores(find, both_ways.with_options(), *inputs(), window) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_other_dtypes(dtype):
+    wave.testing.check(both_ways, *inputs(dtype=dtype), window, rtol=4 * torch.finfo(dtype).eps + 1e-11)
+
+
+@pytest.mark.slow
+def test_a_sum_that_is_scattered_into_afterwards(find):
+    @wave.kernel
+    def of_loss(x: Memory[M, D], w: Memory[N, D], labels: Memory[M]):
+        weights, of_w = wave.exp(mma(read(x), read(w), dim=D) / D), wave.zeros((N, D), f32)
+        weights = weights / wave.sum(weights, dim=N)
+        wave.write(mma(weights, read(x), dim=M), of_w)
+        wave.atomic_add(-read(x), of_w, at={N: read(labels)})
+        return mma(weights, read(w), dim=N) - read(w, at={N: read(labels)}), of_w
+
+    arguments = torch.randn(201, 300), torch.randn(900, 300), torch.randint(0, 900, (201,))
+    assert count_scores(find, of_loss, *arguments) == 2  # once more for the rows' totals
+    wave.testing.check(of_loss, *arguments)
