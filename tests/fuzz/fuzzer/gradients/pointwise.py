@@ -135,4 +135,6 @@ def spoiled(draft, x, live):
     if lacking and draft.chance(80):
         draft.serial.update(lacking)
         live = draft.value(f"wave.sum({live}, dim={spelled(lacking)}) > 0", without(live.dims, lacking))
-    return draft.named(draft.value(f"{x} + wave.where({live}, 0, junk)", x.dims, live.dims))
+    return draft.named(
+        draft.value(f"{x} + wave.where({live}, 0, junk).to(wave.{draft.wide})", x.dims, live.dims)
+    )

@@ -62,7 +62,7 @@ def differentiable_run(kernel, arguments, leaves, noise=None):
         mock.patch.object(interpret, "Interpreter", partial(_Recording, leaves, noise)),
         mock.patch.dict(FUNCTIONS, functions),
         mock.patch.object(wave, "clamp", _clamp),
-        mock.patch.object(wave, "detach", partial(_call, "torch.detach"), create=True),
+        mock.patch.object(wave, "detach", partial(_call, "torch.detach")),
     ):
         return kernel.with_options(target="interpret")(**arguments)
 
