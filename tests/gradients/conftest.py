@@ -1,13 +1,21 @@
-"""Derived gradients are compared with finite differences, or with PyTorch's. The interpreter runs them."""
+"""Derived gradients are compared with finite differences, or with PyTorch's.
+
+The interpreter runs them, or with --targets each one named.
+"""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 
+def pytest_generate_tests(metafunc):
+    if targets := metafunc.config.getoption("targets"):
+        metafunc.parametrize("_target", targets.split(","), indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def _interpreted(monkeypatch, _same_start):
-    monkeypatch.setenv("WAVE_TARGET", "interpret")
+def _target(request, monkeypatch, _same_start):
+    monkeypatch.setenv("WAVE_TARGET", getattr(request, "param", "interpret"))
 
 
 @pytest.fixture

@@ -90,8 +90,8 @@ class DerivedBackward:
                 f"but its backward is given {counted(len(given), 'gradient')}",
                 "Pass a float result's gradient first, or a tuple with a gradient or None for each result.",
             )
-        is_ordered = torch.are_deterministic_algorithms_enabled()
-        signature, options = derivation_of(forward, contract).by_hand(given, is_ordered)
+        derivation = derivation_of(forward, contract)
+        signature, options = derivation.by_hand(given, derivation.style(contract.sizes(values)))
         kernel = self._kernels.get(signature) or remember(
             self._kernels, signature, self._make_kernel(signature, options)
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..errors import WaveError
 from ..ir.core import Block, Buffer, Op, Program
+from ..ir.layout import Dim
 from ..ops.elementwise import POINTWISE
 from ..ops.indexed import Previous, Reshape, Take
 from ..ops.leaves import Parameter
@@ -41,18 +42,27 @@ class Backward(NamedTuple):
     rules: tuple[Rule, ...]
 
 
+class Style(NamedTuple):
+    """Choices that change only speed and rounding."""
+
+    is_ordered: bool = False
+    """Whether float atomics are ruled out."""
+    longest_first: tuple[Dim, ...] = ()
+    """The forward's `window_dims`, by their sizes."""
+
+
 def derive(
     forward: Forward,
     wanted: Sequence[str],
     seeds: Mapping[Buffer, Buffer],
     saved: Saved,
-    is_ordered: bool,
+    style: Style,
 ) -> Backward:
     """`wanted` names tensors and float scalars. `seeds` has the buffers of the results' gradients.
 
-    The program reads those of the `saved` values that it needs. With `is_ordered` it has no float atomics.
+    The program reads those of the `saved` values that it needs.
     """
-    reverse = _Reverse(forward, wanted, seeds, saved, is_ordered)
+    reverse = _Reverse(forward, wanted, seeds, saved, style)
     replay = reverse.replay
     reverse.backwards(replay.program.body.ops)
     replay.builder.location = forward.program.location
@@ -80,7 +90,7 @@ class _Reverse:
         wanted: Sequence[str],
         seeds: Mapping[Buffer, Buffer],
         saved: Saved,
-        is_ordered: bool,
+        style: Style,
     ) -> None:
         flat, self.forward = flatten(forward.program), forward
         program, arguments = flat.program, forward.arguments.values()
@@ -90,8 +100,8 @@ class _Reverse:
             for op in ([flat.values[key]] if isinstance(key, Op) else flat.results[key])
         }
         self.replay = replay = Replay(program, active_values(program, wanted), forward, values)
-        self.scatterer = Scatterer(replay.temporaries, is_ordered)
-        self.memories = Memories(self.scatterer, arguments, seeds)
+        self.scatterer = Scatterer(replay.temporaries, style.is_ordered)
+        self.memories = Memories(self.scatterer, arguments, seeds, style.longest_first)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}
         replay.detached = idle_peaks(program, outputs, flat.nonempty)
         self.settled: set[tuple[Op, int]] = set()

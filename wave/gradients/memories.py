@@ -7,7 +7,7 @@ value's gradient from there. What a write replaced gets none, so the write then 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from ..analysis.sites import Site
 from ..errors import WaveError
@@ -17,18 +17,24 @@ from ..ir.layout import Dim
 from ..ops.elementwise import uniform_value
 from ..ops.indexed import Gather, Indexed, atomic_of, indexing_of, reach
 from ..ops.memory import Clear, Read, Write
+from ..ops.mma import Mma
 from ..ops.reduce import reduce
 from .scattering import Scatterer, is_one_to_one
 from .sweep import Gradient, wide
+from .windows import collected
 
 
 class Memories:
     def __init__(
-        self, scatterer: Scatterer, arguments: Collection[Buffer], seeds: Mapping[Buffer, Buffer]
+        self,
+        scatterer: Scatterer,
+        arguments: Collection[Buffer],
+        seeds: Mapping[Buffer, Buffer],
+        longest_first: Sequence[Dim],
     ) -> None:
         """`seeds` has, for each result that has a gradient, the backward's argument that holds it."""
         self.scatterer, self.temporaries, self.sweep = scatterer, scatterer.temporaries, scatterer.sweep
-        self.arguments, self.seeds = arguments, seeds
+        self.arguments, self.seeds, self.longest_first = arguments, seeds, longest_first
         self.reads, self.writes = defaultdict[Buffer, list[Site]](list), defaultdict[Buffer, list[Site]](list)
         for op, site in self.sweep.sites.items():
             if isinstance(op, Read) and op in self.sweep.active:
@@ -37,7 +43,7 @@ class Memories:
                 self.writes[op.buffer].append(site)
         self.twins: dict[Buffer, Buffer] = {}
         self.whole: defaultdict[Buffer, list[Gradient]] = defaultdict(list)
-        """The gradients of an argument's plain reads outside loops, which need no memory."""
+        """For each argument, the gradients that are values, and need no memory."""
 
     def matters(self, write: Op) -> bool:
         """Whether a gradient may reach this write, or one that it replaces."""
@@ -83,6 +89,9 @@ class Memories:
         if buffer in self.arguments and self._is_whole(site):
             self.whole[buffer].append(gradient)
             return
+        if isinstance(op, Gather) and (whole := self._collected(op, gradient)):
+            self.whole[buffer].append(whole)
+            return
         indexing, at = indexing_of(op), self._positions(op)
         in_range = sweep.new[op.mask] if isinstance(op, Gather) else sweep.all(())
         if buffer in self.arguments and self._is_alone(site):
@@ -104,6 +113,17 @@ class Memories:
         total = sweep.masked(*sweep.total(terms)) if terms else sweep.constant(0, argument.dtype)
         self.temporaries.store(total, result := Buffer(name, argument.dims, argument.dtype))
         return result
+
+    def _collected(self, op: Gather, gradient: Gradient) -> Gradient | None:
+        """A product that a plain write can put in its place is best left as it is."""
+        site = self.sweep.sites[op]
+        if (
+            site.parents
+            or op.buffer not in self.arguments
+            or (isinstance(gradient.value, Mma) and self._is_alone(site))
+        ):
+            return None
+        return collected(self.sweep, op, gradient, self.longest_first)
 
     def _positions(self, op: Read | Write) -> dict[Dim, Op]:
         return {dim: self.sweep.new[x] for dim, x in op.positions.items()} if isinstance(op, Indexed) else {}

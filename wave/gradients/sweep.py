@@ -33,7 +33,7 @@ class Gradient(NamedTuple):
     conditions: tuple[Op, ...] = ()
 
     def only_where(self, *conditions: Op) -> Gradient:
-        more = (x for condition in conditions for x in _conjuncts(condition))
+        more = (x for condition in conditions for x in conjuncts(condition))
         return Gradient(self.value, tuple(dict.fromkeys((*self.conditions, *more))))
 
 
@@ -170,10 +170,10 @@ def wide(dtype: DType) -> DType:
     return f64 if dtype == f64 else f32
 
 
-def _conjuncts(condition: Op) -> list[Op]:
+def conjuncts(condition: Op) -> list[Op]:
     condition = unbroadcast(condition)
     if found := match_pattern(condition, ("invert", ("invert", Op))):
-        return _conjuncts(found[0])
+        return conjuncts(found[0])
     if is_call(condition, "and"):
-        return [x for operand in condition.operands for x in _conjuncts(operand)]
+        return [x for operand in condition.operands for x in conjuncts(operand)]
     return [] if isinstance(condition, Constant) and condition.value else [condition]

@@ -58,7 +58,7 @@ class Contract(NamedTuple):
 
     def blank_results(self, values: Values) -> list[torch.Tensor]:
         """Tensors of the results' shapes, which may be symbolic."""
-        sizes, tensors = self._sizes(values), [values[name] for name in self.buffers]
+        sizes, tensors = self.sizes(values), [values[name] for name in self.buffers]
         return [
             torch.empty(
                 [sizes[dim] for dim in buffer.dims],
@@ -78,7 +78,8 @@ class Contract(NamedTuple):
                 found.append(rule)
         return found[::-1]
 
-    def _sizes(self, values: Values) -> Mapping[Dim, Any]:
+    def sizes(self, values: Values) -> Mapping[Dim, Any]:
+        """Where any is symbolic, these are only the sizes of the arguments and the results."""
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
         sizes = Sizes()

@@ -7,11 +7,15 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import torch
+
 from ..elements import memory_key
 from ..errors import WaveError
-from ..gradients.backward import Backward, derive
+from ..gradients.backward import Backward, Style, derive
 from ..gradients.forward import Forward
+from ..gradients.windows import window_dims
 from ..ir.core import Buffer, union, without
+from ..ir.layout import Dim
 from ..jit.kernel import JitKernel
 from ..jit.options import Options
 from ..jit.runner import remember
@@ -73,8 +77,15 @@ class Derivation:
         )
         self.seeds = [x._replace(name=f"gradient of result {i}") for i, x in enumerate(returned.buffers)]
         self._tensors = {buffer: table.tensor for buffer, table in self.tables.items()}
+        with on_real_tensors():
+            self.window_dims = window_dims(self.forward.program)
         for method in ("kept", "saving", "backward", "by_hand", "_derived"):
             setattr(self, method, cache(getattr(self, method)))
+
+    def style(self, sizes: Mapping[Dim, int]) -> Style:
+        """A dimension that `sizes` lacks is made by the kernel, as a window is, and counts as short."""
+        longest_first = sorted(self.window_dims, key=lambda dim: sizes.get(dim, 0), reverse=True)
+        return Style(torch.are_deterministic_algorithms_enabled(), tuple(longest_first))
 
     def kept(self, wanted: Names, may_save: bool) -> tuple[Buffer, ...]:
         """The arguments, results and further values that a call must keep, whichever results get gradients.
@@ -88,7 +99,7 @@ class Derivation:
             read = {
                 x
                 for saved in {savable, ()}
-                for x in self._derived(wanted, given, saved, False).program.buffers()
+                for x in self._derived(wanted, given, saved, Style()).program.buffers()
             }
         except WaveError:  # it is raised again if a gradient does come that way
             return tuple(self.forward.arguments.values())
@@ -107,10 +118,10 @@ class Derivation:
         return KernelOperator(JitKernel(signature, self.options), {})
 
     def backward(
-        self, wanted: Names, given: Places, saved: tuple[Buffer, ...], is_ordered: bool
+        self, wanted: Names, given: Places, saved: tuple[Buffer, ...], style: Style
     ) -> BackwardKernel:
         """`given` are the results that have gradients. It returns a tuple."""
-        derived, arguments = self._derived(wanted, given, saved, is_ordered), self.forward.arguments
+        derived, arguments = self._derived(wanted, given, saved, style), self.forward.arguments
         touched = derived.program.buffers()
         read = [*(self.seeds[i] for i in given), *(x for x in (*arguments.values(), *saved) if x in touched)]
         blanks: dict[str, Buffer] = {}
@@ -129,7 +140,7 @@ class Derivation:
         takes = {name: x.name for name, x in buffers.items()} | {x.name: x.name for x in scalars}
         return BackwardKernel(KernelOperator(JitKernel(signature, self._backward_options), {}), takes, blanks)
 
-    def by_hand(self, given: Places, is_ordered: bool) -> tuple[Signature, Options]:
+    def by_hand(self, given: Places, style: Style) -> tuple[Signature, Options]:
         """For a backward that is named as an attached one is, and takes all of the forward's arguments."""
         arguments, written = self.forward.arguments, self.returned.written
         wanted = tuple(
@@ -140,7 +151,7 @@ class Derivation:
                 f"kernel `{self.signature.name}` has no gradient to give for these arguments",
                 "Pass it a float tensor that it does not write.",
             )
-        derived = self._derived(wanted, given, (), is_ordered)
+        derived = self._derived(wanted, given, (), style)
         grads = {self._free_name(f"grad{i if self.returned.as_tuple else ''}"): self.seeds[i] for i in given}
         own = [
             x.replace(kind=max(x.kind, x.POSITIONAL_OR_KEYWORD)) for x in self.signature.parameters.values()
@@ -152,12 +163,12 @@ class Derivation:
         )
         return signature, self._backward_options
 
-    def _derived(self, wanted: Names, given: Places, saved: Collection[Buffer], is_ordered: bool) -> Backward:
+    def _derived(self, wanted: Names, given: Places, saved: Collection[Buffer], style: Style) -> Backward:
         forward = self.forward
         seeds = {forward.results[i]: self.seeds[i] for i in given}
         with on_real_tensors():
             return derive(
-                forward, wanted, seeds, {k: x for k, x in forward.savable.items() if x in saved}, is_ordered
+                forward, wanted, seeds, {k: x for k, x in forward.savable.items() if x in saved}, style
             )
 
     def _free_name(self, title: str) -> str:

@@ -14,7 +14,7 @@ from ..ir.core import Buffer
 from ..jit.kernel import JitKernel
 from ..jit.runner import listed
 from ..targets.names import INTERPRET
-from ..torch_internals import local_shard, storage_id, version_counter
+from ..torch_internals import has_storage, local_shard, storage_id, version_counter
 from .contract import Contract, Values
 from .derivation import Names, derivation_of
 from .missing_gradients import missing_gradient
@@ -41,6 +41,7 @@ class DerivedCall:
     def run(self, values: Values, run: Callable[[Operator], Any]) -> tuple[Any, Values]:
         """What the kernel returns, and what the backward takes."""
         forward, returned = self.derivation.forward, self.contract.returned
+        self.sizes = self.contract.sizes(values) if self.derivation.window_dims else {}
         self.shapes = {name: values[name].shape for name in forward.arguments}
         self.types = {name: (values[name].shape, values[name].dtype) for name in self.wanted}
         saved = {name: values[name] for name in forward.scalars}
@@ -79,7 +80,8 @@ class DerivedCall:
         return False
 
     def gradients(self, grads: Sequence[Tensor | None], saved: Values) -> dict[str, Tensor]:
-        from .routing import route  # it sends calls here in turn
+        from .custom_op import call_as_op  # both send calls here in turn
+        from .routing import route
 
         derivation, given = self.derivation, {i: grad for i, grad in enumerate(grads) if grad is not None}
         given = {i: grad for i, grad in given.items() if derivation.seeds[i].dtype.is_floating_point}
@@ -93,9 +95,7 @@ class DerivedCall:
         try:
             if self.obstacle:
                 raise self.obstacle
-            backward = derivation.backward(
-                self.wanted, tuple(given), usable, torch.are_deterministic_algorithms_enabled()
-            )
+            backward = derivation.backward(self.wanted, tuple(given), usable, derivation.style(self.sizes))
         except WaveError as error:
             return {
                 name: missing_gradient([*given.values()], *self.types[name], *error.args)
@@ -108,7 +108,8 @@ class DerivedCall:
         for name, buffer in backward.blanks.items():
             known[name] = like.new_empty((), dtype=buffer.dtype).expand(self.shapes[name])
         arguments = {parameter: known[name] for parameter, name in backward.takes.items()}
-        return dict(zip(self.wanted, route(backward.operator, arguments)))
+        call = route if all(map(has_storage, given.values())) else call_as_op  # which takes a batch of them
+        return dict(zip(self.wanted, call(backward.operator, arguments)))
 
     def _beyond_arguments(self) -> tuple[Buffer, ...]:
         return tuple(x for x in self.kept if x.name not in self.derivation.forward.arguments)

@@ -41,39 +41,50 @@ class _MoveTakes(Pass):
             or not all(map(_is_run, at.values()))
         ):
             return self.copy(op)
-        values = [
-            x for x in postorder([stage.source], lambda x: not at.keys() & x.dims) if at.keys() & x.dims
-        ]
-        can_redo = (
-            isinstance(x, (*POINTWISE, Index, Read)) and not self.builder.is_pinned(x) for x in values
-        )
-        if len(values) > _MOST_REPEATED_OPS or not all(can_redo):
-            return self.copy(op)
-        moved: dict[Op, Op] = {}
-        for value in values:
-            redone = value.replace(operands=tuple(moved.get(x, x) for x in value.operands))
-            moved[value] = self._moved(redone, at, is_in_range=bool(uniform_value(take.mask)))
-        return self.add(broadcast(moved[stage.source], op.dims))
-
-    def _moved(self, op: Op, at: Mapping[Dim, Op], is_in_range: bool) -> Op:
-        if isinstance(op, Index):
-            return at[op.dims[0]]
-        dims = union(*(at[dim].dims if dim in at else (dim,) for dim in op.dims))
-        if not isinstance(op, Read):
-            return self.add(op.replace(type=Type(dims, op.dtype)))
-        indexing = indexing_of(op)
-        new = {dim: at[dim] for dim in indexing.own if dim in at}
-        mask, *positions = op.operands or [self.constant(True, i1)]
-        # A position that the read already has may count on its `index` being in range.
-        checks = [] if is_in_range else [self._is_within(dim, at[dim]) for dim in op.dims if dim in at]
-        mask = functools.reduce(functools.partial(self.apply, "and"), checks, mask)
-        operands, indexing = (mask, *positions, *new.values()), indexing._replace(at=(*indexing.at, *new))
-        gather = Gather(Type(dims, op.dtype), operands, op.buffer, indexing)
-        return self.add(gather.replace(elements_per_thread=op.elements_per_thread))
+        in_range = {} if uniform_value(take.mask) else {dim: self._is_within(dim, x) for dim, x in at.items()}
+        moved = moved_into_reads(self, stage.source, at, in_range)
+        return self.add(broadcast(moved, op.dims)) if moved else self.copy(op)
 
     def _is_within(self, dim: Dim, position: Op) -> Op:
         above = self.apply("lt", self.constant(-1), position)
         return self.apply("and", above, self.apply("lt", position, self.add(size(dim))))
+
+
+def moved_into_reads(
+    rewriter: Pass, value: Op, at: Mapping[Dim, Op], in_range: Mapping[Dim, Op]
+) -> Op | None:
+    """A new value computed again at other positions; None unless it is a short pointwise function of reads.
+
+    `in_range` has a condition for each position that may be out of range.
+    """
+    values = [x for x in postorder([value], lambda x: not at.keys() & x.dims) if at.keys() & x.dims]
+    can_redo = (
+        isinstance(x, (*POINTWISE, Index, Read)) and not rewriter.builder.is_pinned(x) for x in values
+    )
+    if len(values) > _MOST_REPEATED_OPS or not all(can_redo):
+        return None
+    moved: dict[Op, Op] = {}
+    for op in values:
+        redone = op.replace(operands=tuple(moved.get(x, x) for x in op.operands))
+        moved[op] = _moved(rewriter, redone, at, in_range)
+    return moved.get(value, value)
+
+
+def _moved(rewriter: Pass, op: Op, at: Mapping[Dim, Op], in_range: Mapping[Dim, Op]) -> Op:
+    if isinstance(op, Index):
+        return at[op.dims[0]]
+    dims = union(*(at[dim].dims if dim in at else (dim,) for dim in op.dims))
+    if not isinstance(op, Read):
+        return rewriter.add(op.replace(type=Type(dims, op.dtype)))
+    indexing = indexing_of(op)
+    new = {dim: at[dim] for dim in indexing.own if dim in at}
+    mask, *positions = op.operands or [rewriter.constant(True, i1)]
+    # A position that the read already has may count on its `index` being in range.
+    checks = [in_range[dim] for dim in op.dims if dim in in_range]
+    mask = functools.reduce(functools.partial(rewriter.apply, "and"), checks, mask)
+    operands, indexing = (mask, *positions, *new.values()), indexing._replace(at=(*indexing.at, *new))
+    gather = Gather(Type(dims, op.dtype), operands, op.buffer, indexing)
+    return rewriter.add(gather.replace(elements_per_thread=op.elements_per_thread))
 
 
 def _is_run(position: Op) -> bool:
