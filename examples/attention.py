@@ -4,6 +4,7 @@ Attention's scores grow with the square of the length. Here they never reach mem
 carries the online softmax's peak and total, and the weighted sum of the values so far.
 
 Causality is a bound on that loop, of each query's own. Tiles past it are skipped, and no mask is written.
+The compiler makes this very loop of the plain formula too: docs/attention.md starts from that.
 """
 
 from functools import partial

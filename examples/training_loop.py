@@ -1,8 +1,7 @@
 """Tutorial 6: a kernel of your own in a training loop.
 
 SwiGLU is two operators in PyTorch, which keeps the result of the first for the backward pass. One kernel
-computes it here, and a second gives both gradients from the inputs alone. Wave does not derive that one: you
-write it, and `gradcheck` tells you whether it is right.
+computes it here. Wave derives its backward, which gives both gradients from the inputs alone.
 """
 
 import torch
@@ -20,13 +19,16 @@ def swiglu(gate: Memory[M, N], up: Memory[M, N]):
     return x * wave.sigmoid(x) * wave.read(up)
 
 
-# A backward asks by name for what it needs, and returns a gradient for each tensor argument.
-@swiglu.register_backward
 @wave.kernel
-def swiglu_backward(grad: Memory[M, N], gate: Memory[M, N], up: Memory[M, N]):
-    x, incoming = wave.read(gate), wave.read(grad)
-    share = wave.sigmoid(x)
-    return incoming * wave.read(up) * share * (1 + x * (1 - share)), incoming * x * share
+def rounded(x: Memory[M, N]):
+    return wave.round(wave.read(x))
+
+
+# Rounding has a gradient of zero. To let gradients pass straight through, attach a backward of your own. It
+# asks by name for what it needs, may be a kernel, and returns a gradient for each tensor argument.
+@rounded.register_backward
+def straight_through(grad):
+    return grad
 
 
 def trainer(activation):
@@ -46,9 +48,10 @@ def trainer(activation):
 
 
 if __name__ == "__main__":
-    # No dtype is declared, so the same kernels take the f64 that gradcheck wants.
+    # No dtype is declared, so the same kernel takes the f64 that gradcheck wants.
     gate, up = torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(swiglu, (gate, up))
+    assert torch.autograd.grad(rounded(gate).sum(), gate)[0].eq(1).all()
 
     calls = {"Wave": trainer(swiglu), "PyTorch": trainer(lambda gate, up: F.silu(gate) * up)}
     for step in range(31):
