@@ -152,6 +152,15 @@ def scattered_and_read(x, places, out):
     return read(out, at={T: read(places)}) * read(out)
 
 
+def scattered_extremes(x, places, out):
+    write(read(x), out)
+    wave.atomic_max(2 * read(x) + 0.1, out, at={T: read(places)})
+
+    @wave.loop(T)
+    def _():
+        wave.atomic_min(wave.sin(read(x)), out, at={B: 0, T: read(places)})
+
+
 def from_its_own_past(x, places, out):
     @wave.loop(T)
     def _():
@@ -187,6 +196,7 @@ MEMORIES = [
     overwritten,
     scattered,
     scattered_and_read,
+    scattered_extremes,
     from_its_own_past,
     written_each_trip,
     gathered,
@@ -198,6 +208,17 @@ PLACES = torch.tensor([3, 3, -1, 0, 3])
 @pytest.mark.parametrize("function", MEMORIES)
 def test_through_memory(check, function):
     check(through_memory, (2, 5), PLACES, function)
+
+
+def test_equal_values_share_an_atomic_maximum(same):
+    def ours(x, places, out):
+        wave.atomic_max(read(x), out, at={T: read(places)})
+
+    def theirs(x):
+        return torch.zeros_like(x).scatter_reduce(1, PLACES.abs().expand(2, 5), x, "amax")
+
+    x = torch.tensor([[2.0, 2, 0, -1, 1], [0, 0, 3, 0, -1]])
+    same(lambda x: through_memory(x, PLACES.abs(), ours), theirs, x)
 
 
 @pytest.fixture

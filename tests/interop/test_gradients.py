@@ -132,13 +132,13 @@ def overwritten(ops, x):
 
 
 @wave.kernel
-def column_peaks(x: Memory[M, N]):
-    wave.atomic_max(wave.read(x), peaks := wave.zeros(N, x.dtype))
-    return peaks
+def any_row(x: Memory[M, N]):
+    wave.atomic_exchange(wave.read(x), row := wave.zeros(N, x.dtype))
+    return row
 
 
 MISSING = {
-    "an atomic other than atomic_add": lambda ops, x: column_peaks(x).sum(),
+    "through an atomic exchange": lambda ops, x: any_row(x).sum(),
     "writes `total`, and no gradient flows through a write": written,
     "kernel `accumulate` writes `total`": overwritten,
 }

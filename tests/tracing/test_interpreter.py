@@ -38,3 +38,14 @@ def test_autocast_does_not_lower_the_precision():
 
     with torch.autocast("cpu", torch.bfloat16):
         assert dot(torch.tensor([1001.0, 1.0])) == 1001**2 + 1
+
+
+def test_one_element_that_was_read_does_not_follow_a_later_write():
+    @wave.kernel(target="interpret")
+    def pop(x: Memory[N]):
+        wave.write(wave.read(x) + 1, x)
+        first = wave.read(x, at={N: 0})
+        wave.write(0, x)
+        return first
+
+    assert pop(torch.ones(3)) == 2

@@ -104,6 +104,7 @@ class _Reverse:
         self.memories = Memories(self.scatterer, arguments, seeds, style.longest_first)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}
         replay.detached = idle_peaks(program, outputs, flat.nonempty)
+        self.extremes = flat.extremes
         self.settled: set[tuple[Op, int]] = set()
         """The operands, by user and place, that have got their gradients by a shorter way."""
         self.of_results: defaultdict[Op, dict[int, Gradient]] = defaultdict(dict)
@@ -123,7 +124,9 @@ class _Reverse:
                     recurrence = Recurrence(op, self, sweep.temporaries)
                     recurrence.reverse(self.of_results.pop(op, {}))
             elif isinstance(op, Write):
-                if self._is_reversed_write(op):
+                if op in self.extremes and self._is_reversed_write(op):
+                    self.memories.reverse_extreme(op, *self.extremes[op])
+                elif self._is_reversed_write(op):
                     self.memories.reverse_write(op)
             elif (terms := sweep.gradients_of(op)) and op not in sweep.detached:
                 conditions = support(sweep, op)

@@ -16,10 +16,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..analysis.dependents import dependents
-from ..ir.core import Op, Program, union, without
+from ..ir.core import Op, Program, Type, union, without
 from ..ir.dtypes import Number, i1
 from ..ir.layout import Dim
 from ..ops.elementwise import Cast, broadcast, cast, is_call
+from ..ops.indexed import Gather, Scatter
 from ..ops.leaves import constant_value, index, size
 from ..ops.loop import GetResult, Reduction, add_results
 from ..ops.memory import Write
@@ -36,11 +37,15 @@ class Flattened(NamedTuple):
     """For a loop of the trace and a `res_idx`, the values that equal that result wherever they matter."""
     nonempty: set[Op]
     """The conditions that tell whether a row's bounds hold any position."""
+    extremes: dict[Op, tuple[Op, Op]]
+    """For each atomic maximum or minimum of floats, reads of its elements before and after it."""
 
 
 def flatten(trace: Program) -> Flattened:
     flattening = _Flatten(trace)
-    return Flattened(flattening.run(), flattening.new, flattening.results, flattening.nonempty)
+    return Flattened(
+        flattening.run(), flattening.new, flattening.results, flattening.nonempty, flattening.extremes
+    )
 
 
 class _Bounds(NamedTuple):
@@ -57,6 +62,7 @@ class _Flatten(Pass):
         self.open: list[_Bounds] = []
         self.results: dict[tuple[Op, int], list[Op]] = {}
         self.nonempty: set[Op] = set()
+        self.extremes: dict[Op, tuple[Op, Op]] = {}
 
     def rewrite(self, op: Op) -> Op:
         match op:
@@ -68,6 +74,14 @@ class _Flatten(Pass):
                 return self._stepped(op)
             case Contraction():
                 return self._contraction(op)
+            case Scatter(atomic="maximum" | "minimum") if op.buffer.dtype.is_floating_point:
+                before, new, after = (
+                    self._seen_by(op),
+                    self.copy(op, mask=self._write_mask(op)),
+                    self._seen_by(op),
+                )
+                self.extremes[new] = before, after
+                return new
             case Write():
                 return self.copy(op, mask=self._write_mask(op))
         return self.copy(op)
@@ -134,6 +148,14 @@ class _Flatten(Pass):
         if isinstance(x, Cast) and neutral == 0:
             return self.add(cast(self._masked(x.source, limits, neutral), x.dtype))
         return self.apply("where", self._all(limits), x, self.constant(neutral, x.dtype))
+
+    def _seen_by(self, op: Scatter) -> Op:
+        """What the elements that an atomic reaches hold now."""
+        at, zero = self.on_new_operands(op).positions, self.constant(0)
+        checks = [self.apply("ge", x, zero) for x in at.values()]
+        checks += (self.apply("lt", x, self.add(size(dim))) for dim, x in at.items())
+        type = Type(op.indexing.reach(at), op.buffer.dtype)
+        return self.add(Gather(type, (self._all(checks), *at.values()), op.buffer, op.indexing))
 
     def _write_mask(self, op: Write) -> Op:
         conditions = [self.new[op.mask]]

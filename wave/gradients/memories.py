@@ -21,6 +21,7 @@ from ..ops.mma import Mma
 from ..ops.reduce import reduce
 from .scattering import Scatterer, is_one_to_one
 from .sweep import Gradient, wide
+from .terms import Term
 from .windows import collected
 
 
@@ -64,19 +65,42 @@ class Memories:
         sweep, buffer, indexing, at = self.sweep, op.buffer, indexing_of(op), self._positions(op)
         if atomic_of(op) not in (None, "add"):
             raise WaveError(
-                "no gradient flows through an atomic other than atomic_add",
-                "Attach a backward with register_backward, or reduce with wave.max or wave.min.",
+                "no gradient flows through an atomic exchange",
+                "Attach a backward with register_backward, or use wave.write.",
                 op.location,
             )
         mask, twin = sweep.new[op.mask], self.twins.get(buffer)
-        if not atomic_of(op) and (rows := without(mask.dims, union(reach(op), op.value.dims))):
-            # Rows that all write one value to one element count once.
-            mask = (sweep.term(sweep.add(reduce("maximum", sweep.converted(mask, i32), rows))) > 0).op
+        if not atomic_of(op):  # rows that all write one value to one element count once
+            mask = self._in_reach(op, mask, op.value.dims)
         found = self.temporaries.gather(self._in_range(op), twin or self.seeds[buffer], indexing, at)
         gradient = sweep.widened(Gradient(found), buffer.dtype).only_where(mask)
         sweep.send(op.value, gradient, union(found.dims, mask.dims, op.value.dims))
         if twin and not atomic_of(op):
             self.temporaries.scatter(sweep.constant(0, twin.dtype), mask, twin, indexing, at)
+
+    def reverse_extreme(self, op: Write, before: Op, after: Op) -> None:
+        """All that equal the new extreme share its gradient, the element's old value included."""
+        sweep, temporaries, twin = self.sweep, self.temporaries, self.twins[op.buffer]
+        mask, place = sweep.new[op.mask], (indexing_of(op), self._positions(op))
+        value, old, new = (
+            sweep.term(sweep.converted(sweep.new[x], twin.dtype)) for x in (op.value, before, after)
+        )
+        wins, stays = (sweep.term(sweep.converted((x == new).op, twin.dtype)) for x in (value, old))
+
+        def taken_from(buffer: Buffer) -> Term:
+            found = temporaries.gather(self._in_range(op), buffer, *place)
+            temporaries.scatter(sweep.constant(0, buffer.dtype), self._in_reach(op, mask, ()), buffer, *place)
+            return sweep.term(sweep.converted(found, twin.dtype))
+
+        def count(condition: Op) -> Term:
+            counts = temporaries.memory(twin.dims, i32)
+            temporaries.scatter(sweep.spread(condition, op.space), mask, counts, *place, atomic="add")
+            return taken_from(counts)
+
+        share = taken_from(twin) / (count((value == new).op) + stays)
+        sweep.send(op.value, Gradient((share * wins).op).only_where(mask), op.space)
+        kept = share * stays / count(sweep.all(()))  # each value that was sent gives back its part
+        temporaries.scatter(sweep.spread(kept.op, op.space), mask, twin, *place, atomic="add")
 
     def reverse_read(self, op: Read, gradient: Gradient) -> None:
         sweep, buffer, site = self.sweep, op.buffer, self.sweep.sites[op]
@@ -124,6 +148,13 @@ class Memories:
         ):
             return None
         return collected(self.sweep, op, gradient, self.longest_first)
+
+    def _in_reach(self, op: Write, mask: Op, kept: Sequence[Dim]) -> Op:
+        """Whether the mask holds anywhere along what neither moves the address nor is `kept`."""
+        if not (rows := without(mask.dims, union(reach(op), kept))):
+            return mask
+        sweep = self.sweep
+        return (sweep.term(sweep.add(reduce("maximum", sweep.converted(mask, i32), rows))) > 0).op
 
     def _positions(self, op: Read | Write) -> dict[Dim, Op]:
         return {dim: self.sweep.new[x] for dim, x in op.positions.items()} if isinstance(op, Indexed) else {}

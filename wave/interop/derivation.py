@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
@@ -14,8 +15,9 @@ from ..errors import WaveError
 from ..gradients.backward import Backward, Style, derive
 from ..gradients.forward import Forward
 from ..gradients.windows import window_dims
-from ..ir.core import Buffer, union, without
+from ..ir.core import Buffer, Program, union, without
 from ..ir.layout import Dim
+from ..ir.printer import show
 from ..jit.kernel import JitKernel
 from ..jit.options import Options
 from ..jit.runner import remember
@@ -28,6 +30,7 @@ from ..tracing.signature import Signature
 from ..tracing.symbols import LEADING, with_leading
 from .contract import Contract
 from .operator import KernelOperator, Operator
+from .references import offer_name
 
 Names = tuple[str, ...]
 Places = tuple[int, ...]
@@ -59,6 +62,14 @@ def derivation_of(kernel: Operator, contract: Contract) -> Derivation:
 def _table_key(table: Table) -> Hashable:
     x = table.tensor
     return (memory_key(x), x.storage_offset(), x.stride(), x.device) if table.is_outside else contents_of(x)
+
+
+def _operator(signature: Signature, options: Options, program: Program) -> Operator:
+    """Its name is the same in every process, so that Inductor finds its graphs in the cache."""
+    operator = KernelOperator(JitKernel(signature, options), {})
+    digest = hashlib.sha256(f"{signature.names}{show(program)}".encode()).hexdigest()
+    offer_name(operator, f"{signature.name} {digest}")
+    return operator
 
 
 class Derivation:
@@ -115,7 +126,7 @@ class Derivation:
             program, parameters, forward.arguments, results, forward.rules, self._tensors
         )
         signature.location = self.signature.location
-        return KernelOperator(JitKernel(signature, self.options), {})
+        return _operator(signature, self.options, program)
 
     def backward(
         self, wanted: Names, given: Places, saved: tuple[Buffer, ...], style: Style
@@ -137,8 +148,9 @@ class Derivation:
         signature = signature_of(
             derived.program, parameters, buffers, derived.gradients, derived.rules, self._tensors
         )
+        operator = _operator(signature, self._backward_options, derived.program)
         takes = {name: x.name for name, x in buffers.items()} | {x.name: x.name for x in scalars}
-        return BackwardKernel(KernelOperator(JitKernel(signature, self._backward_options), {}), takes, blanks)
+        return BackwardKernel(operator, takes, blanks)
 
     def by_hand(self, given: Places, style: Style) -> tuple[Signature, Options]:
         """For a backward that is named as an attached one is, and takes all of the forward's arguments."""

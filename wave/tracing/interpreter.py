@@ -198,7 +198,7 @@ class Interpreter(Session):
         if not source.numel():
             return self._scalar(0, op.dtype)
         offsets = torch.where(self._named(op.mask).over(op.dims), self._offsets(op, op.dims), 0)
-        return Named(computable(source).flatten()[offsets], op.dims)
+        return Named(computable(source).take(offsets), op.dims)
 
     def _offsets(self, op: Indexed, dims: Sequence[Dim]) -> torch.Tensor:
         """The row-major offsets of the elements that `op` accesses. A Take's source is the current tile."""
