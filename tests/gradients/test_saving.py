@@ -81,7 +81,7 @@ def derived(kernel, *arguments):
     derivation = derivation_of(operator, operator.contract(values))
     wanted = tuple(name for name, x in values.items() if torch.is_tensor(x))
     buffers = derivation.kept(wanted, True)
-    return derivation._derived(wanted, (0,), buffers, derivation.style({})).program, buffers
+    return derivation._derived(wanted, (0,), buffers, derivation.style({}, True)).program, buffers
 
 
 @pytest.mark.parametrize("spelling", [divided_last, divided_first, by_logsumexp, guarded_in_base_two, online])

@@ -66,3 +66,15 @@ def test_a_strided_convolution_on_the_cpu(same, monkeypatch):
 
     x, taps = torch.randn(5, 41), torch.randn(6, 5, 3)
     same(lambda x, taps: windowed(x, taps, torch.zeros(5).int(), strided), theirs, x, taps)
+
+
+def test_the_cpu_adds_whole_rows_without_atomics(same, stages, find):
+    @wave.kernel(target="cpu")
+    def rows(table: Memory[C, N], ids: Memory[W]):
+        return read(table, at={C: read(ids)})
+
+    table, ids = torch.randn(5, 40), torch.tensor([3, 1, 3, 3, 0, 1])
+    same(lambda table: rows(table, ids), lambda table: table[ids], table)
+    for target, atomic in ("cpu", None), ("cuda:sm_80", "add"):
+        trace = stages(rows.with_options(target=target).backward, table[ids], table, ids)["trace"]
+        assert [op.atomic for op in find(trace, Scatter)] == [atomic]

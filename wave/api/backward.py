@@ -91,7 +91,8 @@ class DerivedBackward:
                 "Pass a float result's gradient first, or a tuple with a gradient or None for each result.",
             )
         derivation = derivation_of(forward, contract)
-        signature, options = derivation.by_hand(given, derivation.style(contract.sizes(values)))
+        style = derivation.style(contract.sizes(values), all(values[x].is_cpu for x in contract.buffers))
+        signature, options = derivation.by_hand(given, style)
         kernel = self._kernels.get(signature) or remember(
             self._kernels, signature, self._make_kernel(signature, options)
         )

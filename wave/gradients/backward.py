@@ -47,6 +47,7 @@ class Style(NamedTuple):
 
     is_ordered: bool = False
     """Whether float atomics are ruled out."""
+    has_slow_atomics: bool = False
     longest_first: tuple[Dim, ...] = ()
     """The forward's `window_dims`, by their sizes."""
 
@@ -100,7 +101,7 @@ class _Reverse:
             for op in ([flat.values[key]] if isinstance(key, Op) else flat.results[key])
         }
         self.replay = replay = Replay(program, active_values(program, wanted), forward, values)
-        self.scatterer = Scatterer(replay.temporaries, style.is_ordered)
+        self.scatterer = Scatterer(replay.temporaries, style.is_ordered, style.has_slow_atomics)
         self.memories = Memories(self.scatterer, arguments, seeds, style.longest_first)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}
         replay.detached = idle_peaks(program, outputs, flat.nonempty)

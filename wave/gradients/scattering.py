@@ -14,8 +14,12 @@ from ..ops.leaves import Index, index, size
 from ..ops.loop import add_loop
 from ..ops.memory import Read, Write
 from ..ops.reduce import reduce
+from ..passes.takes import moved_into_reads
 from .sweep import Gradient
 from .temporaries import Temporaries
+
+Slice = Callable[[Mapping[Dim, Op]], Op]
+"""Gives a value's slice at these positions."""
 
 
 def run_in(position: Op, moves: Callable[[Op], bool]) -> tuple[Op, int]:
@@ -52,9 +56,10 @@ def _changes_by_trip(site: Site) -> list[Op]:
 
 
 class Scatterer:
-    def __init__(self, temporaries: Temporaries, is_ordered: bool) -> None:
+    def __init__(self, temporaries: Temporaries, is_ordered: bool, has_slow_atomics: bool) -> None:
         """With `is_ordered`, what goes to one element is added in a fixed order, and not by atomics."""
-        self.temporaries, self.sweep, self.is_ordered = temporaries, temporaries.sweep, is_ordered
+        self.temporaries, self.sweep = temporaries, temporaries.sweep
+        self.is_ordered, self.has_slow_atomics = is_ordered, has_slow_atomics
 
     def add(
         self,
@@ -68,27 +73,37 @@ class Scatterer:
         """`site` is the forward's access, and the rest is new."""
         sweep, dims = self.sweep, site.op.dims
         value, mask = sweep.spread(gradient.value, dims), sweep.all([in_range, *gradient.conditions])
-        if not self.is_ordered:
+        # Whole rows are added by vectors, where atomics would take their elements one by one.
+        takes_rows = indexing.dims[-1:] == indexing.own[-1:] and sweep.proportions.fits(dims)
+        if not (self.is_ordered or (self.has_slow_atomics and takes_rows and not site.parents)):
             self.temporaries.scatter(value, mask, buffer, indexing, at, atomic="add")
         elif colliding := without(dims, indexing.own):
-            stored = [self.temporaries.stored(x) for x in (value, mask, *at.values())]
-            self._in_turn(colliding, site, {}, stored, buffer, indexing)
+            slices = [self._sliced(x, colliding, site) for x in (value, mask, *at.values())]
+            self._in_turn(colliding, site, {}, slices, buffer, indexing)
         else:
             self._read_and_write(value, mask, buffer, indexing, at)
+
+    def _sliced(self, value: Op, dims: Sequence[Dim], site: Site) -> Slice:
+        """The value comes straight from the memories that it is made of, or else through a temporary."""
+        sweep, anywhere = self.sweep, dict.fromkeys(dims, self.sweep.constant(0))
+        if not site.parents and moved_into_reads(sweep, value, anywhere, {}):
+            return lambda places: moved_into_reads(sweep, value, places, {}) or value
+        buffer = self.temporaries.stored(value)
+        return lambda places: self.temporaries.load(buffer, {x: places[x] for x in dims if x in value.dims})
 
     def _in_turn(
         self,
         dims: Sequence[Dim],
         site: Site,
         places: Mapping[Dim, Op],
-        stored: Sequence[Buffer],
+        slices: Sequence[Slice],
         buffer: Buffer,
         indexing: Indexing,
     ) -> list[Op]:
         """One trip for each position of `dims`. The loops are over twins, as others may be open."""
-        sweep, load = self.sweep, self.temporaries.load
+        sweep = self.sweep
         if not dims:
-            value, mask, *at = (load(x, {d: places[d] for d in x.dims if d in places}) for x in stored)
+            value, mask, *at = (slice_of(places) for slice_of in slices)
             self._read_and_write(value, mask, buffer, indexing, dict(zip(indexing.at, at)))
             return []
         dim, *others = dims
@@ -98,7 +113,7 @@ class Scatterer:
             bounds = first, (sweep.term(last) + 1).op
 
         def trip(position: Op) -> list[Op]:
-            return self._in_turn(others, site, {**places, dim: position}, stored, buffer, indexing)
+            return self._in_turn(others, site, {**places, dim: position}, slices, buffer, indexing)
 
         add_loop(sweep.builder, bounds, 1, [], trip, self.temporaries.dim(f"turns of {dim}", size(dim)))
         return []

@@ -93,10 +93,11 @@ class Derivation:
         for method in ("kept", "saving", "backward", "by_hand", "_derived"):
             setattr(self, method, cache(getattr(self, method)))
 
-    def style(self, sizes: Mapping[Dim, int]) -> Style:
+    def style(self, sizes: Mapping[Dim, int], is_on_cpu: bool) -> Style:
         """A dimension that `sizes` lacks is made by the kernel, as a window is, and counts as short."""
         longest_first = sorted(self.window_dims, key=lambda dim: sizes.get(dim, 0), reverse=True)
-        return Style(torch.are_deterministic_algorithms_enabled(), tuple(longest_first))
+        runs_on_cpu = is_on_cpu and (self.options.target_name() or "cpu").startswith("cpu")
+        return Style(torch.are_deterministic_algorithms_enabled(), runs_on_cpu, tuple(longest_first))
 
     def kept(self, wanted: Names, may_save: bool) -> tuple[Buffer, ...]:
         """The arguments, results and further values that a call must keep, whichever results get gradients.

@@ -90,21 +90,20 @@ class DerivedCall:
                 f"a constant of kernel `{self.kernel.signature.name}` has changed since the forward call",
                 "Change it after .backward().",
             )
+        like = next(iter(given.values()))
+        style = derivation.style(self.sizes, like.is_cpu)
         # Autograd does not know how the saved values follow from the arguments.
         usable = () if torch.is_grad_enabled() else self._beyond_arguments()
         try:
             if self.obstacle:
                 raise self.obstacle
-            backward = derivation.backward(self.wanted, tuple(given), usable, derivation.style(self.sizes))
+            backward = derivation.backward(self.wanted, tuple(given), usable, style)
         except WaveError as error:
             return {
                 name: missing_gradient([*given.values()], *self.types[name], *error.args)
                 for name in self.wanted
             }
-        known, like = (
-            {**saved, **{derivation.seeds[i].name: x for i, x in given.items()}},
-            next(iter(given.values())),
-        )
+        known = {**saved, **{derivation.seeds[i].name: x for i, x in given.items()}}
         for name, buffer in backward.blanks.items():
             known[name] = like.new_empty((), dtype=buffer.dtype).expand(self.shapes[name])
         arguments = {parameter: known[name] for parameter, name in backward.takes.items()}
