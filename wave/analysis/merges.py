@@ -8,6 +8,14 @@ An online softmax carries a peak, and sums that are measured from it:
 
 `total * exp(peak)` is a plain sum. So totals merge by addition too, once each is multiplied by the loop's own
 decay, `exp(peak - top)`, from its own peak to the greatest.
+
+A variance carries a count, a total, and the sums of `x - mean` and of its square, about the mean so far:
+
+    d = total / maximum(count, 1) - mean
+    moved = offsets + count * d
+    offsets, squares = moved + sum(x - mean), squares + d * (offsets + moved) + sum((x - mean)**2)
+
+Those merge by addition once each is moved, by the loop's own arithmetic, to the mean of the whole.
 """
 
 from __future__ import annotations
@@ -16,7 +24,7 @@ import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from ..ir.core import Op, RegionOp
+from ..ir.core import Argument, Op, RegionOp
 from ..ops.elementwise import Broadcast, Cast, Elementwise, is_call, unbroadcast, uniform_value
 from ..ops.loop import Reduction
 from ..ops.mma import Mma
@@ -40,6 +48,8 @@ class Merge(NamedTuple):
     """What a rescaled sum is measured from."""
     decay: Op | None = None
     """The factor that rescales it: an elementwise function of the peak's `old` and `top`."""
+    moved: Op | None = None
+    """A centred sum about the new mean: an elementwise function of iter_args, and of plain sums' yields."""
 
 
 def merges(loop: Reduction) -> list[Merge] | None:
@@ -49,7 +59,7 @@ def merges(loop: Reduction) -> list[Merge] | None:
     inner = (x for op in body.carried if isinstance(op, RegionOp) for x in op.body.walk())
     if any(op.has_effect for op in (*body.carried, *inner)):
         return None
-    found = [body.merge(old, unbroadcast(new)) for old, new in zip(loop.iter_args, loop.body.yields)]
+    found = [body.merge(old, new) or body.centred(old) for old, new in body.yields.items()]
     return None if None in found else [merge for merge in found if merge]
 
 
@@ -64,9 +74,10 @@ class _Body:
     def __init__(self, loop: Reduction) -> None:
         self.block = loop.body
         self.carried = dependents(loop.body, loop.iter_args)
+        self.yields = dict(zip(loop.iter_args, map(unbroadcast, loop.body.yields)))
         self.peaks = [
             Peak(res_idx, old, found[1], top)
-            for res_idx, (old, top) in enumerate(zip(loop.iter_args, map(unbroadcast, loop.body.yields)))
+            for res_idx, (old, top) in enumerate(self.yields.items())
             if (found := match_pattern(top, ("maximum", old, self.is_fresh)))
         ]
 
@@ -87,6 +98,51 @@ class _Body:
                 if found and found.source is peak.old and term in self._weighted(peak, found.base):
                     return Merge("add", peak, decay)
         return None
+
+    def centred(self, old: Op) -> Merge | None:
+        """For a variance's sum of offsets, or its sum of squares."""
+        moved = next(filter(None, (self._moments(x).get(old) for x in self.yields)), None)
+        return Merge("add", moved=moved) if moved else None
+
+    def _moments(self, offsets: Op) -> dict[Op, Op]:
+        """If the iter_arg sums offsets from a mean: it and the sums of their squares, each as it is moved."""
+        moving = "add", offsets, ("mul", Argument, ("sub", ("div", Argument, Op), Op))
+        if not (found := match_pattern(self.yields[offsets], ("add", moving, _is_sum))):
+            return {}
+        _, count, total, _, mean, term = found
+        (moved,), (centred,) = (x for x in self.yields[offsets].operands if x is not term), term.operands
+        distance = "sub", ("div", total, ("maximum", count, 1)), mean
+        if not (
+            match_pattern(moved, ("add", offsets, ("mul", count, distance)))
+            and match_pattern(centred, ("sub", self.is_fresh, mean))
+            and self._is_mean(mean, count, total, term)
+        ):
+            return {}
+
+        def sums_squares(op: Op) -> object:
+            is_alike = isinstance(op, Reduce) and op.attributes() == term.attributes()
+            return is_alike and match_pattern(op.operands[0], ("mul", centred, centred))
+
+        moments = {offsets: moved}
+        for old, new in self.yields.items():
+            if match_pattern(
+                new, ("add", ("add", old, ("mul", distance, ("add", offsets, moved))), sums_squares)
+            ):
+                moments[old] = next(x for x in new.operands if not sums_squares(x))
+        return moments
+
+    def _is_mean(self, mean: Op, count: Op, total: Op, term: Op) -> bool:
+        """Whether it comes from plain sums, of which `count` has a 1 for each element that `term` sums."""
+        if count not in self.yields or total not in self.yields:
+            return False
+        counted = match_pattern(self.yields[count], ("add", count, _is_sum))
+        return bool(
+            counted
+            and uniform_value(counted[1].operands[0]) == 1
+            and counted[1].attributes() == term.attributes()
+            and match_pattern(self.yields[total], ("add", total, self.is_fresh))
+            and match_pattern(mean, ("div", self.yields[total], ("maximum", self.yields[count], 1)))
+        )
 
     def _exponential(self, op: Op, peak: Peak) -> _Exponential | None:
         """The difference may be scaled by what is the same in every iteration, such as a temperature."""
@@ -131,6 +187,10 @@ class _Body:
                 return guard[0] == 0 and guard[1] in weighted
             return self.is_fresh(condition) and all(x in weighted or uniform_value(x) == 0 for x in branches)
         return is_product and (is_call(op, "mul", "fma") or (is_call(op, "div") and has[0])) and all(has[2:])
+
+
+def _is_sum(op: Op) -> bool:
+    return isinstance(op, Reduce) and op.function == "add"
 
 
 def _is_bounded(score: Op, peak: Peak) -> bool:

@@ -267,6 +267,13 @@ class _Resuming(Pass):
         add, merge = self.add, (merges(loop) or [])[res_idx]
         init, partial = self.new[loop.init_args[res_idx]], add(read(self.results[loop, res_idx]))
         parts = without(partial.dims, init.dims)
+        if merge.moved:
+            inits = {old: self.new[x] for old, x in zip(loop.iter_args, loop.init_args)}
+            partials = {old: add(read(self.results[loop, i])) for i, old in enumerate(loop.iter_args)}
+            sums = [i for i, x in enumerate(merges(loop) or ()) if not x.moved]
+            totals = {loop.body.yields[i]: self._merged(loop, i) for i in sums}
+            first, rest = (self._redone(loop, merge.moved, olds | totals) for olds in (inits, partials))
+            return self.apply("add", first, add(reduce("add", rest, parts)))
         if merge.peak is None:
             return self.apply(merge.function, init, add(reduce(merge.function, partial, parts)))
         at, top = merge.peak.res_idx, self._merged(loop, merge.peak.res_idx)
@@ -281,8 +288,11 @@ class _Resuming(Pass):
     def _decay(self, loop: Reduction, merge: Merge, old: Op, top: Op) -> Op:
         """The loop's own factor, with its guards, from one peak to another."""
         assert merge.peak and merge.decay
-        values = {merge.peak.old: old, merge.peak.top: top}
-        for op in postorder([merge.decay], lambda x: x in values or x not in loop.body.ops):
+        return self._redone(loop, merge.decay, {merge.peak.old: old, merge.peak.top: top})
+
+    def _redone(self, loop: Reduction, root: Op, values: dict[Op, Op]) -> Op:
+        """An elementwise value of the loop's body, from other `values`."""
+        for op in postorder([root], lambda x: x in values or x not in loop.body.ops):
             if op in values:
                 continue
             if op not in loop.body.ops:
@@ -292,4 +302,4 @@ class _Resuming(Pass):
                 values[op] = (
                     self.apply(op.function, *operands) if isinstance(op, Elementwise) else operands[0]
                 )
-        return values[merge.decay]
+        return values[root]

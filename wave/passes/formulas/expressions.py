@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ...ir.core import Op
 from ...ir.dtypes import DType, Number
 from ...ops.elementwise import cast, elementwise
 from ...ops.leaves import constant
+
+
+class Carried(NamedTuple):
+    """An iter_arg. After the loop, `old` stands for its result."""
+
+    init: Number
+    old: Op
+    new: Op
 
 
 def call(function: str, *operands: Op | Number) -> Op:

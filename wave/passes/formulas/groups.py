@@ -3,7 +3,8 @@
 A reduction over a long dimension gains from a loop in three cases:
 
 - Its operands hold a product that is larger than what it is made from, as attention's scores are.
-- It needs another's result, and their operands are in no memory. A softmax of rows that are read has no loop.
+- It needs another's result, and their operands are in no memory, or too long for any cache. A softmax of
+  ordinary rows has no loop.
 - A mask lets the loop leave positions out.
 """
 
@@ -33,6 +34,7 @@ from .repairs import Peak, Repairs, Term
 
 _LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
 _WIDEST_ROW = 512  # a row that is reduced from up to this many elements is no small part of the work
+_OUTSIDE_CACHES = 1 << 21  # positions: a second pass over such a row must fetch it again
 
 
 class Group(NamedTuple):
@@ -69,7 +71,8 @@ class _Search:
         before = [x for x in order[: order.index(dim)] if x in dims and self.shapes.largest(x) > 1]
         outer = without(before, [*self.requests.steps])
         values = cone(seed.inputs, dims)
-        if not any(
+        is_streamed = self._is_streamed(dim)
+        if not is_streamed and not any(
             isinstance(x, Contraction) or is_call(x, "where") or not _is_in_memory(x, values) for x in values
         ):
             return None
@@ -85,7 +88,8 @@ class _Search:
         }
         peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
         reductions = [*(x.of_tile for x in terms.values()), *(peak.of_tile for peak in peaks)]
-        masks = find_masks(reductions, [peak.top for peak in peaks], dim, outer, self.shapes)
+        summaries = [x.summary for x in terms.values() if x.summary]
+        masks = [] if summaries else find_masks(reductions, [x.top for x in peaks], dim, outer, self.shapes)
         values = cone([x for op in family for x in op.inputs], dims)
         whole = self._needed_whole(dim)
         if any(isinstance(x, Contraction) and x in whole for x in values):
@@ -96,9 +100,13 @@ class _Search:
         is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
         avoided = (x for x in values if _is_expanding(x, values) or (is_chain and self._is_costly(x, values)))
         gains = any(all(self._outgrows(x, op) for op in terms) for x in avoided)
+        gains |= is_streamed and bool(peaks or summaries)
         if not (gains or (late.isdisjoint(whole) and _skips_much(masks, values, dim))):
             return None
         return Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
+
+    def _is_streamed(self, dim: Dim) -> bool:
+        return self.shapes.sizes[dim] >= _OUTSIDE_CACHES
 
     def _long_dims(self, op: Contraction) -> list[Dim]:
         """In the order of the operand's dimensions. None if the user has spread one, or one is empty."""
@@ -124,13 +132,13 @@ class _Search:
 
     def _family(self, seed: Contraction, dims: Sequence[Dim], looped: Sequence[Dim]) -> list[Contraction]:
         """The reductions that a loop could compute by tiles, and that share work with the seed."""
-        work = {}
+        work, is_streamed = {}, self._is_streamed(looped[-1])
         for op in self.reductions:
             folds_dims = (
                 {*dims} <= {*op.contracted} if isinstance(op, Reduce) else {*dims} == {*op.contracted}
             )
             if folds_dims and all(self._can_tile(x, looped) for x in cone(op.inputs, looped)):
-                work[op] = {x for x in cone(op.inputs, dims) if _is_work(x)}
+                work[op] = {x for x in cone(op.inputs, dims) if _is_work(x) or (is_streamed and x.reads)}
         shared, family = set(work.get(seed, ())), {seed}
         while joining := [op for op in work if op not in family and shared & work[op]]:
             family.update(joining)
@@ -173,7 +181,7 @@ def _repeated(terms: Collection[Contraction], later: Sequence[Op]) -> set[Op]:
 
 def _is_work(op: Op) -> bool:
     """Whether it is worth sharing. Positions and conditions cost little, and may bring other masks."""
-    return isinstance(op, Contraction) or (op.dtype.is_floating_point and bool(op.operands))
+    return isinstance(op, Contraction | Stage) or (op.dtype.is_floating_point and bool(op.operands))
 
 
 def _is_expanding(x: Op, values: Sequence[Op]) -> bool:

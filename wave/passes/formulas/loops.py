@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from ...analysis.dependents import cone, varies
 from ...ir.core import Argument, Op, Program, postorder, union, without
-from ...ir.dtypes import Number, i1, i32, i64
+from ...ir.dtypes import i1, i32, i64
 from ...ir.layout import Dim
 from ...ops.elementwise import broadcast, is_call
 from ...ops.indexed import Indexed
@@ -20,7 +19,7 @@ from ...ops.loop import add_loop, add_results
 from ...ops.reduce import Contraction, Reduce, combining_function, identity, reduce
 from ..base import Pass
 from .conditions import knowing, truths
-from .expressions import as_dtype, call
+from .expressions import Carried, as_dtype, call
 from .groups import Group
 from .intervals import Interval, intersection
 from .masks import Mask
@@ -31,14 +30,6 @@ def with_loop(program: Program, group: Group) -> Program:
     return _WithLoop(program, group).run()
 
 
-class _Carried(NamedTuple):
-    """An iter_arg. After the loop, `old` stands for its result."""
-
-    init: Number
-    old: Op
-    new: Op
-
-
 class _WithLoop(Pass):
     def __init__(self, program: Program, group: Group) -> None:
         super().__init__(program)
@@ -46,10 +37,10 @@ class _WithLoop(Pass):
         self.interval = functools.reduce(intersection, (mask.interval for mask in group.masks), Interval())
         self.known = knowing(mask.fact for mask in group.masks if mask.interval.is_exact)
         """What holds everywhere within the bounds."""
-        self.carried: dict[object, _Carried] = {}
+        self.carried: dict[object, Carried] = {}
         for peak in group.peaks:
             # It starts finite, so that a tile of -inf gives no NaN.
-            self.carried[peak] = _Carried(torch.finfo(peak.old.dtype).min, peak.old, peak.top)
+            self.carried[peak] = Carried(torch.finfo(peak.old.dtype).min, peak.old, peak.top)
             self._result(peak.total, peak)
         self.results = {op: self._finished(op, term) for op, term in group.terms.items()}
         self.has_loop = False
@@ -69,7 +60,7 @@ class _WithLoop(Pass):
             old, function = Argument(op.type, ()), combining_function(op)
             decay = peak and as_dtype(peak.exponential(peak.old, peak.top), op.dtype)
             new = call(function, call("mul", old, decay) if decay else old, op)
-            self.carried[op.key()] = _Carried(identity(function, op.dtype), old, new)
+            self.carried[op.key()] = Carried(identity(function, op.dtype), old, new)
         return self._with_skipped(op, self.carried[op.key()].old)
 
     def _with_skipped(self, op: Contraction, result: Op) -> Op:
@@ -92,9 +83,13 @@ class _WithLoop(Pass):
         return self._with_skipped(peak.of_tile, call("where", is_empty, -math.inf, peak.old))
 
     def _finished(self, op: Contraction, term: Term) -> Op:
-        tile, repair = term
+        tile, repair, summary = term
         peak = next((peak for peak in self.group.peaks if peak.of_tile.key() == tile.key()), None)
-        result = self._maximum(peak) if peak else self._result(tile, repair and repair.peak)
+        if summary:
+            self.carried.update((x.old, x) for x in summary.carried)
+            result = summary.result
+        else:
+            result = self._maximum(peak) if peak else self._result(tile, repair and repair.peak)
         if repair:
             result = self._repaired(result, repair, tile)
         rest = without(op.contracted, tile.contracted)
@@ -112,19 +107,14 @@ class _WithLoop(Pass):
         return call("where", self._somewhere(repair.selected, tile), result, 0) if repair.selected else result
 
     def _somewhere(self, selected: Op, tile: Contraction) -> Op:
-        """Whether the condition holds at some position of the row."""
+        """Whether the condition holds at some position within the row's bounds."""
         parts, (start, stop) = postorder([selected], lambda x: x.dtype != i1), self._ends(self.interval)
         if truths(parts, self.known).get(selected):
-            found = call("lt", call("maximum", start, 0), call("minimum", stop, size(self.group.dim)))
-        else:
-            dims = union(selected.dims, tile.contracted, start.dims, stop.dims)
-            flags = broadcast(as_dtype(selected, i32), dims)
-            found = call("lt", 0, self._result(reduce("maximum", flags, tile.contracted)))
-        for mask in self.group.masks:
-            # Outside the bounds it is taken to hold, unless it is known not to.
-            if truths(parts, knowing([mask.fact.denied()])).get(selected, True):
-                found = call("or", found, self._skips(mask))
-        return found
+            return call("lt", call("maximum", start, 0), call("minimum", stop, size(self.group.dim)))
+        flags = broadcast(
+            as_dtype(selected, i32), union(selected.dims, tile.contracted, start.dims, stop.dims)
+        )
+        return call("lt", 0, self._result(reduce("maximum", flags, tile.contracted)))
 
     # The loop itself.
 

@@ -30,6 +30,7 @@ from ...ops.reduce import Contraction, Reduce, combining_function, reduce
 from ..specialize import static_value
 from .conditions import Fact, conjuncts, spelled
 from .expressions import as_dtype, call
+from .summaries import Summary, summary
 
 _FLOATS = f16, bf16, f32, f64
 _DEEPEST = 64  # ops between a sum and its weights; Python's stack is finite
@@ -92,6 +93,8 @@ class Term(NamedTuple):
 
     of_tile: Contraction
     repair: Linear | None = None
+    summary: Summary | None = None
+    """If there is one, `of_tile` says only what the loop reads for it."""
 
 
 class Repairs:
@@ -113,6 +116,8 @@ class Repairs:
         waiting = [x for x in op.inputs if x in self.late]
         if not waiting:
             return Term(self._over(op, op.inputs))
+        if own := summary(op, self.dims, self.late, self.shapes):
+            return Term(reduce("mul", own.source, self.dims), summary=own)
         if len(waiting) > 1 or combining_function(op) != "add" or op.dtype not in (f32, f64):
             return None
         if not (found := self._linear(waiting[0], (), _DEEPEST)):
