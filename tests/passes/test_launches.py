@@ -30,6 +30,11 @@ def softmax(x: Memory[M, N]):
 
 
 @wave.kernel
+def spread_about_peak(x: Memory[M, N]):
+    return wave.sum(wave.sqrt(wave.max(read(x), dim=N) - read(x)), dim=N)
+
+
+@wave.kernel
 def recurrence(x: Memory[M, N]):
     @wave.reduction(N, init_args=[Register[M, f32](0)], step=64)
     def smoothed(state):
@@ -62,7 +67,8 @@ def stride_from_each_tile(x: Memory[M, N]):
         (row_sums, LONG[:, :50_000], 1),
         (row_sums, LONG.repeat(5000, 1), 1),
         (row_sums.with_options(constraints=[wave.WorkgroupConstraint(N, N)]), LONG, 1),
-        (softmax, LONG, 3),
+        (softmax, LONG, 2),
+        (spread_about_peak, LONG, 3),
         (recurrence, LONG, 1),
         (sum_of_what_it_wrote, LONG, 1),
         (stride_from_each_tile, LONG, 1),
@@ -73,6 +79,7 @@ def stride_from_each_tile(x: Memory[M, N]):
         "short",
         "many rows",
         "kept whole",
+        "two in one loop",
         "two in turn",
         "ordered",
         "written first",
