@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import torch
 
+from ....ir.core import Buffer
 from ....ir.dtypes import Number
 from ....ir.launch import CACHE_LINE, CALLER_FLUSHES_AT, HEADER_BYTES, Interface, Source, round_up
 from ....runtime.geometry import Geometry, allocate, pack_scalar
@@ -19,6 +20,7 @@ from .module import Module, Workspace, load_module
 from .threads import flushes_subnormals, on_plain_threads, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20  # a larger one is rare, and would hold its memory for good
+_COMPILES_AT_ONCE = 4  # each is a process of some hundred MiB
 
 _idle: list[Workspace] = []
 """One is taken out while in use: another thread, a signal handler or a finalizer may launch a kernel too."""
@@ -29,8 +31,30 @@ class CpuLauncher(Launcher):
 
     def prepare(self, geometry: Geometry) -> Launch:
         check_on_host(self.target, geometry.device)
-        module = self.load(geometry.device, lambda: load_module(self.mlir, self.binary, self.target))
-        return CpuLaunch(module, self.interface, geometry, torch.get_num_threads())
+        return CpuLaunch(self._module(geometry.device), self.interface, geometry, torch.get_num_threads())
+
+    @classmethod
+    def prepare_all(
+        cls,
+        launchers: Sequence[Launcher],
+        geometry: Geometry,
+        results: Collection[Buffer],
+        partials: Collection[Buffer],
+    ) -> list[Launch]:
+        own = [launcher for launcher in launchers if isinstance(launcher, CpuLauncher)]
+        check_on_host(own[0].target, geometry.device)
+        for i, launcher in enumerate(own):
+            launcher._module(geometry.device, own[i + 1 : i + _COMPILES_AT_ONCE])
+        return super().prepare_all(launchers, geometry, results, partials)
+
+    def _module(self, device: torch.device, later: Sequence[CpuLauncher] = ()) -> Module:
+        """If it has to be compiled, the `later` ones are meanwhile."""
+
+        def binary(open_device: Callable[[], object]) -> bytes:
+            return self.binary(lambda: later[0]._module(device, later[1:]) if later else open_device())
+
+        module: Module = self.load(device, lambda: load_module(self.mlir, binary, self.target))
+        return module
 
 
 class CpuLaunch:
