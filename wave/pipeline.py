@@ -15,11 +15,13 @@ from .ir.shapes import Shapes
 from .passes.base import Stages
 from .passes.canonicalize import canonicalize
 from .passes.factors import widen_factors
+from .passes.fission import may_split
 from .passes.formulas import find_loops
 from .passes.launches import LaunchProgram, cut_into_launches
 from .passes.normalize import normalize
 from .passes.reciprocals import multiply_by_reciprocals
 from .passes.reshapes import lower_reshapes
+from .passes.scattered_sums import scatter_into_sums
 from .passes.specialize import specialize
 from .passes.strides import extract_strides
 from .passes.takes import move_takes_into_reads
@@ -83,6 +85,10 @@ def lower(
     stages.run("reshapes", lower_reshapes)
     stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
+    if may_split(
+        stages.program, shapes, requests
+    ):  # in one launch, a write and atomics would hinder each other
+        stages.run("scattered_sums", scatter_into_sums, shapes)
 
     def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:
         plan: Plan = backend.plan(program, shapes, requests.with_choices_made(), staging)

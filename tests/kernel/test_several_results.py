@@ -24,6 +24,7 @@ def make(shape, name):
             kernels.of_bias_and_slope, {"B": 2, "M": 37, "N": 41, "D": 5, "E": 3}, marks=pytest.mark.slow
         ),
         pytest.param(kernels.product_then_scatter, {"M": 261, "N": 21, "K": 5}, marks=pytest.mark.slow),
+        (kernels.scatter_then_product, {"M": 261, "N": 21, "K": 5}),
         (kernels.step_in_place, {"M": 261, "N": 19, "K": 5}),
         pytest.param(kernels.summed_recurrence, {"B": 3, "T": 9, "D": 7, "N": 4}, marks=pytest.mark.slow),
         pytest.param(kernels.summed_area, {"M": 19, "N": 261}, marks=pytest.mark.slow),

@@ -11,11 +11,12 @@ from wave_dsl import Memory, mma, read
 SIZES = {"B": 3, "M": 1500, "N": 1200, "K": 700, "D": 64, "E": 48, "T": 90}
 
 
-def launches(kernel, target="cpu", **sizes):
-    def make(shape, name):
-        return torch.empty(shape, device="meta", dtype=torch.int64 if name == "labels" else torch.float32)
+def on_meta(shape, name):
+    return torch.empty(shape, device="meta", dtype=torch.int64 if name == "labels" else torch.float32)
 
-    compiled = kernel.with_options(target=target).compile(*arguments(kernel, make, **SIZES | sizes))
+
+def launches(kernel, target="cpu", **sizes):
+    compiled = kernel.with_options(target=target).compile(*arguments(kernel, on_meta, **SIZES | sizes))
     return compiled._jit.launches
 
 
@@ -61,6 +62,15 @@ def test_a_recurrence_keeps_the_batch_that_its_result_is_summed_over():
 )
 def test_costly_values_are_handed_on_and_large_ones_are_not(kernel, wanted):
     assert handed_on(kernel) == wanted
+
+
+@pytest.mark.parametrize(
+    "dtype,wanted", [(torch.float32, ["result 0"] * 2), (torch.float16, ["zeros 0", "zeros 0", "result 0"])]
+)
+def test_atomics_add_to_the_product_that_their_sum_would_be_added_to(dtype, wanted):
+    tensors = arguments(kernels.scatter_then_product, on_meta, **SIZES)
+    found = kernels.scatter_then_product.compile(*tensors, dtype)._jit.launches
+    assert [buffer.name for x in found for buffer in x.interface.written] == wanted
 
 
 def test_a_small_kernel_stays_whole():

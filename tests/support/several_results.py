@@ -59,6 +59,13 @@ def product_then_scatter(grad: Memory[M, N], x: Memory[M, K], labels: Memory[M])
 
 
 @wave.kernel
+def scatter_then_product(grad: Memory[M, N], x: Memory[M, K], labels: Memory[M], dtype: wave.constexpr = f32):
+    rows = wave.zeros((N, K), f32)
+    wave.atomic_add(-read(x), rows, at={N: read(labels)})
+    return (mma(read(grad), read(x), dim=M) + read(rows)).to(dtype)
+
+
+@wave.kernel
 def step_in_place(grad: Memory[M, N], a: Memory[M, K], b: Memory[K, N]):
     old = read(b)
     write(old - mma(read(a), read(grad), dim=M), b)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -55,6 +55,14 @@ class Lowering(NamedTuple):
         return self._replace(requests=replace(self.requests, choices=choices))
 
 
+def _filled(trace: Program, launches: Sequence[Lowered]) -> frozenset[Buffer]:
+    """The buffers that are written in order. Passes make some more, and find no need for others."""
+    programs = [trace, *(stage for x in launches if isinstance(stage := x.stages.get("fission"), Program))]
+    ops = (op for program in programs for op in program.body.walk())
+    written = frozenset().union(*(launch.interface.written for launch in launches))
+    return written & {op.buffer for op in ops if isinstance(op, Write) and not isinstance(op, Scatter)}
+
+
 class Version(Compiled):
     def __init__(self, origin: Origin, shapes: Shapes, lowering: Lowering) -> None:
         self.origin, self.shapes, self.lowering = origin, shapes, lowering
@@ -70,11 +78,7 @@ class Version(Compiled):
             [backend_for(target).launcher(launch.mlir, launch.interface, target) for launch in launches],
             [buffer for launch in launches for buffer in launch.partials],
             launches[-1].shapes.sizes,
-            frozenset(
-                op.buffer
-                for op in lowering.trace.body.walk()
-                if isinstance(op, Write) and not isinstance(op, Scatter)
-            ),
+            _filled(lowering.trace, launches),
         )
         sizes = {
             dim: range(1 if dim in shapes.dynamic else size, shapes.largest(dim) + 1)
