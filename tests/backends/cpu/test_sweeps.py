@@ -1,4 +1,4 @@
-"""Sums along different dimensions of one large product share a sweep over it."""
+"""Sums along different dimensions of one large product, or of one tensor, share a sweep over it."""
 
 from math import inf, nan
 
@@ -7,7 +7,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, f32, index, mma, read, where
-from wave_dsl.backends.cpu.passes import crossings
+from wave_dsl.backends.cpu.passes import crossings, row_sweeps
 from wave_dsl.ops.loop import Reduction
 from wave_dsl.ops.mma import Mma
 
@@ -16,7 +16,8 @@ B, D, G, M, N = wave.symbols("B D G M N")
 
 @pytest.fixture(autouse=True)
 def two_processors(monkeypatch):
-    monkeypatch.setattr(crossings, "processors", lambda: 2)
+    for module in crossings, row_sweeps:
+        monkeypatch.setattr(module, "processors", lambda: 2)
 
 
 @wave.kernel
@@ -116,3 +117,26 @@ def test_a_sum_that_is_scattered_into_afterwards(find):
     arguments = torch.randn(201, 300), torch.randn(900, 300), torch.randint(0, 900, (201,))
     assert count_scores(find, of_loss, *arguments) == 2  # once more for the rows' totals
     wave.testing.check(of_loss, *arguments)
+
+
+@wave.kernel
+def rows_and_columns(grad: Memory[B, M, N], x: Memory[B, M, N], per_batch: wave.constexpr):
+    scaled = read(x) / wave.max(abs(read(x)), dim=N)
+    return scaled + read(grad), wave.sum(read(grad) * scaled, dim=M if per_batch else (B, M))
+
+
+@pytest.mark.parametrize(
+    "per_batch,dynamic",
+    [(False, [B, M]), pytest.param(True, [], marks=pytest.mark.slow)],
+    ids=["all", "per batch"],
+)
+def test_columns_are_summed_in_the_pass_that_writes_the_rows(per_batch, dynamic):
+    kernel, arguments = (
+        rows_and_columns.with_options(dynamic=dynamic),
+        (*torch.randn(2, 3, 701, 403), per_batch),
+    )
+    reading = [x for x in programs(kernel, *arguments) if any(buffer.name == "x" for buffer in x.buffers())]
+    assert len(reading) == 1
+    wave.testing.check(kernel, *arguments)
+    if dynamic:  # most parts are empty
+        wave.testing.check(kernel, *torch.randn(2, 2, 17, 403), per_batch)

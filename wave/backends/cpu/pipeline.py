@@ -13,6 +13,7 @@ from ...ir.layout import Dim
 from ...ir.shapes import Shapes
 from ...passes.base import Stages
 from ...passes.canonicalize import canonicalize
+from ...passes.fission import may_split
 from ...passes.implicit_loops import add_implicit_loops
 from ...passes.launches import LaunchProgram
 from ...passes.long_sums import shorten_long_sums
@@ -33,8 +34,9 @@ from .passes.dots import use_dots
 from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
 from .passes.packing import pack_operands
+from .passes.row_sweeps import sweep_rows
 from .passes.staging import stage_values
-from .passes.sweeps import split_with_sweep
+from .passes.sweeps import sweep_product
 from .passes.windows import stage_windows
 from .schedule.choose import make_cpu_plan
 from .schedule.cost import work_terms
@@ -49,7 +51,9 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
     def split(
         self, program: Program, shapes: Shapes, requests: Requests
     ) -> tuple[list[LaunchProgram], Shapes]:
-        return split_with_sweep(program, shapes, requests)
+        sweeps = (sweep_product, sweep_rows) if may_split(program, shapes, requests) else ()
+        found = (sweep(program, shapes, requests) for sweep in sweeps)
+        return next(filter(None, found), None) or super().split(program, shapes, requests)
 
     def plan(
         self, program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool]
