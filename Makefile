@@ -80,6 +80,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/launch.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/gradient_cases.py
 
 bench-accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py

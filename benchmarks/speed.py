@@ -16,6 +16,7 @@ from chart import draw
 from custom_cases import custom_cases
 from example_cases import example_cases
 from formula_cases import formula_cases
+from gradient_cases import gradient_cases
 from recurrent_cases import recurrences
 from roofline import memory_run, peak_run
 from routing_cases import routing_cases
@@ -37,9 +38,10 @@ GROUPS = {
     "routing": routing_cases,
     "training": training_cases,
     "formulas": formula_cases,
+    "gradients": gradient_cases,
     "own kernels": custom_cases,
 }
-OUTSIDE_THE_MEAN = {"examples", "recurrences", "routing", "training", "formulas"}
+OUTSIDE_THE_MEAN = {"examples", "recurrences", "routing", "training", "formulas", "gradients"}
 HOPELESS = 4
 """A peer that one short turn shows to be this many times slower than another sits out the race."""
 
