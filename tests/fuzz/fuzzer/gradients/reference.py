@@ -72,7 +72,8 @@ def _call(function, *operands):
 
 
 def _clamp(x, min=-torch.inf, max=torch.inf):
-    return _call("torch.clamp", x, min, max)
+    """In two steps: below equal limits, PyTorch would give the gradient to neither."""
+    return _call("torch.clamp", _call("torch.clamp", x, min, torch.inf), -torch.inf, max)
 
 
 class _Recording(Interpreter):
