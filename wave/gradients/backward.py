@@ -100,7 +100,7 @@ class _Reverse:
             for key, buffer in saved.items()
             for op in ([flat.values[key]] if isinstance(key, Op) else flat.results[key])
         }
-        self.replay = replay = Replay(program, active_values(program, wanted), forward, values)
+        self.replay = replay = Replay(program, active_values(program, wanted, seeds), forward, values)
         self.scatterer = Scatterer(replay.temporaries, style.is_ordered, style.has_slow_atomics)
         self.memories = Memories(self.scatterer, arguments, seeds, style.longest_first)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}

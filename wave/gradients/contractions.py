@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -74,7 +75,26 @@ def reverse_mma(sweep: Sweep, op: Mma, gradient: Gradient) -> None:
     for target, other in (op.a, op.b), (op.b, op.a):
         if target in sweep.active:
             dims, dtype = without(op.dims, target.dims), _narrow_dtype(op) or op.dtype
-            sweep.send(target, _product(sweep, gradient, _peeled(sweep, other), dims, dtype), target.dims)
+            factor = _peeled(sweep, other)
+            if not (dtype in HALVES and _is_read(other)):  # a GPU copies those straight to its instructions
+                factor = factor._replace(value=_without_hidden(sweep, op, gradient, factor.value, dims))
+            conditions = sweep.in_any_term(target, gradient.only_where(*factor.conditions).conditions, dims)
+            sweep.send(
+                target, _product(sweep, gradient, factor, dims, dtype).only_where(*conditions), target.dims
+            )
+
+
+def _without_hidden(sweep: Sweep, op: Mma, gradient: Gradient, factor: Op, dims: Sequence[Dim]) -> Op:
+    """A factor may lack dimensions of the gradient's conditions, as a key lacks the queries that see it."""
+    wider = [x for x in gradient.conditions if set(x.dims) & set(dims) and without(x.dims, factor.dims)]
+    if not wider:
+        return factor
+    if sweep.new[op] in postorder([gradient.value], lambda x: not isinstance(x, POINTWISE)):
+        # A NaN still reaches those that see it, through their scores.
+        return sweep.masked(
+            factor, [(sweep.term(sweep.converted(factor, op.dtype)).call("abs") < math.inf).op]
+        )
+    return sweep.masked(factor, [sweep.any(seen := sweep.all(wider), without(seen.dims, factor.dims))])
 
 
 def _narrow_dtype(op: Mma) -> DType | None:

@@ -12,13 +12,11 @@ from collections.abc import Collection, Mapping, Sequence
 from ..analysis.sites import Site
 from ..errors import WaveError
 from ..ir.core import Buffer, Op, union, without
-from ..ir.dtypes import i32
 from ..ir.layout import Dim
 from ..ops.elementwise import uniform_value
 from ..ops.indexed import Gather, Indexed, atomic_of, indexing_of, reach
 from ..ops.memory import Clear, Read, Write
 from ..ops.mma import Mma
-from ..ops.reduce import reduce
 from .scattering import Scatterer, is_one_to_one
 from .sweep import Gradient, wide
 from .terms import Term
@@ -151,10 +149,8 @@ class Memories:
 
     def _in_reach(self, op: Write, mask: Op, kept: Sequence[Dim]) -> Op:
         """Whether the mask holds anywhere along what neither moves the address nor is `kept`."""
-        if not (rows := without(mask.dims, union(reach(op), kept))):
-            return mask
-        sweep = self.sweep
-        return (sweep.term(sweep.add(reduce("maximum", sweep.converted(mask, i32), rows))) > 0).op
+        rows = without(mask.dims, union(reach(op), kept))
+        return self.sweep.any(mask, rows) if rows else mask
 
     def _positions(self, op: Read | Write) -> dict[Dim, Op]:
         return {dim: self.sweep.new[x] for dim, x in op.positions.items()} if isinstance(op, Indexed) else {}

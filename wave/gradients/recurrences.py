@@ -13,9 +13,10 @@ from typing import NamedTuple, Protocol
 from ..ir.core import NO_VALUE, Buffer, Op, union, without
 from ..ir.dtypes import DType, f64, i1, i64
 from ..ir.layout import Dim
-from ..ops.elementwise import broadcast, cast, elementwise
+from ..ops.elementwise import broadcast, cast, elementwise, is_call, uniform_value
 from ..ops.leaves import constant, size
 from ..ops.loop import POSITION, Reduction, add_loop, add_results
+from ..ops.memory import Write
 from ..ops.mma import Mma, mma
 from .sweep import Frame, Gradient, wide
 from .temporaries import Temporaries
@@ -43,7 +44,7 @@ class _Carried(NamedTuple):
     res_idx: int
     value: Op
     exists: Op | None
-    """Where it exists, unless that is everywhere from the start."""
+    """Where it exists, unless that is everywhere in every trip."""
 
 
 class Recurrence:
@@ -153,12 +154,8 @@ class Recurrence:
         trip: Callable[[Op, list[_Carried]], list[_Carried]],
     ) -> list[_Carried]:
         """It also carries a sum for each value from outside that the trips give gradients to."""
-        sweep, frame, sums, products = (
-            self.sweep,
-            Frame(own, self.rows),
-            list[Op](),
-            list[tuple[Op, Mma, list[Buffer]]](),
-        )
+        sweep, frame = self.sweep, Frame(own, self.rows)
+        sums, products = list[_Carried](), list[tuple[Op, Mma, list[Buffer]]]()
 
         def body(position: Op, *iter_args: Op) -> list[Op]:
             sweep.frames.append(frame)
@@ -173,17 +170,21 @@ class Recurrence:
                 if not terms:
                     del frame.outer[target, kept]
                     continue
-                total = sweep.dense(sweep.total(terms), union(kept, target.dims))
-                sums.append(sweep.builder.argument(total.type))
-                yields.append(sweep.apply("add", sums[-1], total))
+                total = sweep.total(terms)
+                value = sweep.dense(total, union(kept, target.dims))
+                may_be_missing = target in sweep.exposed and (total.conditions or not self.loop.covers_dim)
+                exists = sweep.all(total.conditions) if may_be_missing else None
+                sums.append(_Carried(len(sums), value, exists))
+                for function, x in zip(("add", "or"), _flat(sums[-1:])):
+                    yields.append(sweep.apply(function, sweep.builder.argument(x.type), x))
             return yields
 
         block = sweep.builder.block([POSITION, *(x.type for x in _flat(carried))], body, dim)
-        inits = *_flat(carried), *(sweep.filled(0, x.type) for x in sums)
+        inits = *_flat(carried), *(sweep.filled(0, x.type) for x in _flat(sums))
         loop = sweep.add(Reduction(NO_VALUE, (*bounds, *inits), block, step, reverse=not self.loop.reverse))
         results = add_results(sweep.builder, loop)
-        for (target, _), total in zip(frame.outer, results[len(_flat(carried)) :]):
-            sweep.send(target, Gradient(total), total.dims)
+        for (target, _), total in zip(frame.outer, _like(sums, results[len(_flat(carried)) :])):
+            sweep.send(target, self._gradient(total), total.value.dims)
         for target, product, tapes in products:
             a, b = map(self.temporaries.load, tapes)
             sweep.send(
@@ -213,8 +214,12 @@ class Recurrence:
     def _first(self, res_idx: int, gradient: Gradient | None) -> _Carried:
         sweep, like = self.sweep, self.loop.iter_args[res_idx]
         gradient = gradient or self._none(wide(like.dtype))
-        exists = sweep.all(gradient.conditions) if gradient.conditions else None
-        return _Carried(res_idx, sweep.dense(gradient, like.dims), exists)
+        masks = [x for op in self.loop.body.walk() if op in sweep.active for x in _masks_of(op)]
+        exists, varying = sweep.all(gradient.conditions), union(*(x.dims for x in masks))
+        exists = sweep.spread(exists, [dim for dim in like.dims if dim in varying])
+        return _Carried(
+            res_idx, sweep.dense(gradient, like.dims), exists if gradient.conditions or masks else None
+        )
 
     def _next(self, old: _Carried, terms: Sequence[Gradient]) -> _Carried:
         sweep, exists = self.sweep, old.exists
@@ -232,6 +237,11 @@ class Recurrence:
     @staticmethod
     def _gradient(carried: _Carried) -> Gradient:
         return Gradient(carried.value).only_where(*filter(None, [carried.exists]))
+
+
+def _masks_of(op: Op) -> Sequence[Op]:
+    masks = [op.mask] if isinstance(op, Write) else op.operands[: is_call(op, "where")]
+    return [x for x in masks if not uniform_value(x)]
 
 
 def _flat(carried: Sequence[_Carried]) -> list[Op]:

@@ -16,12 +16,13 @@ from typing import NamedTuple
 from ..analysis.patterns import match_pattern
 from ..ir.builder import Builder
 from ..ir.core import Op, Program, Type, union, without
-from ..ir.dtypes import DType, f32, f64, i1
+from ..ir.dtypes import DType, f32, f64, i1, i32
 from ..ir.layout import Dim
 from ..ops.elementwise import Cast, Elementwise, broadcast, cast, is_call, unbroadcast
 from ..ops.leaves import Constant, size
 from ..ops.reduce import reduce
 from ..passes.base import Pass
+from .activity import exposed_values
 from .proportions import Proportions
 from .terms import Term
 
@@ -60,6 +61,7 @@ class Sweep(Pass):
         """The buffers that the backward writes. Its builder keeps their reads in order."""
         self.builder = Builder(self.written, program.location)
         self.add, self.active, self.proportions = self.builder.add, active, proportions
+        self.exposed = exposed_values(program, active)
         self.frames = [Frame(set(program.body.ops))]
 
     def send(self, target: Op, gradient: Gradient, dims: Sequence[Dim]) -> None:
@@ -69,7 +71,9 @@ class Sweep(Pass):
         frame = self.frames[-1]
         is_own, extra = target in frame.own, without(dims, target.dims)
         kept = () if is_own else tuple(dim for dim in frame.rows if dim in extra)
-        gradient = self.widened(self.summed(gradient, without(extra, kept)), target.dtype)
+        summed = without(extra, kept)
+        conditions = self.in_any_term(target, gradient.conditions, summed)
+        gradient = self.widened(self.summed(gradient, summed), target.dtype).only_where(*conditions)
         (frame.found[target] if is_own else frame.outer[target, kept]).append(gradient)
 
     def gradients_of(self, op: Op) -> list[Gradient]:
@@ -96,6 +100,15 @@ class Sweep(Pass):
         total = self.add(reduce("add", self.spread(self.masked(value, inner), dims), dims))
         outer = tuple(x for x in gradient.conditions if x not in inner)
         return Gradient(self.fold("mul", [total, *factors]), outer)
+
+    def in_any_term(self, target: Op, conditions: Sequence[Op], dims: Sequence[Dim]) -> list[Op]:
+        """Where a sum over `dims` has a term at all, if that matters to the target whose gradient it is."""
+        inner = [x for x in conditions if not set(dims).isdisjoint(x.dims)]
+        return [self.any(self.all(inner), dims)] if inner and target in self.exposed else []
+
+    def any(self, condition: Op, dims: Sequence[Dim]) -> Op:
+        own = [dim for dim in dims if dim in condition.dims]
+        return (self.term(self.add(reduce("maximum", self.add(cast(condition, i32)), own))) > 0).op
 
     @staticmethod
     def moves_out_of(dims: Sequence[Dim], conditions: Collection[Op]) -> Callable[[Op], bool]:
