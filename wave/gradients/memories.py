@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ..analysis.sites import Site
 from ..errors import WaveError
 from ..ir.core import Buffer, Op, union, without
+from ..ir.dtypes import i32
 from ..ir.layout import Dim
 from ..ops.elementwise import uniform_value
 from ..ops.indexed import Gather, Indexed, atomic_of, indexing_of, reach

@@ -37,11 +37,11 @@ class Noise:
     def __call__(self, x, dtype, may_be_exact):
         with torch.no_grad():
             is_exact = ((x * _SHORT).frac() == 0) & (x.to(dtype) == x) & may_be_exact
-        x = x * self._factors(x, dtype).masked_fill(is_exact, 1)
+        return self.on_gradient(x * self._factors(x, dtype).masked_fill(is_exact, 1))
+
+    def on_gradient(self, x):
         if x.requires_grad:
-            x.register_hook(
-                lambda grad: grad if grad is None else grad * self._factors(grad, self._narrowest)
-            )
+            x.register_hook(lambda g: g if g is None else g * self._factors(g, self._narrowest))
         return x
 
     def _factors(self, x, dtype):
@@ -103,9 +103,15 @@ class _Recording(Interpreter):
         return [x for x in op.operands if x.dtype.is_floating_point] if self._noise and is_sum else []
 
     def _rounded(self, op, x):
-        is_choice = is_call(op, *_CHOICES) or (isinstance(op, Reduce) and op.function in _CHOICES)
-        if not self._noise or is_choice or not isinstance(op, Elementwise | Cast | Reduce | Mma | Scan):
+        if (
+            not self._noise
+            or is_call(op, *_CHOICES)
+            or not isinstance(op, Elementwise | Cast | Reduce | Mma | Scan)
+        ):
             return x
+        if isinstance(op, Reduce) and op.function in _CHOICES:
+            # A softmax's peak would cancel the noise of all that follows it.
+            return self._noise.on_gradient(x)
         if (
             isinstance(op, Cast)
             and op.source.dtype.is_floating_point
