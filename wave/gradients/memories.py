@@ -54,8 +54,10 @@ class Memories:
     def begin(self) -> None:
         """Makes a twin for each memory whose gradient changes as the sweep goes back."""
         for buffer, sites in self.writes.items():
-            replacing = (x for x in sites if not atomic_of(x.op) and not (x is sites[0] and is_one_to_one(x)))
-            if self.matters(sites[0].op) and (self.reads[buffer] or any(replacing)):
+            first, *later = sites
+            is_sole = not atomic_of(first.op) and is_one_to_one(first)
+            replacing = (x for x in (later if is_sole else sites) if atomic_of(x.op) != "add")
+            if self.matters(first.op) and (self.reads[buffer] or any(replacing)):
                 self.twins[buffer] = self.temporaries.memory(buffer.dims, wide(buffer.dtype))
                 if buffer in self.seeds:
                     self.temporaries.store(self.temporaries.load(self.seeds[buffer]), self.twins[buffer])

@@ -25,7 +25,7 @@ class Made:
         for loop in (loop for loop in draft.loops if loop.step is None):
             inside = [x[1:] for x in self.accesses if any(loop is other for other in x[0])] + [(kind, own)]
             kinds = {kind for kind, _ in inside}
-            if kinds not in ({"read"}, {"add"}) and not all(loop.dim in own for _, own in inside):
+            if (len(kinds) > 1 or "write" in kinds) and not all(loop.dim in own for _, own in inside):
                 return False
         self.accesses.append((tuple(draft.loops), kind, own))
         return True
@@ -167,17 +167,17 @@ def _sent(draft, x, within, having):
     return x or junk_outside(draft, live, within, having), f", mask={live}"
 
 
-def add(draft):
-    memory = made(draft)
+def atomic(draft):
+    memory, function = made(draft), draft.choose(["add", "add", "add", "max", "min"])
     at, reach = _some_positions(draft, memory.value.dims, draft.chance(60))
     within = union(
         reach, draft.free, [dim for dim in draft.some(draft.present, 0, 1) if draft.fits(reach, [dim])]
     )
     is_narrow = memory.value.dtype != draft.wide  # each addition would round
-    if not is_narrow and memory.admits(draft, "add", without(memory.value.dims, at)):
+    if not is_narrow and memory.admits(draft, function, without(memory.value.dims, at)):
         x, mask = _sent(draft, None, within, draft.free)
         scale = f" * {damping(draft, within)}" * (points(draft.sizes, within) > 64)
-        draft.line(f"wave.atomic_add({x}{scale}, {memory.value}{_at(at)}{mask})")
+        draft.line(f"wave.atomic_{function}({x}{scale}, {memory.value}{_at(at)}{mask})")
 
 
 def read_back(draft):

@@ -3,6 +3,7 @@
 from hypothesis import strategies
 
 from ..programs import ending, outline
+from ..values import points
 from . import folds, loops, moves, pointwise
 from .sketch import Sketch
 
@@ -25,7 +26,7 @@ _WEIGHTS = {
     moves.restack: 2,
     moves.reshape: 3,
     moves.write: 3,
-    moves.add: 3,
+    moves.atomic: 4,
     moves.read_back: 5,
     moves.side_effect: 1,
     folds.scan: 4,
@@ -37,6 +38,7 @@ _WEIGHTS = {
 _STATEMENTS = [statement for statement, weight in _WEIGHTS.items() for _ in range(weight)]
 _MOST_LINES = 24
 _MOST_RESULTS = 4
+_MOST_ORDERED = 2000  # points: the interpreter may take a trip for each
 
 
 @strategies.composite
@@ -54,13 +56,14 @@ def scripts(draw):
         f"return [{', '.join(texts)}{f', wave.index({draft.choose(draft.sizes)})' * draft.chance(10)}]"
     )
     draft.parameters["junk"] = "wave.constexpr", _Spelled(draft.choose(["math.nan", "math.inf", "-math.inf"]))
+    is_small = points(draft.sizes, draft.sizes) <= _MOST_ORDERED
     facts = {
         "errors": draft.tolerances,
         "dtype": f"wave.{draft.narrow}",
         "wanted": _most(draft, draft.leaves),
         "pushed": _most(draft, range(len(results))),
         "order": 1 + draft.chance(20),
-        "is_deterministic": draft.chance(15),
+        "is_deterministic": is_small and draft.chance(25),
         "unasked": [name for name, x in {"loops": 50, "fission": 60, "parts": 20}.items() if draft.chance(x)],
     }
     lines = [

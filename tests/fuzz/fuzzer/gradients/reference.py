@@ -18,6 +18,7 @@ from wave_dsl.tracing.values import apply, as_operand
 
 _CHOICES = ("where", "maximum", "minimum", "neg", "abs", "torch.clamp", "torch.detach")
 _EXACT_IF_SHORT = ("add", "sub", "mul", "div", "fma", "mod", "floordiv", "floor", "ceil", "round", "trunc")
+_REDUCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}
 _SHORT = 256  # sums of multiples of its reciprocal are exact in any order, so their ties are certain
 
 
@@ -130,12 +131,19 @@ class _Recording(Interpreter):
             return super()._scan(op)
 
     def _scatter(self, op, dims, values, allowed):
-        if op.atomic != "add" or not values.is_floating_point():
+        if op.atomic not in _REDUCTIONS or not values.is_floating_point():
             return super()._scatter(op, dims, values, allowed)
         whole, offsets = self.written[op.buffer], self._expanded(Named(self._offsets(op, dims), dims), dims)
-        total = whole.flatten().index_add(0, offsets[allowed], values[allowed]).view(whole.shape)
+        total = (
+            whole.flatten()
+            .clone()
+            .scatter_reduce(0, offsets[allowed], values[allowed], _REDUCTIONS[op.atomic])
+        )
+        total = total.view(whole.shape)
         self._values[op] = torch.zeros_like(values)  # no generated kernel uses what it found
-        whole.copy_(self._noise(total, op.buffer.dtype, True) if self._noise else total)
+        whole.copy_(
+            self._noise(total, op.buffer.dtype, True) if self._noise and op.atomic == "add" else total
+        )
 
     def _fresh_copy(self, buffer):
         copy = super()._fresh_copy(buffer)
