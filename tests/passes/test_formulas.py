@@ -135,12 +135,15 @@ EXACT = {
     "prefix": lambda i, j, limit, n: (j <= i) | ((i < n) & (j < n)),
     "blocks": lambda i, j, limit, n: j // 16 <= limit // 16,
     "chunks": lambda i, j, limit, n: j // 16 == i // 2,
+    "moved up": lambda i, j, limit, n: j + n > limit,
+    "moved down": lambda i, j, limit, n: n - j > limit,
+    "after a prefix": lambda i, j, limit, n: (j > limit) | (i < n),
     "strided": lambda i, j, limit, n: (3 * j + 1 > limit) & (i < 17),
 }
 NARROWING = {
     "documents": lambda i, j, limit, n: (j <= limit) & (j % 7 == i % 7),
     "two windows": lambda i, j, limit, n: (abs(j - i) < 3) | (abs(j - limit) < 3),
-    "a sum that may wrap": lambda i, j, limit, n: j + n > limit,
+    "two numbers that may wrap": lambda i, j, limit, n: j + n > i * 9 + n,
     "blocks of any size": lambda i, j, limit, n: j // n <= i // n,
 }
 
@@ -155,8 +158,8 @@ def test_a_mask_becomes_bounds_and_stays_only_if_they_do_not_say_all(name):
     assert not loop.covers_dim and has_where(loop) == (name in NARROWING)
 
 
-@pytest.mark.parametrize("name", ["window", "both ways", "a sum that may wrap", "blocks of any size"])
-@pytest.mark.parametrize("number", [2**63 - 1, 2**63 - 90, -(2**63), -5])
+@pytest.mark.parametrize("name", ["window", "both ways", "moved up", "moved down", *[*NARROWING][2:]])
+@pytest.mark.parametrize("number", [2**63 - 1, 2**63 - 90, -(2**63), 90 - 2**63, -5])
 def test_bounds_hold_where_integers_wrap(name, number):
     assert loops_of(masked((EXACT | NARROWING)[name]), number)
 

@@ -71,8 +71,13 @@ class _Solver:
         if isinstance(condition, Broadcast) or is_call(condition, "invert"):
             return self.holding(condition.operands[0], holds != is_call(condition, "invert"), depth - 1)
         if is_call(condition, "and", "or"):
-            join = intersection if is_call(condition, "and") == holds else _hull
-            return join(*(self.holding(x, holds, depth - 1) for x in condition.operands))
+            steady, varying = sorted(condition.operands, key=lambda x: self.dim in x.dims)
+            first, second = (self.holding(x, holds, depth - 1) for x in (steady, varying))
+            if is_call(condition, "and") == holds:
+                return intersection(first, second)
+            return (
+                _hull(first, second) if self.dim in steady.dims else self._unless(Fact(steady, holds), second)
+            )
         if isinstance(condition, Elementwise) and condition.function in ("lt", "le", "eq", "ne"):
             return self._comparison(condition, holds)
         return Interval()
@@ -82,42 +87,68 @@ class _Solver:
         x, other = (a, b) if self.dim in a.dims else (b, a)
         if self.dim in other.dims or x.dtype not in (i32, i64):
             return Interval()
-        limit = as_dtype(other, i64)
-        if self._magnitude(other) > _TAME:
-            limit = call("minimum", call("maximum", limit, -2 * _TAME), 2 * _TAME)
-        provisos: list[Op] = []
-        if condition.function in ("eq", "ne"):
-            is_equal = (condition.function == "eq") == holds
-            found = self._within(x, limit, call("add", limit, 1), provisos) if is_equal else Interval()
-        else:
-            edge = call("add", limit, 1) if (condition.function == "le") == (x is a) else limit
+        is_tame = self._magnitude(other) <= _TAME
+        limit = as_dtype(other, i64) if is_tame else _clamped(as_dtype(other, i64), 2 * _TAME)
+        low: Op | None = limit
+        high: Op | None = call("add", limit, 1)
+        if condition.function in ("lt", "le"):
+            edge = high if (condition.function == "le") == (x is a) else low
             low, high = (None, edge) if (x is a) == holds else (edge, None)
-            found = self._within(x, low, high, provisos)
+        elif (condition.function == "eq") != holds:
+            return Interval()
+        steps, provisos = self._steps(x), list[Op]()
+        if steps is None or not self._never_wraps(steps[::-1], provisos):
+            return Interval()
+        if provisos and is_tame and all(is_call(op, "add", "sub", "neg") for op, _ in steps):
+            return self._with_any_offset(steps[::-1], low, high)
+        for op, inner in steps:
+            if (ends := self._undone(op, inner, low, high)) is None:
+                return Interval()
+            low, high = ends
         if not provisos:
-            return found
-        # A row whose numbers might wrap takes every position, and leaves the matter to the condition.
+            return Interval(low, high, True)
+        # Where numbers might wrap, the matter is left to the condition.
         is_sound = functools.reduce(functools.partial(call, "and"), provisos)
-        start, stop = found.start, found.stop
-        return Interval(
-            start and call("where", is_sound, start, 0),
-            stop and call("where", is_sound, stop, size(self.dim)),
-        )
+        return self._unless(Fact(is_sound, False), Interval(low, high))
 
-    def _within(self, x: Op, low: Op | None, high: Op | None, provisos: list[Op]) -> Interval:
-        """The positions at which `low <= x < high`. Each step undoes one op of `x`."""
+    def _unless(self, fact: Fact, interval: Interval) -> Interval:
+        """The rows in which the fact holds take every position."""
+
+        def opened(end: Op | None, whole: Op) -> Op | None:
+            return end and call("where", fact.condition, *(whole, end)[:: 1 if fact.holds else -1])
+
+        start, stop = opened(interval.start, constant(0, i64)), opened(interval.stop, size(self.dim))
+        return Interval(start, stop, interval.is_exact)
+
+    def _steps(self, x: Op) -> list[tuple[Op, Op]] | None:
+        """Each op on the way down to the position, with its one operand that depends on that."""
         steps: list[tuple[Op, Op]] = []
         while not isinstance(x, Index):
             inner = [operand for operand in x.operands if self.dim in operand.dims]
             if len(inner) != 1 or x.dtype not in (i32, i64) or len(steps) == _DEEPEST:
-                return Interval()
+                return None
             steps.append((x, x := inner[0]))
-        if not self._never_wraps(steps[::-1], provisos):
-            return Interval()
-        for op, inner_op in steps:
-            if (ends := self._undone(op, inner_op, low, high)) is None:
-                return Interval()
-            low, high = ends
-        return Interval(low, high, True)
+        return steps
+
+    def _with_any_offset(self, steps: list[tuple[Op, Op]], low: Op | None, high: Op | None) -> Interval:
+        """For an offset plus or minus the position, between small limits. It wraps once at most."""
+        offset: Op = constant(0, i64)
+        rises, (least, greatest) = True, limits(i64)
+        for op, inner in steps:
+            offset = call(op.attributes()["function"], *(offset if x is inner else x for x in op.operands))
+            rises ^= is_call(op, "neg", "sub") and op.operands[-1] is inner
+        tame = _clamped(offset, 4 * _TAME)
+        if rises:
+            start, stop = (x and call("sub", x, tame) for x in (low, high))
+            wraps, at = call("lt", greatest - _LONGEST, offset), call("sub", least, offset)
+        else:
+            start, stop = (x and call("sub", call("add", tame, 1), x) for x in (high, low))
+            wraps, at = call("lt", offset, least + _LONGEST), call("add", offset, least + 1)
+        if start and stop:
+            return Interval(start, stop, True)
+        if stop:
+            return Interval(call("where", wraps, at, 0), call("where", wraps, size(self.dim), stop), True)
+        return Interval(start, call("where", wraps, at, size(self.dim)), True)
 
     def _never_wraps(self, steps: list[tuple[Op, Op]], provisos: list[Op]) -> bool:
         reach = min(self.shapes.largest(self.dim), _LONGEST)
@@ -169,10 +200,7 @@ class _Solver:
                 return low, high
             case "floordiv", True:
                 most = call("add", call("floordiv", _TAME, other), 1)
-                ends = (
-                    x and call("minimum", call("maximum", x, call("neg", most)), most) for x in (low, high)
-                )
-                low, high = (each("mul", x) for x in ends)
+                low, high = (each("mul", x and _clamped(x, most)) for x in (low, high))
                 return low, high
         return None
 
@@ -195,6 +223,11 @@ class _Solver:
             return 1 << 64
         parts = [self.magnitudes[x] for x in op.operands]
         return parts[0] * parts[1] if is_call(op, "mul") else sum(parts)
+
+
+def _clamped(x: Op, most: Op | int) -> Op:
+    least = call("neg", most) if isinstance(most, Op) else -most
+    return call("minimum", call("maximum", x, least), most)
 
 
 def _is_integer_arithmetic(op: Op) -> bool:
