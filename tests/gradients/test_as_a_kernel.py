@@ -95,3 +95,12 @@ def test_a_batch_of_gradients(case):
         rms_norm(x, weight), (x, weight), torch.stack([grad, -grad]), is_grads_batched=True
     )
     assert_close(got, tuple(torch.stack([x, -x]) for x in want))
+
+
+def test_a_list_of_arguments_that_go_only_by_position():
+    @wave.kernel
+    def square(x: Memory[N], /):
+        return read(x) ** 2
+
+    items = [torch.randn(n, requires_grad=True) for n in (2, 3)]
+    assert_close(torch.autograd.grad(torch.cat(square.foreach(items)).sum(), items), [2 * x for x in items])

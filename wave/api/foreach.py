@@ -26,7 +26,8 @@ def call_for_each(kernel: Callable[..., Any], jit: ListKernel, values: Mapping[s
     count = len(next(iter(lists.values())))
     results = None if torch.compiler.is_compiling() or not count else _at_once(jit, values, lists, count)
     if results is None:
-        results = [kernel(**{**values, **{name: x[i] for name, x in lists.items()}}) for i in range(count)]
+        items = ({**values, **{name: x[i] for name, x in lists.items()}} for i in range(count))
+        results = [kernel(*args, **kwargs) for args, kwargs in map(jit.signature.unbind, items)]
     return _by_result(jit.signature, results)
 
 
