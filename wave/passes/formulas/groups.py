@@ -23,13 +23,13 @@ from ...ir.shapes import Shapes
 from ...ops.elementwise import POINTWISE, is_call
 from ...ops.indexed import Indexed, Take
 from ...ops.leaves import Index
-from ...ops.memory import Read, Stage
+from ...ops.memory import Read, Sorted, Stage
 from ...ops.mma import Mma, is_reproducible
 from ...ops.reduce import Contraction, Reduce, combining_function
 from ...ops.scan import Scan
 from ...schedule.constraints import Requests
 from .conditions import Fact, conjuncts
-from .masks import Mask, find_masks, mixed_dims
+from .masks import Mask, find_masks
 from .repairs import Peak, Repairs, Term
 
 _LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
@@ -91,6 +91,9 @@ class _Search:
         summaries = [x.summary for x in terms.values() if x.summary]
         masks = [] if summaries else find_masks(reductions, [x.top for x in peaks], dim, outer, self.shapes)
         values = cone([x for op in family for x in op.inputs], dims)
+        # Past a row's bounds a tile holds anything, which must not reach other rows.
+        mixed = {along for x in values for along in _mixed_dims(x)}
+        masks = [mask for mask in masks if not varies(mask.fact.condition, mixed)]
         whole = self._needed_whole(dim)
         if any(isinstance(x, Contraction) and x in whole for x in values):
             return None
@@ -147,7 +150,7 @@ class _Search:
 
     def _can_tile(self, op: Op, dims: Sequence[Dim]) -> bool:
         kinds = (*POINTWISE, Index, Read, Contraction, Stage, Scan, Take)
-        return isinstance(op, kinds) and not self.is_pinned(op) and {*dims}.isdisjoint(mixed_dims(op))
+        return isinstance(op, kinds) and not self.is_pinned(op) and {*dims}.isdisjoint(_mixed_dims(op))
 
     def _unready_at(self, first: Op) -> set[Op]:
         """The loop stands in the place of its first reduction. These cannot move before that."""
@@ -156,7 +159,7 @@ class _Search:
     def _needed_whole(self, dim: Dim) -> set[Op]:
         """The values along `dim` that something other than a reduction needs, such as a write."""
         users = (op for op in self.body.ops if op.has_effect or isinstance(op, RegionOp | Scan | Take))
-        ends = (op for op in users if dim not in op.dims or dim in mixed_dims(op))
+        ends = (op for op in users if dim not in op.dims or dim in _mixed_dims(op))
         return set(cone([x for op in ends for x in inputs(op)], [dim]))
 
     def _outgrows(self, x: Op, reduction: Contraction) -> bool:
@@ -169,6 +172,18 @@ class _Search:
         if isinstance(x, Contraction):
             return math.prod(self.shapes.sizes[dim] for dim in x.contracted) <= _WIDEST_ROW
         return x.dtype.is_floating_point and not _is_in_memory(x, values)
+
+
+def _mixed_dims(op: Op) -> tuple[Dim, ...]:
+    """The dimensions along which the op needs other positions than its own."""
+    match op:
+        case Contraction():
+            return op.contracted
+        case Scan():
+            return (op.dim,)
+        case Sorted(along=str(along)):
+            return (along,)
+    return op.indexing.at if isinstance(op, Take) else ()
 
 
 def _repeated(terms: Collection[Contraction], later: Sequence[Op]) -> set[Op]:

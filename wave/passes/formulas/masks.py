@@ -19,12 +19,9 @@ from ...ir.dtypes import STORAGE_ONLY, Number
 from ...ir.layout import Dim
 from ...ir.shapes import Shapes
 from ...ops.elementwise import Broadcast, Cast, Elementwise, is_call, unbroadcast, uniform_value
-from ...ops.indexed import Take
 from ...ops.leaves import Constant, constant
-from ...ops.memory import Sorted
 from ...ops.mma import Mma
 from ...ops.reduce import Contraction, combining_function, identity, reduce
-from ...ops.scan import Scan
 from ...tracing.scalar_expressions import apply_to_numbers
 from ..specialize import static_value
 from .conditions import Fact, conjuncts, knowing, spelled, truths
@@ -57,11 +54,10 @@ def find_masks(
     values = cone([x for op in reductions for x in op.inputs], contracted)
     conditions = dict.fromkeys(op.operands[0] for op in values if is_call(op, "where"))
     parts = (part for x in conditions for holds in (True, False) for part in conjuncts(Fact(x, holds)))
-    mixed = {along for op in values for along in mixed_dims(op)}
     masks = []
     for fact in {spelled(part): part for part in parts}.values():
         interval = solve(fact, dim, shapes)
-        if not interval.narrows or varies(fact.condition, mixed):
+        if not interval.narrows:
             continue
         outside = _Outside(values, fact, tops, contracted, shapes)
         terms = {op: term for op in reductions if (term := outside.term_of(op))}
@@ -69,18 +65,6 @@ def find_masks(
             skipped = {op: term for op, term in terms.items() if not isinstance(term, Constant)}
             masks.append(Mask(fact, _for_whole_rows(interval, contracted, single), skipped))
     return masks if any(dim in mask.fact.condition.dims for mask in masks) else []
-
-
-def mixed_dims(op: Op) -> tuple[Dim, ...]:
-    """The dimensions along which the op needs other positions than its own."""
-    match op:
-        case Contraction():
-            return op.contracted
-        case Scan():
-            return (op.dim,)
-        case Sorted(along=str(along)):
-            return (along,)
-    return op.indexing.at if isinstance(op, Take) else ()
 
 
 def _for_whole_rows(interval: Interval, contracted: Sequence[Dim], single: Collection[Dim]) -> Interval:
