@@ -42,7 +42,7 @@ def sorted_positions(
     require(as_value(dim * is_wanted), "u32")
     exponent = _levels(dim) * is_wanted
     levels = dimensions.dim(f"levels of sorting {name}", exponent)
-    padded = dimensions.dim(f"{name} padded to sort", (1 << exponent) * is_wanted)
+    padded = dimensions.dim(f"padding of {name} to sort", (1 << exponent) * is_wanted)
     keys = keys_of(take(x, at={dim: index(padded)}))
     keys = where(index(padded) < dim, ~keys if descending else keys, limits(keys.dtype)[1])
 
