@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import hand_written
 import torch
 import torch.nn.functional as F
 from case import TOLERANCES, Case
@@ -158,18 +159,18 @@ def attention_cases(batch: int, heads: int, tokens: int, width: int) -> Iterator
 def row_cases(rows: int, width: int) -> Iterator[Case]:
     x, y, weight, bias = *torch.randn(2, rows, width), *torch.randn(2, width)
 
-    def norm(side: Any, name: str) -> Function:
-        return lambda x, *rest: getattr(side, name)(x, [width], *rest, eps=EPS)
+    def norm(name: str) -> Function:
+        return lambda x, *rest: getattr(F, name)(x, [width], *rest, eps=EPS)
 
-    for ours, eager, library, tensors in [
-        (rms_norm, norm(F, "rms_norm"), norm(kernels, "rms_norm"), (x, weight)),
-        (layer_norm, norm(F, "layer_norm"), norm(kernels, "layer_norm"), (x, weight, bias)),
-        (swiglu, lambda gate, up: F.silu(gate) * up, kernels.swiglu, (x, y)),
+    for ours, eager, by_hand, tensors in [
+        (rms_norm, norm("rms_norm"), partial(hand_written.rms_norm, eps=EPS), (x, weight)),
+        (layer_norm, norm("layer_norm"), partial(hand_written.layer_norm, eps=EPS), (x, weight, bias)),
+        (swiglu, lambda gate, up: F.silu(gate) * up, hand_written.swiglu, (x, y)),
     ]:
         name, fresh = f"{ours.__name__} {rows}x{width}", ours.with_options()
         compiled = {"torch.compile": torch.compile(eager, dynamic=False)}
         yield Training(name, 1.0, fresh, eager, *tensors, **compiled)
-        yield Training(f"{name}, library", 0.95, fresh, eager, *tensors, library=library)
+        yield Training(f"{name}, by hand", 0.95, fresh, eager, *tensors, by_hand=by_hand)
 
 
 def loss_case(rows: int, classes: int, width: int) -> Case:

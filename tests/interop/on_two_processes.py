@@ -112,33 +112,43 @@ def check_the_library_on_uneven_shards():
         torch.randint(3, (3, 4)),
         torch.tensor([0, 3]),
     )
-    for function, has_backward, *arguments in [
-        (lambda x, w: kernels.layer_norm(x, [3, 4], w), True, (x, Shard(1)), (w, Partial())),
-        (kernels.cross_entropy, True, (x, Shard(0)), (labels, Shard(0))),
-        (kernels.matmul, True, (x, Shard(0)), (w.T[None], Shard(0))),
+    for function, *arguments in [
+        (lambda x, w: kernels.layer_norm(x, [3, 4], w), (x, Shard(1)), (w, Partial())),
+        (kernels.cross_entropy, (x, Shard(0)), (labels, Shard(0))),
+        (kernels.matmul, (x, Shard(0)), (w.T[None], Shard(0))),
         (
             lambda q, k: kernels.scaled_dot_product_attention(q, k, k, enable_gqa=True),
-            True,
             (torch.randn(1, 6, 3, 4), Shard(1)),
             (x[None], Shard(1)),
         ),
-        (lambda x: kernels.cumsum(x, 1), False, (x[:2, :2], Partial())),
-        (kernels.conv2d, False, (x[None], Shard(1)), (x[..., None, :2], Shard(0))),
+        (lambda x: kernels.cumsum(x, 1), (x[:2, :2], Partial())),
+        (kernels.conv2d, (x[None], Shard(1)), (x[..., None, :2], Shard(0))),
         (
             kernels.grouped_matmul,
-            False,
             (w, Partial()),
             (torch.randn(1, 4, 4), Shard(1)),
             (offsets, Replicate()),
         ),
+        (kernels.linear, (x, Shard(0)), (w, Shard(0)), (w[:, 0], Replicate())),
+        (lambda x: kernels.topk(x, 2, 1).values, (x, Shard(1))),
+        (lambda ids, w: kernels.embedding(ids, w, 1), (labels, Shard(0)), (w, Shard(1))),
+        (
+            lambda x, w: kernels.conv2d(x, w, stride=2, padding=1),
+            (x[None].to(memory_format=torch.channels_last), Shard(2)),
+            (x[..., None, :2], Shard(0)),
+        ),
+        (
+            lambda x, edges: kernels.varlen_attention(x, x, x, edges, edges),
+            (x, Shard(1)),
+            (offsets, Replicate()),
+        ),
     ]:
         whole, parts = [x.clone() for x, _ in arguments], [placed(*pair) for pair in arguments]
-        leaves = [x.requires_grad_() for x in (*whole, *parts) if has_backward and x.is_floating_point()]
+        leaves = [x.requires_grad_() for x in (*whole, *parts) if x.is_floating_point()]
         got, want = function(*parts).full_tensor(), function(*whole)
         assert_close(got, want)
-        if leaves:
-            grads, half = torch.autograd.grad(got.sin().sum() + want.sin().sum(), leaves), len(leaves) // 2
-            assert_close([x.full_tensor() for x in grads[half:]], grads[:half])
+        grads, half = torch.autograd.grad(got.sin().sum() + want.sin().sum(), leaves), len(leaves) // 2
+        assert_close([x.full_tensor() for x in grads[half:]], grads[:half])
 
 
 dist.init_process_group("gloo")

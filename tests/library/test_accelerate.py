@@ -88,7 +88,7 @@ LEFT = {
     "`input` has dtype torch.complex64": lambda: X.cfloat() @ X.cfloat().mT,
     "unexpected keyword argument 'beta'": lambda: torch.addmm(X[0, :, 0], X[0], X[1].T, beta=2),
     "`bias`": lambda: torch.addmm(X[0, :, :3], X[0], X[1].T),
-    "has no backward": lambda: X.clone().requires_grad_().cumsum(0),
+    "needs a gradient": lambda: X.clone().requires_grad_().cumsum(0),
     "an argument is a Tagged": lambda: X.as_subclass(Tagged).softmax(0).as_subclass(torch.Tensor),
     "transform of torch.func": lambda: torch.func.grad(lambda x: x.softmax(0)[0, 0, 0])(X),
     "under a transform": lambda: torch.vmap(lambda x: x.softmax(0))(X),

@@ -7,110 +7,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from library_references import REFERENCES
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wave_dsl import Kernel, Memory, bf16, f16, f32, f64, kernel, kernels, mma, read, symbols
 
 M, N, K = symbols("M N K")
-
-# What PyTorch has no function for, in its own operations.
-
-ACTIVATIONS = {
-    None: lambda y: y,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
-def linear(*args, activation=None):
-    return ACTIVATIONS[activation](F.linear(*args))
-
-
-def grouped_matmul(x, weight, offsets):
-    return torch.cat([rows @ w for rows, w in zip(x.split(offsets.diff().tolist()), weight)])
-
-
-def int4_linear(x, weight, scales, bias=None):
-    levels = torch.stack([weight & 15, weight >> 4], -1).flatten(1).to(x.dtype) - 8
-    return F.linear(x, levels * scales.repeat_interleave(x.shape[-1] // scales.shape[1], 1), bias)
-
-
-def quantized_matmul(
-    a, b, input_zero_point=0, other_zero_point=0, multiplier=None, shift=0, output_zero_point=0
-):
-    exact = (a.long() - input_zero_point) @ (b.long() - other_zero_point)
-    if multiplier is None:
-        return exact.int()
-    rounded = (exact * multiplier + 2**shift // 2) // 2**shift
-    return (rounded + output_zero_point).clamp(-128, 127).to(torch.int8)
-
-
-def rope(x, cos, sin, interleaved=False):
-    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.tensor_split(2, -1)
-    turned = [a * cos - b * sin, b * cos + a * sin]
-    return torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
-
-
-def attention(q, k, v, attn_mask=None, *, window_size=(-1, -1), softcap=None, first_position=0, **options):
-    if (window_size, softcap, first_position) == ((-1, -1), None, 0):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, **options)
-    left, right = (math.inf if side < 0 else side for side in window_size)
-    ahead = torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None] - first_position
-    seen = (ahead >= -left) & (ahead <= (0 if options.pop("is_causal", False) else right))
-    seen = seen if attn_mask is None else seen & attn_mask
-    if softcap is None:
-        return F.scaled_dot_product_attention(q, k, v, seen, **options)
-    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = softcap * torch.tanh(q @ k.mT * options.get("scale", q.shape[-1] ** -0.5) / softcap)
-    return scores.masked_fill(~seen, -math.inf).softmax(-1).nan_to_num(0) @ v
-
-
-def one_sequence(q, k, v, **options):
-    """Of [tokens, heads, width], with the last query at the last key."""
-    heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = attention(*heads_first, first_position=len(k) - len(q), enable_gqa=True, **options)
-    return out[0].transpose(0, 1)
-
-
-def varlen_attention(q, k, v, query_offsets, key_offsets, **options):
-    queries, keys = query_offsets.diff().tolist(), key_offsets.diff().tolist()
-    return torch.cat(
-        [one_sequence(*s, **options) for s in zip(q.split(queries), k.split(keys), v.split(keys))]
-    )
-
-
-def paged_attention(q, keys, values, table, lengths, **options):
-    out = q.new_empty(*q.shape[:2], values.shape[-1])
-    for b, length in enumerate(lengths):
-        k, v = (cache[table[b]].flatten(0, 1)[:length] for cache in (keys, values))
-        out[b] = one_sequence(q[b, None], k, v, **options)[0]
-    return out
-
-
-def topk(x, k, dim=-1, largest=True):
-    """torch.topk leaves the order of equals open."""
-    ordered = x.sort(stable=True, dim=dim, descending=largest)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
-
-
-REFERENCES = {
-    "grouped_matmul": grouped_matmul,
-    "int4_linear": int4_linear,
-    "linear": linear,
-    "paged_attention": paged_attention,
-    "quantized_matmul": quantized_matmul,
-    "rope": rope,
-    "scaled_dot_product_attention": attention,
-    "swiglu": lambda gate, up: F.silu(gate) * up,
-    "topk": topk,
-    "varlen_attention": varlen_attention,
-    "cumsum": torch.cumsum,
-    "matmul": torch.matmul,
-}
-
 
 # A case is a call's arguments, with functions that draw a tensor in place of the tensors.
 

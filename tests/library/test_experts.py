@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
+from library_references import mixture_of_experts
 
 from wave_dsl import WaveError, kernels
 
@@ -10,15 +10,6 @@ from wave_dsl import WaveError, kernels
 def layer(tokens, dtype):
     shapes = (*tokens, 24), (5, 24), (5, 40, 24), (5, 40, 24), (5, 24, 40)
     return [torch.randn(shape, dtype=dtype) / 3 for shape in shapes]
-
-
-def dense(x, router, gate, up, down, top_k, renormalize):
-    probabilities = (x @ router.T).softmax(-1)
-    best, experts = probabilities.topk(top_k)
-    shares = best / best.sum(-1, keepdim=True) if renormalize else best
-    weights = torch.zeros_like(probabilities).scatter(-1, experts, shares)
-    gates, ups = (torch.einsum("...k,efk->...ef", x, weight) for weight in (gate, up))
-    return torch.einsum("...ef,ekf,...e->...k", F.silu(gates) * ups, down, weights)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +24,7 @@ def dense(x, router, gate, up, down, top_k, renormalize):
 def test_each_token_gets_its_experts(target, tokens, top_k, renormalize, dtype, tolerance):
     inputs = layer(tokens, dtype)
     got = kernels.mixture_of_experts(*inputs, top_k, renormalize=renormalize)
-    want = dense(*(x.double() for x in inputs), top_k, renormalize)
+    want = mixture_of_experts(*(x.double() for x in inputs), top_k, renormalize)
     assert (got.dtype, got.shape) == (dtype, want.shape)
     assert (got - want).norm() <= tolerance * want.norm()
 
@@ -54,7 +45,7 @@ def test_an_exported_layer_takes_any_number_of_tokens(run_on):
     x, *weights = layer((2, 3), torch.float64)
     program = torch.export.export(Model(), (x,), dynamic_shapes=({1: torch.export.Dim("tokens")},))
     x = torch.randn(2, 30, 24, dtype=torch.float64)
-    torch.testing.assert_close(program.module()(x), dense(x, *weights, 2, True))
+    torch.testing.assert_close(program.module()(x), mixture_of_experts(x, *weights, 2, True))
 
 
 def test_more_choices_than_experts_are_refused():

@@ -5,6 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
+from library_references import delta_rule, mamba
 from torch.testing import assert_close
 
 from wave_dsl import WaveError, kernels
@@ -21,14 +22,6 @@ def mamba_inputs(length, dtype):
     u, delta, z = torch.randn(3, 2, 21, length, dtype=dtype)
     b, c = torch.randn(2, 2, length, 5, dtype=dtype).mT
     return u, delta, -torch.rand(21, 5), b, c, torch.randn(21), z, torch.randn(21)
-
-
-def mamba(u, delta, a, b, c, state):
-    y = torch.empty_like(u)
-    for t in range(u.shape[2]):
-        state = (delta[..., t, None] * a).exp() * state + (delta * u)[..., t, None] * b[:, None, :, t]
-        y[..., t] = (state * c[:, None, :, t]).sum(2)
-    return y, state
 
 
 @pytest.mark.parametrize(
@@ -55,17 +48,6 @@ def delta_inputs(length, dtype):
     q, k = F.normalize(torch.randn(2, 2, length, 3, 24), dim=-1).to(dtype)
     gates, beta = torch.rand(2, 2, length, 3)
     return q, k, torch.randn(2, length, 3, 20, dtype=dtype), -gates / 8, beta.to(dtype)
-
-
-def delta_rule(inputs, state):
-    q, k, v, g, beta = (x.double() for x in inputs)
-    out, state = torch.empty_like(v), state.double()
-    for t in range(q.shape[1]):
-        state = state * g[:, t, :, None, None].exp()
-        error = v[:, t] - (k[:, t, :, None] @ state).squeeze(2)
-        state = state + k[:, t, :, :, None] * (beta[:, t, :, None] * error)[:, :, None]
-        out[:, t] = (q[:, t, :, None] @ state).squeeze(2) * q.shape[3] ** -0.5
-    return out, state
 
 
 @pytest.mark.parametrize(

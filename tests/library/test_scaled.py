@@ -1,18 +1,16 @@
 """`scaled_mm` and `mxfp4_linear`. With whole factors and scales that are powers of two, sums are exact."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
 from casts import cast
+from library_references import from_mxfp4
 from torch.testing import assert_close
 
 from wave_dsl import bf16, f8e4m3, f8e4m3fnuz, f8e5m2, f8e5m2fnuz, f16, f32, f64, kernels, u8
 
 WHOLE = 1 << 20
 COVERS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "1x128": (1, 128), "128x128": (128, 128)}
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=f64)
 
 
 def assert_same(got, want):
@@ -86,13 +84,6 @@ def test_the_arguments_mean_what_pytorchs_do(run_on):
     )
     assert_close(
         kernels.scaled_mm(*arguments, None, f32, True), torch._scaled_mm(*arguments, None, f32, True)
-    )
-
-
-def from_mxfp4(weight, scales):
-    powers = (2.0 ** (scales.double() - 127)).where(scales < 255, math.nan)
-    return E2M1[torch.stack([weight & 15, weight >> 4], -1).flatten(1).long()] * powers.repeat_interleave(
-        32, 1
     )
 
 

@@ -1,9 +1,9 @@
 """Attention over dense keys."""
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from .. import Memory, Register, constexpr, dim, f32, i1, index, kernel, permute, read
-from .arguments import FLOATS, check, probability
+from .arguments import FLOATS, check, needs_gradient, probability
 from .attention_gradients import attention_backward
 from .autocast import narrowed
 from .common import working
@@ -100,7 +100,7 @@ def scaled_dot_product_attention(
         key, value = broadcast(key, (*shared, -1, -1)), broadcast(value, (*shared, -1, -1))
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
     order = result_order(tensors[0].dim(), 2 * by_token)
-    has_backward = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    has_backward = needs_gradient(*tensors)
     if dropout_p:
         options |= {"seed": fresh_seed(query), "dropout_p": dropout_p}
     out, _, _ = flash_attention(*tensors, group=group, order=order, has_backward=has_backward, **options)

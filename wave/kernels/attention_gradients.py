@@ -27,13 +27,19 @@ class Forward(NamedTuple):
     softcap: float | None
     dropout_p: float
 
-    def tile(self) -> tuple[Register, Register, Register]:
-        """The weights after dropout, and the gradients of the masked scores and of the plain scores."""
+    def tile(self, queries: Any = None, keys: Any = None) -> tuple[Register, Register, Register]:
+        """The weights after dropout, and the gradients of the masked scores and of the plain scores.
+
+        `queries` and `keys` are the positions to read those at, unless they are their own.
+        """
+        grad, query, peak, inverse_total, delta = (
+            read(x, at=queries) for x in (self.grad, self.query, self.peak, self.inverse_total, self.delta)
+        )
         # Where scores are large, one ulp between these and the forward pass's would change the weights.
-        scores = score(read(self.query), read(self.key), self.scale, self.softcap, reproducible=True)
-        weights = exp(masked(scores, self.attn_mask) - read(self.peak)) * read(self.inverse_total)
-        d_weights = dropped(mma(read(self.grad), read(self.value), dim=E), self.seed, self.dropout_p)
-        d_scores = weights * (d_weights - read(self.delta))
+        scores = score(query, read(self.key, at=keys), self.scale, self.softcap, reproducible=True)
+        weights = exp(masked(scores, self.attn_mask) - peak) * inverse_total
+        d_weights = dropped(mma(grad, read(self.value, at=keys), dim=E), self.seed, self.dropout_p)
+        d_scores = weights * (d_weights - delta)
         weights = dropped(weights, self.seed, self.dropout_p)
         if self.softcap is None:
             return weights, d_scores, d_scores

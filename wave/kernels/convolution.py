@@ -1,33 +1,139 @@
 """Convolution as a matrix product over shifted reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import gcd
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import Memory, WaveError, constexpr, dim, index, kernel, mma, read, symbols, write
+from .. import (
+    Memory,
+    Register,
+    WaveError,
+    constexpr,
+    dim,
+    index,
+    kernel,
+    mma,
+    permute,
+    read,
+    symbols,
+    write,
+    zeros,
+)
 from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
 from .autocast import narrowed
-from .views import gathered
+from .views import gathered, reshaped
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 
 
-@kernel
-def convolve(
-    input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW], out: Memory[B, G, F, OH, OW],
-    stride: constexpr, padding: constexpr, dilation: constexpr, layer: constexpr,
-    bias: Memory[G, F] | None = None,
-) -> None:  # fmt: skip
+class Axis(NamedTuple):
+    """How the window moves along the height, or along the width."""
+
+    taps: int
+    stride: int
+    dilation: int
+    margin: int
+    """The padding of both sides together."""
+
+    def outputs(self, size: Any) -> Any:
+        return (size + self.margin - (self.taps - 1) * self.dilation - 1) // self.stride + 1
+
+    def position(self, output: Any, tap: Any) -> Register:
+        return index(output) * self.stride + index(tap) * self.dilation - self.margin // 2
+
+
+def _axes(weight: Memory, layer: tuple[int, ...], moves: tuple[tuple[int, ...], ...]) -> list[Axis]:
     # A model has few shapes of weight, and the best schedule depends on them.
     for symbol, size in zip(weight.dims, layer):
         dim(symbol.name, size)
-    window = {
-        H: index(OH) * stride[0] + index(KH) * dilation[0] - padding[0],
-        W: index(OW) * stride[1] + index(KW) * dilation[1] - padding[1],
-    }
+    return [Axis(*x) for x in zip(layer[3:], *moves)]
+
+
+@kernel
+def convolve(
+    input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW], layer: constexpr, moves: constexpr,
+    channels_last: constexpr, bias: Memory[G, F] | None = None,
+) -> Register:  # fmt: skip
+    """`layer` is the shape of `weight`. `moves` has the strides, the dilations and the margins."""
+    down, across = _axes(weight, layer, moves)
+    rows, columns = dim("OH", down.outputs(H)), dim("OW", across.outputs(W))
+    window = {H: down.position(rows, KH), W: across.position(columns, KW)}
     y = mma(read(input, at=window), read(weight), dim=(C, KH, KW))
-    write(y if bias is None else y + read(bias), out)
+    order = (B, rows, columns, G, F) if channels_last else (B, G, F, rows, columns)
+    return permute(y if bias is None else y + read(bias), order).to(input.dtype)
+
+
+class _Phases(NamedTuple):
+    """Along one axis, some of the input's positions, and the taps and outputs that each has met in."""
+
+    positions: Register
+    taps: Register
+    outputs: Register
+    terms: Any
+
+
+def _phases(axis: Axis, size: Any) -> Iterator[_Phases]:
+    """With a stride of 2, taps 0 and 2 meet the even positions, and tap 1 the odd ones.
+
+    The phases that have equally many taps come together, so there are two kinds at most.
+    """
+    period = axis.stride // gcd(axis.stride, axis.dilation)
+    fewest, longer = divmod(axis.taps, period)
+    for first, end, count in (0, longer, fewest + 1), (longer, period, fewest):
+        if first < end and count:
+            offsets = [x * axis.dilation - axis.margin // 2 for x in (first, end - 1)]
+            skipped = -(offsets[1] // axis.stride)
+            length = (size - 1 - offsets[0]) // axis.stride + 1 - skipped
+            steps, phases, terms = (
+                dim(f"{name}_{size.name}{first}", n)
+                for name, n in [("steps", length), ("phases", end - first), ("terms", count)]
+            )
+            step = index(steps) + skipped
+            yield _Phases(
+                step * axis.stride + index(phases) * axis.dilation + offsets[0],
+                index(phases) + first + index(terms) * period,
+                step - index(terms) * (period * axis.dilation // axis.stride),
+                terms,
+            )
+
+
+@kernel
+def input_gradient(
+    grad: Memory[B, G, F, OH, OW], input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW],
+    layer: constexpr, moves: constexpr, channels_last: constexpr,
+) -> Memory | Register:  # fmt: skip
+    """Each position gathers its own terms. A derived backward would scatter them, with atomics."""
+    down, across = _axes(weight, layer, moves)
+    order = (B, H, W, G, C) if channels_last else (B, G, C, H, W)
+    if down.stride == across.stride == 1:
+        window = {
+            output: index(size) - index(tap) * axis.dilation + axis.margin // 2
+            for output, size, tap, axis in [(OH, H, KH, down), (OW, W, KW, across)]
+        }
+        return permute(mma(read(grad, at=window), read(weight), dim=(F, KH, KW)), order).to(input.dtype)
+    result = zeros(order, input.dtype)
+    for y, x in product(_phases(down, H), _phases(across, W)):
+        shifted = read(grad, at={OH: y.outputs, OW: x.outputs})
+        sums = mma(shifted, read(weight, at={KH: y.taps, KW: x.taps}), dim=(F, y.terms, x.terms))
+        write(sums, result, at={H: y.positions, W: x.positions})
+    return result
+
+
+def _input_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, layer: Any, moves: Any, channels_last: bool
+) -> Tensor:
+    if not channels_last:
+        return input_gradient(grad, input, weight, layer, moves, False)
+    return input_gradient(grad.movedim((1, 2), (3, 4)), input, weight, layer, moves, True).movedim(
+        (3, 4), (1, 2)
+    )
+
+
+convolve.register_backward(_input_backward, "input")
 
 
 def conv2d(
@@ -68,18 +174,15 @@ def conv2d(
         )
 
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
-    if _is_channels_last(input) or _is_channels_last(weight):
-        out = gathered(input.new_empty(input.shape[0], *sizes, filters), [3]).permute(0, 3, 1, 2).detach()
-    else:
-        out = input.new_empty(input.shape[0], filters, *sizes)
-    ins, outs = (groups, channels), (groups, filters // groups)
-    grouped = torch.unflatten(input, 1, ins), torch.unflatten(weight, 0, outs), torch.unflatten(out, 1, outs)
-    before = margins[0] // 2, margins[1] // 2
-    layer = (*outs, *weight.shape[1:])
-    convolve(
-        *grouped, stride, before, dilation, layer, None if bias is None else gathered(bias, [0]).view(outs)
+    channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)
+    grouped = torch.unflatten(input, 1, (groups, channels)), torch.unflatten(weight, 0, outs)
+    bias = None if bias is None else gathered(bias, [0]).view(outs)
+    out = convolve(*grouped, (*outs, *weight.shape[1:]), (stride, dilation, (*margins,)), channels_last, bias)
+    return (
+        reshaped(out, 3, [filters]).permute(0, 3, 1, 2)
+        if channels_last
+        else gathered(out, [1, 2]).flatten(1, 2)
     )
-    return out
 
 
 def _margins(padding: object, reach: list[int], stride: tuple[int, int]) -> list[int]:

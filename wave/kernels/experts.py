@@ -26,9 +26,11 @@ from .. import (
     write,
     zeros,
 )
-from .arguments import FLOATS, check, check_choice, integer
+from .arguments import FLOATS, check, check_choice, integer, needs_gradient
 from .common import EDGES, read_wide
+from .pointwise import swiglu
 from .products import grouped_matmul, step_for_groups
+from .sequences import embedding
 from .views import gathered
 
 # Each of T tokens has C choices among E experts, which makes P pairs. Tokens are K wide, and F in an expert.
@@ -58,15 +60,18 @@ def group_by_expert(experts: Memory[P], top_k: int, count: int) -> tuple[Registe
 @kernel
 def gated_products(
     input: Memory[T, K], tokens: Memory[P], offsets: Memory[EDGES], gate: Memory[E, F, K],
-    up: Memory[E, F, K], out: Memory[P, F], step: constexpr,
-) -> None:  # fmt: skip
+    up: Memory[E, F, K], step: constexpr,
+) -> Memory:  # fmt: skip
     start, stop = (read(offsets, at={EDGES: index(E) + side}) for side in (0, 1))
+    out = zeros((P, F), input.dtype)
 
     @reduction(P, start=start, stop=stop, step=step)
     def _() -> None:
         rows = read(input, at={T: read(tokens)})
         gates = mma(rows, read(gate), dim=K)
         write(gates * sigmoid(gates) * mma(rows, read(up), dim=K), out)
+
+    return out
 
 
 @kernel
@@ -101,7 +106,10 @@ def mixture_of_experts(
     flat = gathered(input, range(input.dim())).reshape(prod(input.shape[:-1]), width)
     weights, experts = route(flat, router, top_k, renormalize)
     tokens, rows, offsets = group_by_expert(experts.flatten(), top_k, count)
-    hidden = flat.new_empty(tokens.shape[0], gate.shape[1])
-    gated_products(flat, tokens, offsets, gate, up, hidden, step_for_groups(hidden, gate.mT))
+    if needs_gradient(flat, gate, up):  # both products are then kept, which spares computing them again
+        inputs = embedding(tokens, flat)
+        hidden = swiglu(*(grouped_matmul(inputs, weight.mT, offsets) for weight in (gate, up)))
+    else:
+        hidden = gated_products(flat, tokens, offsets, gate, up, step_for_groups(tokens.shape[0], gate.mT))
     outputs = grouped_matmul(hidden, down.mT, offsets)
     return combine(outputs, rows.view(experts.shape), weights).view(input.shape)

@@ -1,16 +1,14 @@
 """A linear layer with its bias and activation."""
 
-from collections.abc import Set
 from typing import Literal
 
 from torch import Tensor
 
-from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
+from .. import Memory, Register, constexpr, kernel, mma, read, symbols
 from ..torch_internals import is_any_autocast_enabled
-from .activations import ACTIVATIONS, DERIVATIVES
+from .activations import ACTIVATIONS
 from .arguments import FLOATS, check, check_choice
 from .autocast import narrowed
-from .common import read_wide
 from .views import expanded, folded, viewed
 
 N, K = symbols("N K")
@@ -22,40 +20,6 @@ def fused_linear(
 ) -> Register:
     y = mma(read(input), read(weight), dim=K)
     return ACTIVATIONS[activation](y if bias is None else y + read(bias)).to(input.dtype)
-
-
-@kernel
-def activation_gradient(
-    grad: Memory[..., N], input: Memory[..., K], weight: Memory[N, K], activation: constexpr,
-    bias: Memory[N] | None = None,
-) -> Register:  # fmt: skip
-    """The product is computed again, which spares the forward pass a second result."""
-    y = mma(read(input), read(weight), dim=K)
-    return (DERIVATIVES[activation](y if bias is None else y + read(bias)) * read_wide(grad)).to(input.dtype)
-
-
-@kernel
-def weight_gradient(grad: Memory[..., N], input: Memory[..., K]) -> Register:
-    return mma(read(grad), read(input), dim=...).to(input.dtype)
-
-
-@kernel
-def bias_gradient(grad: Memory[..., N]) -> Register:
-    """The sum is left wide, since a bias may be wider than its layer. Autograd casts it to fit."""
-    return sum(read_wide(grad), dim=...)
-
-
-@fused_linear.register_backward
-def _linear_backward(
-    grad: Tensor, input: Tensor, weight: Tensor, activation: str | None, bias: Tensor | None, needed: Set[str]
-) -> tuple[Tensor | None, ...]:
-    if activation is not None:
-        grad = activation_gradient(grad, input, weight, activation, bias)
-    return (
-        fused_linear(grad, weight.T, None) if "input" in needed else None,
-        weight_gradient(grad, input) if "weight" in needed else None,
-        bias_gradient(grad) if "bias" in needed else None,
-    )
 
 
 def linear(

@@ -9,11 +9,8 @@ from .. import (
     Register,
     WaveError,
     constexpr,
-    exp,
     i64,
-    index,
     kernel,
-    max,
     read,
     sum,
     symbols,
@@ -45,31 +42,12 @@ def class_losses(
 ) -> tuple[Register, Register]:  # fmt: skip
     row, label = read_wide(input), read(target).to(i64)
     peak, log_sum = log_normalizer(row, C)
-    scale = 1.0 if weight is None else read_wide(weight, at={C: label})
-    loss = (peak - read_wide(input, at={C: label}, fill=nan) + log_sum) * scale
+    scale = Register[row.dtype](1) if weight is None else read_wide(weight, at={C: label})
+    scale = where((label >= 0) & (label < C), scale, nan)  # so the row's gradient is NaN too
+    loss = (peak - read_wide(input, at={C: label}) + log_sum) * scale
     if is_smoothed:  # otherwise a logit of -inf would make 0 * inf
         loss = (1 - smoothing) * loss + smoothing / C * sum(_weighted(peak - row + log_sum, weight), dim=C)
     return where(label == ignored, 0, loss).to(dtype), where(label == ignored, 0, scale).to(row.dtype)
-
-
-@kernel
-def class_losses_backward(
-    grad0: Memory[...], input: Memory[..., C], target: Memory[...], ignored: int, smoothing: float,
-    is_smoothed: constexpr, weight: Memory[C] | None = None,
-) -> Register:  # fmt: skip
-    row, label = read_wide(input), read(target).to(i64)
-    scale = Register[..., row.dtype](1) if weight is None else read_wide(weight, at={C: label})
-    scale = where((label >= 0) & (label < C), scale, nan)
-    wanted, total = where(index(C) == label, scale, 0), scale
-    if is_smoothed:
-        weights = Register[C, row.dtype](1) if weight is None else read_wide(weight)
-        wanted = (1 - smoothing) * wanted + smoothing / C * weights
-        total = (1 - smoothing) * total + smoothing / C * sum(weights, dim=C)
-    d_logits = _scaled_softmax(row, total) - wanted
-    return where(label == ignored, 0, d_logits * read_wide(grad0)).to(input.dtype)
-
-
-class_losses.register_backward(class_losses_backward, "input")
 
 
 @kernel
@@ -80,35 +58,6 @@ def probability_losses(
     row, wanted = read_wide(input), read_wide(target) * (1 - smoothing) + smoothing / C
     peak, log_sum = log_normalizer(row, C)
     return sum(_weighted((peak - row + log_sum) * wanted, weight), dim=C).to(dtype)
-
-
-@kernel
-def probability_input_gradient(
-    grad: Memory[...], input: Memory[..., C], target: Memory[..., C], smoothing: float,
-    weight: Memory[C] | None = None,
-) -> Register:  # fmt: skip
-    wanted = _weighted(read_wide(target) * (1 - smoothing) + smoothing / C, weight)
-    return ((_scaled_softmax(read_wide(input), sum(wanted, dim=C)) - wanted) * read_wide(grad)).to(
-        input.dtype
-    )
-
-
-@kernel
-def probability_target_gradient(
-    grad: Memory[...], input: Memory[..., C], smoothing: float, weight: Memory[C] | None = None
-) -> Register:
-    row = read_wide(input)
-    peak, log_sum = log_normalizer(row, C)
-    return (_weighted(peak - row + log_sum, weight) * (read_wide(grad) * (1 - smoothing))).to(input.dtype)
-
-
-probability_losses.register_backward(probability_input_gradient, "input")
-probability_losses.register_backward(probability_target_gradient, "target")
-
-
-def _scaled_softmax(row: Register, total: Register) -> Register:
-    powers = exp(row - max(row, dim=C))
-    return powers * (total / sum(powers, dim=C))
 
 
 def _weighted(values: Register, weight: Memory[C] | None) -> Register:
@@ -123,17 +72,6 @@ def total_loss(
     if mean:
         total /= M if scales is None else sum(read(scales), dim=M)
     return total.to(dtype)
-
-
-@kernel
-def total_loss_backward(
-    grad: Memory[()], losses: Memory[M], mean: constexpr, scales: Memory[M] | None = None
-) -> Register:
-    each = read(grad).to(losses.dtype)
-    return each / (M if scales is None else sum(read(scales), dim=M)) if mean else each
-
-
-total_loss.register_backward(total_loss_backward, "losses")
 
 
 def cross_entropy(

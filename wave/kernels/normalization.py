@@ -1,6 +1,6 @@
 """Norms: each row is scaled by its own statistics."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from math import inf, nan, prod
 from typing import Any
 
@@ -26,33 +26,20 @@ from .. import (
 from .arguments import FLOATS, check, check_optional, integer, real
 from .autocast import widened
 from .common import read_wide, working
-from .layers import bias_gradient
 from .views import folded, reshaped, viewed
 
 (N,) = symbols("N")
 
 
-def centred(row: Register) -> tuple[Register, Register, Register]:
-    """The row less its mean, then two terms that add up to that mean.
+def centred(row: Register) -> Register:
+    """The row less its mean, which is taken out in two steps.
 
-    The first term is rounded at the size of the row. The second takes out what that left in every element,
-    so a constant row becomes exactly zero.
+    The first is rounded at the size of the row. The second takes out what that left in every element, so a
+    constant row becomes exactly zero. So does a constant gradient, which goes through both steps too.
     """
     largest = torch.finfo(row.dtype).max
-    estimate = maximum(minimum(sum(row * (1 / N), dim=N), largest), -largest)
-    correction = sum(row - estimate, dim=N) / N
-    return row - estimate - correction, estimate, correction
-
-
-def standardized(input: Memory[..., N], eps: float, centre: bool) -> tuple[Register, ...]:
-    """The rows less their means and times their scales; then the means' two terms, and the scales."""
-    zero = Register[..., working(input.dtype)](0)
-    row, *mean = centred(read_wide(input)) if centre else (read_wide(input), zero, zero)
-    variance = sum(row * row, dim=N) / N
-    scale = rsqrt(variance + eps)
-    if centre:  # as in PyTorch, a row that overflows is NaN, where a scale of 0 would hide that
-        scale = where(variance < inf, scale, nan)
-    return row * scale, *mean, scale
+    row -= maximum(minimum(sum(row * (1 / N), dim=N), largest), -largest)
+    return row - sum(row, dim=N) / N
 
 
 @kernel
@@ -60,46 +47,13 @@ def normalize_rows(
     input: Memory[..., N], eps: float, centre: constexpr, weight: Memory[N] | None = None,
     bias: Memory[N] | None = None,
 ) -> Register:  # fmt: skip
-    row, *_ = standardized(input, eps, centre)
-    gain = 1 if weight is None else read(weight)
+    row = centred(read_wide(input)) if centre else read_wide(input)
+    variance = sum(row * row, dim=N) / N
+    scale = rsqrt(variance + eps)
+    if centre:  # as in PyTorch, a row that overflows is NaN, where a scale of 0 would hide that
+        scale = where(variance < inf, scale, nan)
+    row, gain = row * scale, 1 if weight is None else read(weight)
     return (row * gain if bias is None else fma(row, gain, read(bias))).to(input.dtype)
-
-
-@kernel
-def norm_input_gradient(
-    grad: Memory[..., N],
-    input: Memory[..., N],
-    eps: float,
-    centre: constexpr,
-    weight: Memory[N] | None = None,
-) -> tuple[Register, ...]:
-    row, estimate, correction, scale = standardized(input, eps, centre)
-    d_row = read_wide(grad) if weight is None else read_wide(grad) * read(weight)
-    if centre:
-        d_row, _, _ = centred(d_row)
-    along_row = row * (sum(d_row * row, dim=N) / N)
-    return ((d_row - along_row) * scale).to(input.dtype), estimate, correction, scale
-
-
-@kernel
-def norm_weight_gradient(
-    grad: Memory[..., N], input: Memory[..., N], estimate: Memory[...], correction: Memory[...],
-    scale: Memory[...],
-) -> Register:  # fmt: skip
-    row = read_wide(input) - read(estimate) - read(correction)
-    return sum(read_wide(grad) * (row * read(scale)), dim=...)
-
-
-@normalize_rows.register_backward
-def _norm_backward(
-    grad: Tensor, input: Tensor, eps: float, centre: bool, weight: Tensor | None, needed: Set[str]
-) -> tuple[Tensor | None, ...]:
-    of_input, *statistics = norm_input_gradient(grad, input, eps, centre, weight)
-    return (
-        of_input,
-        norm_weight_gradient(grad, input, *statistics) if "weight" in needed else None,
-        bias_gradient(grad) if "bias" in needed else None,
-    )
 
 
 def layer_norm(

@@ -8,17 +8,16 @@ from .. import (
     WaveError,
     constexpr,
     dim,
-    exp,
     f32,
     index,
     kernel,
     merge,
     permute,
+    sigmoid,
     split,
     symbols,
     where,
 )
-from .activations import ACTIVATIONS, DERIVATIVES
 from .arguments import FLOATS, check
 from .common import read_wide
 from .views import expanded, folded, is_transposed, viewed
@@ -29,15 +28,7 @@ D, PAIRS = symbols("D PAIRS")
 @kernel
 def gated(gate: Memory[...], up: Memory[...]) -> Register:
     x = read_wide(gate)
-    return (x / (1 + exp(-x)) * read_wide(up)).to(gate.dtype)
-
-
-@gated.register_backward
-@kernel
-def gated_backward(grad: Memory[...], gate: Memory[...], up: Memory[...]) -> tuple[Register, Register]:
-    x, dy = read_wide(gate), read_wide(grad)
-    of_gate, of_up = dy * read_wide(up) * DERIVATIVES["silu"](x), dy * ACTIVATIONS["silu"](x)
-    return of_gate.to(gate.dtype), of_up.to(gate.dtype)
+    return (x * sigmoid(x) * read_wide(up)).to(gate.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -65,21 +56,12 @@ def rotate(
     return merge(turned, factors, D).to(input.dtype)
 
 
-@kernel
-def angle_gradients(
-    grad: Memory[..., D], input: Memory[..., D], cos: Memory[..., PAIRS], interleaved: constexpr,
-    backwards: constexpr,
-) -> tuple[Register, Register]:  # fmt: skip
-    (x, y), (dx, dy) = pairs_of(input, interleaved), pairs_of(grad, interleaved)
-    return dx * x + dy * y, dx * y - dy * x if backwards else dy * x - dx * y
-
-
 def _rotate_back(grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
+    """A derived backward would add the gradients of the two reads with atomics."""
     return rotate(grad, cos, sin, interleaved, not backwards)
 
 
 rotate.register_backward(_rotate_back, "input")
-rotate.register_backward(angle_gradients, "cos", "sin")
 
 
 def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

@@ -29,11 +29,12 @@ from .. import (
     u8,
     where,
     write,
+    zeros,
 )
 from .arguments import FLOATS, INDICES, NUMBERS, check, check_optional, integer, refuse
 from .autocast import narrowed
 from .common import EDGES, read_wide, segments, working
-from .views import batch_shape, broadcast, folded, gathered, viewed
+from .views import batch_shape, broadcast, folded, viewed
 
 M, N, K, E, BYTES, GROUPS = symbols("M N K E BYTES GROUPS")
 
@@ -44,14 +45,6 @@ _FEW_ROWS = 4  # as many as a CPU's register tile of dot products takes
 @kernel
 def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
     return mma(read(input), read(other), dim=K).to(input.dtype)
-
-
-@gemm.register_backward
-def _gemm_backward(grad: Tensor, input: Tensor, other: Tensor, needed: Set[str]) -> tuple[Tensor | None, ...]:
-    return (
-        gemm(grad, other.mT) if "input" in needed else None,
-        gemm(input.mT, grad) if "other" in needed else None,
-    )
 
 
 def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
@@ -85,13 +78,43 @@ def _matrices(
 
 @kernel
 def grouped_gemm(
-    input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], out: Memory[M, N], step: constexpr
-) -> None:
-    first_row, valid = segments(offsets, M)
+    input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], step: constexpr
+) -> Memory:
+    (first_row, valid), out = segments(offsets, M), zeros((M, N), input.dtype)
 
     @reduction(M, start=first_row(index(E)), stop=first_row(index(E) + 1), step=step)
     def _() -> None:
         write(where(valid, mma(read(input), read(weight), dim=K), nan), out)
+
+    return out
+
+
+@kernel
+def group_sums(left: Memory[M, K], right: Memory[M, N], offsets: Memory[EDGES]) -> Register:
+    """For each group of rows, `left.T @ right`."""
+    (first_row, valid), groups = segments(offsets, M), dim("E", EDGES - 1)
+    empty, begin = Register[groups, K, N, working(left.dtype)](0), first_row(index(groups))
+
+    # Counted from the group's own first row, so that neither factor is shared with another group.
+    @reduction(M, init_args=[empty], stop=first_row(index(groups) + 1) - begin)
+    def total(acc: Register) -> Register:
+        own = {M: begin + index(M)}
+        return mma(read(left, at=own), read(right, at=own), acc)
+
+    return where(valid, total, nan).to(left.dtype)
+
+
+@grouped_gemm.register_backward
+def _grouped_backward(
+    grad: Tensor, input: Tensor, weight: Tensor, offsets: Tensor, needed: Set[str]
+) -> tuple[Tensor | None, ...]:
+    """A derived backward would multiply every row by every expert, and mask the results."""
+    of_input = grouped_gemm(grad, weight.mT, offsets, None) if "input" in needed else None
+    if "weight" not in needed:
+        return of_input, None
+    # Laid out as the weights are, so that autograd need not copy it.
+    by_column = weight.stride(1) < weight.stride(2)
+    return of_input, group_sums(grad, input, offsets).mT if by_column else group_sums(input, grad, offsets)
 
 
 def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -104,16 +127,13 @@ def grouped_matmul(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     check("offsets", offsets, INDICES, (weight.shape[0] + 1,))
     if input.shape[0] and not weight.shape[0]:
         raise WaveError("`weight` has no experts for the rows of `input`", "Pass at least one.")
-    input = gathered(input)
-    out = input.new_empty(input.shape[0], weight.shape[2])
-    grouped_gemm(input, weight, offsets, out, step_for_groups(out, weight))
-    return out
+    return grouped_gemm(input, weight, offsets, step_for_groups(input.shape[0], weight))
 
 
-def step_for_groups(out: Tensor, weight: Tensor) -> int | None:
+def step_for_groups(rows: int, weight: Tensor) -> int | None:
     """The compiler cannot see that groups are short, as in decoding, and a CPU would multiply padding."""
-    are_dot_products = out.is_cpu and weight.stride(1) == 1
-    are_few = are_dot_products and out.shape[0] <= _FEW_ROWS * weight.shape[0]
+    are_dot_products = weight.is_cpu and weight.stride(1) == 1
+    are_few = are_dot_products and rows <= _FEW_ROWS * weight.shape[0]
     if torch.compiler.is_exporting():  # one program must take any number of rows
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 

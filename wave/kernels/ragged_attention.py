@@ -1,6 +1,9 @@
 """Attention over sequences of different lengths: packed end to end, or in pages."""
 
+from collections.abc import Set
+from functools import partial
 from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,16 +18,19 @@ from .. import (
     index,
     kernel,
     minimum,
+    mma,
     read,
+    reduction,
     sum,
     symbols,
     where,
     write,
+    zeros,
 )
-from .arguments import FLOATS, INDICES, check
+from .arguments import FLOATS, INDICES, check, needs_gradient
+from .attention_gradients import Forward, row_statistics
 from .common import EDGES, segments, working
 from .online_softmax import D, E, G, H, N, attend, average, group_size, score, score_options, visible
-from .views import gathered
 
 B, T, P, S, PAGES = symbols("B T P S PAGES")
 
@@ -32,30 +38,112 @@ BLOCK = 64
 """How many of a sequence's packed queries go through its keys together."""
 
 
+class _Blocks:
+    """The tokens of packed sequences, in blocks that each lie in one sequence.
+
+    So a block never reads the `others`, the keys of its queries or the queries of its keys, of another one.
+    """
+
+    def __init__(
+        self, tokens: Any, offsets: Memory[EDGES], others: Any, other_offsets: Memory[EDGES]
+    ) -> None:
+        (first, valid), (other_first, other_valid) = (
+            segments(offsets, tokens),
+            segments(other_offsets, others),
+        )
+        # Sequence s begins at block first(s) // BLOCK + s, which leaves room for its ragged end.
+        self.block, self.row = block, row = dim("block", tokens // BLOCK + EDGES), dim("row", BLOCK)
+        sequence = sum(first(index(EDGES)) // BLOCK + index(EDGES) <= index(block), dim=EDGES) - 1
+        begin, end = first(sequence), first(sequence + 1)
+        token = begin + (index(block) - sequence - begin // BLOCK) * BLOCK + index(row)
+        self.at, self.is_live, self.valid = {tokens: token}, token < end, valid & other_valid
+        self._others, self._offset = others, other_first(sequence)
+        self._length = other_first(sequence + 1) - self._offset
+        self._place = token - end + self._length
+
+    def others(self) -> dict[Any, Register]:
+        """In a loop over the others, where to read them."""
+        return {self._others: self._offset + index(self._others)}
+
+    def bounds(self, before: int | None, after: int | None) -> dict[str, Any]:
+        """For that loop. Each side's last token stands at the other's."""
+        stop = self._length if after is None else minimum(self._place + after + 1, self._length)
+        return {"start": 0 if before is None else self._place - before, "stop": where(self.is_live, stop, 0)}
+
+    def stored(self, value: Register, dims: tuple[Any, ...], dtype: torch.dtype) -> Memory:
+        write(where(self.valid, value, nan), result := zeros(dims, dtype), at=self.at, mask=self.is_live)
+        return result
+
+
 @kernel
 def packed_attention(
-    query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E], out: Memory[T, H, G, E],
-    query_offsets: Memory[EDGES], key_offsets: Memory[EDGES], scale: float, window: constexpr,
-    softcap: constexpr,
-) -> None:  # fmt: skip
-    first_query, queries_valid = segments(query_offsets, T)
-    first_key, keys_valid = segments(key_offsets, N)
-    # A block of queries lies in one sequence, so it never reads another's keys.
-    # Sequence s begins at block first_query(s) // BLOCK + s, which leaves room for its ragged end.
-    block, row = dim("block", T // BLOCK + EDGES), dim("row", BLOCK)
-    sequence = sum(first_query(index(EDGES)) // BLOCK + index(EDGES) <= index(block), dim=EDGES) - 1
-    begin, end = first_query(sequence), first_query(sequence + 1)
-    token = begin + (index(block) - sequence - begin // BLOCK) * BLOCK + index(row)
-    offset, length = first_key(sequence), first_key(sequence + 1) - first_key(sequence)
+    query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E], query_offsets: Memory[EDGES],
+    key_offsets: Memory[EDGES], scale: float, window: constexpr, softcap: constexpr, has_backward: constexpr,
+) -> tuple[Memory, ...]:  # fmt: skip
+    queries, dtype = _Blocks(T, query_offsets, N, key_offsets), working(query.dtype)
 
     def tile() -> tuple[Register, Register]:
-        own = {N: offset + index(N)}
-        return score(read(query, at={T: token}), read(key, at=own), scale, softcap), read(value, at=own)
+        keys, values = (read(x, at=queries.others()) for x in (key, value))
+        return score(read(query, at=queries.at), keys, scale, softcap, has_backward), values
 
-    start, stop = visible(token - end + length, window)
-    stop = where(token < end, minimum(stop, length), 0)
-    _, total, acc = attend((block, H, G, row), working(query.dtype), tile, start, stop)
-    write(where(queries_valid & keys_valid, average(total, acc), nan), out, at={T: token}, mask=token < end)
+    peak, total, acc = attend((queries.block, H, G, queries.row), dtype, tile, **queries.bounds(*window))
+    statistics = [queries.stored(x, (T, H, G), dtype) for x in (peak, total) if has_backward]
+    return queries.stored(average(total, acc), (T, H, G, E), query.dtype), *statistics
+
+
+@kernel
+def packed_gradients(
+    grad: Memory[T, H, G, E], query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E],
+    peak: Memory[T, H, G], inverse_total: Memory[T, H, G], delta: Memory[T, H, G],
+    query_offsets: Memory[EDGES], key_offsets: Memory[EDGES], scale: float, window: constexpr,
+    softcap: constexpr, of: constexpr,
+) -> Any:  # fmt: skip
+    forward = Forward(grad, query, key, value, peak, inverse_total, delta, None, None, scale, softcap, 0.0)
+    return of(forward, query_offsets, key_offsets, window)
+
+
+def _of_query(forward: Forward, query_offsets: Memory, key_offsets: Memory, window: Any) -> Memory:
+    queries, dtype = _Blocks(T, query_offsets, N, key_offsets), forward.query.dtype
+    empty = Register[queries.block, H, G, queries.row, D, working(dtype)](0)
+
+    @reduction(N, init_args=[empty], **queries.bounds(*window))
+    def total(acc: Register) -> Register:
+        d_scores = forward.tile(queries.at, queries.others())[2]
+        return mma(d_scores.to(dtype), read(forward.key, at=queries.others()), acc)
+
+    return queries.stored(total * forward.scale, (T, H, G, D), dtype)
+
+
+def _of_key_and_value(
+    forward: Forward, query_offsets: Memory, key_offsets: Memory, window: Any
+) -> tuple[Memory, Memory]:
+    keys, dtype = _Blocks(N, key_offsets, T, query_offsets), forward.query.dtype
+    empty = [Register[keys.block, H, keys.row, width, working(dtype)](0) for width in (D, E)]
+
+    @reduction(G, init_args=empty, step=1)
+    def groups(*accs: Register) -> Any:
+        @reduction(T, init_args=accs, **keys.bounds(*window[::-1]))
+        def queries(of_key: Register, of_value: Register) -> tuple[Register, Register]:
+            weights, _, d_scores = forward.tile(keys.others(), keys.at)
+            query, grad = (read(x, at=keys.others()) for x in (forward.query, forward.grad))
+            return mma(d_scores.to(dtype), query, of_key), mma(weights.to(dtype), grad, of_value)
+
+        return tuple(queries)
+
+    return keys.stored(groups[0] * forward.scale, (N, H, D), dtype), keys.stored(groups[1], (N, H, E), dtype)
+
+
+@packed_attention.register_backward
+def _packed_backward(
+    grad0: Tensor, result0: Tensor, result1: Tensor, result2: Tensor, query: Tensor, key: Tensor,
+    value: Tensor, query_offsets: Tensor, key_offsets: Tensor, scale: float, window: Any,
+    softcap: float | None, needed: Set[str],
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """A derived backward would add the gradients of the keys with atomics, once for each block of queries."""
+    tensors = grad0, query, key, value, result1, *row_statistics(grad0, result0, result2)
+    gradients = partial(packed_gradients, *tensors, query_offsets, key_offsets, scale, window, softcap)
+    both = gradients(_of_key_and_value) if needed & {"key", "value"} else (None, None)
+    return gradients(_of_query) if "query" in needed else None, *both
 
 
 def varlen_attention(
@@ -84,11 +172,11 @@ def varlen_attention(
     check("key_offsets", key_offsets, INDICES, query_offsets.shape)
     options = score_options(query, scale, is_causal, window_size, softcap)
     heads = key.shape[1], group_size(query.shape[1], key.shape[1])
-    query = gathered(query)
-    out = query.new_empty(*query.shape[:2], value.shape[2])
-    queries, outs = torch.unflatten(query, 1, heads), torch.unflatten(out, 1, heads)
-    packed_attention(queries, key, value, outs, query_offsets, key_offsets, **options)
-    return out
+    tensors = torch.unflatten(query, 1, heads), key, value
+    results = packed_attention(
+        *tensors, query_offsets, key_offsets, **options, has_backward=needs_gradient(*tensors)
+    )
+    return results[0].flatten(1, 2)
 
 
 @kernel

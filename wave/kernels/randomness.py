@@ -29,13 +29,6 @@ def drop(input: Memory[...], seed: Memory[()], p: float) -> Register:
     return (read_wide(input) * survival(seed, ..., p, working(input.dtype))).to(input.dtype)
 
 
-def _drop_again(grad: Tensor, seed: Tensor, p: float) -> Tensor:
-    return drop(grad, seed, p)
-
-
-drop.register_backward(_drop_again, "input")
-
-
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout`. For one seed of PyTorch's, the mask is the same on every target."""
     check("input", input, FLOATS)

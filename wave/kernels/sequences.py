@@ -16,6 +16,7 @@ from .. import (
     constexpr,
     cumsum as running_sum,
     detach,
+    dim as new_dim,
     f16,
     f32,
     f64,
@@ -24,20 +25,20 @@ from .. import (
     i64,
     kernel,
     maximum,
+    permute,
     read,
     sum,
     symbols,
     topk as greatest,
     where,
-    write,
     zeros,
 )
 from .arguments import INDICES, NUMBERS, axis, check, check_choice, integer, needs_gradient, refuse
 from .autocast import widened
 from .common import read_wide
-from .views import folded, gathered, rows_along
+from .views import around, folded, viewed
 
-N, K, V = symbols("N K V")
+N, V = symbols("N V")
 
 # As in PyTorch. A running sum's error grows with its length, unless it has digits to spare.
 ACCUMULATORS = {f16: f32, bf16: f32, f32: f64}
@@ -111,9 +112,9 @@ def embedding(
 
 
 @kernel
-def cumsum_rows(input: Memory[..., N], out: Memory[..., N]) -> None:
-    row = read(input).to(out.dtype)
-    write(running_sum(row.to(ACCUMULATORS.get(out.dtype, out.dtype)), dim=N), out)
+def cumsum_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Register:
+    row = read(input).to(dtype).to(ACCUMULATORS.get(dtype, dtype))
+    return running_sum(row, dim=input.dims[place]).to(dtype)
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: None = None) -> Tensor:
@@ -123,22 +124,19 @@ def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: No
         (input,) = widened(input, on_cpu=False)
     check("input", input, (*NUMBERS, i1))
     check_choice("dtype", dtype, (None, *NUMBERS))
-    input = gathered(input)
-    sums = input.new_empty(input.shape, dtype=dtype or (input.dtype if input.is_floating_point() else i64))
-    cumsum_rows(*rows_along(axis(dim, input), input, sums))
-    return sums
+    dtype = dtype or (input.dtype if input.is_floating_point() else i64)
+    return viewed(cumsum_along(*around(axis(dim, input), input), dtype), input.shape)
 
 
 @kernel
-def topk_rows(
-    input: Memory[..., N], values: Memory[..., K], indices: Memory[..., K], largest: constexpr
-) -> None:
-    _, positions = greatest(read(input) if largest else _reversed_order(input), dim=N, into=K)
-    write(read(input, at={N: positions}), values)
-    write(positions, indices)
+def topk_along(input: Memory[...], place: constexpr, k: int, largest: constexpr) -> tuple[Register, Register]:
+    along, best = input.dims[place], new_dim("K", k)
+    order = [best if i == place else x for i, x in enumerate(input.dims)]
+    _, positions = greatest(read(input) if largest else _reversed_order(input), dim=along, into=best)
+    return permute(read(input, at={along: positions}), order), permute(positions, order)
 
 
-def _reversed_order(input: Memory[..., N]) -> Register:
+def _reversed_order(input: Memory[...]) -> Register:
     """Negating would not do: NaN must come last, and the least integer has no negative."""
     if not input.dtype.is_floating_point:
         return ~read(input)
@@ -158,7 +156,5 @@ def topk(
         shape[dim] = integer("k", k, 0, shape[dim])
     else:
         integer("k", k, 1, 1)
-    input = gathered(input)
-    values, indices = input.new_empty(shape), input.new_empty(shape, dtype=i64)
-    topk_rows(*rows_along(dim, input, values, indices), bool(largest))
-    return torch.return_types.topk((values, indices))
+    values, indices = topk_along(*around(dim, input), int(k), bool(largest))
+    return torch.return_types.topk((viewed(values, shape), viewed(indices, shape)))

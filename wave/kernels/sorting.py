@@ -3,22 +3,17 @@
 import torch
 from torch import Tensor
 
-from .. import Memory, constexpr, i1, i64, kernel, read, sort as in_order, symbols, write
+from .. import Memory, Register, constexpr, i1, kernel, read, sort as in_order
 from .arguments import NUMBERS, axis, check, check_choice, refuse
-from .views import gathered, rows_along
-
-(N,) = symbols("N")
+from .views import around, viewed
 
 
 @kernel
-def sort_rows(
-    input: Memory[..., N], indices: Memory[..., N], values: Memory[..., N] | None = None, *,
-    descending: constexpr,
-) -> None:  # fmt: skip
-    ordered, positions = in_order(read(input), dim=N, descending=descending)
-    write(positions, indices)
-    if values is not None:
-        write(ordered, values)
+def sort_along(
+    input: Memory[...], place: constexpr, descending: constexpr, with_values: constexpr
+) -> tuple[Register, ...]:
+    values, positions = in_order(read(input), dim=input.dims[place], descending=descending)
+    return (positions, values) if with_values else (positions,)
 
 
 def sort(
@@ -39,7 +34,5 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 def _sorted(input: Tensor, dim: int, descending: bool, with_values: bool) -> list[Tensor]:
     check("input", input, (*NUMBERS, i1))
     check_choice("descending", descending, (False, True))
-    input = gathered(input)
-    results = [input.new_empty(input.shape, dtype=dtype) for dtype in (i64, input.dtype)[: 1 + with_values]]
-    sort_rows(*rows_along(axis(dim, input), input, *results), descending=descending)
-    return results
+    results = sort_along(*around(axis(dim, input), input), descending, with_values)
+    return [viewed(x, input.shape) for x in results]

@@ -35,7 +35,8 @@ def batch_shape(**shapes: Sequence[int]) -> Sequence[int]:
 def expanded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if same(tensor.shape, shape):
         return tensor
-    if tensor.dim() > len(shape) or any(a not in (1, b) for a, b in zip(tensor.shape[::-1], shape[::-1])):
+    # Dynamo never finds a fixed size `in` a tuple of symbolic ones.
+    if tensor.dim() > len(shape) or any(a != b and a != 1 for a, b in zip(tensor.shape[::-1], shape[::-1])):
         raise WaveError(
             f"`{name}` has shape {list(tensor.shape)}", f"Pass a tensor that broadcasts to {list(shape)}."
         )
@@ -125,10 +126,3 @@ def around(dim: int, tensor: Tensor) -> tuple[Tensor, int]:
 def is_transposed(tensor: Tensor) -> bool:
     """Whether [..., heads, tokens, width] is stored as [..., tokens, heads, width], as in most models."""
     return tensor.dim() > 2 and tensor.shape[-2] > 1 and tensor.stride(-2) > tensor.stride(-3) > 0
-
-
-def rows_along(dim: int, *tensors: Tensor) -> list[Tensor]:
-    """Folded views with `dim` last."""
-    rank = tensors[0].dim()
-    moved = tensors if dim == rank - 1 else [x.movedim(dim, -1) if rank else x[None] for x in tensors]
-    return folded(moved[0].dim() - 1, *moved)

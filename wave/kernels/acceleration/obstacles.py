@@ -87,7 +87,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def require_no_gradient(*tensors: Tensor | None) -> None:
     if needs_gradient(*tensors):
-        raise Declined("the library has no backward for it")
+        raise Declined("it needs a gradient")
 
 
 def is_readable(x: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Substitutes for `embedding`, `cumsum` and `topk`, none of which has a backward in the library."""
+"""Substitutes for `embedding`, `cumsum` and `topk`. A call that needs a gradient stays with PyTorch."""
 
 from typing import Any
 
