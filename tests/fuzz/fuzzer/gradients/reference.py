@@ -19,6 +19,7 @@ from wave_dsl.tracing.values import apply, as_operand
 _CHOICES = ("where", "maximum", "minimum", "neg", "abs", "torch.clamp", "torch.detach")
 _EXACT_IF_SHORT = ("add", "sub", "mul", "div", "fma", "mod", "floordiv", "floor", "ceil", "round", "trunc")
 _REDUCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}
+_NOISE_OF_A_SUM = 16  # roundings
 _SHORT = 256  # sums of multiples of its reciprocal are exact in any order, so their ties are certain
 
 
@@ -32,24 +33,32 @@ class Noise:
 
     def __init__(self, seed, narrowest):
         self._generator, self._narrowest = torch.Generator().manual_seed(seed), narrowest
+        self._drops_peaks = seed % 2 == 1
         self.largest = 0.0
         """Of the finite values and gradients."""
 
     def __call__(self, x, dtype, may_be_exact):
         with torch.no_grad():
             is_exact = ((x * _SHORT).frac() == 0) & (x.to(dtype) == x) & may_be_exact
-        return self.on_gradient(x * self._factors(x, dtype).masked_fill(is_exact, 1))
+        x = x * self._factors(x, dtype).masked_fill(is_exact, 1)
+        return _on_gradient(x, lambda grad: grad * self._factors(grad, self._narrowest))
 
-    def on_gradient(self, x):
-        if x.requires_grad:
-            x.register_hook(lambda g: g if g is None else g * self._factors(g, self._narrowest))
-        return x
+    def of_peak(self, x):
+        """A softmax's peak gets only noise, which would cancel that of its row. Wave may leave it out."""
+        least = _NOISE_OF_A_SUM * rounding(self._narrowest)
+        return _on_gradient(x, lambda grad: grad.masked_fill((grad.abs() < least) & self._drops_peaks, 0))
 
     def _factors(self, x, dtype):
         if x.numel():
             self.largest = max(self.largest, x.detach().nan_to_num(0, 0, 0).abs().max().item())
         steps = torch.randint(-2, 2, x.shape, generator=self._generator, dtype=x.dtype)
         return 1 + (steps + (steps >= 0)) * rounding(dtype)
+
+
+def _on_gradient(x, change):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad if grad is None else change(grad))
+    return x
 
 
 def differentiable_run(kernel, arguments, leaves, noise=None):
@@ -111,8 +120,7 @@ class _Recording(Interpreter):
         ):
             return x
         if isinstance(op, Reduce) and op.function in _CHOICES:
-            # A softmax's peak would cancel the noise of all that follows it.
-            return self._noise.on_gradient(x)
+            return self._noise.of_peak(x)
         if (
             isinstance(op, Cast)
             and op.source.dtype.is_floating_point
