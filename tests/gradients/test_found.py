@@ -90,3 +90,12 @@ def test_the_second_derivative_of_an_ordered_gather(check, monkeypatch):
 
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     check(picked, (4,), torch.tensor([0, 1, 1]))
+
+
+def test_a_forward_that_saves_values_may_have_an_atomic(leaves, same):
+    @wave.kernel(target="cpu")
+    def counted(x: Memory[M, N]):
+        wave.atomic_add(read(x), totals := wave.zeros([N], f64))
+        return wave.sin(wave.sum(read(x), dim=N)), totals
+
+    same(lambda x: counted(x)[0], lambda x: x.sum(1).sin(), *leaves((3, 4)))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .core import NO_VALUE, Block, Op, Program, RegionOp
+from .core import NO_VALUE, Block, Op, Program, RegionOp, uses
 
 
 def show(program: Program) -> str:
     """Each op is tagged with the user's line."""
     names: dict[Op, str] = {}
+    used = uses(program.body)
 
     def define(value: Op) -> str:
         names[value] = f"%{len(names)}"
@@ -33,7 +34,7 @@ def show(program: Program) -> str:
                 yield f"{head} ({arguments}) {{{tag}"
                 yield from lines(op.body, indent + "  ")
                 yield indent + "}"
-            elif op.has_effect and op.type == NO_VALUE:
+            elif op.has_effect and op.type == NO_VALUE and not used[op]:
                 yield indent + call + tag
             else:
                 yield f"{indent}{define(op)} = {call} : {op.type}{tag}"

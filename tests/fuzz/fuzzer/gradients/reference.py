@@ -46,6 +46,7 @@ class Noise:
     def of_peak(self, x):
         """A softmax's peak gets only noise, which would cancel that of its row. Wave may leave it out."""
         least = _NOISE_OF_A_SUM * rounding(self._narrowest)
+        x = _on_gradient(x, lambda grad: grad * self._factors(grad, self._narrowest))
         return _on_gradient(x, lambda grad: grad.masked_fill((grad.abs() < least) & self._drops_peaks, 0))
 
     def _factors(self, x, dtype):
