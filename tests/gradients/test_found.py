@@ -43,6 +43,15 @@ def reset_in_a_loop(x, w, ends):
     )
 
 
+def through_memory(x, w, ends):
+    wave.write(wave.sin(read(x)), memory := wave.zeros((N, K), f64))
+    return read(memory, mask=index(N) < 3)
+
+
+def taken(x, w, ends):
+    return wave.where(index(N) < 3, wave.take(wave.sin(read(x)), at={N: index(N) * index(N) % 4}), 0)
+
+
 def unused_iter_arg(x, w, ends):
     every, seen = read(x, at={N: 3}), read(x, at={N: 0})
     return wave.loop(2, [seen, seen])(lambda kept, lost: (kept * seen, lost * wave.sin(every)))[0]
@@ -57,6 +66,8 @@ def unused_iter_arg(x, w, ends):
         multiplied,
         from_outside_a_loop,
         reset_in_a_loop,
+        through_memory,
+        taken,
         unused_iter_arg,
     ],
 )

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ..analysis.sites import Site
 from ..errors import WaveError
 from ..ir.core import Buffer, Op, union, without
-from ..ir.dtypes import i32
+from ..ir.dtypes import i1, i32
 from ..ir.layout import Dim
 from ..ops.elementwise import uniform_value
 from ..ops.indexed import Gather, Indexed, atomic_of, indexing_of, reach
@@ -42,6 +42,8 @@ class Memories:
             elif isinstance(op, Write) and not isinstance(op, Clear):
                 self.writes[op.buffer].append(site)
         self.twins: dict[Buffer, Buffer] = {}
+        self.reached: dict[Buffer, Buffer] = {}
+        """For some twins, where the gradient exists so far."""
         self.whole: defaultdict[Buffer, list[Gradient]] = defaultdict(list)
         """For each argument, the gradients that are values, and need no memory."""
 
@@ -61,6 +63,8 @@ class Memories:
                 self.twins[buffer] = self.temporaries.memory(buffer.dims, wide(buffer.dtype))
                 if buffer in self.seeds:
                     self.temporaries.store(self.temporaries.load(self.seeds[buffer]), self.twins[buffer])
+                elif any(x.op.operands[0] in self.sweep.exposed for x in sites):
+                    self.reached[buffer] = self.temporaries.memory(buffer.dims, i1)
 
     def reverse_write(self, op: Write) -> None:
         sweep, buffer, indexing, at = self.sweep, op.buffer, indexing_of(op), self._positions(op)
@@ -75,6 +79,8 @@ class Memories:
             mask = self._in_reach(op, mask, op.value.dims)
         found = self.temporaries.gather(self._in_range(op), twin or self.seeds[buffer], indexing, at)
         gradient = sweep.widened(Gradient(found), buffer.dtype).only_where(mask)
+        if flags := self.reached.get(buffer):
+            gradient = gradient.only_where(self.temporaries.gather(self._in_range(op), flags, indexing, at))
         sweep.send(op.value, gradient, union(found.dims, mask.dims, op.value.dims))
         if twin and not atomic_of(op):
             self.temporaries.scatter(sweep.constant(0, twin.dtype), mask, twin, indexing, at)
@@ -127,6 +133,10 @@ class Memories:
             return
         if buffer not in self.twins:
             self.twins[buffer] = self.temporaries.memory(buffer.dims, wide(buffer.dtype))
+        if self._is_whole(site) and not gradient.conditions:
+            self.reached.pop(buffer, None)
+        elif flags := self.reached.get(buffer):
+            self.scatterer.mark(gradient, in_range, flags, indexing, at)
         self.scatterer.add(gradient, site, in_range, self.twins[buffer], indexing, at)
 
     def gradient_of(self, argument: Buffer, name: str) -> Buffer:

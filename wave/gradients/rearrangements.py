@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.core import Op, Type, union, without
+from ..ir.core import Buffer, Op, Type, union, without
+from ..ir.dtypes import DType, i1
 from ..ir.layout import Dim
 from ..ops.elementwise import Broadcast, is_call, uniform_value
 from ..ops.indexed import Reshape, Take, plain_indexing
 from ..ops.leaves import Index, index
 from ..ops.memory import Stage
 from .scattering import Scatterer, run_in
-from .sweep import Gradient, Sweep, wide
+from .sweep import Gradient, Sweep, conjuncts, wide
 
 
 def taken(sweep: Sweep, value: Op, at: Mapping[Dim, Op], in_range: Mapping[Dim, Op]) -> Op:
@@ -51,13 +52,20 @@ def reverse_take(scatterer: Scatterer, op: Take, gradient: Gradient) -> None:
         matches = (sweep.apply("eq", sweep.add(index(dim)), position) for dim, position in at.items())
         sweep.send(source, gradient.only_where(*matches), union(source.dims, picks))
     else:
-        twin = scatterer.temporaries.memory(
-            source.dims, wide(source.dtype), is_overwritten=bool(site.parents)
-        )
-        if site.parents:
-            scatterer.temporaries.store(sweep.constant(0, twin.dtype), twin)
-        scatterer.add(gradient, site, sweep.new[op.mask], twin, op.indexing, at)
-        sweep.send(source, Gradient(scatterer.temporaries.load(twin)), source.dims)
+        temporaries, in_range = scatterer.temporaries, sweep.new[op.mask]
+
+        def zeros(dtype: DType) -> Buffer:
+            memory = temporaries.memory(source.dims, dtype, is_overwritten=bool(site.parents))
+            if site.parents:
+                temporaries.store(sweep.constant(0, dtype), memory)
+            return memory
+
+        scatterer.add(gradient, site, in_range, twin := zeros(wide(source.dtype)), op.indexing, at)
+        found = Gradient(temporaries.load(twin))
+        if source in sweep.exposed and not {*gradient.conditions} <= {*conjuncts(in_range)}:
+            scatterer.mark(gradient, in_range, reached := zeros(i1), op.indexing, at)
+            found = found.only_where(temporaries.load(reached))
+        sweep.send(source, found, source.dims)
 
 
 class _Run(NamedTuple):

@@ -83,6 +83,13 @@ class Scatterer:
         else:
             self._read_and_write(value, mask, buffer, indexing, at)
 
+    def mark(
+        self, gradient: Gradient, in_range: Op, flags: Buffer, indexing: Indexing, at: Mapping[Dim, Op]
+    ) -> None:
+        """Sets the flags of the elements that `add` reaches, which tells where their sum exists."""
+        mask = self.sweep.all([in_range, *gradient.conditions])
+        self.temporaries.scatter(self.sweep.all(()), mask, flags, indexing, at)
+
     def _sliced(self, value: Op, dims: Sequence[Dim], site: Site) -> Slice:
         """The value comes straight from the memories that it is made of, or else through a temporary."""
         sweep, anywhere = self.sweep, dict.fromkeys(dims, self.sweep.constant(0))
