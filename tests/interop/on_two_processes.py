@@ -92,6 +92,41 @@ def check_that_sums_are_left_partial():
     assert traffic.get_total_counts() == 0
 
 
+def check_that_a_weight_s_derived_gradient_is_partial():
+    @interpreted
+    def normed(x: Memory[M, N], weight: Memory[N]):
+        return wave.read(x) * wave.rsqrt(wave.sum(wave.read(x) ** 2, dim=N)) * wave.read(weight)
+
+    @interpreted
+    def looked_up(ids: Memory[M], table: Memory[N]):
+        return wave.sin(wave.read(table, at={N: wave.read(ids)}))
+
+    @interpreted
+    def recurrent(x: Memory[M, N], gate: Memory[N]):
+        start = [wave.Register[M, wave.f32](0)]
+        return wave.loop(N, start)(lambda state: wave.tanh(state * wave.read(gate) + wave.read(x)))
+
+    os.environ["WAVE_TARGET"] = "interpret"
+    for function, batch, weight in [
+        (normed, torch.randn(5, 4), torch.randn(4)),
+        (looked_up, torch.tensor([0, 2, 2, 1, 2]), torch.randn(4)),
+        (recurrent, torch.randn(5, 4), torch.randn(4)),
+        (kernels.linear, torch.randn(6, 4), torch.randn(3, 4)),
+        (lambda x, weight: kernels.rms_norm(x, [4], weight), torch.randn(6, 4), torch.randn(4)),
+        (kernels.embedding, torch.tensor([0, 2, 2, 1, 2]), torch.randn(3, 4)),
+    ]:
+        whole, parts = [batch, weight], [placed(batch, Shard(0)), placed(weight, Replicate())]
+        whole_leaves, leaves = (
+            [x.requires_grad_() for x in xs if x.is_floating_point()] for xs in (whole, parts)
+        )
+        with CommDebugMode() as traffic:
+            got = torch.autograd.grad(result := function(*parts), leaves, result.detach())
+        want = torch.autograd.grad(result := function(*whole), whole_leaves, result.detach())
+        assert_close([x.full_tensor() for x in got], want)
+        assert [x.placements[0] for x in got] == [Shard(0), Partial()][-len(got) :], (function, got)
+        assert traffic.get_total_counts() == 0, function
+
+
 def check_that_views_of_one_tensor_stay_one():
     @interpreted
     def bump_twice(x: Memory[N], out: Memory[N]):
@@ -157,6 +192,7 @@ runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharding.py"))["mai
 check_every_placement()
 check_that_parallel_work_moves_no_data()
 check_that_sums_are_left_partial()
+check_that_a_weight_s_derived_gradient_is_partial()
 check_that_views_of_one_tensor_stay_one()
 check_the_library_on_uneven_shards()
 dist.destroy_process_group()
