@@ -52,7 +52,8 @@ test-oldest-torch:
 	.venv/oldest/bin/pytest -n auto
 
 # Random programs against the interpreter, or with ORACLE=pytorch against PyTorch. ORACLE=products
-# makes large matrix products, for the GPUs. A failure is shrunk to a script in .fuzz/.
+# makes large matrix products, for the GPUs. ORACLE=gradients checks derived gradients against autograd,
+# and is fastest with TARGETS=interpret. A failure is shrunk to a script in .fuzz/.
 MINUTES ?= 10
 TARGETS ?= cpu,sim:gfx942,sim:sm_80
 ORACLE ?= interpreter

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from wave_dsl.interop import derived
 from wave_dsl.passes import fission
 from wave_dsl.passes.formulas import groups
 
@@ -25,6 +26,7 @@ _UNASKED = {
     "loops": lambda: mock.patch.object(groups, "_LONGEST_WHOLE", 2),
     "fission": lambda: mock.patch.object(fission, "_WORTH_SPLITTING", 0),
     "parts": cutting_everything,
+    "saving": lambda: mock.patch.object(derived, "INTERPRET", None),
 }
 
 
@@ -41,7 +43,7 @@ class GradientCase(Case):
     order: int = 1
     is_deterministic: bool = False
     unasked: tuple = ()
-    """The rewrites of `_UNASKED` that are made whatever the sizes."""
+    """What of `_UNASKED` is done whatever the sizes and the target."""
 
     def __post_init__(self):
         """Each schedule takes several compiles, and a formula's loops are found best without constraints."""
@@ -79,7 +81,8 @@ class GradientCase(Case):
         arguments = self._arguments()[0] | {"junk": 0}
         floats = {name: x for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()}
         copies = {name: x.to(torch.float64, copy=True).contiguous() for name, x in floats.items()}
-        return arguments, {name: x.requires_grad_(name in self.wanted) for name, x in copies.items()}
+        leaves = {name: x.requires_grad_(name in self.wanted) for name, x in copies.items()}
+        return arguments, leaves | {name: leaves[x] for name, x in self.arguments.items() if x in [*leaves]}
 
     def _written(self, arguments):
         return {f"`{name}` after the backward pass": arguments[name].detach() for name in self.errors}

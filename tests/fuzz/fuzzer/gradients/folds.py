@@ -191,3 +191,26 @@ def selection(draft):
         source = draft.operand(dims, x.dims)
         if dim in draft.whole(source):
             draft.keep(draft.value(f"wave.take({source}, at={{{dim}: wave.argmax({x}, dim={dim})}})", kept))
+
+
+def window(draft):
+    """A convolution or a pooling, with strides, dilation and padding."""
+    free = without(draft.present, draft.free)
+    if draft.is_full or len(dims := draft.some(free, 3, 3)) < 2 or not draft.fits(dims):
+        return
+    (out, taps, *channels), source = dims, draft.choose(without(draft.sizes, dims[2:]))
+    if not draft.fits([source], channels):
+        return
+    draft.inputs.append(memory := draft.leaf(draft.some((source, *channels), 2, 2)))
+    strides, start = [draft.choose([1, 1, 2, -1, 3]) for _ in range(2)], draft.integer(-2, 2)
+    position = f"wave.index({out}) * {strides[0]} + wave.index({taps}) * {strides[1]} + {start}"
+    x = draft.loaded(memory, f", at={{{source}: {position}}}", dims)
+    if draft.chance(35):
+        draft.keep(reduced(draft, draft.choose(["sum", "max"]), x, [taps], draft.filled((), -3)))
+        return
+    summed = (taps, *channels) if draft.chance(60) else (taps,)
+    weights = draft.operand((taps, *channels), without(draft.present, [out]), dims)
+    draft.serial.update(summed)
+    text = f"wave.mma({factor(draft, x)}, {factor(draft, weights)}, dim={spelled(summed)})"
+    text += f" * {damping(draft, summed)}"
+    draft.keep(draft.value(text, without(union(dims, weights.dims, draft.rows(summed)), summed)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ..rearrangements import renamed
 from ..values import Value, points, spelled, union, without
 from .folds import damping
-from .pointwise import junk_outside, unary
+from .pointwise import binary, junk_outside, unary
 
 
 @dataclass
@@ -198,3 +198,53 @@ def side_effect(draft):
     memory = draft.tensor(x.dims, draft.wide, is_written=True, values=(-2, 2))
     draft.tolerances[memory.text] = None
     draft.line(f"wave.{draft.choose(['atomic_add', 'write', 'atomic_max'])}({x}, {memory})")
+
+
+def replaced_state(draft):
+    """An argument that is read and then overwritten. The backward must see what it held."""
+    if draft.loops or not draft.has_room_for_output:
+        return
+    x = draft.operand()
+    memory = draft.tensor(x.dims, draft.wide, is_written=True, values=(-2, 2))
+    draft.tolerances[memory.text] = None
+    before = draft.named(draft.loaded(memory))
+    draft.line(f"wave.write({before} + 1, {memory})")
+    draft.keep(binary(draft, x, before))
+
+
+def unusual_input(draft):
+    """A constant, or a tensor that is given a second time."""
+    known = [x for x in draft.inputs if draft.fits(x.dims) and points(draft.sizes, x.dims) <= 4096]
+    if not known or draft.is_full:
+        return
+    memory = draft.choose(known)
+    annotation, tensor = draft.parameters[memory.text]
+    constant = f"wave.constant({tensor._replace(seed=0)}.plain(), {spelled(memory.dims)})"
+    again = draft.loaded(
+        memory.but(draft.parameter(annotation, memory.text) if draft.chance(60) else constant)
+    )
+    draft.keep(binary(draft, again, draft.operand(beside=again.dims)))
+
+
+def moved_junk(draft):
+    """Junk that is rearranged, scanned or stored before a mask leaves it out."""
+    if not (dims := draft.some(without(draft.present, draft.looped + draft.rows()), 1, 1)) or not draft.fits(
+        dims
+    ):
+        return
+    (dim,), kind = dims, draft.choose(["stored", "taken", "scanned"])
+    live = draft.named(draft.value(f"(wave.index({dim}) < {dim} // 2)", dims))
+    x = junk_outside(draft, live, draft.present, dims)
+    draft.serial.add(dim)
+    if kind == "scanned":
+        moved = f"wave.scan(lambda p, q: p * q, wave.cos({x}), dim={dim})"
+        moved = moved if draft.chance(50) else f"wave.cumsum({x}, dim={dim})"
+    elif kind == "taken":
+        moved = f"wave.take({x}, at={{{dim}: wave.index({dim}) {draft.choose(['// 2', '- 1'])}}})"
+    elif draft.loops:
+        return
+    else:
+        memory = draft.named(x.but(f"wave.zeros({spelled(x.dims)}, wave.{draft.wide})"))
+        draft.line(f"wave.write({x}, {memory})")
+        moved = f"wave.read({memory})"
+    draft.keep(x.but(f"wave.where({live}, {unary(draft, x.but(moved))}, 0)"))

@@ -38,6 +38,15 @@ _BINARY = [
     *("wave.clamp({a}, -{b}, {b})", "{a} * wave.detach({b}) + {b}", "{a} * ({b} > 0)"),
     "wave.where({a} < {b}, {a}, {b} * 2)",
 ]
+_KINKS = [
+    *(
+        "wave.maximum({a}, {b})",
+        "wave.minimum({a}, {b})",
+        "wave.abs({a} - {b})",
+        "wave.abs({a}) ** ({b} + 4)",
+    ),
+    *("wave.clamp({a}, {b}, 1)", "wave.clamp({a}, -1, {b})", "wave.atan2({a}, {b} + 3)", "{a} % ({b} + 3)"),
+]
 # The function, and where it has a finite derivative.
 _PARTIAL = [
     ("wave.log({})", "{} > 0.25"),
@@ -70,6 +79,13 @@ def function(draft):
 def arithmetic(draft):
     a = draft.operand()
     draft.keep(binary(draft, a, draft.operand(beside=a.dims)))
+
+
+def kink(draft):
+    """Of whole numbers, which meet it often."""
+    if not draft.is_full and draft.fits(dims := draft.dims(within=draft.present, most=2)):
+        a, b = (draft.loaded(draft.leaf(x, fractions=0)) for x in (dims, draft.some(dims, 0, 2)))
+        draft.keep(a.but(f"({draft.choose(_KINKS).format(a=a, b=b)})"))
 
 
 def choice(draft):

@@ -12,6 +12,7 @@ __all__ = ["outline", "scripts"]
 _WEIGHTS = {
     pointwise.arithmetic: 8,
     pointwise.function: 6,
+    pointwise.kink: 4,
     folds.reduction: 6,
     folds.product: 6,
     folds.softmax: 7,
@@ -29,6 +30,10 @@ _WEIGHTS = {
     moves.atomic: 4,
     moves.read_back: 5,
     moves.side_effect: 1,
+    moves.replaced_state: 1,
+    moves.unusual_input: 2,
+    moves.moved_junk: 3,
+    folds.window: 2,
     folds.scan: 4,
     folds.selection: 3,
     loops.online_softmax: 2,
@@ -64,7 +69,11 @@ def scripts(draw):
         "pushed": _most(draft, range(len(results))),
         "order": 1 + draft.chance(20),
         "is_deterministic": is_small and draft.chance(25),
-        "unasked": [name for name, x in {"loops": 50, "fission": 60, "parts": 20}.items() if draft.chance(x)],
+        "unasked": [
+            name
+            for name, x in {"loops": 50, "fission": 60, "parts": 20, "saving": 60}.items()
+            if draft.chance(x)
+        ],
     }
     lines = [
         "import math",

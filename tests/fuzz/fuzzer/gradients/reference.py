@@ -33,15 +33,22 @@ class Noise:
 
     def __init__(self, seed, narrowest):
         self._generator, self._narrowest = torch.Generator().manual_seed(seed), narrowest
-        self._drops_peaks = seed % 2 == 1
+        self._drops_peaks, self._rounds = seed % 2 == 1, seed % 4 == 2
         self.largest = 0.0
         """Of the finite values and gradients."""
 
     def __call__(self, x, dtype, may_be_exact):
         with torch.no_grad():
             is_exact = ((x * _SHORT).frac() == 0) & (x.to(dtype) == x) & may_be_exact
-        x = x * self._factors(x, dtype).masked_fill(is_exact, 1)
+        x = x * self._factors(x, dtype).masked_fill(is_exact | self._rounds, 1)
+        if self._rounds:  # only that makes numbers equal that were not
+            x = x + (x.to(dtype) - x).detach().nan_to_num(0, 0, 0)
         return _on_gradient(x, lambda grad: grad * self._factors(grad, self._narrowest))
+
+    def of_slope(self, x, operand):
+        """A slope such as `1 - tanh * tanh` is off by a rounding of 1, however small it is."""
+        zero = (operand - operand.detach()).nan_to_num(0, 0, 0)
+        return x + zero * (self._factors(x, self._narrowest) - 1)
 
     def of_peak(self, x):
         """A softmax's peak gets only noise, which would cancel that of its row. Wave may leave it out."""
@@ -128,6 +135,8 @@ class _Recording(Interpreter):
             and op.source.dtype.itemsize < op.dtype.itemsize
         ):
             return x
+        if is_call(op, "tanh", "sigmoid", "expm1"):
+            x = self._noise.of_slope(x, self._values[op.operands[0]])
         return self._noise(x, op.dtype, not isinstance(op, Elementwise) or op.function in _EXACT_IF_SHORT)
 
     def _scan(self, op):

@@ -60,12 +60,12 @@ class Sketch(Draft):
             f"wave.Register[{', '.join([*dims, f'wave.{dtype or self.wide}'])}]({number})", dims
         )
 
-    def leaf(self, dims):
-        """A new float tensor, which may require grad."""
+    def leaf(self, dims, fractions=40):
+        """A new float tensor, which may require grad. `fractions` is their chance, in percent."""
         dtype = self.narrow if self.chance(80) else self.wide
         memory = self.tensor(dims, dtype, values=(-2, 2))
         annotation, tensor = self.parameters[memory.text]
-        self.parameters[memory.text] = annotation, tensor._replace(has_fractions=self.chance(45))
+        self.parameters[memory.text] = annotation, tensor._replace(has_fractions=self.chance(fractions))
         self.leaves.append(memory.text)
         return memory
 
