@@ -53,6 +53,7 @@ WEIGHTS = [
 ]  # fmt: skip
 SHARES = [
     "w", "w", "w / total", "w * (1 / total)", "w / where(total == 0, 1, total)", "-w * row", "w * w",
+    "where(ids > 9, w, 0) / total", "where(ids > marks, w / total, 0)",
     "where(total > 0, w / total, 0)", "where(mask, w / total, 0)",
     "where(rand(7, (M, N)) > 0.3, w / total / scale, 0)",
 ]  # fmt: skip
@@ -94,7 +95,7 @@ def source(rng):
 
 def arguments(rng, has_nan):
     dtype = rng.choice([torch.float32] * 3 + [torch.float64, torch.float16, torch.bfloat16])
-    b, m, n = rng.choice([1, 2]), rng.choice([1, 5, 37, 140]), rng.choice([129, 200, 256, 333, 700])
+    b, m, n = rng.choice([1, 2]), rng.choice([1, 5, 37, 140]), rng.choice([40, 129, 200, 256, 333, 700])
     # Small whole numbers make every product exact, so that ties are the same on both sides.
     q, k, v = (torch.randint(-2, 3, (b, length, 16)).to(dtype) for length in (m, n, n))
     bias, row = torch.randint(-8, 8, (m, n)).to(dtype) / 4, torch.rand(b, m).to(dtype)
@@ -121,7 +122,9 @@ def case(seed):
 def compare(results, text, kernel, given):
     tolerance = {torch.float16: 1e-2, torch.bfloat16: 6e-2}.get(given[0].dtype, 1e-4)
     for got, want in zip(results, kernel.with_options(target="interpret")(*given), strict=True):
-        if any(x in text for x in ("rand", "dim=M", "(B, N)")):  # NaN may come from masked positions alone
+        if any(
+            x in text for x in ("rand", "(ids > ", "dim=M", "(B, N)")
+        ):  # NaN may come from masked positions alone
             got = torch.where(want.isnan(), want, got)
         largest = want.double().nan_to_num(0, 0, 0).abs().max().item() * want.is_floating_point()
         torch.testing.assert_close(got, want, rtol=0, atol=tolerance * largest + 1e-6, equal_nan=True)

@@ -169,6 +169,9 @@ MASKINGS = {
     "before a scale": lambda s, v, out, n: attended(where(out, -inf, s) * D**-0.5, v),
     "before a scale of either sign": lambda s, v, out, n: attended(where(out, -inf, s) * (index(M) - n), v),
     "weights too": lambda s, v, out, n: mma(where(out, 0, exp(s - greatest(where(out, -inf, s)))), v, dim=N),
+    "weights, then shares": lambda s, v, out, n: mma(
+        (w := where(out, 0, weights(where(out, -inf, s)))) / summed(w), v, dim=N
+    ),
     "zeros": lambda s, v, out, n: mma(where(out, 0, wave.tanh(s)).to(f16), v.to(f16), dim=N),
     "a given peak": lambda s, v, out, n: summed(exp(where(out, -inf, s) - wave.log(index(M) % n))),
     "as a bias": lambda s, v, out, n: attended(s + where(out, -inf, 0), v),
@@ -197,6 +200,11 @@ def test_a_mask_is_followed_to_its_reductions(name):
 def test_other_masks_narrow_nothing(formula):
     (loop,) = loops_of(formula)
     assert loop.covers_dim
+
+
+def test_a_short_product_gets_a_loop_for_its_mask():
+    (loop,) = loops_of(masked(EXACT["causal"]), keys=100)
+    assert not loop.covers_dim
 
 
 def test_these_are_left_whole():

@@ -7,9 +7,9 @@
 becomes one loop over N that stops at `index(M) + 1`, and carries a peak and two sums that it rescales. It is
 the loop that a person would write, so later passes need not know where it came from.
 
-`groups.py` chooses the reductions that share a loop. `repairs.py` lets those join that need another's result,
-`masks.py` and `intervals.py` find the bounds, and `loops.py` writes the loop. A reduction that no repair
-lets join gets a later loop, which computes its operands again.
+`groups.py` chooses the reductions that share a loop. `repairs.py` and `summaries.py` let those join that need
+another's result, `masks.py` and `intervals.py` find the bounds, and `loops.py` writes the loop. A reduction
+that cannot join gets a later loop, which computes its operands again.
 """
 
 from __future__ import annotations

@@ -33,6 +33,7 @@ from .masks import Mask, find_masks
 from .repairs import Peak, Repairs, Term
 
 _LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
+_TOO_SHORT_TO_SKIP = 32  # positions: a register tile or two, of which bounds could leave out none
 _WIDEST_ROW = 512  # a row that is reduced from up to this many elements is no small part of the work
 _OUTSIDE_CACHES = 1 << 21  # positions: a second pass over such a row must fetch it again
 
@@ -61,62 +62,89 @@ class _Search:
         self.reductions = [
             op
             for op in program.body.ops
-            if isinstance(op, Contraction) and not is_reproducible(op) and self._long_dims(op)
+            if isinstance(op, Contraction) and not is_reproducible(op) and self._long_dims(op, op.contracted)
         ]
 
     def group_of(self, seed: Contraction) -> Group | None:
         dims = self._folded_dims(seed)
-        dim = [x for x in self._long_dims(seed) if x in dims][-1]
+        dim = self._long_dims(seed, dims)[-1]
+        if not self._may_gain(cone(seed.inputs, dims), dim):
+            return None
         order = seed.inputs[0].dims
         before = [x for x in order[: order.index(dim)] if x in dims and self.shapes.largest(x) > 1]
         outer = without(before, [*self.requests.steps])
-        values = cone(seed.inputs, dims)
-        is_streamed = self._is_streamed(dim)
-        if not is_streamed and not any(
-            isinstance(x, Contraction) or is_call(x, "where") or not _is_in_memory(x, values) for x in values
-        ):
+        if seed not in (family := self._family(seed, dims, (*outer, dim))):
             return None
-        family = self._family(seed, dims, (*outer, dim))
-        if seed not in family:
+        values, whole = cone([x for op in family for x in op.inputs], dims), self._needed_whole(dim)
+        if any(isinstance(x, Contraction) and x in whole for x in values):
             return None
         late = dependents(self.body, family)
-        repairs, unready = Repairs(family, late, dims, self.shapes), self._unready_at(family[0])
-        terms = {
+        terms = self._terms(family, late, dims)
+        later = cone([x for op in family if op not in terms for x in op.inputs], dims)
+        if any(isinstance(x, Stage) and x in later for op in terms for x in op.inputs):
+            return None  # the kernel keeps it, so that every use sees the same bits
+        peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
+        masks = self._masks(terms.values(), peaks, values, dim, outer)
+        is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
+        group = Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
+        skips = late.isdisjoint(whole) and _skips_much(masks, values, dim)
+        return group if skips or self._saves_memory(group, values, is_chain) else None
+
+    def _may_gain(self, values: Sequence[Op], dim: Dim) -> bool:
+        """A quick look at one reduction's operands."""
+        has_mask = any(is_call(x, "where") for x in values)
+        if self.shapes.largest(dim) <= _LONGEST_WHOLE:
+            return has_mask and any(_is_expanding(x, values) for x in values)
+        is_computed = any(isinstance(x, Contraction) or not _is_in_memory(x, values) for x in values)
+        return has_mask or is_computed or self._is_streamed(dim)
+
+    def _saves_memory(self, group: Group, values: Sequence[Op], is_chain: bool) -> bool:
+        """Whether the loop spares the kernel a large value, or a pass over a long row."""
+        if self.shapes.largest(group.dim) <= _LONGEST_WHOLE:
+            return False
+        if self._is_streamed(group.dim) and (group.peaks or any(x.summary for x in group.terms.values())):
+            return True
+        avoided = (x for x in values if _is_expanding(x, values) or (is_chain and self._is_costly(x, values)))
+        return any(all(self._outgrows(x, op) for op in group.terms) for x in avoided)
+
+    def _terms(
+        self, family: Sequence[Contraction], late: Collection[Op], dims: tuple[Dim, ...]
+    ) -> dict[Contraction, Term]:
+        """The loop will stand in the place of its first reduction, and pinned ops cannot move before that."""
+        ops, repairs = self.body.ops, Repairs(family, late, dims, self.shapes)
+        unready = set(filter(self.is_pinned, ops[ops.index(family[0]) :]))
+        return {
             op: term
             for op in family
             if (term := repairs.term(op)) and unready.isdisjoint(postorder([term.of_tile], lambda _: False))
         }
-        peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
-        reductions = [*(x.of_tile for x in terms.values()), *(peak.of_tile for peak in peaks)]
-        summaries = [x.summary for x in terms.values() if x.summary]
-        masks = [] if summaries else find_masks(reductions, [x.top for x in peaks], dim, outer, self.shapes)
-        values = cone([x for op in family for x in op.inputs], dims)
+
+    def _masks(
+        self,
+        terms: Collection[Term],
+        peaks: Sequence[Peak],
+        values: Sequence[Op],
+        dim: Dim,
+        outer: Sequence[Dim],
+    ) -> list[Mask]:
+        if any(term.summary for term in terms):
+            return []
+        reductions = [x.of_tile for x in terms] + [x.of_tile for x in peaks]
+        masks = find_masks(reductions, [x.top for x in peaks], dim, outer, self.shapes)
         # Past a row's bounds a tile holds anything, which must not reach other rows.
         mixed = {along for x in values for along in _mixed_dims(x)}
-        masks = [mask for mask in masks if not varies(mask.fact.condition, mixed)]
-        whole = self._needed_whole(dim)
-        if any(isinstance(x, Contraction) and x in whole for x in values):
-            return None
-        later = cone([x for op in family if op not in terms for x in op.inputs], dims)
-        if any(isinstance(x, Stage) and x in later for op in terms for x in op.inputs):
-            return None  # the kernel keeps it, so that every use sees the same bits
-        is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
-        avoided = (x for x in values if _is_expanding(x, values) or (is_chain and self._is_costly(x, values)))
-        gains = any(all(self._outgrows(x, op) for op in terms) for x in avoided)
-        gains |= is_streamed and bool(peaks or summaries)
-        if not (gains or (late.isdisjoint(whole) and _skips_much(masks, values, dim))):
-            return None
-        return Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
+        return [mask for mask in masks if not varies(mask.fact.condition, mixed)]
 
     def _is_streamed(self, dim: Dim) -> bool:
         return self.shapes.sizes[dim] >= _OUTSIDE_CACHES
 
-    def _long_dims(self, op: Contraction) -> list[Dim]:
+    def _long_dims(self, op: Contraction, among: Sequence[Dim]) -> list[Dim]:
         """In the order of the operand's dimensions. None if the user has spread one, or one is empty."""
         largest, spread = self.shapes.largest, {*self.requests.workgroups, *self.requests.waves}
         if any(dim in spread or largest(dim) == 0 for dim in op.contracted):
             return []
-        return [dim for dim in op.inputs[0].dims if dim in op.contracted and largest(dim) > _LONGEST_WHOLE]
+        dims = [dim for dim in op.inputs[0].dims if dim in among and largest(dim) > _TOO_SHORT_TO_SKIP]
+        return [dim for dim in dims if largest(dim) > _LONGEST_WHOLE] or dims
 
     def _folded_dims(self, seed: Contraction) -> tuple[Dim, ...]:
         """What the loops fold. A plain reduction of several dimensions can leave the others for later."""
@@ -131,7 +159,7 @@ class _Search:
                 and shared & {*cone(op.inputs, op.contracted)}
             ):
                 return op.contracted
-        return (self._long_dims(seed)[-1],)
+        return (self._long_dims(seed, seed.contracted)[-1],)
 
     def _family(self, seed: Contraction, dims: Sequence[Dim], looped: Sequence[Dim]) -> list[Contraction]:
         """The reductions that a loop could compute by tiles, and that share work with the seed."""
@@ -151,10 +179,6 @@ class _Search:
     def _can_tile(self, op: Op, dims: Sequence[Dim]) -> bool:
         kinds = (*POINTWISE, Index, Read, Contraction, Stage, Scan, Take)
         return isinstance(op, kinds) and not self.is_pinned(op) and {*dims}.isdisjoint(_mixed_dims(op))
-
-    def _unready_at(self, first: Op) -> set[Op]:
-        """The loop stands in the place of its first reduction. These cannot move before that."""
-        return {op for op in self.body.ops[self.body.ops.index(first) :] if self.is_pinned(op)}
 
     def _needed_whole(self, dim: Dim) -> set[Op]:
         """The values along `dim` that something other than a reduction needs, such as a write."""

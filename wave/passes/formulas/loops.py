@@ -80,7 +80,7 @@ class _WithLoop(Pass):
     def _maximum(self, peak: Peak) -> Op:
         """The greatest score weighs 1, so a total of 0 says that the peak is still what it began as."""
         is_empty = call("eq", self._result(peak.total, peak), 0)
-        return self._with_skipped(peak.of_tile, call("where", is_empty, -math.inf, peak.old))
+        return call("where", is_empty, -math.inf, peak.old)
 
     def _finished(self, op: Contraction, term: Term) -> Op:
         tile, repair, summary = term
@@ -88,8 +88,10 @@ class _WithLoop(Pass):
         if summary:
             self.carried.update((x.old, x) for x in summary.carried)
             result = summary.result
+        elif peak:
+            result = self._with_skipped(peak.of_tile, self._maximum(peak))
         else:
-            result = self._maximum(peak) if peak else self._result(tile, repair and repair.peak)
+            result = self._result(tile, repair and repair.peak)
         if repair:
             result = self._repaired(result, repair, tile)
         rest = without(op.contracted, tile.contracted)
@@ -98,32 +100,34 @@ class _WithLoop(Pass):
     def _repaired(self, result: Op, repair: Linear, tile: Contraction) -> Op:
         if repair.peak and repair.shift:
             maximum = self._maximum(repair.peak)
+            weighs_all = not any(isinstance(step, Op) for step in repair.steps)
+            if weighs_all:
+                maximum = self._with_skipped(repair.peak.of_tile, maximum)
             factor = as_dtype(repair.peak.exponential(maximum, repair.shift), result.dtype)
             result = call("mul", result, factor)
             if not repair.overflows_alike:
                 result = call("where", call("eq", maximum, math.inf), factor, result)
         for step in repair.steps:
-            result = step(result)
-        return call("where", self._somewhere(repair.selected, tile), result, 0) if repair.selected else result
+            if isinstance(step, Op):
+                result = call("where", self._somewhere(step, tile), result, 0)
+            else:
+                result = step(result)
+        return result
 
     def _somewhere(self, selected: Op, tile: Contraction) -> Op:
         """Whether the condition holds at some position within the row's bounds."""
         parts, (start, stop) = postorder([selected], lambda x: x.dtype != i1), self._ends(self.interval)
         if truths(parts, self.known).get(selected):
             return call("lt", call("maximum", start, 0), call("minimum", stop, size(self.group.dim)))
-        flags = broadcast(
-            as_dtype(selected, i32), union(selected.dims, tile.contracted, start.dims, stop.dims)
-        )
+        dims = union(selected.dims, tile.contracted, start.dims, stop.dims)
+        flags = broadcast(as_dtype(selected, i32), dims)
         return call("lt", 0, self._result(reduce("maximum", flags, tile.contracted)))
 
     # The loop itself.
 
     def _add_loops(self) -> None:
-        carried, ops, location = (
-            list(self.carried.values()),
-            set(self.program.body.ops),
-            self.builder.location,
-        )
+        carried, ops = list(self.carried.values()), set(self.program.body.ops)
+        location = self.builder.location
 
         def is_steady(x: Op) -> bool:
             return x in ops and not varies(x, self.dims)

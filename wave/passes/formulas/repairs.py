@@ -79,9 +79,8 @@ class Linear(NamedTuple):
     early: Op
     peak: Peak | None = None
     shift: Op | None = None
-    steps: tuple[Callable[[Op], Op], ...] = ()
-    selected: Op | None = None
-    """Where a `where` has not put 0 in its place. If that is nowhere, no step may make the sum NaN."""
+    steps: tuple[Callable[[Op], Op] | Op, ...] = ()
+    """A condition stands for a `where` in the tile. If it holds nowhere, the sum so far is 0, and no NaN."""
     is_bounded: bool = False
     """Whether `early` is a weight, with no factor that could take it out of the range of f16."""
     overflows_alike: bool = True
@@ -186,9 +185,10 @@ class Repairs:
         if condition in self.late:
             return x._replace(steps=(*x.steps, choose))
         here = condition if holds else call("invert", condition)
-        return x._replace(
-            early=choose(x.early), selected=call("and", x.selected, here) if x.selected else here
-        )
+        steps = [*x.steps]
+        if steps and isinstance(inner := steps[-1], Op):
+            steps, here = steps[:-1], call("and", inner, here)
+        return x._replace(early=choose(x.early), steps=(*steps, here))
 
     def _waits(self, op: Op) -> bool:
         return op in self.late and varies(op, self.dims)
