@@ -14,7 +14,7 @@ from ..analysis.proportion import Proportion
 from ..analysis.workload import Workload
 from ..ir.core import Block, Buffer, Op, Program, RegionOp
 from ..ir.layout import Dim
-from ..ops.indexed import Take, atomic_of
+from ..ops.indexed import Take
 from ..ops.memory import Stage
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
@@ -78,9 +78,9 @@ class Tasks:
             return True
         serial = first.serial | second.serial
         if first.written & second.touched or second.written & first.touched:
-            serial = frozenset(self._workload(first.ops | second.ops).serial)
-            # What is spread only thanks to atomics needs all earlier writes to be over.
-            if atomic_of(second.root) and points([*second.spread & serial]) >= _LONG:
+            # Within a launch, workgroups that meet in a memory could not keep its accesses in order.
+            apart, serial = serial, frozenset(self._workload(first.ops | second.ops).serial)
+            if points([*(first.spread | second.spread) & (serial - apart)]) >= _LONG:
                 return True
         is_starved = points([*(first.spread | second.spread) - serial]) < _ENOUGH_TO_SPREAD
         less, more = sorted(points([*task.spread & serial]) for task in (first, second))

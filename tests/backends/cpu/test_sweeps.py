@@ -140,3 +140,25 @@ def test_columns_are_summed_in_the_pass_that_writes_the_rows(per_batch, dynamic)
     wave.testing.check(kernel, *arguments)
     if dynamic:  # most parts are empty
         wave.testing.check(kernel, *torch.randn(2, 2, 17, 403), per_batch)
+
+
+def test_a_table_that_is_multiplied_and_looked_up_gets_its_gradient_in_place():
+    @wave.kernel
+    def loss(x: Memory[M, D], w: Memory[N, D], labels: Memory[M]):
+        chosen = wave.sum(read(x) * read(w, at={N: read(labels)}), dim=D)
+        return wave.log(wave.sum(wave.exp(mma(read(x), read(w), dim=D)), dim=N)) - chosen
+
+    grad, x, w, labels = (
+        torch.randn(99),
+        torch.randn(99, 40),
+        torch.randn(900, 40) / 6,
+        torch.randint(9, [99]),
+    )
+    launches = loss.backward.compile(grad, x, w, labels)._jit.launches
+    assert [buffer for launch in launches for buffer in launch.partials if buffer.dims == ("N", "D")] == []
+    wide = [tensor.double().requires_grad_() for tensor in (x, w)]
+    exact = torch.nn.functional.cross_entropy(wide[0] @ wide[1].T, labels, reduction="none")
+    want = torch.autograd.grad(exact, wide, grad.double())
+    torch.testing.assert_close(
+        loss.backward(grad, x, w, labels), want, rtol=1e-4, atol=1e-5, check_dtype=False
+    )

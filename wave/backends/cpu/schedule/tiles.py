@@ -30,6 +30,7 @@ _L2_BYTES_PER_ROW_GRANULE = 23 << 10  # gives a little over 512 rows for an L2 o
 _MOST_ROW_GRANULES = 44  # a little over 1024 rows, past which packing is already repaid
 _REGISTER_TILES_IN_A_STEP = 24  # where a product's result feeds the next op from L1
 _LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
+_FEWEST_PANELS = 4  # that meet the same rows: with fewer, fetching the rows would take as long
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -105,7 +106,11 @@ class _PreferredTiles:
             if is_only_serial and not along_vectors and dim not in self.workload.contracted:
                 return self.height  # the steps are independent, and each packs the panel again
             # The product's tile is an input of what follows, so it should still be in L1 then.
-            return self.depth if along_vectors else _REGISTER_TILES_IN_A_STEP * self.rows
+            return (
+                min(self.depth, self._columns_in_l2(product))
+                if along_vectors
+                else _REGISTER_TILES_IN_A_STEP * self.rows
+            )
         dot = self.draft.dot(product)
         terms = dot[1].terms if dot and dim in product.contracted else 1
         if along_vectors:
@@ -121,6 +126,11 @@ class _PreferredTiles:
     def granule(self, dim: Dim, wave: int) -> int:
         along_vectors = self.draft.vector_dims[:1] == (dim,)
         return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
+
+    def _columns_in_l2(self, product: Mma) -> int:
+        """How many a packed factor may have, with all of their depth."""
+        column = max(self.workload.points(product.contracted), 1) * self.element_bytes
+        return max(self.target.l2_bytes // 2 // column // self.panel, _FEWEST_PANELS) * self.panel
 
     def _product_with(self, dim: Dim) -> Mma | None:
         return next((op for op in self.workload.mmas if dim in op.space), None)
@@ -145,7 +155,13 @@ class _PreferredTiles:
             if any(row in self.workload.serial for row in rows):
                 # Every row of a tile goes as far as the one with the widest bounds.
                 is_bounded = any(dim in loop.bound_dims for loop in self.workload.loops)
-                return min(self.panel, 2 * self.draft.width) if is_bounded else self.panel
+                if is_bounded:
+                    return min(self.panel, 2 * self.draft.width)
+                # Long rows come from memory for each tile, which must then be wide enough to repay that.
+                is_deep = (
+                    self.workload.points(product.contracted) > self.depth and len(self.workload.mmas) == 1
+                )
+                return self._columns_in_l2(product) if is_deep else self.panel
             if self._is_streamed(product):
                 return self.target.l1_bytes // 2 // self.element_bytes
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
