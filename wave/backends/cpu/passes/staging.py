@@ -45,6 +45,7 @@ class _Nest:
     """Its register tile, which the first contraction that is inlined sets."""
     contracts: bool = False
     """Whether a contraction is, or may yet be, part of it."""
+    write: Write | None = None
     has_product: bool = False
     """Whether one is inlined. Its sums fill the registers, so a second one's loop would spill."""
 
@@ -96,6 +97,7 @@ class _Placement:
                 vector_dim = self.plan.vector_dim_of(op)
                 contiguous = vector_dim in (None, footprint(op, self.plan.shapes).unit_dim)
                 use = self._use(op.space, vector_dim, block, Contraction if contiguous else None)
+                use.nest.write = op
                 for operand in op.operands:
                     self.uses[operand].add(use)
             elif isinstance(op, Stage):
@@ -145,7 +147,8 @@ class _Placement:
 
     def _is_worth_keeping(self, op: Op, uses: set[_Use], block: Block, extents: dict[Dim, int]) -> bool:
         if isinstance(op, Read) and op.buffer in self.written:
-            return True  # the value is what the memory held here, not where it is used
+            # The value is what the memory held here, not where it is used.
+            return not self._is_added_to_at_once(op, uses, block)
         if not self.plan.fits_cache(op, extents):
             return False
         repeated = len(uses) > 1 or any(
@@ -159,6 +162,15 @@ class _Placement:
             )
         return repeated and (
             self.costs.get(op, 0) > _CHEAPER_THAN_A_ROUND_TRIP or op in self.follows_contraction
+        )
+
+    def _is_added_to_at_once(self, op: Read, uses: set[_Use], block: Block) -> bool:
+        """Whether the read is only part of the next write of its memory, each element of its own."""
+        after = block.ops[block.ops.index(op) :]
+        write = next((x for x in after if isinstance(x, RegionOp) or x.writes == op.buffer), None)
+        return (type(op), type(write)) == (Read, Write) and all(
+            use.nest.write is write and use.takes is Contraction and self._covers_once(use, op, block)
+            for use in uses
         )
 
     def _inline(self, op: Contraction, uses: set[_Use], block: Block, extents: dict[Dim, int]) -> bool:
