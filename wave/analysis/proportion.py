@@ -15,6 +15,7 @@ from ..ops.elementwise import POINTWISE
 from ..ops.indexed import indexing_of
 from ..ops.memory import Read, Write
 from ..ops.mma import Mma
+from ..ops.reduce import Reduce
 
 _MOST_GROWTH = 4  # a product's result that outgrows its factors by more is cheaper to compute than to fetch
 
@@ -57,4 +58,5 @@ class Proportion:
             return True
         if isinstance(op, Mma):
             return self.points(op.dims) > _MOST_GROWTH * sum(self.points(x.dims) for x in op.inputs)
-        return isinstance(op, POINTWISE) and not self.large.isdisjoint(op.operands)
+        is_same_size = isinstance(op, Reduce) and all(self.shapes.largest(dim) == 1 for dim in op.contracted)
+        return (is_same_size or isinstance(op, POINTWISE)) and not self.large.isdisjoint(op.operands)

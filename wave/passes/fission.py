@@ -16,7 +16,7 @@ from dataclasses import replace
 from ..analysis.dependents import inputs
 from ..analysis.proportion import Proportion
 from ..analysis.workload import Workload
-from ..ir.core import Buffer, Op, Program, RegionOp, postorder, union, without
+from ..ir.core import Buffer, Op, Program, RegionOp, postorder, without
 from ..ir.dtypes import i1
 from ..ir.launch import ALIGNMENT
 from ..ir.shapes import Shapes, contiguous_strides
@@ -82,8 +82,9 @@ def reduce_rows_first(program: Program, shapes: Shapes) -> Program:
 
 def buffer_for(value: Op, number: int, proportion: Proportion) -> Buffer:
     """Laid out like a memory of the same dimensions. Numbers go on from that of the buffers so far."""
-    dims = (dim for dim in union(proportion.holder(value.dims) or (), value.dims) if dim in value.dims)
-    return Buffer(f"value {len(proportion.shapes.strides) + number} handed on", tuple(dims), value.dtype)
+    order = proportion.holder(value.dims) or ()
+    dims = (*without(value.dims, order), *(dim for dim in order if dim in value.dims))
+    return Buffer(f"value {len(proportion.shapes.strides) + number} handed on", dims, value.dtype)
 
 
 def with_buffers(shapes: Shapes, buffers: Collection[Buffer]) -> Shapes:

@@ -162,3 +162,16 @@ def test_a_table_that_is_multiplied_and_looked_up_gets_its_gradient_in_place():
     torch.testing.assert_close(
         loss.backward(grad, x, w, labels), want, rtol=1e-4, atol=1e-5, check_dtype=False
     )
+
+
+@wave.kernel
+def with_bias(q: Memory[B, G, M, D], k: Memory[B, G, N, D], bias: Memory[G, M, N]):
+    weights = where(index(N) <= index(M), wave.tanh(mma(read(q), read(k), dim=D) + read(bias)), 0)
+    return mma(weights, read(k), dim=N), mma(weights, read(q), dim=M), wave.sum(weights, dim=B)
+
+
+@pytest.mark.parametrize("batch,heads", [(3, 2), pytest.param(1, 3, marks=pytest.mark.slow)])
+def test_a_result_as_large_as_the_product_joins_the_sweep(batch, heads, find):
+    arguments = *torch.randn(2, batch, heads, 190, 12), torch.randn(heads, 190, 190)
+    assert count_scores(find, with_bias.with_options(), *arguments) == 1
+    wave.testing.check(with_bias.with_options(), *arguments)

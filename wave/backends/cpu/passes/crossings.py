@@ -6,21 +6,22 @@ With `scores[M, N]`, attention's backward sums along N for the queries, and alon
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
 from ....analysis.dependents import dependents
 from ....analysis.proportion import Proportion
 from ....ir.core import Op, Program, postorder, without
+from ....ir.dtypes import STORAGE_ONLY
 from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Dim
 from ....ir.shapes import Shapes
-from ....ops.elementwise import POINTWISE
+from ....ops.elementwise import POINTWISE, unbroadcast, uniform_value
 from ....ops.leaves import Index
-from ....ops.memory import Read
+from ....ops.memory import Read, Write
 from ....ops.mma import is_reproducible
-from ....ops.reduce import Contraction, combining_function
+from ....ops.reduce import Contraction, Reduce, combining_function, reduce
 from ....passes.formulas.conditions import Fact, spelled
 from ....passes.formulas.masks import find_masks
 from ....schedule.constraints import Requests, tiles_of
@@ -66,26 +67,77 @@ class Crossing(NamedTuple):
     """Costly values that an earlier launch must store."""
     masks: list[Fact]
     """The conditions outside which every sum meets only zeros."""
+    across: Side | None = None
+    """Sums over some of the batch, such as a shared bias's gradient. The outermost loops run over that."""
+    large_writes: tuple[Write, ...] = ()
+    """Those of a value for each point of the product. Outside the masks it is 0."""
+
+    @property
+    def in_memory(self) -> list[Contraction]:
+        return [*self.outer.sums, *(self.across.sums if self.across else ())]
 
 
 def find_crossing(program: Program, proportion: Proportion, requests: Requests) -> Crossing | None:
     """Of those that keep every processor busy, the one that takes in most work and adds least to memory."""
     found = (
-        crossing
+        (crossing, shared)
         for shared in program.body.ops
         if isinstance(shared, Contraction) and shared in proportion.large
         if requests.unspread.isdisjoint(shared.dims) and all(map(proportion.shapes.largest, shared.space))
         for outer, inner in permutations(_sides(program, shared, proportion), 2)
         if _can_cross(shared, outer, inner)
-        and (given := _given(program, outer, inner, proportion)) is not None
+        if (given := _given(program, [outer, inner], proportion)) is not None
         if (crossing := _planned(shared, outer, inner, given, proportion, requests))
     )
 
-    def cost(crossing: Crossing) -> tuple[int, int]:
+    def cost(candidate: tuple[Crossing, Op]) -> tuple[int, int]:
+        crossing, _ = candidate
         work = sum(proportion.points(x.space) for x in (*crossing.outer.sums, *crossing.inner.sums))
         return -work, sum(proportion.points(x.dims) for x in crossing.outer.sums)
 
-    return min(found, key=cost, default=None)
+    best = min(found, key=cost, default=None)
+    return best and _with_the_rest(*best, program, proportion)
+
+
+def _with_the_rest(crossing: Crossing, shared: Op, program: Program, proportion: Proportion) -> Crossing:
+    """Takes in what else needs the product, where that changes neither the bounds nor the parts."""
+    outer, inner, shapes = crossing.outer, crossing.inner, proportion.shapes
+
+    def can_join(side: Side) -> bool:
+        given, masks = _given(program, [outer, inner, side], proportion), _masks(side, outer, inner, shapes)
+        return (
+            given is not None
+            and {*given} == {*crossing.given}
+            and {*map(spelled, crossing.masks)} <= {*masks}
+        )
+
+    for found in _sides(program, shared, proportion) if crossing.parts == 1 else ():
+        side = found._replace(before=without(found.contracted, [found.dim]))
+        batch = without(crossing.batch, side.contracted)
+        is_busy = _parts(proportion.points(batch), are_even=not crossing.masks) == 1
+        is_short = math.prod(map(shapes.largest, side.looped)) <= _MOST_TILES
+        if {*side.contracted} <= {*crossing.batch} and is_busy and is_short and can_join(side):
+            steps = crossing.steps | dict.fromkeys(side.looped, 1)
+            return crossing._replace(across=side, batch=batch, steps=steps)
+    accessed = [buffer for op in program.body.walk() for buffer in (op.reads, op.writes)]
+    writes = (
+        op
+        for op in program.body.ops
+        if type(op) is Write and uniform_value(op.mask) and accessed.count(op.buffer) == 1
+        if {*op.value.dims} == {*op.space} <= {*shared.dims} and op.value.dtype not in STORAGE_ONLY
+        if all(shapes.largest(dim) == 1 for dim in without(shared.dims, op.space))
+        if {*outer.looped, *inner.contracted} <= {*op.space}
+        if shared in postorder([op.value], lambda x: x not in proportion.large)
+        if can_join(inner._replace(sums=[reduce("add", _unsqueezed(op.value, shapes), inner.contracted)]))
+    )
+    return crossing._replace(large_writes=tuple(writes))
+
+
+def _unsqueezed(value: Op, shapes: Shapes) -> Op:
+    """The value before any sum over a batch of one, which hides its masks."""
+    value = unbroadcast(value) if len(unbroadcast(value).dims) == len(value.dims) else value
+    is_squeeze = isinstance(value, Reduce) and all(shapes.largest(x) == 1 for x in value.contracted)
+    return value.operands[0] if is_squeeze else value
 
 
 def _sides(program: Program, shared: Op, proportion: Proportion) -> Iterator[Side]:
@@ -126,7 +178,8 @@ def _planned(
 ) -> Crossing | None:
     shapes, points = proportion.shapes, proportion.points
     batch = without(shared.dims, (*outer.contracted, *inner.contracted))
-    masks = _masks_of_all(outer, inner, shapes)
+    of_outer, of_inner = (_masks(side, outer, inner, shapes) for side in (outer, inner))
+    masks = [fact for key, fact in of_outer.items() if key in of_inner]
     steps = dict.fromkeys((*outer.before, *inner.before), 1)
     is_deep = points(shared.contracted) >= _DEEP + bool(masks)
     for side, step in zip((outer, inner), _DEEP_STEPS if is_deep else _STEPS):
@@ -152,10 +205,10 @@ def _parts(batch: int, are_even: bool) -> int:
     return min(even, many) if are_even or even == 1 else many
 
 
-def _given(program: Program, outer: Side, inner: Side, proportion: Proportion) -> list[Op] | None:
+def _given(program: Program, sides: Sequence[Side], proportion: Proportion) -> list[Op] | None:
     """What the sums need and no tile can compute. None if some of that cannot be had before the kernel."""
-    written, looped = program.written(), (*outer.looped, *inner.looped)
-    operands = [x for op in (*outer.sums, *inner.sums) for x in op.operands]
+    written, looped = program.written(), [dim for side in sides for dim in side.looped]
+    operands = [x for side in sides for op in side.sums for x in op.operands]
     if not dependents(program.body, lambda op: op.has_effect or op.reads in written).isdisjoint(operands):
         return None
 
@@ -167,12 +220,7 @@ def _given(program: Program, outer: Side, inner: Side, proportion: Proportion) -
     return given if proportion.large.isdisjoint(given) else None
 
 
-def _masks_of_all(outer: Side, inner: Side, shapes: Shapes) -> list[Fact]:
-    def masks(side: Side) -> dict[object, Fact]:
-        found = (
-            mask for dim in (outer.dim, inner.dim) for mask in find_masks(side.sums, (), dim, (), shapes)
-        )
-        return {spelled(mask.fact): mask.fact for mask in found if not mask.skipped}
-
-    of_inner = masks(inner)
-    return [fact for key, fact in masks(outer).items() if key in of_inner]
+def _masks(side: Side, outer: Side, inner: Side, shapes: Shapes) -> dict[Hashable, Fact]:
+    """The conditions outside which the side's sums meet only zeros, by how they are spelled."""
+    found = (mask for dim in (outer.dim, inner.dim) for mask in find_masks(side.sums, (), dim, (), shapes))
+    return {spelled(mask.fact): mask.fact for mask in found if not mask.skipped}

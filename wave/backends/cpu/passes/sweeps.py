@@ -44,8 +44,9 @@ def sweep_product(
     if (crossing := find_crossing(program, proportion, requests)) is None:
         return None
     outer, writes = crossing.outer, _final_writes(program, crossing)
-    rest = needed_by((op for op in program.body.ops if _acts(op) and op not in writes), ())
-    values = [*crossing.given, *outer.sums, *(op for op in crossing.inner.sums if op in rest)]
+    done = *writes, *crossing.large_writes
+    rest = needed_by((op for op in program.body.ops if _acts(op) and op not in done), ())
+    values = [*crossing.given, *crossing.in_memory, *(op for op in crossing.inner.sums if op in rest)]
     buffers = {op: buffer_for(op, i, proportion) for i, op in enumerate(values)}
     parts, own_requests, given = None, requests, {op: buffers[op] for op in crossing.given}
     if crossing.parts > 1:
@@ -55,10 +56,18 @@ def sweep_product(
         buffers |= {op: with_parts(buffers[op], parts) for op in outer.sums}
     shapes = with_buffers(shapes, buffers.values())
     before, shapes = split_by_results(computing(program, given), shapes, requests)
+    if crossing.masks:  # the sweep leaves out what is masked
+        before += (_filling(program, op.buffer) for op in crossing.large_writes)
     sweep = _Sweep(program, crossing, buffers, writes, shapes).run(parts)
-    after, shapes = split_by_results(resuming(program, buffers, writes), shapes, requests)
+    after, shapes = split_by_results(resuming(program, buffers, done), shapes, requests)
     launches = [x for x in (*before, LaunchProgram(sweep, own_requests), *after) if x.program.written()]
     return [launches[0]._replace(partials=(*buffers.values(), *launches[0].partials)), *launches[1:]], shapes
+
+
+def _filling(program: Program, buffer: Buffer) -> LaunchProgram:
+    fill = SweepLoops(program, (), {}, {})
+    fill.computed([stored(constant(0, buffer.dtype), buffer)])
+    return LaunchProgram(fill.finish(), Requests())
 
 
 def _acts(op: Op) -> bool:
@@ -92,13 +101,18 @@ class _Sweep(SweepLoops):
         shapes: Shapes,
     ) -> None:
         given = {op: buffers[op] for op in crossing.given}
-        super().__init__(program, [buffers[op] for op in crossing.outer.sums], crossing.steps, given)
+        super().__init__(program, [buffers[op] for op in crossing.in_memory], crossing.steps, given)
         self.crossing, self.buffers, self.writes, self.shapes = crossing, buffers, writes, shapes
 
     def run(self, parts: Parts | None) -> Program:
-        outer = self.crossing.outer
-        self.computed([stored(constant(0, op.dtype), self.buffers[op]) for op in outer.sums])
-        self.loops(outer.looped, [], self._outer_tile, lambda: self.range_of(outer.dim, parts))
+        outer, across = self.crossing.outer, self.crossing.across
+        self.computed([stored(constant(0, op.dtype), self.buffers[op]) for op in self.crossing.in_memory])
+        self.loops(
+            (*(across.looped if across else ()), *outer.looped),
+            [],
+            self._outer_tile,
+            lambda: self.range_of(outer.dim, parts),
+        )
         return self.finish()
 
     def _outer_tile(self, _: Sequence[Op]) -> Sequence[Op]:
@@ -111,8 +125,9 @@ class _Sweep(SweepLoops):
 
     def _inner_tile(self, totals: Sequence[Op]) -> Sequence[Op]:
         outer, inner = self.crossing.outer, self.crossing.inner
-        for op in outer.sums:
-            total = call("add", read(self.buffers[op]), self._term(op, inner))
+        self.computed(self.crossing.large_writes)
+        for op in self.crossing.in_memory:
+            total = call("add", read(self.buffers[op]), self._term(op, inner) if op in outer.sums else op)
             self.computed([stored(total, self.buffers[op])])
         terms = [call("add", total, self._term(op, outer)) for total, op in zip(totals, inner.sums)]
         return self.computed(terms, {x: x for x in totals})
