@@ -1,6 +1,6 @@
 """Lowers bounds, and peels the loops whose masks cost more than another copy of the body takes to compile.
 
-Causal attention gains 4%: its scores are masked once for their maximum, and again for their sum. A mask at
+Causal attention gains up to 4%: its scores are masked for their maximum, and again for their sum. A mask at
 the operand of a product alone, as in attention's backward, costs less than 1%.
 """
 
