@@ -20,6 +20,7 @@ from ..ir.dtypes import DType, f32, f64, i1, i32
 from ..ir.layout import Dim
 from ..ops.elementwise import Cast, Elementwise, broadcast, cast, is_call, unbroadcast
 from ..ops.leaves import Constant, size
+from ..ops.mma import Mma
 from ..ops.reduce import reduce
 from ..passes.base import Pass
 from .activity import exposed_values
@@ -85,12 +86,19 @@ class Sweep(Pass):
         shared = tuple(x for x in gradients[0].conditions if all(x in g.conditions for g in gradients))
         own = [[x for x in g.conditions if x not in shared] for g in gradients]
         terms = (self.masked(g.value, conditions) for g, conditions in zip(gradients, own))
-        total = Gradient(self.fold("add", terms), shared)
+        total = Gradient(functools.reduce(self._plus, terms), shared)
         if not all(own):
             return total
         cases = [self.all(conditions) for conditions in own]
         is_complete = any(is_call(x, "invert") and x.operands[0] in cases for x in cases)
         return total if is_complete else total.only_where(self.fold("or", cases))
+
+    def _plus(self, a: Op, b: Op) -> Op:
+        """A scaled product plus a term of its row, as attention's weights get, is one instruction."""
+        for scaled, term in (a, b), (b, a):
+            if len(term.dims) < len(scaled.dims) and (found := match_pattern(scaled, ("mul", Mma, Op))):
+                return self.apply("fma", *found, term)
+        return self.apply("add", a, b)
 
     def summed(self, gradient: Gradient, dims: Sequence[Dim]) -> Gradient:
         if not dims:
