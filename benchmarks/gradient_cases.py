@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import wave_dsl as wave
-from wave_dsl import Memory, index, kernels, read
+from wave_dsl import Memory, index, read
 
 B, H, M, N, D, E, V = wave.symbols("B H M N D E V")
 CAP, EPS = 30.0, 1e-5
@@ -145,9 +145,9 @@ def attention_cases(batch: int, heads: int, tokens: int, width: int) -> Iterator
         scores = CAP * torch.tanh(q @ k.mT * (width**-0.5 / CAP))
         return scores.masked_fill(distance > 0, -math.inf).softmax(3) @ v
 
-    causal, library = (partial(x.scaled_dot_product_attention, is_causal=True) for x in (F, kernels))
+    causal, by_hand = partial(F.scaled_dot_product_attention, is_causal=True), hand_written.causal_attention
     yield Training(f"causal, {shape}", 1.2, ours("causal"), causal, *tensors)
-    yield Training(f"causal, {shape}, library", 0.95, ours("causal"), causal, *tensors, library=library)
+    yield Training(f"causal, {shape}, by hand", 0.95, ours("causal"), causal, *tensors, by_hand=by_hand)
     for variant, eager, score_mod in [
         ("ALiBi", biased, lambda score, b, h, m, n: score + slopes[h] * (n - m)),
         ("soft-capped", capped, lambda score, b, h, m, n: CAP * torch.tanh(score / CAP)),

@@ -1,4 +1,4 @@
-"""The norms and SwiGLU with backwards written by hand, which the derived ones are timed against."""
+"""Norms, SwiGLU and attention with hand-written backwards, which derived ones are timed against."""
 
 from collections.abc import Set
 from math import inf, nan
@@ -11,11 +11,16 @@ from wave_dsl import (
     Register,
     constexpr,
     exp,
+    f32,
     fma,
+    index,
     kernel,
+    max,
     maximum,
     minimum,
+    mma,
     read,
+    reduction,
     rsqrt,
     sigmoid,
     sum,
@@ -24,7 +29,7 @@ from wave_dsl import (
 )
 from wave_dsl.kernels.common import read_wide, working
 
-(N,) = symbols("N")
+M, N, D, E = symbols("M N D E")
 
 
 def centred(row: Register) -> tuple[Register, Register, Register]:
@@ -122,3 +127,61 @@ def swiglu_backward(grad: Memory[...], gate: Memory[...], up: Memory[...]) -> tu
     x, dy = read_wide(gate), read_wide(grad)
     s = sigmoid(x)
     return (dy * read_wide(up) * (s + x * (s * (1 - s)))).to(gate.dtype), (dy * (x * s)).to(gate.dtype)
+
+
+@kernel
+def causal_loop(q: Memory[..., M, D], k: Memory[..., N, D], v: Memory[..., N, E]) -> tuple[Register, ...]:
+    empty = [Register[..., M, f32](-inf), Register[..., M, f32](0), Register[..., M, E, f32](0)]
+
+    @reduction(N, init_args=empty, stop=index(M) + 1)
+    def online(peak: Register, total: Register, acc: Register) -> tuple[Register, ...]:
+        scores = mma(read(q), read(k), dim=D, reproducible=True) * D**-0.5
+        top = max(scores, peak, dim=N)
+        weights, decay = exp(scores - top), exp(peak - top)
+        return top, sum(weights, total * decay, dim=N), mma(weights, read(v), acc * decay)
+
+    peak, total, acc = online
+    return acc / total, peak, 1 / total
+
+
+@kernel
+def row_deltas(grad: Memory[..., E], out: Memory[..., E]) -> Register:
+    return sum(read(grad) * read(out), dim=E)
+
+
+@kernel
+def causal_gradients(
+    grad: Memory[..., M, E], q: Memory[..., M, D], k: Memory[..., N, D], v: Memory[..., N, E],
+    peak: Memory[..., M], inverse_total: Memory[..., M], delta: Memory[..., M], of_query: constexpr,
+) -> tuple[Register, ...]:  # fmt: skip
+    def tile() -> tuple[Register, Register]:
+        scores = mma(read(q), read(k), dim=D, reproducible=True) * D**-0.5
+        weights = exp(scores - read(peak)) * read(inverse_total)
+        return weights, weights * (mma(read(grad), read(v), dim=E) - read(delta))
+
+    if of_query:
+
+        @reduction(N, init_args=[Register[..., M, D, f32](0)], stop=index(M) + 1)
+        def d_q(acc: Register) -> Register:
+            return mma(tile()[1], read(k), acc)
+
+        return (d_q * D**-0.5,)
+
+    @reduction(M, init_args=[Register[..., N, width, f32](0) for width in (D, E)], start=index(N))
+    def both(d_k: Register, d_v: Register) -> tuple[Register, Register]:
+        weights, d_scores = tile()
+        return mma(d_scores, read(q), d_k), mma(weights, read(grad), d_v)
+
+    return both[0] * D**-0.5, both[1]
+
+
+@causal_loop.register_backward
+def _causal_backward(
+    grad0: Tensor, result0: Tensor, result1: Tensor, result2: Tensor, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, ...]:
+    tensors = grad0, q, k, v, result1, result2, row_deltas(grad0, result0)
+    return *causal_gradients(*tensors, True), *causal_gradients(*tensors, False)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return causal_loop(q, k, v)[0]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from wave_dsl import WaveError, bf16, f16, f32, i32, kernels
 from wave_dsl.kernels import attention
+from wave_dsl.ops.loop import Reduction
 
 assert_close = partial(torch.testing.assert_close, equal_nan=True)
 assert_same = partial(assert_close, rtol=0, atol=0)
@@ -110,18 +111,15 @@ def test_fully_masked_rows_are_as_in_pytorch(hidden, target):
     assert_close(kernels.scaled_dot_product_attention(*qkv, mask), F.scaled_dot_product_attention(*qkv, mask))
 
 
-def test_causal_and_windowed_attention_skip_dead_tiles(run_on, monkeypatch):
-    """The interpreter runs a loop's body once for each tile in which some row has a key."""
-    run_on("interpret")
-    tiles, score = [], attention.score
-    monkeypatch.setattr(attention, "score", lambda *args: tiles.append(args) or score(*args))
+def test_causal_and_windowed_attention_skip_dead_tiles(run_on, stages, find):
+    def is_bounded(*window):
+        options = {"softcap": None, "group": 1, "by_token": False, "has_backward": False}
+        tensors = torch.empty(1, 1, 640, 8), *torch.empty(2, 1, 640, 8)
+        program = stages(attention.flash_attention, *tensors, scale=1.0, window=window, **options)["strides"]
+        return any(loop.bound_dims for loop in find(program, Reduction))
 
-    def count(**options):
-        tiles.clear()
-        kernels.scaled_dot_product_attention(torch.randn(3, 8), *torch.randn(2, 640, 8), **options)
-        return len(tiles)
-
-    assert count(is_causal=True) == count(window_size=(5, 5)) == 1 < count()
+    run_on("cpu")
+    assert is_bounded(None, 0) and is_bounded(5, None) and not is_bounded(None, None)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

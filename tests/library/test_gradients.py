@@ -256,7 +256,7 @@ def test_a_second_derivative_is_right_or_refused(name, arguments, options, run_o
 
     run_on("interpret")
     given = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in arguments()]
-    if name in (SDPA, "varlen_attention"):
+    if name == "varlen_attention":
         with pytest.raises(wave.WaveError, match="does not take grad"):
             second(getattr(kernels, name))
     else:

@@ -9,9 +9,10 @@ from .layers import linear
 from .losses import cross_entropy
 from .normalization import layer_norm, rms_norm
 from .optimizers import AdamW, adamw
+from .packed_attention import varlen_attention
+from .pages import paged_attention
 from .pointwise import rope, swiglu
 from .products import grouped_matmul, int4_linear, matmul, mxfp4_linear, quantized_matmul
-from .ragged_attention import paged_attention, varlen_attention
 from .randomness import dropout
 from .sampling import sample
 from .scaled import scaled_mm

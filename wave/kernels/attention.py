@@ -1,29 +1,32 @@
-"""Attention over dense keys."""
+"""Attention over dense keys, as a formula. The compiler finds its loops and its backward."""
 
+from math import inf
+
+import torch
 from torch import Tensor
 
-from .. import Memory, Register, constexpr, dim, f32, i1, index, kernel, permute, read
-from .arguments import FLOATS, check, needs_gradient, probability
-from .attention_gradients import attention_backward
-from .autocast import narrowed
-from .common import working
-from .online_softmax import (
-    D,
-    E,
-    G,
-    M,
-    N,
-    attend,
-    average,
-    dropped,
-    group_size,
-    masked,
-    result_order,
-    score,
-    score_options,
-    visible,
+from .. import (
+    Memory,
+    Register,
+    constexpr,
+    dim,
+    exp,
+    f32,
+    i1,
+    index,
+    kernel,
+    max,
+    maximum,
+    mma,
+    permute,
+    read,
+    sum,
+    where,
 )
-from .randomness import fresh_seed
+from .arguments import FLOATS, check, needs_gradient, probability
+from .autocast import narrowed
+from .online_softmax import D, E, G, M, N, average, group_size, score, score_options
+from .randomness import fresh_seed, survival
 from .views import batch_shape, broadcast, expanded, folded, in_even_shards, is_transposed, same
 
 
@@ -31,21 +34,25 @@ from .views import batch_shape, broadcast, expanded, folded, in_even_shards, is_
 def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     attn_mask: Memory[..., G, M, N] | None = None, seed: Memory[()] | None = None, *, scale: float,
-    window: constexpr, softcap: constexpr, group: constexpr, order: constexpr, has_backward: constexpr,
+    window: constexpr, softcap: constexpr, group: constexpr, by_token: constexpr, has_backward: constexpr,
     dropout_p: float = 0.0,
-) -> tuple[Register, ...]:  # fmt: skip
-    def tile() -> tuple[Register, Register]:
-        return masked(score(read(query), read(key), scale, softcap, has_backward), attn_mask), read(value)
-
-    def drop(weights: Register) -> Register:
-        return dropped(weights, seed, dropout_p)
-
-    rows = ..., dim("G", group), M
-    peak, total, acc = attend(rows, working(query.dtype), tile, *visible(index(M), window), drop)
-    return permute(average(total, acc), [acc.dims[i] for i in order]).to(query.dtype), peak, total
-
-
-flash_attention.register_backward(attention_backward, "query", "key", "value", "attn_mask")
+) -> Register:  # fmt: skip
+    dim("G", group)
+    scores, (left, right) = score(read(query), read(key), scale, softcap, has_backward), window
+    if attn_mask is not None:
+        scores = where(read(attn_mask), scores, -inf) if attn_mask.dtype == i1 else scores + read(attn_mask)
+    if left is not None:
+        scores = where(index(N) >= index(M) - left, scores, -inf)
+    if right is not None:
+        scores = where(index(N) <= index(M) + right, scores, -inf)
+    # A finite peak, so that a row of -inf gives no NaN.
+    weights = exp(scores - maximum(max(scores, dim=N), torch.finfo(scores.dtype).min))
+    # The mask is the one that `dropout` would draw for the whole tensor of weights.
+    kept = weights if seed is None else weights * survival(seed, (..., G, M, N), dropout_p, weights.dtype)
+    out = average(sum(weights, dim=N), mma(kept.to(value.dtype), read(value), dim=N))
+    heads = query.dims[:-3]
+    order = (*heads[:-1], M, heads[-1], G, E) if by_token else (*heads, G, M, E)
+    return permute(out, order).to(query.dtype)
 
 
 def scaled_dot_product_attention(
@@ -99,11 +106,10 @@ def scaled_dot_product_attention(
     if not (same(k[:-2], shared) and same(v[:-2], shared)):
         key, value = broadcast(key, (*shared, -1, -1)), broadcast(value, (*shared, -1, -1))
     tensors = folded(len(shared) - by_token, query, key, value, attn_mask)
-    order = result_order(tensors[0].dim(), 2 * by_token)
-    has_backward = needs_gradient(*tensors)
     if dropout_p:
         options |= {"seed": fresh_seed(query), "dropout_p": dropout_p}
-    out, _, _ = flash_attention(*tensors, group=group, order=order, has_backward=has_backward, **options)
+    has_backward = needs_gradient(*tensors)
+    out = flash_attention(*tensors, group=group, by_token=by_token, has_backward=has_backward, **options)
     if by_token:
         return out.view(*batch[:-1], rows[-1], batch[-1], v[-1]).transpose(-2, -3)
     return out.view(*rows, v[-1])

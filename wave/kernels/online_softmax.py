@@ -1,4 +1,4 @@
-"""What the attentions share: one online softmax, and the options that shape its scores."""
+"""What the attentions share: their scores and options, and the ragged ones' online softmax."""
 
 from collections.abc import Callable
 from math import inf
@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import (
-    Memory,
     Register,
     WaveError,
     exp,
-    i1,
     max,
     mma,
-    read,
     reduction,
     sum,
     symbols,
@@ -23,24 +20,13 @@ from .. import (
     where,
 )
 from .arguments import integer, real
-from .randomness import survival
 
 # Each of H heads of keys serves G heads of queries. Queries and keys have width D, and values E.
 H, G, M, N, D, E = symbols("H G M N D E")
 
 
-def attend(
-    rows: tuple[Any, ...],
-    dtype: torch.dtype,
-    tile: Callable[[], Any],
-    start: Any,
-    stop: Any,
-    drop: Callable[[Register], Register] = lambda weights: weights,
-) -> Any:
-    """The greatest score, the weights' sum and the weighted values' sum. `tile` gives scores and values.
-
-    `drop` changes the weights of the values, but not their sum.
-    """
+def attend(rows: tuple[Any, ...], dtype: torch.dtype, tile: Callable[[], Any], start: Any, stop: Any) -> Any:
+    """The greatest score, the weights' sum and the weighted values' sum. `tile` gives scores and values."""
     lowest = torch.finfo(dtype).min  # finite, so that a tile of -inf gives no NaN
     empty = [Register[*rows, dtype](lowest), Register[*rows, dtype](0), Register[*rows, E, dtype](0)]
 
@@ -50,7 +36,7 @@ def attend(
         top = max(scores, peak, dim=N)
         weights, decay = exp(scores - top), exp(peak - top)
         total = sum(weights, total * decay, dim=N)
-        return top, total, mma(drop(weights).to(values.dtype), values, acc * decay)
+        return top, total, mma(weights.to(values.dtype), values, acc * decay)
 
     return online
 
@@ -60,29 +46,8 @@ def score(query: Register, key: Register, scale: float, softcap: Any, reproducib
     return products * scale if softcap is None else tanh(products * (scale / softcap)) * softcap
 
 
-def visible(row: Register, window: Any) -> tuple[Any, Any]:
-    return 0 if window[0] is None else row - window[0], N if window[1] is None else row + window[1] + 1
-
-
 def average(total: Register, acc: Register) -> Register:
     return acc / where(total == 0, 1, total)  # as in PyTorch, a row that sees no key is zero
-
-
-def masked(scores: Register, attn_mask: Memory | None) -> Register:
-    if attn_mask is None:
-        return scores
-    return where(read(attn_mask), scores, -inf) if attn_mask.dtype == i1 else scores + read(attn_mask)
-
-
-def dropped(weights: Register, seed: Memory | None, dropout_p: float) -> Register:
-    """The mask is the one that `dropout` would draw for the whole tensor of weights."""
-    return weights if seed is None else weights * survival(seed, (..., G, M, N), dropout_p, weights.dtype)
-
-
-def result_order(rank: int, head_dims: int) -> tuple[int, ...]:
-    """The axes of [..., heads, tokens, width], with the tokens moved before `head_dims` axes of heads."""
-    place = rank - 2 - head_dims
-    return (*range(place), rank - 2, *range(place, rank - 2), rank - 1)
 
 
 def group_size(query_heads: int, key_heads: int) -> int:

@@ -1,9 +1,9 @@
-"""Attention over sequences of different lengths: packed end to end, or in pages."""
+"""Attention within sequences of different lengths, which are packed end to end."""
 
 from collections.abc import Set
 from functools import partial
 from math import nan
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .. import (
     WaveError,
     constexpr,
     dim,
-    i64,
+    exp,
     index,
     kernel,
     minimum,
@@ -28,11 +28,10 @@ from .. import (
     zeros,
 )
 from .arguments import FLOATS, INDICES, check, needs_gradient
-from .attention_gradients import Forward, row_statistics
-from .common import EDGES, segments, working
-from .online_softmax import D, E, G, H, N, attend, average, group_size, score, score_options, visible
+from .common import EDGES, read_wide, segments, working
+from .online_softmax import D, E, G, H, N, attend, average, group_size, score, score_options
 
-B, T, P, S, PAGES = symbols("B T P S PAGES")
+(T,) = symbols("T")
 
 BLOCK = 64
 """How many of a sequence's packed queries go through its keys together."""
@@ -91,6 +90,42 @@ def packed_attention(
     return queries.stored(average(total, acc), (T, H, G, E), query.dtype), *statistics
 
 
+class _Forward(NamedTuple):
+    """A forward call's memories and options, with each row's statistics."""
+
+    grad: Memory
+    query: Memory
+    key: Memory
+    value: Memory
+    peak: Memory
+    inverse_total: Memory
+    delta: Memory
+    scale: float
+    softcap: float | None
+
+    def tile(self, queries: dict[Any, Register], keys: dict[Any, Register]) -> tuple[Register, Register]:
+        """The weights of the queries and keys at these positions, and the gradients of their scores."""
+        grad, query, peak, inverse_total, delta = (
+            read(x, at=queries) for x in (self.grad, self.query, self.peak, self.inverse_total, self.delta)
+        )
+        # Where scores are large, one ulp between these and the forward pass's would change the weights.
+        scores = score(query, read(self.key, at=keys), self.scale, self.softcap, reproducible=True)
+        weights = exp(scores - peak) * inverse_total
+        d_scores = weights * (mma(grad, read(self.value, at=keys), dim=E) - delta)
+        if self.softcap is None:
+            return weights, d_scores
+        return weights, d_scores * (1 - scores * scores * self.softcap**-2)
+
+
+@kernel
+def row_statistics(
+    grad: Memory[T, H, G, E], out: Memory[T, H, G, E], totals: Memory[T, H, G]
+) -> tuple[Register, Register]:
+    """Each row's 1 / total, and FlashAttention's delta: the weighted mean of its weights' gradients."""
+    total = read(totals)
+    return where(total == 0, 0, 1 / total), sum(read_wide(grad) * read_wide(out), dim=E)
+
+
 @kernel
 def packed_gradients(
     grad: Memory[T, H, G, E], query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E],
@@ -98,24 +133,24 @@ def packed_gradients(
     query_offsets: Memory[EDGES], key_offsets: Memory[EDGES], scale: float, window: constexpr,
     softcap: constexpr, of: constexpr,
 ) -> Any:  # fmt: skip
-    forward = Forward(grad, query, key, value, peak, inverse_total, delta, None, None, scale, softcap, 0.0)
+    forward = _Forward(grad, query, key, value, peak, inverse_total, delta, scale, softcap)
     return of(forward, query_offsets, key_offsets, window)
 
 
-def _of_query(forward: Forward, query_offsets: Memory, key_offsets: Memory, window: Any) -> Memory:
+def _of_query(forward: _Forward, query_offsets: Memory, key_offsets: Memory, window: Any) -> Memory:
     queries, dtype = _Blocks(T, query_offsets, N, key_offsets), forward.query.dtype
     empty = Register[queries.block, H, G, queries.row, D, working(dtype)](0)
 
     @reduction(N, init_args=[empty], **queries.bounds(*window))
     def total(acc: Register) -> Register:
-        d_scores = forward.tile(queries.at, queries.others())[2]
+        d_scores = forward.tile(queries.at, queries.others())[1]
         return mma(d_scores.to(dtype), read(forward.key, at=queries.others()), acc)
 
     return queries.stored(total * forward.scale, (T, H, G, D), dtype)
 
 
 def _of_key_and_value(
-    forward: Forward, query_offsets: Memory, key_offsets: Memory, window: Any
+    forward: _Forward, query_offsets: Memory, key_offsets: Memory, window: Any
 ) -> tuple[Memory, Memory]:
     keys, dtype = _Blocks(N, key_offsets, T, query_offsets), forward.query.dtype
     empty = [Register[keys.block, H, keys.row, width, working(dtype)](0) for width in (D, E)]
@@ -124,7 +159,7 @@ def _of_key_and_value(
     def groups(*accs: Register) -> Any:
         @reduction(T, init_args=accs, **keys.bounds(*window[::-1]))
         def queries(of_key: Register, of_value: Register) -> tuple[Register, Register]:
-            weights, _, d_scores = forward.tile(keys.others(), keys.at)
+            weights, d_scores = forward.tile(keys.others(), keys.at)
             query, grad = (read(x, at=keys.others()) for x in (forward.query, forward.grad))
             return mma(d_scores.to(dtype), query, of_key), mma(weights.to(dtype), grad, of_value)
 
@@ -177,45 +212,3 @@ def varlen_attention(
         *tensors, query_offsets, key_offsets, **options, has_backward=needs_gradient(*tensors)
     )
     return results[0].flatten(1, 2)
-
-
-@kernel
-def attend_to_pages(
-    query: Memory[B, H, G, D], key_cache: Memory[P, S, H, D], value_cache: Memory[P, S, H, E],
-    page_table: Memory[B, PAGES], lengths: Memory[B], scale: float, window: constexpr, softcap: constexpr,
-) -> Register:  # fmt: skip
-    capacity, length = dim("N", PAGES * S), read(lengths).to(i64)
-
-    def tile() -> tuple[Register, Register]:
-        at = {P: read(page_table, at={PAGES: index(N) // S}), S: index(N) % S}
-        keys, values = read(key_cache, at=at), read(value_cache, at=at, fill=nan)
-        return score(read(query), keys, scale, softcap), values
-
-    _, total, acc = attend((B, H, G), working(query.dtype), tile, visible(length - 1, window)[0], length)
-    return average(where((length >= 0) & (length <= capacity), total, nan), acc).to(query.dtype)
-
-
-def paged_attention(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    page_table: Tensor,
-    lengths: Tensor,
-    *,
-    scale: float | None = None,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float | None = None,
-) -> Tensor:
-    """Attention of each sequence's last token, `query` [batch, heads, width], to its `lengths[b]` keys.
-
-    The caches are [pages, slots, heads, width], and `page_table[b]` lists the pages of sequence b in order.
-    A sequence with a length or a page in use that is out of range gives NaN.
-    """
-    check("query", query, FLOATS, ("batch", "heads", "width"))
-    check("key_cache", key_cache, [query.dtype], ("pages", "slots", "heads", query.shape[2]))
-    check("value_cache", value_cache, [query.dtype], (*key_cache.shape[:3], "width"))
-    check("page_table", page_table, INDICES, (query.shape[0], "pages"))
-    check("lengths", lengths, INDICES, (query.shape[0],))
-    options = score_options(query, scale, False, window_size, softcap)
-    queries = torch.unflatten(query, 1, (key_cache.shape[2], group_size(query.shape[1], key_cache.shape[2])))
-    return attend_to_pages(queries, key_cache, value_cache, page_table, lengths, **options).flatten(1, 2)
