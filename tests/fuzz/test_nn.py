@@ -41,7 +41,7 @@ def test_generated_programs_behave_the_same(target, device, count, monkeypatch):
     [
         (F.layer_norm, lambda *args, **kwargs: F.layer_norm(*args, **kwargs) * 1.001, "differ"),
         (F.embedding, kernels.embedding, "and PyTorch IndexError"),
-        (F.linear, kernels.linear, "gradients, not"),
+        (F.linear, kernels.linear, "it raised"),
     ],
 )
 def test_a_planted_difference_is_found_and_shrunk(function, planted, symptom, monkeypatch):

@@ -7,8 +7,7 @@ from .. import Register, erf, sigmoid, where
 
 _CUBIC = 0.044715  # in GELU's approximation by tanh
 
-ACTIVATIONS: dict[str | None, Callable[[Register], Register]] = {
-    None: lambda y: y,
+ACTIVATIONS: dict[str, Callable[[Register], Register]] = {
     "relu": lambda y: where(y <= 0, 0, y),  # at 0, `maximum` would pass half of a gradient
     "gelu": lambda y: 0.5 * y * (1 + erf(y * sqrt(0.5))),
     "gelu_tanh": lambda y: y * sigmoid(sqrt(8 / pi) * y * (1 + _CUBIC * y * y)),

@@ -106,7 +106,7 @@ def input_gradient(
     grad: Memory[B, G, F, OH, OW], input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW],
     layer: constexpr, moves: constexpr, channels_last: constexpr,
 ) -> Memory | Register:  # fmt: skip
-    """Each position gathers its own terms. A derived backward would scatter them, with atomics."""
+    """Each position gathers its own terms. With a stride, a derived backward is several times slower."""
     down, across = _axes(weight, layer, moves)
     order = (B, H, W, G, C) if channels_last else (B, G, C, H, W)
     if down.stride == across.stride == 1:

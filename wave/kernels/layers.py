@@ -4,22 +4,41 @@ from typing import Literal
 
 from torch import Tensor
 
-from .. import Memory, Register, constexpr, kernel, mma, read, symbols
+from .. import Memory, Register, constexpr, kernel, mma, read, sum, symbols
 from ..torch_internals import is_any_autocast_enabled
 from .activations import ACTIVATIONS
 from .arguments import FLOATS, check, check_choice
 from .autocast import narrowed
+from .common import read_wide
 from .views import expanded, folded, viewed
 
 N, K = symbols("N K")
+
+
+def _affine(input: Memory[..., K], weight: Memory[N, K], bias: Memory[N] | None) -> Register:
+    y = mma(read(input), read(weight), dim=K)
+    return y if bias is None else y + read(bias)
+
+
+@kernel
+def plain_linear(input: Memory[..., K], weight: Memory[N, K], bias: Memory[N] | None = None) -> Register:
+    return _affine(input, weight, bias).to(input.dtype)
 
 
 @kernel
 def fused_linear(
     input: Memory[..., K], weight: Memory[N, K], activation: constexpr, bias: Memory[N] | None = None
 ) -> Register:
-    y = mma(read(input), read(weight), dim=K)
-    return ACTIVATIONS[activation](y if bias is None else y + read(bias)).to(input.dtype)
+    return ACTIVATIONS[activation](_affine(input, weight, bias)).to(input.dtype)
+
+
+@kernel
+def bias_gradient(grad: Memory[..., N]) -> Register:
+    """A derived backward would sum it in the launch of the weight's product, which that slows down."""
+    return sum(read_wide(grad), dim=...).to(grad.dtype)
+
+
+plain_linear.register_backward(bias_gradient, "bias")
 
 
 def linear(
@@ -31,17 +50,22 @@ def linear(
 ) -> Tensor:
     """`torch.nn.functional.linear`, and then `activation` on the unrounded result."""
     if activation is None and _is_one_sequence(input, weight, bias):
-        return fused_linear(input, weight, None, bias)
+        return plain_linear(input, weight, bias)
     input, weight, bias = narrowed(input, weight, bias)
     check("input", input, FLOATS, (..., "in_features"))
     check("weight", weight, [input.dtype])
     matrix = weight[None] if weight.dim() == 1 else weight
     check("weight", matrix, [input.dtype], ("out_features", input.shape[-1]))
-    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("activation", activation, (None, *ACTIVATIONS))
     if bias is not None:
         check("bias", bias, [input.dtype])
         bias = expanded("bias", bias, matrix.shape[:1])
-    rows = fused_linear(*folded(input.dim() - 1, input), matrix, activation, bias)
+    (rows,) = folded(input.dim() - 1, input)
+    rows = (
+        plain_linear(rows, matrix, bias)
+        if activation is None
+        else fused_linear(rows, matrix, activation, bias)
+    )
     return viewed(rows, input.shape[:-1] + weight.shape[:-1])
 
 

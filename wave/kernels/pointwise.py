@@ -57,7 +57,7 @@ def rotate(
 
 
 def _rotate_back(grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backwards: bool) -> Tensor:
-    """A derived backward would add the gradients of the two reads with atomics."""
+    """A derived backward would add up the gradients of the two reads in memory."""
     return rotate(grad, cos, sin, interleaved, not backwards)
 
 

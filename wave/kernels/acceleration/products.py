@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import Memory, Register, kernel, sum
 from ...torch_internals import conv_backend, conv_memory_format, is_any_autocast_enabled, untracked_view
 from .. import convolution, layers, products
 from ..arguments import FLOATS, pair
 from ..autocast import narrowed
-from ..common import read_wide
 from ..views import batch_shape
 from .gradients import suits_the_library, without_base
 from .obstacles import (
@@ -38,7 +36,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and dtype is weight.dtype in FLOATS
         and (bias is None or bias.dtype is dtype)
     ):
-        result = layers.fused_linear._jit.run((input, weight, None, bias), {})
+        result = layers.plain_linear._jit.run((input, weight, bias), {})
         if result is not NotImplemented:
             return result
     if weight.dim() != 2:
@@ -116,11 +114,6 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return layers.linear(a, b.T, bias) if a.dim() == 2 else products.matmul(a, b)
 
 
-@kernel
-def _bias_gradient(grad: Memory[..., layers.N]) -> Register:
-    return sum(read_wide(grad), dim=...).to(grad.dtype)
-
-
 class _Product(torch.autograd.Function):
     """The product of two matrices, or of two stacks. An operand is saved only for the other's gradient."""
 
@@ -150,7 +143,7 @@ class _Product(torch.autograd.Function):
         return (
             gradient(grad, b.mT, ctx.by_column[0]) if of_a else None,
             gradient(a.mT, grad, ctx.by_column[1]) if of_b else None,
-            (_bias_gradient(grad) if is_ours else grad.sum(0)) if of_bias else None,
+            (layers.bias_gradient(grad) if is_ours else grad.sum(0)) if of_bias else None,
         )
 
 
