@@ -110,3 +110,13 @@ def test_a_forward_that_saves_values_may_have_an_atomic(leaves, same):
         return wave.sin(wave.sum(read(x), dim=N)), totals
 
     same(lambda x: counted(x)[0], lambda x: x.sum(1).sin(), *leaves((3, 4)))
+
+
+def test_a_gradient_of_nan_stays_within_its_window(leaves):
+    @wave.kernel
+    def windows(x: Memory[N], taps: Memory[K], like: Memory[M]):
+        return wave.mma(read(x, at={N: index(M) + index(K)}), read(taps), dim=K)
+
+    x, taps, like = leaves((6,), (4,), (3,))
+    (got,) = torch.autograd.grad(windows(x, taps, like), x, x.new_tensor([math.nan, 1, 1]))
+    assert got.isnan().tolist() == [True] * 4 + [False] * 2

@@ -76,6 +76,8 @@ def _summed(
         return None
     if is_open and isinstance(value, Mma):
         first, second = sorted(operands, key=lambda x: len(without(new_dims, x.dims)))
+        if inner and first is not operands[0]:
+            return None  # the gradient could not be masked, so a NaN in it would spread beyond its window
         first, inside = sweep.spread(sweep.masked(first, inner), dims), [x for x in dims if x in second.dims]
         operands = [sweep.add(mma(first, second, (*value.contracted, *inside), value.dtype))]
         gradient = gradient._replace(conditions=tuple(x for x in gradient.conditions if x not in inner))
