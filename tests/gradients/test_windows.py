@@ -23,11 +23,11 @@ def outputs():
 
 FORMULAS = {
     "a convolution": lambda x, taps, _: wave.mma(read(x, at={N: index(N) + index(W) - 1}), taps, dim=(C, W)),
-    "with gaps": lambda x, taps, _: wave.mma(taps, read(x, at={N: 3 * outputs() - 2 * index(W)}), dim=(C, W)),
+    "with gaps": lambda x, taps, _: wave.mma(taps, read(x, at={N: outputs() - 2 * index(W)}), dim=(C, W)),
     "of sums": lambda x, taps, _: wave.mma(
         read(x, at={N: index(W) - index(N) + 4}), wave.sum(taps, dim=W), dim=C
     ),
-    "depthwise": lambda x, taps, _: wave.sum(read(x, at={N: 2 * outputs() + index(W)}) * taps, dim=W),
+    "depthwise": lambda x, taps, _: wave.sum(read(x, at={N: outputs() + index(W)}) * taps, dim=W),
     "masked": lambda x, taps, _: wave.sum(
         read(x, at={N: index(N) + index(W)}, mask=index(N) % 3 != index(W), fill=read(x)) * taps, dim=W
     ),

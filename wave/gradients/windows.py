@@ -1,7 +1,8 @@
 """Turns a gather's gradient into another gather, where its positions can be solved for.
 
-A convolution reads `x` at `2 * index(O) + index(W)`. Instead of sending each term of the gradient there by
-an atomic, element `n` of `x` collects them: for each `W`, the term at `O = (n - W) / 2`, if that is whole.
+A convolution reads `x` at `index(O) + 2 * index(W)`. Instead of sending each term of the gradient there by
+an atomic, element `n` of `x` collects them: for each `W`, the term at `O = n - 2 * W`. A stride along `O`
+would need a division for each term, which costs far more than the atomic.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from ..passes.takes import moved_into_reads
 from .sweep import Gradient, Sweep, conjuncts
 
 _SIGNS: dict[str, Sequence[int]] = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-_LONGEST_STRIDE = 1 << 31  # a longer one might make a position wrap
 
 
 def window_dims(program: Program) -> tuple[Dim, ...]:
@@ -46,11 +46,9 @@ def collected(sweep: Sweep, op: Gather, gradient: Gradient, longest_first: Seque
             return None
         along = min(strides, key=[*longest_first, *strides].index)
         rest = moved_into_reads(sweep, position, {along: sweep.constant(0)}, {})
-        if rest is None:
+        if rest is None or abs(strides[along]) != 1:
             return None
-        distance, stride = (here - sweep.term(rest)) * (1 if strides[along] > 0 else -1), abs(strides[along])
-        at[along] = (distance if stride == 1 else distance // stride).op
-        valid += [] if stride == 1 else [(distance.call("mod", stride) == 0).op]
+        at[along] = ((here - sweep.term(rest)) * strides[along]).op
     summed = without(op.dims, (*own, *at))
     if not set(positions).isdisjoint(summed):
         return None
@@ -105,6 +103,4 @@ def _strides(position: Op) -> dict[Dim, int]:
                     found[op][dim] = None
                 else:
                     found[op][dim] = so_far + stride * int(weight)
-    return {
-        dim: stride for dim, stride in found[position].items() if stride and abs(stride) < _LONGEST_STRIDE
-    }
+    return {dim: stride for dim, stride in found[position].items() if stride}
