@@ -153,7 +153,9 @@ class Tiler:
             ScanLoops(nest, value, storage, self.has_fast_f64).run()
             return storage
         nest = self.nest([value], value.dims, storage)
-        if zeroed and zeroed in nest.shape.held and nest.shape.sizes[zeroed] >= storage.room[zeroed]:
+        # In the workspace, a register tile that is longer than the room is cut at the value's own end.
+        is_shared = storage.buffer.address_space == "shared"
+        if is_shared and zeroed in nest.shape.held and nest.shape.sizes[zeroed] >= storage.room[zeroed]:
             storage = replace(storage, zeroed=zeroed)
         nest.store(Located(storage))
         return storage

@@ -162,3 +162,16 @@ def test_a_factor_is_not_refilled_while_another_warpgroup_reads_it(run):
     a, b, out = whole(256, 256, dtype=f32).T, whole(256, 256, dtype=f32), torch.zeros(256, 256)
     run(by_rows, a, b, out)
     assert torch.equal(out, a @ b)
+
+
+def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding():
+    """Shared memory is full by the time that this backward stages the factors of its last product."""
+    tensors = [torch.randn(2, 70, *shape).bfloat16().transpose(1, 2) for shape in [(4, 8), (2, 8), (2, 12)]]
+
+    def gradients(attention, dtype):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in tensors]
+        return torch.autograd.grad(attention(*leaves, enable_gqa=True).sum(), leaves)
+
+    got = gradients(wave.kernels.scaled_dot_product_attention, torch.bfloat16)
+    want = gradients(torch.nn.functional.scaled_dot_product_attention, torch.float64)
+    torch.testing.assert_close(got, want, rtol=0.02, atol=0.02, check_dtype=False)
