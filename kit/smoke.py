@@ -1,4 +1,4 @@
-"""The README's kernel, a GEMM and an attention, each against float64."""
+"""The README's kernel with its gradients, a GEMM and the library's attention, each against float64."""
 
 import re
 from pathlib import Path
@@ -26,9 +26,12 @@ def assert_near(got, want, tolerance):
 def test_the_readmes_kernel(device):
     readme = Path(__file__).parents[1].joinpath("README.md").read_text()
     names = {}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-    x = torch.randn(111, 813)
-    assert_near(names["logsumexp"](x.to(device)), x.double().logsumexp(1), 1e-5)
+    exec(re.search(r"```python\n(.*?)\nq, k, v =", readme, re.DOTALL)[1], names)
+    qkv = torch.randn(3, 1, 150, 16)
+    theirs, ours = qkv.double().requires_grad_(), qkv.to(device).requires_grad_()
+    got, want = names["attention"](*ours), F.scaled_dot_product_attention(*theirs, is_causal=True)
+    assert_near(got, want, 1e-5)
+    assert_near(*torch.autograd.grad([got.square().sum(), want.square().sum()], [ours, theirs]), 1e-4)
 
 
 def test_a_gemm(device):

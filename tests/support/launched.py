@@ -15,8 +15,6 @@ GAINS, SHIFTS = torch.tensor([[1.0, -2, 3, -4, 5], [6, 7, 8, 9, 10]])
 
 @wave.kernel
 def logsumexp(x: Memory[M, N]):
-    """The README's."""
-
     @wave.reduction(N, init_args=[Register[M, f32](LOWEST), Register[M, f32](0)])
     def stats(peak, total):
         tile = read(x).to(f32)
@@ -77,7 +75,7 @@ def exact_product(a, b):
 
 
 CASES = {
-    "README": Case(logsumexp, lambda: [torch.randn(11, 813)], lambda x: x.logsumexp(1)),
+    "logsumexp": Case(logsumexp, lambda: [torch.randn(11, 813)], lambda x: x.logsumexp(1)),
     "split-K": Case(gemm, lambda: [whole(16, 16384).half(), whole(16384, 16).half()], exact_product),
     "constants": Case(
         affine, lambda: [whole(7, 5), 0.5, -3], lambda x, gain, shift: x * GAINS * gain + SHIFTS + shift

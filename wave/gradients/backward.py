@@ -181,7 +181,7 @@ class _Reverse:
     def _settle_row_scales(self, op: Contraction, gradient: Gradient) -> None:
         """It pays where the terms are large, so that another pass would compute them again."""
         sweep = self.replay
-        for operand in (x for x in op.inputs if not sweep.proportions.fits(x.dims)):
+        for operand in (x for x in op.inputs if not sweep.budget.fits(x.dims)):
             for scale in row_scales(sweep, op, operand):
                 if scale.value not in sweep.detached:
                     reverse_row_scale(sweep, op, gradient, scale)

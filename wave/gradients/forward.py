@@ -18,7 +18,7 @@ from ..ops.reduce import Contraction, Reduce
 from ..passes.base import Pass
 from ..passes.partials import results_of
 from ..tracing.size_rules import Definition, Rule
-from .proportions import Proportions
+from .budget import MemoryBudget
 
 Saved = Mapping[Op | tuple[Op, int], Buffer]
 """Where a backward finds some of the forward's values. A loop's result goes by the loop and its `res_idx`."""
@@ -38,8 +38,8 @@ class Forward:
         return union(*(x.dims for x in self.arguments.values()), made)
 
     @cached_property
-    def proportions(self) -> Proportions:
-        return Proportions(self.trace, self.results)
+    def budget(self) -> MemoryBudget:
+        return MemoryBudget(self.trace, self.results)
 
     @cached_property
     def program(self) -> Program:
@@ -47,7 +47,7 @@ class Forward:
 
         Where they are large, one ulp between a score and its saved peak would change its weight.
         """
-        return _Reproducible(self.trace, self.proportions).run()
+        return _Reproducible(self.trace, self.budget).run()
 
     @cached_property
     def returned(self) -> list[Buffer]:
@@ -56,7 +56,7 @@ class Forward:
 
     @cached_property
     def savable(self) -> Saved:
-        ops, is_small = self.program.body.ops, self.proportions.is_small
+        ops, is_small = self.program.body.ops, self.budget.is_small
         loops = [op for op in ops if isinstance(op, Reduction)]
         costly = [*filter(_is_costly, ops), *(x for loop in loops for x in results_of(loop))]
         saved = {
@@ -90,9 +90,9 @@ def _is_costly(op: Op) -> bool:
 
 
 class _Reproducible(Pass):
-    def __init__(self, program: Program, proportions: Proportions) -> None:
+    def __init__(self, program: Program, budget: MemoryBudget) -> None:
         super().__init__(program)
-        self.proportions = proportions
+        self.budget = budget
         extremes = (
             op for op in self.sites if isinstance(op, Reduce) and op.function in ("maximum", "minimum")
         )
@@ -102,7 +102,7 @@ class _Reproducible(Pass):
         if not isinstance(op, Mma) or op not in self.scores or op.fast_accumulation:
             return self.copy(op)
         site = self.sites[op]
-        is_saved = not site.parents and self.proportions.is_small(op.dims)
+        is_saved = not site.parents and self.budget.is_small(op.dims)
         is_possible = len(op.contracted) == 1 and op.contracted[0] not in site.looped
         # Nothing in a loop with a step is saved.
         return self.copy(op, reproducible=op.reproducible or (is_possible and not (is_saved or site.steps)))

@@ -47,7 +47,7 @@ def reverse_take(scatterer: Scatterer, op: Take, gradient: Gradient) -> None:
     picks = without(op.dims, op.indexing.own)
     if runs := _runs(op, site.looped):
         sweep.send(source, _run_backwards(sweep, op, gradient, runs), source.dims)
-    elif set(at).isdisjoint(op.dims) and not (picks and sweep.proportions.fits(source.dims)):
+    elif set(at).isdisjoint(op.dims) and not (picks and sweep.budget.fits(source.dims)):
         # Each element asks whether it was picked. That takes no memory, which a large source would.
         matches = (sweep.apply("eq", sweep.add(index(dim)), position) for dim, position in at.items())
         sweep.send(source, gradient.only_where(*matches), union(source.dims, picks))

@@ -60,7 +60,7 @@ class Recurrence:
         carried = [
             self._first(i, of_results.get(i)) for i, x in enumerate(loop.iter_args) if x in sweep.active
         ]
-        if all(self.sweep.proportions.fits((self.dim, *x.dims)) for x in loop.iter_args):
+        if all(self.sweep.budget.fits((self.dim, *x.dims)) for x in loop.iter_args):
             slots = (
                 self.dim if self.step == 1 else self.temporaries.dim(f"trips of {self.dim}", trip_count(loop))
             )
@@ -200,8 +200,7 @@ class Recurrence:
             and not (gradient.conditions or self.step > 1 or len(self.sweep.frames) > 1)
             and not set(self.rows).isdisjoint(product.contracted)
             and all(
-                self.dim not in x.dims and self.sweep.proportions.fits((self.dim, *x.dims))
-                for x in product.inputs
+                self.dim not in x.dims and self.sweep.budget.fits((self.dim, *x.dims)) for x in product.inputs
             )
         )
 

@@ -26,7 +26,7 @@ class Replay(Sweep):
     def __init__(
         self, program: Program, active: Collection[Op], forward: Forward, saved: Mapping[Op, Buffer]
     ) -> None:
-        super().__init__(program, active, forward.proportions)
+        super().__init__(program, active, forward.budget)
         arguments = forward.arguments.values()
         self.saved, self.temporaries, self.late = saved, Temporaries(self, forward.dims), late_reads(program)
         self.detached: Collection[Op] = ()

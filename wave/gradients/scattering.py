@@ -74,7 +74,7 @@ class Scatterer:
         sweep, dims = self.sweep, site.op.dims
         value, mask = sweep.spread(gradient.value, dims), sweep.all([in_range, *gradient.conditions])
         # Whole rows are added by vectors, where atomics would take their elements one by one.
-        takes_rows = indexing.dims[-1:] == indexing.own[-1:] and sweep.proportions.fits(dims)
+        takes_rows = indexing.dims[-1:] == indexing.own[-1:] and sweep.budget.fits(dims)
         if not (self.is_ordered or (self.has_slow_atomics and takes_rows and not site.parents)):
             self.temporaries.scatter(value, mask, buffer, indexing, at, atomic="add")
         elif colliding := without(dims, indexing.own):

@@ -24,7 +24,7 @@ from ..ops.mma import Mma
 from ..ops.reduce import reduce
 from ..passes.base import Pass
 from .activity import exposed_values
-from .proportions import Proportions
+from .budget import MemoryBudget
 from .terms import Term
 
 
@@ -56,12 +56,12 @@ class Frame:
 class Sweep(Pass):
     """Old values are the forward's. `new` has the backward's copy of each, and gradients are new values."""
 
-    def __init__(self, program: Program, active: Collection[Op], proportions: Proportions) -> None:
+    def __init__(self, program: Program, active: Collection[Op], budget: MemoryBudget) -> None:
         super().__init__(program)
         self.written = set(program.written())
         """The buffers that the backward writes. Its builder keeps their reads in order."""
         self.builder = Builder(self.written, program.location)
-        self.add, self.active, self.proportions = self.builder.add, active, proportions
+        self.add, self.active, self.budget = self.builder.add, active, budget
         self.exposed = exposed_values(program, active)
         self.frames = [Frame(set(program.body.ops))]
 
@@ -142,7 +142,7 @@ class Sweep(Pass):
 
     def without_division(self, value: Op) -> Op:
         """A large value's divisor for a whole row becomes a factor, which costs the innermost loop less."""
-        if not is_call(value, "div") or self.proportions.fits(value.dims):
+        if not is_call(value, "div") or self.budget.fits(value.dims):
             return value
         dividend, divisor = value.operands
         is_per_row = len(divisor.dims) < len(dividend.dims)

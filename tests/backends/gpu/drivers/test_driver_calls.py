@@ -96,7 +96,7 @@ def test_a_drivers_error_is_named_and_leaves_the_kernel_usable(machine, call):
 
 
 def test_a_storage_off_a_16_byte_boundary_is_refused_even_after_a_call_like_it(machine):
-    kernel = CASES["README"].kernel
+    kernel = CASES["logsumexp"].kernel
     kernel(torch.ones(11, 813))
     with pytest.raises(wave.WaveError, match="16-byte boundary"):
         kernel(torch.from_numpy(torch.ones(11 * 813 + 1).numpy()[1:]).view(11, 813))
@@ -138,7 +138,7 @@ def test_saved_code_runs_wherever_it_fits(machine, tmp_path):
 
 def test_a_forked_child_is_refused(machine):
     warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads, from Python 3.12
-    case = CASES["README"]
+    case = CASES["logsumexp"]
     arguments = case.draw()
     case.kernel(*arguments)
     if (child := os.fork()) == 0:

@@ -47,7 +47,7 @@ def test_a_call_takes_its_turn_on_the_current_stream(machine):
 
 
 def test_a_call_on_another_librarys_array_waits_for_its_kernel(machine):
-    case = CASES["README"]
+    case = CASES["logsumexp"]
     (x,) = case.arguments(machine)
     array = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
     case.kernel(array)
@@ -58,7 +58,7 @@ def test_a_call_on_another_librarys_array_waits_for_its_kernel(machine):
 
 
 def test_any_number_of_streams_is_taken(machine):
-    case = CASES["README"]
+    case = CASES["logsumexp"]
     arguments, results = case.arguments(machine), []
     for _ in range(12):
         with machine.new_stream():
@@ -134,7 +134,7 @@ def test_views_are_read_and_written_in_place_however_they_are_aligned(machine):
 
 
 def test_a_call_with_no_elements_launches_nothing(machine):
-    assert CASES["README"].kernel(machine.place(torch.ones(0, 5))).shape == (0,)
+    assert CASES["logsumexp"].kernel(machine.place(torch.ones(0, 5))).shape == (0,)
 
 
 def attention_and_gradients(attend, qkv, grad):
@@ -175,7 +175,7 @@ def test_the_two_launchers_give_the_same_bits(machine, name):
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_irees_runtime_refuses_what_it_cannot_do(machine):
     machine.use_iree()
-    many, plain = CASES["40 buffers"], CASES["README"]
+    many, plain = CASES["40 buffers"], CASES["logsumexp"]
     with pytest.raises(wave.WaveError, match=r"(?s)needs 4[01] buffers.*Unset WAVE_LAUNCHER"):
         many.kernel.with_options()(*many.arguments(machine))
     arguments = plain.arguments(machine)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import wave_dsl as wave
-from wave_dsl import Memory, Register, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32, index, mma, read
+from wave_dsl import Memory, Register, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32, index, kernels, mma, read
 from wave_dsl.backends.gpu.cuda.hopper.ops import TensorLoad, TensorStore, WarpgroupMma
 from wave_dsl.backends.gpu.ops import AsyncStore, MatrixMma
 
@@ -164,14 +164,16 @@ def test_a_factor_is_not_refilled_while_another_warpgroup_reads_it(run):
     assert torch.equal(out, a @ b)
 
 
-def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding():
+def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding(monkeypatch):
     """Shared memory is full by the time that this backward stages the factors of its last product."""
+    monkeypatch.setenv("WAVE_TARGET", "sim:sm_90a")
     tensors = [torch.randn(2, 70, *shape).bfloat16().transpose(1, 2) for shape in [(4, 8), (2, 8), (2, 12)]]
+    push = torch.randn(2, 4, 70, 12).bfloat16()
 
     def gradients(attention, dtype):
         leaves = [x.to(dtype).detach().requires_grad_() for x in tensors]
-        return torch.autograd.grad(attention(*leaves, enable_gqa=True).sum(), leaves)
+        return torch.autograd.grad(attention(*leaves, enable_gqa=True), leaves, push.to(dtype))
 
-    got = gradients(wave.kernels.scaled_dot_product_attention, torch.bfloat16)
-    want = gradients(torch.nn.functional.scaled_dot_product_attention, torch.float64)
-    torch.testing.assert_close(got, want, rtol=0.02, atol=0.02, check_dtype=False)
+    got = gradients(kernels.scaled_dot_product_attention, torch.bfloat16)
+    want = gradients(F.scaled_dot_product_attention, torch.float64)
+    assert_close(got, want, rtol=0.02, atol=0.02, check_dtype=False)

@@ -59,6 +59,8 @@ class SimulatedExecutable:
         return bound
 
     def run(self, bindings: Sequence[Binding], workgroups: int, words: Sequence[int]) -> None:
+        for scratch in (x for x in bindings if x.name == SCRATCH):
+            scratch.array().view(np.uint8).fill(0xFF)  # NaN in every float type, so that stale data shows
         buffers = [
             Buffer(x.name, x.array().view(np.uint8), x.is_written, x.name == SCRATCH) for x in bindings
         ]

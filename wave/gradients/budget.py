@@ -1,4 +1,4 @@
-"""Which values are in proportion to a kernel's arguments and results, judged by their dimensions' names."""
+"""Which values a backward may keep whole, judged by the names of dimensions, since a trace has no sizes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..ops.leaves import Index
 from ..ops.memory import Read, Write
 
 
-class Proportions:
+class MemoryBudget:
     def __init__(self, program: Program, results: Collection[Buffer]) -> None:
         self._memories: list[set[Dim]] = []
         self._results: list[set[Dim]] = []
