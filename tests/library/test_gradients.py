@@ -302,9 +302,9 @@ def test_the_weights_of_classes_have_a_gradient(target):
     assert torch.autograd.gradcheck(loss, x(7).detach().exp().requires_grad_(), fast_mode=True)
 
 
-def test_a_sparse_gradient_is_refused():
-    with pytest.raises(wave.WaveError, match="`sparse` is not supported"):
-        kernels.embedding(torch.tensor([1]), x(3, 4), sparse=True)
+def test_the_gradient_of_a_sparse_embedding_is_dense():
+    rows = kernels.embedding(torch.tensor([1]), table := x(3, 1), sparse=True)
+    assert torch.autograd.grad(rows.sum(), table)[0].tolist() == [[0], [1], [0]]
 
 
 @each([case for case in FIRSTS if hasattr(torch, case[0]) or hasattr(F, case[0])])

@@ -105,8 +105,6 @@ def embedding(
         raise WaveError("`input` has an index out of range", f"`weight` has {size} rows: stay within them.")
     if not needs_gradient(weight):
         return look_up(ids, weight, None).view(*input.shape, width)
-    if sparse:
-        raise WaveError("`sparse` is not supported for a `weight` that requires grad", "Leave it out.")
     rows = (look_up_by_frequency if scale_grad_by_freq else look_up)(ids, weight, padding_idx)
     return rows.view(*input.shape, width)
 
