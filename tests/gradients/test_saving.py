@@ -164,3 +164,50 @@ def test_a_backward_follows_a_constant_but_not_one_that_changed_under_it(target)
         table *= 3
     with pytest.raises(wave.WaveError, match="has changed since the forward call"):
         result.sum().backward()
+
+
+def scaled_scores(formula):
+    @wave.kernel
+    def kernel(q: Memory[M, D], k: Memory[N, D], v: Memory[N, E], scale: Memory[M]):
+        return formula(wave.mma(read(q), read(k), dim=D), read(v), read(scale))
+
+    return kernel
+
+
+def test_no_gradient_reaches_a_divisor_through_integers(same, leaves):
+    same(
+        scaled_scores(lambda s, v, scale: wave.mma((s / scale).to(wave.i32).to(s.dtype), v, dim=N) * scale),
+        lambda q, k, v, scale: (q @ k.T / scale[:, None]).int().double() @ v * scale[:, None],
+        *leaves((5, 3), (7, 3), (7, 4), (5,)),
+    )
+
+
+@pytest.mark.parametrize("unused", [0, math.inf, math.nan])
+@pytest.mark.parametrize("scaled", [lambda lib, s, x: s / x**0.5, lambda lib, s, x: lib.exp(s - lib.log(x))])
+def test_the_scale_of_a_row_that_is_masked_whole_has_no_gradient(gradients, leaves, scaled, unused):
+    kernel = scaled_scores(
+        lambda s, v, scale: wave.mma(wave.where(index(N) < index(M), scaled(wave, s, scale), 0), v, dim=N)
+    )
+    tensors, scale = leaves((3, 2), (4, 2), (4, 5)), torch.tensor([1, 2, 3], dtype=torch.float64)
+    expected = gradients(lambda q, k, v, x: scaled(torch, q @ k.T, x[:, None]).tril(-1) @ v, *tensors, scale)
+    scale[0] = unused
+    assert_close(gradients(kernel, *tensors, scale), expected)
+
+
+def test_a_guard_that_a_negative_total_trips_leaves_the_peak_its_gradient(same):
+    @wave.kernel
+    def kernel(x: Memory[M, N]):
+        weights = wave.exp(read(x) - wave.max(read(x), dim=N))
+        total = wave.sum(weights * read(x), dim=N)
+        return weights / wave.where(total > 0, total, 1)
+
+    same(kernel, lambda x: (x - x.amax(1, keepdim=True)).exp(), -torch.rand(3, 5))
+
+
+def test_a_loss_may_be_scaled_in_place(same, monkeypatch):
+    @wave.kernel
+    def weighted_mean(x: Memory[N], weight: Memory[N]):
+        return wave.sum(read(x) * read(weight), dim=N) / wave.sum(read(weight), dim=N)
+
+    monkeypatch.setenv("WAVE_TARGET", "cpu")
+    same(lambda *x: weighted_mean(*x).div_(4), lambda x, w: x @ w / w.sum() / 4, *torch.rand(2, 5))

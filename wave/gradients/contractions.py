@@ -164,7 +164,9 @@ class RowScale(NamedTuple):
     user: Op
     place: int
     value: Op
-    is_exponent: bool = False
+    is_exponent: bool
+    is_masked: bool
+    """Whether a `where` drops terms after they are scaled."""
 
 
 def row_scales(sweep: Sweep, op: Contraction, operand: Op) -> Iterator[RowScale]:
@@ -176,33 +178,38 @@ def row_scales(sweep: Sweep, op: Contraction, operand: Op) -> Iterator[RowScale]
     def is_per_row(x: Op) -> bool:
         return x in sweep.active and not without(x.dims, op.dims)
 
-    pending = [operand]
+    pending = [(operand, False)]
     while pending:
-        if sweep.uses[x := pending.pop()] != 1 or x not in sweep.frames[-1].own:
+        x, is_masked = pending.pop()
+        if x not in sweep.active or sweep.uses[x] != 1 or x not in sweep.frames[-1].own:
             continue
         if isinstance(x, Cast | Broadcast):
-            pending.append(x.source)
+            pending.append((x.source, is_masked))
         elif found := match_pattern(x, ("where", Op, Op, 0)):
-            pending.append(found[1])
+            pending.append((found[1], True))
         elif is_call(x, "div"):
-            pending.append(x.operands[0])
+            pending.append((x.operands[0], is_masked))
             if is_per_row(x.operands[1]):
-                yield RowScale(x, 1, x.operands[1])
+                yield RowScale(x, 1, x.operands[1], False, is_masked)
         elif is_call(x, "mul"):
             for place, factor in enumerate(x.operands):
                 inverse = match_pattern(factor, ("reciprocal", Op)) or match_pattern(
                     factor, ("div", Constant, Op)
                 )
                 if inverse and is_per_row(inverse[-1]):
-                    yield RowScale(x, place, inverse[-1])
+                    yield RowScale(x, place, inverse[-1], False, is_masked)
                 else:
-                    pending.append(factor)
+                    pending.append((factor, is_masked))
         elif (found := match_pattern(x, ("exp", ("sub", Op, is_per_row)))) and sweep.uses[x.operands[0]] == 1:
-            yield RowScale(x.operands[0], 1, found[1], is_exponent=True)
+            yield RowScale(x.operands[0], 1, found[1], True, is_masked)
 
 
 def reverse_row_scale(sweep: Sweep, op: Contraction, gradient: Gradient, scale: RowScale) -> None:
-    change = -(sweep.term(gradient.value) * sweep.term(sweep.new[op]))
+    total, value = sweep.term(sweep.new[op]), sweep.term(sweep.converted(sweep.new[scale.value], op.dtype))
+    change = -(sweep.term(gradient.value) * total)
+    is_usable = value.call("abs") < math.inf
     if not scale.is_exponent:
-        change = change / sweep.term(sweep.converted(sweep.new[scale.value], op.dtype))
+        change, is_usable = change / value, is_usable & ~(value == 0)
+    if scale.is_masked:  # a row without terms may have any scale, and asking the mask would take a pass
+        gradient = gradient.only_where((is_usable | ~(total == 0)).op)
     sweep.send(scale.value, gradient._replace(value=change.op), op.dims)

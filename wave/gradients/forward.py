@@ -63,8 +63,9 @@ class Forward:
             _key(x): Buffer(f"saved {i}", x.dims, x.dtype) for i, x in enumerate(costly) if is_small(x.dims)
         }
         # A result is there anyway, and may make a value as large as itself needless.
-        made = {op.buffer for op in ops if isinstance(op, Clear)}
-        for op in (op for op in ops if isinstance(op, Write) and op.buffer in {*self.results} - made):
+        # One number is not worth it: a loss is often scaled in place.
+        usable = {x for x in self.results if x.dims} - {op.buffer for op in ops if isinstance(op, Clear)}
+        for op in (op for op in ops if isinstance(op, Write) and op.buffer in usable):
             sources = postorder([value := unbroadcast(op.value)], lambda x: not isinstance(x, POINTWISE))
             if any(_key(x) in saved and len(x.dims) == len(op.buffer.dims) for x in sources):
                 saved[_key(value)] = self.returned[self.results.index(op.buffer)]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..analysis.dependents import inputs
 from ..analysis.patterns import match_pattern
 from ..ir.core import Op, Program, RegionOp, postorder
+from ..ir.dtypes import i1
 from ..ops.elementwise import POINTWISE, Broadcast, Cast, Detach, Elementwise, is_call, uniform_value
 from ..ops.loop import GetResult
 from ..ops.mma import Mma
@@ -140,14 +141,29 @@ class _Response:
         condition, first, second = operands
         if condition in self.nonempty:
             return a
-        for change, value, instead, tests in (
-            (a, first, second, [("ne", first, 0), ("gt", first, 0), ("lt", 0, first)]),
-            (b, second, first, [("eq", second, 0), ("le", second, 0)]),
+        for change, value, instead, tests, of_sign in (
+            (a, first, second, [("ne", first, 0)], [("gt", first, 0), ("lt", 0, first)]),
+            (b, second, first, [("eq", second, 0)], [("le", second, 0)]),
         ):
+            tests = [*tests, *of_sign] if _is_never_negative(value) else tests
             is_guard = uniform_value(instead) is not None and any(match_pattern(condition, x) for x in tests)
             if is_guard and change and change.multiplies and len(value.dims) <= len(self.peak.dims):
                 return change
         return _either(a, b, (first, second))
+
+
+def _is_never_negative(value: Op) -> bool:
+    """Whether it is made of exponentials and masks by ops that keep a sign."""
+
+    def is_leaf(op: Op) -> bool:
+        return op.dtype == i1 or not (
+            is_call(op, "add", "mul", "div", "where") or isinstance(op, Broadcast | Cast | Contraction)
+        )
+
+    return all(
+        op.dtype == i1 or is_call(op, *_EXPONENTIALS) or ((x := uniform_value(op)) is not None and x >= 0)
+        for op in filter(is_leaf, postorder([value], is_leaf))
+    )
 
 
 def _sum(a: _Change | None, b: _Change | None, operands: tuple[Op, ...], sign: int) -> _Change | None:
