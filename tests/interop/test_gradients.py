@@ -215,3 +215,43 @@ def test_a_refused_write_leaves_its_tensor_as_it_was(ops):
             ops.accumulate(x, total)
         assert not total.requires_grad and not total.any()
         assert total is inferred or total._version == 0
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_kernel_that_keeps_a_running_mean_trains_for_several_steps(is_detached, is_compiled):
+    @wave.kernel
+    def centred(x: Memory[M, N], running: Memory[N]):
+        mean = wave.sum(wave.read(x), dim=M) / M
+        wave.write(wave.read(running) / 2 + (wave.detach(mean) if is_detached else mean), running)
+        return wave.read(x) - mean
+
+    def step(x, running):
+        return centred(x, running if is_detached or not is_compiled else running.detach())
+
+    step = torch.compile(step, fullgraph=True, backend="aot_eager") if is_compiled else step
+    x, running = leaf(3, 4), torch.zeros(4, dtype=torch.float64)
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(step(x.sin(), running).square().sum(), x)
+    assert_close(gradient, 2 * (x.sin() - x.sin().mean(0)) * x.cos())
+    assert_close(running, 1.75 * x.sin().mean(0))
+    assert running.requires_grad == (not is_detached and not is_compiled)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: torch.sgn(y).sum(),
+        lambda y: torch.nn.functional.embedding(torch.tensor([0, 2, 0]), y, sparse=True).sum(),
+        lambda y: y.register_hook(torch._neg_view) and y.square().sum(),
+    ],
+    ids=["zeros without memory", "sparse", "lazily negated"],
+)
+def test_a_gradient_that_is_no_plain_tensor(loss):
+    @wave.kernel
+    def doubled(x: Memory[M, N]):
+        return wave.read(x) * 2
+
+    x = leaf(3, 4)
+    (ours,), (theirs,) = (torch.autograd.grad(loss(y), x) for y in (doubled(x), x * 2))
+    assert_close(ours, theirs.to_dense())

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ..gradients.activity import active_values
 from ..ir.core import Buffer, Op, Program
 from ..ir.dtypes import convert, i64
 from ..ir.layout import Dim
@@ -39,6 +40,7 @@ class Traced:
     """The tensors of the constants that do not hold their contents."""
     derivation: Any = None
     """Filled in by `derivation.py`, at the first call that needs a gradient."""
+    flows: dict[Hashable, bool] = field(default_factory=dict)
 
 
 class Contract(NamedTuple):
@@ -55,6 +57,14 @@ class Contract(NamedTuple):
     """Whether the function reads numbers or tensors from outside, which may change between calls."""
     traced: Traced | None = None
     """What gradients are derived from. A kernel from a file has no trace."""
+
+    def may_flow(self, sources: tuple[str, ...], targets: tuple[Buffer, ...]) -> bool:
+        """Whether a gradient of what is written to these memories might reach one of those arguments."""
+        if (traced := self.traced) is None:
+            return True
+        if (key := (sources, targets)) not in traced.flows:
+            traced.flows[key] = bool(active_values(traced.program, sources, targets))
+        return traced.flows[key]
 
     def blank_results(self, values: Values) -> list[torch.Tensor]:
         """Tensors of the results' shapes, which may be symbolic."""

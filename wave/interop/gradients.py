@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from ..errors import WaveError
 from ..ir.layout import Dim
 from ..jit.runner import listed
-from ..torch_internals import forward_ad_level
+from ..torch_internals import forward_ad_level, is_zero_tensor
 from .contract import Contract, Values
 from .derived import DerivedCall
 from .missing_gradients import check_overwritable, mark_overwritten, missing_gradient
@@ -79,7 +79,7 @@ def differentiably(
     written = contract.returned.written
     floats = {name: values[name] for name in sorted(written) if values[name].is_floating_point()}
     check_overwritable(floats)
-    names = tuple(name for name in inputs if name in contract.read or name not in written)
+    names = tuple(name for name in inputs if name not in written or _reaches_results(name, kernel, contract))
     wanted = tuple(name for name in names if name not in kernel.backwards and name not in written)
     derived = (
         DerivedCall(kernel, contract, wanted)
@@ -88,11 +88,30 @@ def differentiably(
     )
     with torch.no_grad():  # first, so that a refused call leaves no mark
         returned, saved = derived.run(values, run) if derived else (run(kernel), {})
-    mark_overwritten(kernel.signature.name, floats, inputs)
+    if floats.keys() & inputs or (
+        floats and contract.may_flow((*inputs,), tuple(contract.buffers[name] for name in floats))
+    ):
+        mark_overwritten(kernel.signature.name, floats, inputs)
     if not names or not contract.returned.buffers:
         return returned
     call = _Call(kernel, values, contract, returned, names, arrays, derived, saved)
     return _Recorded.apply(call, *map(inputs.get, names))  # type: ignore[no-untyped-call]
+
+
+def _reaches_results(name: str, kernel: Operator, contract: Contract) -> bool:
+    """A running mean that the kernel only updates is no input to autograd, whatever its history."""
+    return name in contract.read and (
+        name in kernel.backwards or contract.may_flow((name,), (*contract.returned.buffers,))
+    )
+
+
+def _plain(grad: Tensor | None) -> Tensor | None:
+    """Autograd may give a gradient that is sparse, lazily negated, or zeros without memory."""
+    if grad is None:
+        return None
+    if is_zero_tensor(grad):
+        return torch.zeros_like(grad)
+    return grad.to_dense() if grad.layout != torch.strided else grad.resolve_neg() if grad.is_neg() else grad
 
 
 def _has_tangent(value: object) -> bool:
@@ -133,7 +152,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         known = {**ctx.others, **dict(zip(ctx.saved_names, ctx.saved_tensors))}
-        return None, *ctx.step.gradients(grads, known)
+        return None, *ctx.step.gradients([*map(_plain, grads)], known)
 
 
 class _Step:
