@@ -175,3 +175,12 @@ def test_a_result_as_large_as_the_product_joins_the_sweep(batch, heads, find):
     arguments = *torch.randn(2, batch, heads, 190, 12), torch.randn(heads, 190, 190)
     assert count_scores(find, with_bias.with_options(), *arguments) == 1
     wave.testing.check(with_bias.with_options(), *arguments)
+
+
+def test_sums_that_outgrow_the_cache_are_fetched_ahead():
+    def prefetches(width):
+        q, k = torch.empty(2, 1, 1024, width), torch.empty(2, 1024, width)
+        kernel = both_ways.with_options(target="cpu")
+        return kernel.compile(q, k, torch.tensor([9, 9]), scattered).mlir.count("prefetch")
+
+    assert prefetches(4096) > prefetches(264)

@@ -191,6 +191,9 @@ class CpuPlan(Plan):
             return False
         return footprint(value, self.shapes).unit_dim != vector_dim
 
+    def fits_l2(self, value: Op, extents: Mapping[Dim, int]) -> bool:
+        return _bytes(value, extents) <= self.target.l2_bytes
+
     def fits_cache(self, value: Op, extents: Mapping[Dim, int], slack: int = 1) -> bool:
         return _bytes(value, extents) <= slack * _STAGED_L2S * self.target.l2_bytes
 

@@ -97,15 +97,17 @@ class _CpuNest(Nest):
         return self.builder.add(elementwise("add", self.builder.add(Index(type, ())), first))
 
     def innermost_dim(self) -> Dim | None:
-        products = [op for op in self.contractions if isinstance(op, Mma)]
-        return self.plan.rows_inside(products, self.extents) or super().innermost_dim()
+        return self.plan.rows_inside(self._products(), self.extents) or super().innermost_dim()
 
     def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:
-        """A panel takes a short run from each of many rows, which a hardware prefetcher does not follow."""
         _, panel = packing_of(self.target)
         if panel and len(axes) > 1:
+            # A panel takes a short run from each of many rows, which a hardware prefetcher does not follow.
             for source in self._reads(self.values):
                 self._prefetch(source, spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
+        if self.target and axes and not all(self.plan.fits_l2(x, self.extents) for x in self._products()):
+            # The result has left the cache since the last step, and comes back while the inner loop runs.
+            prefetch(self.builder, self.target, spans, axes[-1].dim, 0)
 
     def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         tiles = super().evaluate(roots, view)
@@ -126,6 +128,9 @@ class _CpuNest(Nest):
             case [] if self.target is not None and not self.target.buffer.is_scratch:
                 return set(self.space)
         return None
+
+    def _products(self) -> list[Mma]:
+        return [op for op in self.contractions if isinstance(op, Mma)]
 
     def _reads(self, roots: Sequence[Op]) -> list[Read]:
         return [x for x in postorder(roots, self.is_kept) if isinstance(x, Read) and not self.is_kept(x)]
