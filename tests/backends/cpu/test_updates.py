@@ -1,4 +1,4 @@
-"""An elementwise update in place is one loop nest, in which only the last tile has masks."""
+"""An elementwise kernel is one loop nest however often it writes, and only its last tile has masks."""
 
 import pytest
 import torch
@@ -25,3 +25,15 @@ def test_nothing_is_staged_and_nothing_past_a_row_is_touched(length):
     assert torch.equal(whole, want)
     code = momentum.compile(*whole[..., :length], grad)
     assert "Stage" not in code.stages["stage"] and "llvm.store" in code.mlir
+
+
+@wave.kernel(target="cpu")
+def gate_and_slope(x: Memory[M, N]):
+    gate = wave.sigmoid(read(x))
+    return gate, gate * (1 - gate)
+
+
+def test_what_two_results_share_stays_in_registers():
+    x = torch.randn(3, 1001)
+    torch.testing.assert_close(gate_and_slope(x), (x.sigmoid(), x.sigmoid() * (-x).sigmoid()))
+    assert "Stage" not in gate_and_slope.compile(x).stages["stage"]

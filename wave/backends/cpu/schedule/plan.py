@@ -64,8 +64,8 @@ class Window(NamedTuple):
 class CpuPlan(Plan):
     target: CpuTarget
     windows: tuple[Window, ...] = ()
-    updated_along: Dim | None = None
-    """The vector dimension of an elementwise update in place, whose wave tile stays in registers."""
+    streamed_along: Dim | None = None
+    """The vector dimension of an elementwise kernel whose wave tile stays in registers, for one pass."""
     outer_products: bool = False
     """Whether each product lays a dimension of its result along the vectors, whatever it contracts."""
 

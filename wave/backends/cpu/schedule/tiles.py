@@ -36,7 +36,7 @@ _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]) -> CpuPlan:
     """Completes a plan of which only the vector dimensions are decided."""
-    draft = replace(draft, updated_along=_updated_along(draft, workload, requests, spread))
+    draft = replace(draft, streamed_along=_streamed_along(draft, workload, requests, spread))
     preferred = _PreferredTiles(draft, workload, spread)
     steps = {dim: preferred.step(dim) for dim in union(workload.looped, workload.contracted)}
     steps |= tiles_of(requests.steps)
@@ -50,16 +50,17 @@ def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: S
     return _with_residents(replace(draft, grid=grid, steps=steps), workload)
 
 
-def _updated_along(
+def _streamed_along(
     draft: CpuPlan, workload: Workload, requests: Requests, spread: Sequence[Dim]
 ) -> Dim | None:
-    """With longer tiles, each tensor that is read and written would go through scratch in a nest apart."""
+    """With longer tiles each write has its own nest, and an old or shared value goes through scratch."""
     dim = spread[-1] if spread else None
     if workload.serial or draft.vector_dims[:1] != (dim,) or requests.waves or requests.workgroups:
         return None
     is_update = {x.op.reads for x in workload.sites} & {x.op.writes for x in workload.sites} - {None}
+    writes = [x.op for x in workload.sites if type(x.op) is Write and dim in x.op.space]
     is_contiguous = all(x.unit_dim == dim for x in workload.footprints(draft.shapes) if dim in x.dims)
-    return dim if is_update and is_contiguous else None
+    return dim if (is_update or len(writes) > 1) and is_contiguous else None
 
 
 class _PreferredTiles:
@@ -190,7 +191,7 @@ class _PreferredTiles:
         ]
         if tile := self._recurrence_wave(dim):
             return tile
-        if dim == self.draft.updated_along:
+        if dim == self.draft.streamed_along:
             return _MOST_RESIDENT_VECTORS * self.draft.width
         if (dim,) == leading:
             return self.target.l1_bytes // 8 // self.element_bytes

@@ -52,12 +52,12 @@ class _CpuTiler(Tiler):
             origin = sum(tiles[dim].origin * stride for dim, stride in window.strides.items())
             extent = window.span(lambda dim: tiles[dim].extent)
             tiles[window.name] = Tile(origin, extent, extent if isinstance(extent, int) else 1)
-        if dim := self.plan.updated_along:
+        if dim := self.plan.streamed_along:
             self._prefetch_streams(dim)
         super().kernel_body()
 
     def peels_edge(self, dim: Dim) -> bool:
-        return dim == self.plan.updated_along
+        return dim == self.plan.streamed_along
 
     def _prefetch_streams(self, dim: Dim) -> None:
         state = self.state
