@@ -164,3 +164,38 @@ def test_the_products_of_a_narrow_kernel_stay_narrow(gradients, find, stages, dt
     got = gradients(layer.with_options(target="interpret"), x, w)
     want = gradients(lambda x, w: (x @ w.T).tanh(), x.double(), w.double())
     assert_close(got, tuple(x.to(dtype) for x in want), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "exponent",
+    [
+        lambda masked, t: masked * t,
+        lambda masked, t: (masked - wave.max(masked, dim=N)) / t,
+        lambda masked, t: -(t * (wave.max(masked, dim=N) - masked)),
+    ],
+)
+def test_a_temperature_gets_no_gradient_from_scores_that_are_masked(check, exponent):
+    @wave.kernel
+    def kernel(x: Memory[M, N], temperature: Memory[M]):
+        masked = wave.where(index(N) <= index(M), read(x), -math.inf)
+        weights = wave.exp(exponent(masked, wave.exp(read(temperature))))
+        return weights / wave.sum(weights, dim=N)
+
+    check(kernel, (3, 4), (3,))
+
+
+@pytest.mark.parametrize("step", [None, 2])
+def test_the_scale_of_an_online_softmax_gets_no_gradient_from_its_first_peak(check, step):
+    @wave.kernel
+    def kernel(x: Memory[M, N], log_scale: Memory[M]):
+        scale, start = wave.exp(read(log_scale)), [wave.Register[M, wave.f64](x) for x in (-math.inf, 0)]
+
+        @wave.reduction(N, start, step=step)
+        def online(peak, total):
+            top = wave.max(read(x), peak, dim=N)
+            decayed = total * wave.exp2((peak - top) * scale)
+            return top, wave.sum(wave.exp2((read(x) - top) * scale), decayed, dim=N)
+
+        return online[0] * scale + wave.log2(online[1])
+
+    check(kernel, (3, 5), (3,), twice=step is None)

@@ -26,7 +26,7 @@ from .flattening import flatten
 from .forward import Forward, Saved
 from .memories import Memories
 from .peaks import idle_peaks
-from .pointwise import operand_gradients, support
+from .pointwise import beside_a_fill, filled_values, operand_gradients, support
 from .rearrangements import reverse_reshape, reverse_take
 from .recurrences import Recurrence
 from .replay import Replay
@@ -105,7 +105,7 @@ class _Reverse:
         self.memories = Memories(self.scatterer, arguments, seeds, style.longest_first)
         outputs = {op for op in program.body.walk() if op in replay.active and self.memories.matters(op)}
         replay.detached = idle_peaks(program, outputs, flat.nonempty)
-        self.extremes = flat.extremes
+        self.extremes, self.filled = flat.extremes, filled_values(program)
         self.settled: set[tuple[Op, int]] = set()
         """The operands, by user and place, that have got their gradients by a shorter way."""
         self.of_results: defaultdict[Op, dict[int, Gradient]] = defaultdict(dict)
@@ -155,6 +155,7 @@ class _Reverse:
                 for place, found in operand_gradients(sweep, op, gradient, sweep.new):
                     if (op, place) not in self.settled:
                         found = found._replace(value=sweep.without_division(found.value))
+                        found = found.only_where(*beside_a_fill(sweep, op, place, self.filled))
                         sweep.send(op.operands[place], found, op.dims)
             case Mma():
                 reverse_mma(sweep, op, gradient)

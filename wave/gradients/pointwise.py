@@ -1,11 +1,11 @@
-"""The gradients of pointwise ops, and where a pointwise value is sure to be zero."""
+"""The gradients of pointwise ops, and what a mask of -inf makes of a pointwise value."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..ir.core import Op
+from ..ir.core import Op, Program, RegionOp
 from ..ops.elementwise import Broadcast, Cast, Elementwise, is_call, uniform_value
 from .sweep import Gradient, Sweep
 
@@ -21,6 +21,32 @@ def operand_gradients(
         for place, term in enumerate(found if isinstance(found, tuple) else [found]):
             if term is not None:
                 yield place, gradient._replace(value=term.op).only_where(*filter(None, [term.condition]))
+
+
+def filled_values(program: Program) -> set[Op]:
+    """Those that may hold an infinity of the kernel's own: a mask's fill, or a peak's first value."""
+    filled = set[Op]()
+
+    def visit(ops: Sequence[Op]) -> None:
+        for op in ops:
+            if isinstance(op, RegionOp):
+                filled.update(x for x, init in zip(op.iter_args, op.init_args) if init in filled)
+                visit(op.body.ops)
+            elif isinstance(op, Cast | Broadcast) or is_call(op, "add", "sub", "neg", "mul", "div", "where"):
+                filled.update([] if filled.isdisjoint(op.operands) else [op])
+            elif uniform_value(op) in (-math.inf, math.inf):
+                filled.add(op)
+
+    visit(program.body.ops)
+    return filled
+
+
+def beside_a_fill(sweep: Sweep, op: Op, place: int, filled: Collection[Op]) -> list[Op]:
+    """Where a factor or divisor has a gradient. A temperature gets none from the scores that are masked."""
+    is_scale = is_call(op, "mul") or (is_call(op, "div") and place == 1)
+    if is_scale and (scaled := op.operands[1 - place]) in filled:
+        return [(~(sweep.term(sweep.new[scaled]).call("abs") == math.inf)).op]
+    return []
 
 
 def support(sweep: Sweep, op: Op) -> list[Op]:
