@@ -300,3 +300,16 @@ def test_a_cuda_graph_may_not_hold_a_call_whose_scalar_is_a_tensor(ops, device):
         return torch.Tag.cudagraph_unsafe not in op.tags
 
     assert is_capturable(float) and is_capturable(torch.tensor) == (device == "cpu")
+
+
+def test_a_scalar_may_be_a_meta_tensor_only_among_meta_tensors():
+    @wave.kernel
+    def scaled(x: wave.Memory[...], factor: float):
+        return wave.read(x) * factor
+
+    factor = torch.empty((), device="meta")
+    assert scaled(torch.empty(3, device="meta"), factor).shape == (3,)
+    with pytest.raises(wave.WaveError, match="`factor` is a meta tensor"):
+        scaled(torch.ones(3), factor)
+    with pytest.raises(wave.WaveError, match="`factor` is a scalar"):
+        scaled(torch.empty(3, device="meta"), "two")

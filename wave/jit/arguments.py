@@ -69,12 +69,15 @@ def check_call(
             check_tensor(name, x)
             raise
         tensors[name] = x
+    device = views[0][0] if views else device_for(target)
     for name, scalar in signature.scalars.items():
-        scalars[name] = checked_scalar(name, values[name], scalar.dtype)
+        is_unknown = getattr(values[name], "is_meta", False) and device.type == "meta"
+        value = _stand_in(values[name]) if is_unknown else values[name]
+        scalars[name] = checked_scalar(name, value, scalar.dtype)
     for name in signature.constexprs:
         constexprs[name] = values[name]
         keys.append(constexpr_key(name, values[name]))
-    device, key = views[0][0] if views else device_for(target), tuple(keys)
+    key = tuple(keys)
     return Call(signature, tensors, scalars, constexprs, key, device, (device, key, *views))
 
 
@@ -118,11 +121,15 @@ def check_types(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[
     for name, tensor in tensors.items():
         _check_dense(name, tensor)
     for name, scalar in signature.scalars.items():
-        value = values[name]
-        if isinstance(value, torch.Tensor) and not value.dim():
-            value = 0.5 if value.is_floating_point() else 0
-        checked_scalar(name, _STAND_INS.get(type(value), value), scalar.dtype)
+        checked_scalar(name, _stand_in(values[name]), scalar.dtype)
     return _buffers(signature, tensors)
+
+
+def _stand_in(scalar: Any) -> Any:
+    """A number of the same kind as a scalar whose value may not be known."""
+    if isinstance(scalar, torch.Tensor) and not scalar.dim():
+        return 0.5 if scalar.is_floating_point() else 0
+    return _STAND_INS.get(type(scalar), scalar)
 
 
 def _buffers(
@@ -195,6 +202,8 @@ def checked_scalar(name: str, value: Any, dtype: DType) -> Number:
     if type(value) is float and dtype.is_floating_point:
         return value
     if getattr(value, "ndim", None) == 0:  # a scalar of PyTorch's or NumPy's
+        if getattr(value, "is_meta", False):
+            raise WaveError(f"`{name}` is a meta tensor, which has no value", "Pass a number.")
         value = value.item()
     if dtype.is_floating_point and isinstance(value, float | int | numbers.Real):
         with suppress(OverflowError):
