@@ -248,7 +248,7 @@ def test_the_functions_and_their_gradients_make_one_graph(dynamic, run_on):
 
 
 @each(FIRSTS, slow=("gated_delta_rule",))
-def test_a_second_derivative_is_right_or_refused(name, arguments, options, run_on):
+def test_a_second_derivative_is_pytorchs(name, arguments, options, run_on):
     def second(function):
         result, inputs = floats(function(*given, **options)), learned(given)
         firsts = torch.autograd.grad(result.sin(), inputs, like(result), create_graph=True)
@@ -256,11 +256,7 @@ def test_a_second_derivative_is_right_or_refused(name, arguments, options, run_o
 
     run_on("interpret")
     given = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in arguments()]
-    if name == "varlen_attention":
-        with pytest.raises(wave.WaveError, match="does not take grad"):
-            second(getattr(kernels, name))
-    else:
-        assert_close(second(getattr(kernels, name)), second(reference(name)), rtol=1e-9, atol=1e-10)
+    assert_close(second(getattr(kernels, name)), second(reference(name)), rtol=1e-9, atol=1e-10)
 
 
 @pytest.mark.parametrize(

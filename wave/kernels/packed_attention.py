@@ -119,11 +119,12 @@ class _Forward(NamedTuple):
 
 @kernel
 def row_statistics(
-    grad: Memory[T, H, G, E], out: Memory[T, H, G, E], totals: Memory[T, H, G]
+    grad: Memory[T, H, G, E], out: Memory[T, H, G, E], totals: Memory[T, H, G], d_totals: Memory[T, H, G]
 ) -> tuple[Register, Register]:
     """Each row's 1 / total, and FlashAttention's delta: the weighted mean of its weights' gradients."""
     total = read(totals)
-    return where(total == 0, 0, 1 / total), sum(read_wide(grad) * read_wide(out), dim=E)
+    delta = sum(read_wide(grad) * read_wide(out), dim=E) - read(d_totals) * total
+    return where(total == 0, 0, 1 / total), delta
 
 
 @kernel
@@ -170,12 +171,13 @@ def _of_key_and_value(
 
 @packed_attention.register_backward
 def _packed_backward(
-    grad0: Tensor, result0: Tensor, result1: Tensor, result2: Tensor, query: Tensor, key: Tensor,
-    value: Tensor, query_offsets: Tensor, key_offsets: Tensor, scale: float, window: Any,
+    grad0: Tensor, grad2: Tensor, result0: Tensor, result1: Tensor, result2: Tensor, query: Tensor,
+    key: Tensor, value: Tensor, query_offsets: Tensor, key_offsets: Tensor, scale: float, window: Any,
     softcap: float | None, needed: Set[str],
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """A derived backward would add the gradients of the keys with atomics, once for each block of queries."""
-    tensors = grad0, query, key, value, result1, *row_statistics(grad0, result0, result2)
+    # In a second derivative the totals have a gradient. The peaks need none, since any shift would do.
+    tensors = grad0, query, key, value, result1.detach(), *row_statistics(grad0, result0, result2, grad2)
     gradients = partial(packed_gradients, *tensors, query_offsets, key_offsets, scale, window, softcap)
     both = gradients(_of_key_and_value) if needed & {"key", "value"} else (None, None)
     return gradients(_of_query) if "query" in needed else None, *both
