@@ -25,6 +25,7 @@ from .passes.scattered_sums import scatter_into_sums
 from .passes.specialize import specialize
 from .passes.strides import extract_strides
 from .passes.takes import move_takes_into_reads
+from .passes.ties import order_large_sums
 from .passes.zeros import launch_fills
 from .schedule.constraints import Requests
 from .schedule.plan import Plan
@@ -85,9 +86,9 @@ def lower(
     stages.run("reshapes", lower_reshapes)
     stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
-    if may_split(
-        stages.program, shapes, requests
-    ):  # in one launch, a write and atomics would hinder each other
+    if may_split(stages.program, shapes, requests):
+        stages.run("ties", order_large_sums, shapes)
+        # In one launch, a write and atomics would hinder each other.
         stages.run("scattered_sums", scatter_into_sums, shapes)
 
     def planner(program: Program, shapes: Shapes, requests: Requests) -> Plan:

@@ -101,3 +101,14 @@ def probabilities(q: Memory[B, M, D], k: Memory[B, N, D]):
 @pytest.mark.parametrize("kernel", [normalized_product, two_layers, probabilities])
 def test_a_row_and_its_reductions_stay_together(kernel):
     assert len(grids(kernel)) == 1
+
+
+def test_small_updates_are_added_up_before_they_meet_a_large_weight():
+    @wave.kernel
+    def step(table: Memory[N, D], updates: Memory[M, D], rows: Memory[M]):
+        total = wave.zeros((N, D), table.dtype)
+        wave.atomic_add(read(updates), total, at={N: read(rows)})
+        return read(table) + read(total)
+
+    tensors = torch.ones(16, 128), torch.full((2**16, 128), 2.0**-26), torch.arange(2**16) % 16
+    assert step.with_options(target="cpu")(*tensors).unique().tolist() == [1 + 2.0**-14]

@@ -60,6 +60,10 @@ def has_where(loop):
     return any(is_call(op, "where") for op in loop.body.ops)
 
 
+def shares_in_f16(w, v):
+    return mma((w / summed(w)).to(f16), v.to(f16), dim=N)
+
+
 def with_a_sink(s, v):
     peak = wave.maximum(greatest(s), 1.5)
     return mma(exp(s - peak), v, dim=N) / (summed(exp(s - peak)) + exp(1.5 - peak))
@@ -87,7 +91,7 @@ def with_dropout(s, v):
 
 ONE_LOOP = {
     "plain": attended,
-    "shares": lambda s, v: mma((weights(s) / summed(weights(s))).to(f16), v.to(f16), dim=N),
+    "shares": lambda s, v: shares_in_f16(weights(s), v),
     "base 2, scaled": lambda s, v: summed(wave.exp2((s - greatest(s)) * D**-0.5) * index(N)),
     "scaled apart": lambda s, v: mma(exp(s / 3 - greatest(s) / 3), v, dim=N),
     "logsumexp": lambda s, v: mma(exp(s - (greatest(s) + wave.log(summed(weights(s))))), v, dim=N),
@@ -96,6 +100,9 @@ ONE_LOOP = {
     "infinite peaks": as_pytorch_s_logsumexp,
     "halves": in_halves,
     "empty rows": with_empty_rows_at_zero,
+    "shares scaled up": lambda s, v: (
+        mma((weights(s) / summed(weights(s)) * 2**16).to(f16), v.to(f16), dim=N) / 2**16
+    ),
     "no exponential": lambda s, v: mma(wave.sigmoid(s) / summed(wave.sigmoid(s)), v, dim=N),
     "argmax": lambda s, v: wave.argmax(s, dim=N),
     "variance": lambda s, v: summed((s - summed(s) / N) ** 2),
@@ -105,6 +112,8 @@ TWO_LOOPS = {
     "a temperature of either sign": lambda s, v: summed(exp((s - greatest(s)) * (index(M) - 9) / 16)),
     "divided by a maximum": lambda s, v: mma(s / greatest(abs(s)), v, dim=N),
     "unbounded in f16": lambda s, v: mma((abs(s) * 1e6 / summed(abs(s) * 1e6)).to(f16), v.to(f16), dim=N),
+    "shares of some weights": lambda s, v: shares_in_f16(where(index(N) <= index(M), weights(s * 8), 0), v),
+    "shares of scaled weights": lambda s, v: shares_in_f16(weights(s * 8) * (index(N) <= index(M)), v),
     "through fp8": lambda s, v: mma(weights(s).to(wave.f8e5m2), v.to(wave.f8e5m2), dim=N),
     "a peak that may stay finite": lambda s, v: mma(exp(s - wave.minimum(greatest(s), 3)), v + 2, dim=N),
 }
@@ -124,6 +133,15 @@ def test_the_others_get_a_later_loop(name):
 def test_a_product_that_two_loops_compare_is_reproducible(find):
     loops = loops_of(lambda s, *_: summed(where(s == greatest(s), 1, 0)))
     assert [op.reproducible for loop in loops for op in find(loop, Mma)] == [True, True]
+
+
+def test_so_is_a_sum_that_is_compared_with_one_of_its_own_elements(find):
+    def ranks(s, v, *_):
+        distances = wave.sum((s - v) ** 2, dim=E)
+        return summed(distances < summed(where(index(N) == index(M), distances, 0)))
+
+    loops = loops_of(ranks)
+    assert [[op.reproducible for op in find(loop, Mma)] for loop in loops] == [[True, True]] * 2
 
 
 EXACT = {
@@ -171,6 +189,9 @@ MASKINGS = {
     "weights too": lambda s, v, out, n: mma(where(out, 0, exp(s - greatest(where(out, -inf, s)))), v, dim=N),
     "weights, then shares": lambda s, v, out, n: mma(
         (w := where(out, 0, weights(where(out, -inf, s)))) / summed(w), v, dim=N
+    ),
+    "weights, then shares in f16": lambda s, v, out, n: shares_in_f16(
+        where(out, 0, weights(where(out, -inf, s))), v
     ),
     "zeros": lambda s, v, out, n: mma(where(out, 0, wave.tanh(s)).to(f16), v.to(f16), dim=N),
     "a given peak": lambda s, v, out, n: summed(exp(where(out, -inf, s) - wave.log(index(M) % n))),
@@ -274,3 +295,12 @@ def test_a_loop_waits_for_what_the_kernel_writes(find):
         looped(q, k, torch.zeros(QUERIES)), (q @ k.T).sum(1) + (q @ k.T).amax(1), rtol=1e-4, atol=1e-4
     )
     assert len(find(program, Reduction)) == 2
+
+
+def test_an_argmax_leaves_the_order_of_its_product_open(stages, find):
+    @wave.kernel
+    def nearest(x: Memory[M, D], centres: Memory[N, D]):
+        return wave.argmax(mma(read(x), read(centres), dim=D), dim=N)
+
+    x = torch.empty(500, 64, device="meta")
+    assert [op.reproducible for op in find(stages(nearest, x, x)["ties"], Mma)] == [False]

@@ -31,6 +31,7 @@ from .base import Pass
 from .canonicalize import canonicalize
 from .launches import LaunchProgram
 from .tasks import Task, Tasks, needed_by
+from .ties import tied_values
 
 _WORTH_SPLITTING = 1 << 22  # scalar instructions: fewer are over before a second launch would have begun
 _MOST_LAUNCHES = 12  # each takes about a second to compile
@@ -58,6 +59,8 @@ def split_by_results(
     contents, buffers = _contents(program, groups, proportion)
     if not all(proportion.is_outweighed(x.dims) for x in buffers):
         return whole
+    if any(sum(x in ops for ops in contents) > 1 for x in tied_values(program)):
+        return whole  # such as a loop's result, which another schedule might round differently
     launches = []
     for ops in contents:
         part = canonicalize(_Part(program, ops, buffers).run())

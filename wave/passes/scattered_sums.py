@@ -13,15 +13,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..analysis.sites import sites
-from ..ir.core import Buffer, Op, Program, RegionOp, uses
+from ..ir.core import Buffer, Op, Program, RegionOp, postorder, uses
 from ..ir.dtypes import i1
 from ..ir.shapes import Shapes
-from ..ops.elementwise import broadcast, is_call, unbroadcast, uniform_value
+from ..ops.elementwise import POINTWISE, Broadcast, Cast, broadcast, is_call, unbroadcast, uniform_value
 from ..ops.indexed import Gather, Scatter, atomic_of
+from ..ops.loop import GetResult
 from ..ops.memory import Clear, Read, Write, write
 from .base import Pass
 from .canonicalize import canonicalize
 from .tasks import ops_within
+from .ties import is_sum
 
 
 class _Sum(NamedTuple):
@@ -57,6 +59,7 @@ def _sums(program: Program, shapes: Shapes) -> Iterator[_Sum]:
             uses(program.body)[read] > 1
             or not is_call(addition, "add")
             or len(addition.dims) > len(read.dims)
+            or not _may_join(addition, read)
         ):
             continue
         homes = (
@@ -66,6 +69,22 @@ def _sums(program: Program, shapes: Shapes) -> Iterator[_Sum]:
             if op.buffer.dims == buffer.dims and touching(op.buffer) == [op]
         )
         yield _Sum(scatters, read, addition, next(homes, buffer))
+
+
+def _may_join(addition: Op, read: Read) -> bool:
+    """Each scatter would be rounded to the other term's digits. Only a sum of 32 bits or more expects that.
+
+    People gather small updates in zeros so that a large weight does not swallow them one by one.
+    """
+    (term,) = (x for x in addition.operands if x is not read)
+    sums: set[Op] = set()
+    for op in postorder([term], lambda x: not isinstance(x, POINTWISE)):
+        has = [x in sums for x in op.operands]
+        is_combined = isinstance(op, Cast | Broadcast) or is_call(op, "add", "sub", "neg")
+        is_scaled = is_call(op, "mul", "div", "where") and any(has)
+        if is_sum(op) or isinstance(op, GetResult) or is_scaled or (is_combined and all(has)):
+            sums.add(op)
+    return not read.dtype.is_floating_point or (term in sums and read.dtype.itemsize >= 4)
 
 
 def _only_adds(op: Op, buffer: Buffer, program: Program) -> bool:

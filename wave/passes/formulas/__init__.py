@@ -20,6 +20,7 @@ from ...ir.shapes import Shapes
 from ...schedule.constraints import Requests
 from ..canonicalize import canonicalize
 from ..normalize import normalize
+from ..ties import in_fixed_order
 from .groups import next_group
 from .loops import with_loop
 
@@ -27,6 +28,9 @@ from .loops import with_loop
 def find_loops(program: Program, shapes: Shapes, requests: Requests) -> Program:
     looped: set[Dim] = set()
     while group := next_group(program, shapes, requests, looped):
-        program = canonicalize(with_loop(program, group))
-        looped.add(group.dim)
+        if group.repeated:
+            program = in_fixed_order(program, group.repeated)
+        else:
+            program = canonicalize(with_loop(program, group))
+            looped.add(group.dim)
     return normalize(program) if looped else program

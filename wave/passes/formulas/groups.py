@@ -28,6 +28,8 @@ from ...ops.mma import Mma, is_reproducible
 from ...ops.reduce import Contraction, Reduce, combining_function
 from ...ops.scan import Scan
 from ...schedule.constraints import Requests
+from ..tasks import needed_by
+from ..ties import is_sum, tied_values
 from .conditions import Fact, conjuncts
 from .masks import Mask, find_masks
 from .repairs import Peak, Repairs, Term
@@ -46,7 +48,7 @@ class Group(NamedTuple):
     peaks: list[Peak]
     masks: list[Mask]
     repeated: set[Op]
-    """Products that a later loop computes again, and compares with an extreme that this one finds."""
+    """Sums that are computed in the loop and elsewhere, and must first get a fixed order to agree."""
 
 
 def next_group(program: Program, shapes: Shapes, requests: Requests, looped: Collection[Dim]) -> Group | None:
@@ -58,6 +60,7 @@ def next_group(program: Program, shapes: Shapes, requests: Requests, looped: Col
 class _Search:
     def __init__(self, program: Program, shapes: Shapes, requests: Requests, looped: Collection[Dim]) -> None:
         self.body, self.shapes, self.requests, self.looped = program.body, shapes, requests, looped
+        self.tied = {*filter(is_sum, tied_values(program))}
         self.is_pinned = Builder(program.written()).is_pinned
         self.reductions = [
             op
@@ -86,7 +89,7 @@ class _Search:
         peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
         masks = self._masks(terms.values(), peaks, values, dim, outer)
         is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
-        group = Group(dim, outer, terms, peaks, masks, _repeated(terms, later))
+        group = Group(dim, outer, terms, peaks, masks, self._repeated(terms, later, dims))
         skips = late.isdisjoint(whole) and _skips_much(masks, values, dim)
         return group if skips or self._saves_memory(group, values, is_chain) else None
 
@@ -134,6 +137,17 @@ class _Search:
         # Past a row's bounds a tile holds anything, which must not reach other rows.
         mixed = {along for x in values for along in _mixed_dims(x)}
         return [mask for mask in masks if not varies(mask.fact.condition, mixed)]
+
+    def _repeated(self, terms: Collection[Contraction], later: Sequence[Op], dims: Sequence[Dim]) -> set[Op]:
+        found = self.tied.intersection(cone([x for op in terms for x in op.inputs], dims))
+        if found:
+            acting = (op for op in self.body.ops if op.has_effect or isinstance(op, RegionOp))
+            found &= needed_by(acting, terms)
+        if any(combining_function(op) in ("maximum", "minimum") for op in terms):
+            # So that `exp(s - max(s))` is 1 at the peak, however large the scores are.
+            products = (x for x in later if isinstance(x, Mma) and len(x.contracted) == 1)
+            found.update(x for x in products if not x.reproducible and x.a.dtype not in STORAGE_ONLY)
+        return found
 
     def _is_streamed(self, dim: Dim) -> bool:
         return self.shapes.sizes[dim] >= _OUTSIDE_CACHES
@@ -208,14 +222,6 @@ def _mixed_dims(op: Op) -> tuple[Dim, ...]:
         case Sorted(along=str(along)):
             return (along,)
     return op.indexing.at if isinstance(op, Take) else ()
-
-
-def _repeated(terms: Collection[Contraction], later: Sequence[Op]) -> set[Op]:
-    if not any(combining_function(op) in ("maximum", "minimum") for op in terms):
-        return set()
-    return {
-        x for x in later if isinstance(x, Mma) and len(x.contracted) == 1 and x.a.dtype not in STORAGE_ONLY
-    }
 
 
 def _is_work(op: Op) -> bool:

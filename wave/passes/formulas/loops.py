@@ -47,7 +47,7 @@ class _WithLoop(Pass):
 
     def rewrite(self, op: Op) -> Op:
         if op not in self.results:
-            return self.copy(op, reproducible=True) if op in self.group.repeated else self.copy(op)
+            return self.copy(op)
         if not self.has_loop:
             self._add_loops()
         return self.add(broadcast(self._computed([self.results[op]], self.new)[0], op.dims))
@@ -171,6 +171,5 @@ class _WithLoop(Pass):
                 for i, x in enumerate(op.operands[: 1 if is_call(op, "where") else 2]):
                     if x in settled:
                         operands[i] = self.add(broadcast(self.constant(settled[x], i1), x.dims))
-            new = op.replace(operands=tuple(operands))
-            values[op] = self.add(new.replace(reproducible=True) if op in self.group.repeated else new)
+            values[op] = self.add(op.replace(operands=tuple(operands)))
         return [values[x] for x in roots]

@@ -85,6 +85,10 @@ class Linear(NamedTuple):
     """Whether `early` is a weight, with no factor that could take it out of the range of f16."""
     overflows_alike: bool = True
     """Whether a score of +inf makes the formula's weight NaN, as it does the loop's."""
+    has_all: bool = False
+    """Whether `early` is the weights with none dropped or scaled, so that its sum is 1 at the least."""
+    menders: tuple[Op, ...] = ()
+    """The shift, and the factors that wait."""
 
 
 class Term(NamedTuple):
@@ -150,7 +154,7 @@ class Repairs:
         if op.operands[0].dtype not in _FLOATS or not (x := self._linear(op.operands[0], facts, depth - 1)):
             return None
         if isinstance(op, Cast):
-            fits = op.dtype != f16 or x.is_bounded
+            fits = op.dtype != f16 or (x.is_bounded and not self._may_magnify(x))
             return x._replace(early=as_dtype(x.early, op.dtype)) if fits else None
         return x._replace(
             early=broadcast(x.early, op.dims) if isinstance(op, Broadcast) else call("neg", x.early)
@@ -162,14 +166,27 @@ class Repairs:
             value, factor = factor, value
         if self._waits(factor) or not (x := self._linear(value, facts, depth)):
             return None
-        if factor not in self.late:
+        if factor not in self.late and (varies(factor, self.dims) or not x.is_bounded):
             is_bounded = x.is_bounded and _is_modest(factor, divides=op.function == "div")
-            return x._replace(early=call(op.function, x.early, factor), is_bounded=is_bounded)
+            return x._replace(early=call(op.function, x.early, factor), is_bounded=is_bounded, has_all=False)
         # People divide by a maximum to keep a sum from overflowing, so that must stay inside.
-        sources = postorder([factor], lambda y: y in self.family or y not in self.late)
-        if not x.is_bounded and any(combining_function(y) != "add" for y in self.family if y in sources):
+        if not x.is_bounded and any(combining_function(y) != "add" for y in self._sources([factor])):
             return None
-        return x._replace(steps=(*x.steps, lambda y: call(op.function, y, as_dtype(factor, y.dtype))))
+        steps = *x.steps, lambda y: call(op.function, y, as_dtype(factor, y.dtype))
+        return x._replace(steps=steps, menders=(*x.menders, factor))
+
+    def _sources(self, values: Sequence[Op]) -> list[Contraction]:
+        found = postorder(values, lambda x: x in self.family or x not in self.late)
+        return [op for op in self.family if op in found]
+
+    def _may_magnify(self, x: Linear) -> bool:
+        """Shares of only some weights may be large where all of those weights are too small for f16."""
+
+        def is_total(op: Contraction) -> bool:
+            found = isinstance(op, Reduce) and self._linear(op.source, (), _DEEPEST)
+            return bool(found and found.has_all and found.peak is x.peak)
+
+        return not all(op in self.maxima or is_total(op) for op in self._sources(x.menders))
 
     def _chosen(self, op: Op, facts: tuple[Fact, ...], depth: int) -> Linear | None:
         condition, *branches = op.operands
@@ -188,7 +205,8 @@ class Repairs:
         steps = [*x.steps]
         if steps and isinstance(inner := steps[-1], Op):
             steps, here = steps[:-1], call("and", inner, here)
-        return x._replace(early=choose(x.early), steps=(*steps, here))
+        has_all = x.has_all and x.peak is not None and _drops_only_zeros(Fact(condition, holds), x.peak)
+        return x._replace(early=choose(x.early), steps=(*steps, here), has_all=has_all)
 
     def _waits(self, op: Op) -> bool:
         return op in self.late and varies(op, self.dims)
@@ -208,7 +226,15 @@ class Repairs:
                 peak = Peak(scores, maximum.contracted, op.function, tuple(scalings))
                 peak = self.peaks.setdefault(peak, peak)
                 alike = self._follows_to_infinity(shift, maximum)
-                return Linear(peak.weights, peak, shift, is_bounded=True, overflows_alike=alike)
+                return Linear(
+                    peak.weights,
+                    peak,
+                    shift,
+                    is_bounded=True,
+                    overflows_alike=alike,
+                    has_all=True,
+                    menders=(shift,),
+                )
         return None
 
     def _scores(self, given: Op, compared: Op, facts: tuple[Fact, ...]) -> Op | None:
@@ -244,6 +270,14 @@ class Repairs:
             if follows:
                 infinite.add(op)
         return shift in infinite
+
+
+def _drops_only_zeros(kept: Fact, peak: Peak) -> bool:
+    """Whether the scores are -inf wherever the fact fails."""
+    for holds, branches in (True, (Op, -math.inf)), (False, (-math.inf, Op)):
+        if found := match_pattern(_unrounded(peak.scores), ("where", Op, *branches)):
+            return {*map(spelled, conjuncts(kept))} <= {*map(spelled, conjuncts(Fact(found[0], holds)))}
+    return False
 
 
 def _unrounded(op: Op) -> Op:
