@@ -7,6 +7,7 @@ from several_results import B, D, E, K, M, N, arguments
 
 import wave_dsl as wave
 from wave_dsl import Memory, mma, read
+from wave_dsl.ops.loop import Reduction
 
 SIZES = {"B": 3, "M": 1500, "N": 1200, "K": 700, "D": 64, "E": 48, "T": 90}
 
@@ -112,3 +113,14 @@ def test_small_updates_are_added_up_before_they_meet_a_large_weight():
 
     tensors = torch.ones(16, 128), torch.full((2**16, 128), 2.0**-26), torch.arange(2**16) % 16
     assert step.with_options(target="cpu")(*tensors).unique().tolist() == [1 + 2.0**-14]
+
+
+def test_a_gate_s_scan_goes_first_so_that_attention_gets_its_loop(find):
+    @wave.kernel
+    def forgetting(q: Memory[B, M, D], k: Memory[B, N, D], gates: Memory[B, N]):
+        kept = wave.cumsum(read(gates), dim=N)
+        scores = mma(read(q), read(k), dim=D) + wave.rename(kept, {N: M}) - kept
+        return mma(wave.where(wave.index(N) <= wave.index(M), wave.exp(scores), 0), read(k), dim=N)
+
+    *_, last = launches(forgetting, N=1500)
+    assert [loop.bound_dims for loop in find(last.stages["formulas"], Reduction)] == [("M",)]

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ..analysis.dependents import inputs
+from ..analysis.dependents import cone, inputs
 from ..analysis.proportion import Proportion
 from ..analysis.workload import Workload
 from ..ir.core import Buffer, Op, Program, RegionOp, postorder, without
@@ -25,7 +25,8 @@ from ..ops.indexed import Previous, Take
 from ..ops.loop import GetResult
 from ..ops.memory import Stage, read, write
 from ..ops.mma import Mma
-from ..ops.reduce import Reduce, reduce
+from ..ops.reduce import Contraction, Reduce, reduce
+from ..ops.scan import Scan
 from ..schedule.constraints import Requests
 from .base import Pass
 from .canonicalize import canonicalize
@@ -34,6 +35,7 @@ from .tasks import Task, Tasks, needed_by
 from .ties import tied_values
 
 _WORTH_SPLITTING = 1 << 22  # scalar instructions: fewer are over before a second launch would have begun
+_LONG = 256  # positions: a product over fewer is about as fast without a loop
 _MOST_LAUNCHES = 12  # each takes about a second to compile
 _CHEAP = 8  # instructions: a factor that takes no more is computed again as fast as it is fetched
 _DIVISION = FUNCTIONS["div"].cost
@@ -51,9 +53,9 @@ def split_by_results(
         return whole
     program = reduce_rows_first(program, shapes)
     proportion = Proportion(program, shapes)
-    groups = _grouped(Tasks(program, proportion))
+    groups = _grouped(Tasks(program, proportion, scans := _scans_in_the_way(program, proportion)))
     if len(groups) > 1 and (shared := _shared_factors(groups, proportion)):
-        groups = _grouped(Tasks(program, proportion, shared))
+        groups = _grouped(Tasks(program, proportion, shared | scans))
     if not 1 < len(groups) <= _MOST_LAUNCHES:
         return whole
     contents, buffers = _contents(program, groups, proportion)
@@ -156,6 +158,18 @@ def _grouped(tasks: Tasks) -> Groups:
             if not all(task.after.isdisjoint(group) for task in later):
                 break
     return [group for group in groups if group]
+
+
+def _scans_in_the_way(program: Program, proportion: Proportion) -> set[Op]:
+    """Small scans that would keep a reduction of a large product from its loop, such as attention's."""
+    found: set[Op] = set()
+    for op in program.body.ops:
+        if isinstance(op, Contraction) and op not in proportion.large:
+            values = cone(op.inputs, dims := [x for x in op.contracted if proportion.points([x]) >= _LONG])
+            if any(isinstance(x, Mma) and x in proportion.large for x in values):
+                stages = (x for x in values if type(x) is Stage and x not in proportion.large)
+                found.update(x for x in stages if isinstance(x.source, Scan) and x.source.dim in dims)
+    return found
 
 
 def _shared_factors(groups: Groups, proportion: Proportion) -> set[Op]:
