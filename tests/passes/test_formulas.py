@@ -135,13 +135,17 @@ def test_a_product_that_two_loops_compare_is_reproducible(find):
     assert [op.reproducible for loop in loops for op in find(loop, Mma)] == [True, True]
 
 
-def test_so_is_a_sum_that_is_compared_with_one_of_its_own_elements(find):
-    def ranks(s, v, *_):
-        distances = wave.sum((s - v) ** 2, dim=E)
-        return summed(distances < summed(where(index(N) == index(M), distances, 0)))
+def ranks(s):
+    return summed(s < summed(where(index(N) == index(M), s, 0)))
 
-    loops = loops_of(ranks)
+
+def test_so_are_the_sums_in_a_value_that_is_compared_with_one_of_its_own_elements(find):
+    loops = loops_of(lambda s, v, *_: ranks(s * wave.sum(v * v, dim=E)))
     assert [[op.reproducible for op in find(loop, Mma)] for loop in loops] == [[True, True]] * 2
+
+
+def test_a_large_sum_that_is_no_product_is_kept_for_such_a_comparison():
+    assert not loops_of(lambda s, v, *_: ranks(wave.sum((s - v) ** 2, dim=E)))
 
 
 EXACT = {

@@ -62,7 +62,7 @@ def split_by_results(
     if not all(proportion.is_outweighed(x.dims) for x in buffers):
         return whole
     if any(sum(x in ops for ops in contents) > 1 for x in tied_values(program)):
-        return whole  # such as a loop's result, which another schedule might round differently
+        return whole  # another launch might round it differently
     launches = []
     for ops in contents:
         part = canonicalize(_Part(program, ops, buffers).run())

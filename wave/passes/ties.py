@@ -9,11 +9,13 @@ most rows would have no score that equals the maximum. So such sums become repro
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from ..analysis.dependents import inputs
 from ..analysis.proportion import Proportion
 from ..ir.core import Op, Program, Type, postorder, union, without
+from ..ir.layout import Dim
 from ..ir.shapes import Shapes
 from ..ops.elementwise import POINTWISE, cast, is_call
 from ..ops.loop import GetResult
@@ -57,9 +59,15 @@ def is_sum(op: Op) -> bool:
 
 
 def order_large_sums(program: Program, shapes: Shapes) -> Program:
-    """For a kernel that may be split. Launches hand on the small values, and compute the large ones again."""
-    sums = {*filter(is_sum, tied_values(program))}
-    return in_fixed_order(program, sums and sums & Proportion(program, shapes).large)
+    """For a kernel that may be split. A large value is computed again for each way that it is reduced."""
+    if not (sums := {*filter(is_sum, tied_values(program))}):
+        return program
+    large, ways = Proportion(program, shapes).large, defaultdict[Op, list[set[Dim]]](list)
+    for op in program.body.ops:
+        if op not in large and (dims := {dim for x in inputs(op) & large for dim in x.dims} - {*op.dims}):
+            for x in sums.intersection(postorder(inputs(op), lambda x: x not in large), large):
+                ways[x].append(dims)
+    return in_fixed_order(program, [x for x, dims in ways.items() if not set.intersection(*dims)])
 
 
 def in_fixed_order(program: Program, sums: Collection[Op]) -> Program:

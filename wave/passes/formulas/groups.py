@@ -89,7 +89,10 @@ class _Search:
         peaks = list(dict.fromkeys(x.repair.peak for x in terms.values() if x.repair and x.repair.peak))
         masks = self._masks(terms.values(), peaks, values, dim, outer)
         is_chain = dim in self.looped or any(x in late for op in family for x in op.inputs)
-        group = Group(dim, outer, terms, peaks, masks, self._repeated(terms, later, dims))
+        repeated = self._repeated(terms, later, dims)
+        if any(isinstance(x, Reduce) and not _is_beside_a_product(x, values) for x in repeated):
+            return None  # to keep a row of it is several times faster than to sum it twice in a fixed order
+        group = Group(dim, outer, terms, peaks, masks, repeated)
         skips = late.isdisjoint(whole) and _skips_much(masks, values, dim)
         return group if skips or self._saves_memory(group, values, is_chain) else None
 
@@ -232,6 +235,11 @@ def _is_work(op: Op) -> bool:
 def _is_expanding(x: Op, values: Sequence[Op]) -> bool:
     """Whether `x` is a product that is larger than all that it is made from."""
     return isinstance(x, Contraction) and not _is_in_memory(x, postorder([x], lambda y: y not in values))
+
+
+def _is_beside_a_product(x: Op, values: Sequence[Op]) -> bool:
+    """Whether `x` is small beside one, as a key's norm is."""
+    return any(isinstance(op, Mma) and {*x.dims} < {*op.dims} for op in values)
 
 
 def _is_in_memory(x: Op, values: Sequence[Op]) -> bool:
