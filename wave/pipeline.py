@@ -19,6 +19,7 @@ from .passes.fission import may_split
 from .passes.formulas import find_loops
 from .passes.launches import LaunchProgram, cut_into_launches
 from .passes.normalize import normalize
+from .passes.picks import reduce_picks
 from .passes.reciprocals import multiply_by_reciprocals
 from .passes.reshapes import lower_reshapes
 from .passes.scattered_sums import scatter_into_sums
@@ -86,6 +87,7 @@ def lower(
     stages.run("reshapes", lower_reshapes)
     stages.run("takes", move_takes_into_reads)
     stages.run("specialize", specialize, shapes)
+    stages.run("picks", reduce_picks, shapes)
     if may_split(stages.program, shapes, requests):
         stages.run("ties", order_large_sums, shapes)
         # In one launch, a write and atomics would hinder each other.

@@ -34,7 +34,7 @@ from .conditions import Fact, conjuncts
 from .masks import Mask, find_masks
 from .repairs import Peak, Repairs, Term
 
-_LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
+LONGEST_WHOLE = 128  # positions: a loop's step is about this long, so it would run once
 _TOO_SHORT_TO_SKIP = 32  # positions: a register tile or two, of which bounds could leave out none
 _WIDEST_ROW = 512  # a row that is reduced from up to this many elements is no small part of the work
 _OUTSIDE_CACHES = 1 << 21  # positions: a second pass over such a row must fetch it again
@@ -99,14 +99,14 @@ class _Search:
     def _may_gain(self, values: Sequence[Op], dim: Dim) -> bool:
         """A quick look at one reduction's operands."""
         has_mask = any(is_call(x, "where") for x in values)
-        if self.shapes.largest(dim) <= _LONGEST_WHOLE:
+        if self.shapes.largest(dim) <= LONGEST_WHOLE:
             return has_mask and any(_is_expanding(x, values) for x in values)
         is_computed = any(isinstance(x, Contraction) or not _is_in_memory(x, values) for x in values)
         return has_mask or is_computed or self._is_streamed(dim)
 
     def _saves_memory(self, group: Group, values: Sequence[Op], is_chain: bool) -> bool:
         """Whether the loop spares the kernel a large value, or a pass over a long row."""
-        if self.shapes.largest(group.dim) <= _LONGEST_WHOLE:
+        if self.shapes.largest(group.dim) <= LONGEST_WHOLE:
             return False
         if self._is_streamed(group.dim) and (group.peaks or any(x.summary for x in group.terms.values())):
             return True
@@ -161,7 +161,7 @@ class _Search:
         if any(dim in spread or largest(dim) == 0 for dim in op.contracted):
             return []
         dims = [dim for dim in op.inputs[0].dims if dim in among and largest(dim) > _TOO_SHORT_TO_SKIP]
-        return [dim for dim in dims if largest(dim) > _LONGEST_WHOLE] or dims
+        return [dim for dim in dims if largest(dim) > LONGEST_WHOLE] or dims
 
     def _folded_dims(self, seed: Contraction) -> tuple[Dim, ...]:
         """What the loops fold. A plain reduction of several dimensions can leave the others for later."""
