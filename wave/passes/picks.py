@@ -21,7 +21,7 @@ from ..ops.mma import Mma
 from ..ops.reduce import Contraction, reduce
 from .base import Pass
 from .canonicalize import canonicalize
-from .formulas.groups import LONGEST_WHOLE
+from .formulas import groups
 
 
 def reduce_picks(program: Program, shapes: Shapes) -> Program:
@@ -33,7 +33,7 @@ def _is_pick(op: Take, shapes: Shapes) -> bool:
     stage, at = op.source, op.indexing.at
     if type(stage) is not Stage or len(at) != 1 or {*op.dims} != {*without(stage.dims, at)}:
         return False
-    if shapes.largest(*at) <= LONGEST_WHOLE:
+    if shapes.largest(*at) <= groups.LONGEST_WHOLE:
         return False
     values = cone([stage.source], at)
     return any(isinstance(x, Mma) for x in values) and not any(isinstance(x, Stage) for x in values)

@@ -23,7 +23,7 @@ _MARGIN = 8  # times as far as noise moves PyTorch's own
 _MOST_NOISY_RUNS = 12  # two sums that would be equal but for rounding change places in every other one
 _HEADROOM = 64  # Wave may add up in another order, and so meet larger numbers on the way
 _UNASKED = {
-    "loops": lambda: mock.patch.object(groups, "_LONGEST_WHOLE", 2),
+    "loops": lambda: mock.patch.object(groups, "LONGEST_WHOLE", 2),
     "fission": lambda: mock.patch.object(fission, "_WORTH_SPLITTING", 0),
     "parts": cutting_everything,
     "saving": lambda: mock.patch.object(derived, "INTERPRET", None),
