@@ -1,5 +1,7 @@
 """The plan: what is asked for is heeded, and the rest is chosen soundly."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,9 +11,18 @@ from wave_dsl.ir.launch import Spread
 from wave_dsl.ops.loop import Reduction
 from wave_dsl.ops.memory import Stage
 from wave_dsl.ops.mma import Mma
+from wave_dsl.targets import names
+from wave_dsl.targets.cpu import cpu_target
 
 M, N, K, BLOCK = wave.symbols("M N K BLOCK")
 A, B = torch.empty(2, 512, 512)
+
+
+@pytest.fixture(autouse=True)
+def fixed_caches(monkeypatch):
+    """Tiles follow the caches, and even a named CPU is given those of the machine that compiles."""
+    caches = {"l1_bytes": 32 << 10, "l2_bytes": 512 << 10}
+    monkeypatch.setattr(names, "cpu_target", lambda model: replace(cpu_target(model), **caches))
 
 
 @wave.kernel(target="cpu:x86-64-v3")
