@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import sympy
 import torch
 
 import wave_dsl as wave
@@ -152,5 +153,6 @@ def test_symbols_under_other_names_compare_as_dimensions():
         assert (M, N)[kept != M] is kept and sorted(x.dims, key=lambda dim: dim != kept)[0] is kept
         return wave.sum(read(x), dim=[dim for dim in x.dims if dim != kept])
 
+    sympy.core.cache.clear_cache()  # as happens to any symbol in a long-running program
     x = torch.arange(4).view(2, 2)
     assert [reduce_others(x, kept).tolist() for kept in (M, N)] == [[1, 5], [2, 4]]

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partialmethod, total_ordering
+from functools import cache, partialmethod, total_ordering
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -126,7 +126,9 @@ class SizeExpression(Symbolic):
         return repr(self._expression)
 
 
+@cache
 def symbol(name: str) -> Any:
+    """One object for each name, so that `dim is M` holds. sympy's own cache forgets old symbols."""
     return Symbol(name, integer=True, nonnegative=True)
 
 
