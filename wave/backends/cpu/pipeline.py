@@ -26,6 +26,7 @@ from ...tiling.lists import ListShapes, look_up_items
 from ...wording import counted, spelled_bytes
 from ..backend import Backend, Code, Resources, interface_of
 from .codegen.emit import emit_module
+from .codegen.streaming import find_streams
 from .expansion import expand
 from .launch.grid import divide
 from .launch.launcher import CpuLauncher
@@ -83,7 +84,8 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("canonicalize_pieces", canonicalize)
         stages.run("sink", sink_loads)
         interface = interface_of(stages.program, plan, memories.workspace, threads=1, shared={}, work=work)
-        return Code(plan, interface, emit_module(stages.program, interface, self.target))
+        streams = find_streams(stages.program, plan, work)
+        return Code(plan, interface, emit_module(stages.program, interface, self.target, streams))
 
     def resources(self, interface: Interface, sizes: Mapping[Dim, int]) -> Resources:
         tiles, workgroups, workers = divide(interface, sizes, torch.get_num_threads())

@@ -24,6 +24,7 @@ from ..ops import Dot, Lookup, MayHaveFlushed, Prefetch, Watch, Words
 from . import memory, words, x86
 from .exponent_watch import ExponentWatch
 from .lookup import lookup
+from .streaming import StreamingStores, Streams
 
 _WORDS = "memref<?xi64>"
 _TEAM_ARGUMENTS = "!llvm.ptr, !llvm.ptr, i32, i32, i64"
@@ -32,7 +33,9 @@ _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
 
 class _CpuEmitter(Emitter):
-    def __init__(self, out: Writer, program: Program, interface: Interface, target: CpuTarget) -> None:
+    def __init__(
+        self, out: Writer, program: Program, interface: Interface, target: CpuTarget, streams: Streams | None
+    ) -> None:
         super().__init__(out, program)
         self.target = target
         is_watched = any(isinstance(op, Watch | MayHaveFlushed) for op in program.body.walk())
@@ -43,6 +46,7 @@ class _CpuEmitter(Emitter):
         for buffer, base in self.bases.items():
             address = self.parameter(Source("address", buffer.name), i64)
             out.line(f"{base} = llvm.inttoptr {address} : i64 to !llvm.ptr")
+        self.streaming = streams and StreamingStores(out, streams, self.parameter)
 
     def load(self, buffer: Buffer, access: Access) -> Value:
         return memory.load(self.out, self._base(buffer), access)
@@ -50,7 +54,10 @@ class _CpuEmitter(Emitter):
     def store(self, buffer: Buffer, access: Access, value: Value) -> None:
         base = self._base(buffer)
         with self.out.only_if(access.guard):
-            memory.store(self.out, base, access, value)
+            if self.streaming and self.streaming.takes(buffer, access):
+                self.streaming.store(buffer, base, access, value)
+            else:
+                memory.store(self.out, base, access, value)
 
     def atomics_on(self, buffer: Buffer) -> LlvmAtomics:
         return LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling())
@@ -94,12 +101,14 @@ class _CpuEmitter(Emitter):
         return "%workspace" if buffer.is_scratch else self.bases[buffer]
 
 
-def emit_module(program: Program, interface: Interface, target: CpuTarget) -> str:
+def emit_module(
+    program: Program, interface: Interface, target: CpuTarget, streams: Streams | None = None
+) -> str:
     out = Writer()
     out.overrides = x86.overrides(target.features)
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
-        *_worker(out, program, interface, target),
+        *_worker(out, program, interface, target, streams),
         *_start_team(target),
         *_entry(interface, constants, target),
     ]
@@ -107,8 +116,10 @@ def emit_module(program: Program, interface: Interface, target: CpuTarget) -> st
     return module_text(program.name, names, out, functions, ["%binding"], ["%binding"], constants=constants)
 
 
-def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarget) -> list[str]:
-    emitter = _CpuEmitter(out, program, interface, target)
+def _worker(
+    out: Writer, program: Program, interface: Interface, target: CpuTarget, streams: Streams | None
+) -> list[str]:
+    emitter = _CpuEmitter(out, program, interface, target, streams)
     with _in_ieee_mode(out, target):
         count = emitter.parameter(Source("workgroups"), i64)
         emitter.ids = {WorkerId: emitter.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
@@ -123,6 +134,8 @@ def _worker(out: Writer, program: Program, interface: Interface, target: CpuTarg
             out.location = None
             out.line("scf.yield")
         out.line("}")
+        if emitter.streaming:
+            emitter.streaming.finish()
     head = f"llvm.func internal @worker(%workspace: !llvm.ptr) attributes {{{_PRIVATE}}} {{"
     return [head, *(f"  {line}" for line in (*out.body(), "llvm.return")), "}"]
 
