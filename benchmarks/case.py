@@ -20,7 +20,8 @@ class Case:
     """PyTorch's way. `torch.compile` of it is a peer too."""
     arguments: tuple[torch.Tensor, ...]
     flops: int = 0
-    roofline_goal: float = 0.85
+    roofline_goal: float | None = 0.85
+    """None if the case does work that `flops` and its arguments do not show."""
     more_peers: dict[str, Callable[[], Any]] = field(default_factory=dict)
     exact: Callable[[], torch.Tensor] | None = None
     """By default, `eager` in float64."""

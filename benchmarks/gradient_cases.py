@@ -86,7 +86,7 @@ class Training(Case):
         **rivals: Function,
     ) -> None:
         arguments = tuple(x.detach().requires_grad_(x.is_floating_point()) for x in arguments)
-        super().__init__(name, goal, ours, eager, arguments, roofline_goal=math.inf)
+        super().__init__(name, goal, ours, eager, arguments, roofline_goal=None)
         self.rivals, self.grad = rivals, None
 
     def step(self, function: Function) -> tuple[Tensor, ...]:

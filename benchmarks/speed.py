@@ -51,6 +51,8 @@ def measure(case: Case, threads: int) -> dict[str, Any]:
     case.check({"Wave": case.call_ours, **peers})
     heat = bench(peers, rounds=1, turn=0.05)
     peers = {name: call for name, call in peers.items() if heat[name] < HOPELESS * min(heat.values())}
+    if case.roofline_goal is None:
+        return compared(case, bench({"Wave": case.call_ours, **peers}, rounds=3), peers)
     peak, peak_flops = peak_run(threads, case.arguments[0].dtype)
     limits = {"peak": peak, "memory": memory_run(case.arguments, case.call_ours())}
     times = bench({"Wave": case.call_ours, **peers, **limits}, rounds=3)
@@ -76,10 +78,10 @@ def run(match: str, threads: int) -> list[dict[str, Any]]:
     for group, cases in GROUPS.items():
         for case in (case for case in cases() if match in f"{group} {case.name}"):
             row = {"group": group, "case": case.name, "threads": threads, **measure(case, threads)}
-            share = f"{row['roofline']:4.0%} of roofline"
+            share = f"{row['roofline']:4.0%} of roofline" if "roofline" in row else ""
             print(
                 f"{group:14} {case.name:34} {row['seconds']['Wave'] * 1e3:8.2f} ms {row['ratio']:5.2f}x "
-                f"{row['peer']:14} {share}   {'met' if row['met'] else 'MISSED'}",
+                f"{row['peer']:14} {share:16}   {'met' if row['met'] else 'MISSED'}",
                 flush=True,
             )
             rows.append(row)

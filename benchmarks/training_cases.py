@@ -24,7 +24,7 @@ class Step(Case):
 
     def __init__(self, name: str, params: list[torch.Tensor]) -> None:
         super().__init__(name, 1.0, kernels.AdamW, partial(torch.optim.AdamW, fused=True), (*params,))
-        self.roofline_goal = float("inf")  # the limit knows nothing of the optimizer's state
+        self.roofline_goal = None  # the limit knows nothing of the optimizer's state
         for param in params:
             param.grad = torch.randn_like(param)
         self.optimizer, self.peer = self.ours(params), self.eager(params)
