@@ -120,3 +120,78 @@ def test_a_gradient_of_nan_stays_within_its_window(leaves):
     x, taps, like = leaves((6,), (4,), (3,))
     (got,) = torch.autograd.grad(windows(x, taps, like), x, x.new_tensor([math.nan, 1, 1]))
     assert got.isnan().tolist() == [True] * 4 + [False] * 2
+
+
+def mean_of_rows(x, w):
+    return wave.sum(x * w, dim=(M, N)) / M
+
+
+def mean_of_products(x, w):
+    return wave.sum(wave.sin(wave.mma(x, w, dim=N)), dim=M) / M
+
+
+def peak_of_products(x, w):
+    return wave.max(x * w, Register[K, f64](0), dim=(M, N))
+
+
+def shares_of_columns(x, w):
+    return wave.sum(x / wave.sum(x, dim=M) * w, dim=M)
+
+
+def over_zero(x, w):
+    return wave.sum(x / (w - w), dim=M) + wave.sum(x * w, dim=M) / 0
+
+
+@pytest.mark.parametrize("dynamic", [(), (M,)])
+@pytest.mark.parametrize(
+    "formula", [mean_of_rows, mean_of_products, peak_of_products, shares_of_columns, over_zero]
+)
+def test_an_empty_batch_gives_weights_no_gradient(formula, dynamic, leaves, gradients):
+    @wave.kernel(dynamic=dynamic)
+    def kernel(x: Memory[M, N], w: Memory[N]):
+        wave.dim("K", 2)
+        return formula(read(x), read(w))
+
+    assert gradients(kernel, *leaves((0, 3), (3,)))[1].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("count", [0, 0.0, torch.zeros((), dtype=torch.int64), None], ids=repr)
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, w: wave.sum(read(x) * read(w), dim=N),
+        lambda x, w: wave.mma(read(x), read(w), dim=N),
+        lambda x, w: wave.sum(read(x) / wave.sum(read(w), dim=N), dim=N),
+        lambda x, w: wave.mma(
+            read(w, at={N: index(M) + index(K)}), wave.sum(read(x), dim=(M, N)) + index(K), dim=K
+        ),
+    ],
+    ids=["sum", "product", "divisor", "window"],
+)
+def test_the_mean_of_a_batch_that_is_masked_whole_has_no_gradient(loss, count, leaves, gradients):
+    def total(x, w, is_kept):
+        wave.dim("K", 2)
+        return wave.sum(wave.where(read(is_kept), loss(x, w), 0), dim=M)
+
+    def counting(x: Memory[M, N], w: Memory[N], is_kept: Memory[M], count: wave.constexpr):
+        return total(x, w, is_kept) / wave.sum(wave.cast(read(is_kept), f64), dim=M)
+
+    def given_a_number(x: Memory[M, N], w: Memory[N], is_kept: Memory[M], count: type(count)):
+        return total(x, w, is_kept) / count
+
+    def given_a_tensor(x: Memory[M, N], w: Memory[N], is_kept: Memory[M], count: Memory[()]):
+        return total(x, w, is_kept) / read(count)
+
+    mean = counting if count is None else given_a_tensor if torch.is_tensor(count) else given_a_number
+    got = gradients(wave.kernel(mean), *leaves((4, 3), (3,)), torch.zeros(4, dtype=torch.bool), count)
+    assert not any(x.any() for x in got)
+
+
+def test_a_learned_scale_reaches_only_the_positions_in_its_windows(leaves, gradients, same):
+    @wave.kernel
+    def windows(x: Memory[N], taps: Memory[K], like: Memory[M], scale: Memory[()]):
+        return wave.mma(read(x, at={N: index(M) + index(K)}), read(taps), dim=K) * read(scale)
+
+    x, taps, like, scale = leaves((8,), (4,), (3,), ())
+    same(windows, lambda x, taps, like, scale: x.unfold(0, 4, 1)[:3] @ taps * scale, x, taps, like, scale)
+    assert gradients(windows, x, taps, like, scale * math.inf)[0][6:].tolist() == [0, 0]

@@ -98,6 +98,10 @@ def check_that_a_weight_s_derived_gradient_is_partial():
         return wave.read(x) * wave.rsqrt(wave.sum(wave.read(x) ** 2, dim=N)) * wave.read(weight)
 
     @interpreted
+    def gated(x: Memory[M, N], weight: Memory[N]):
+        return wave.read(x) * wave.read(weight) * wave.sin(wave.read(weight))
+
+    @interpreted
     def looked_up(ids: Memory[M], table: Memory[N]):
         return wave.sin(wave.read(table, at={N: wave.read(ids)}))
 
@@ -109,6 +113,7 @@ def check_that_a_weight_s_derived_gradient_is_partial():
     os.environ["WAVE_TARGET"] = "interpret"
     for function, batch, weight in [
         (normed, torch.randn(5, 4), torch.randn(4)),
+        (gated, torch.randn(5, 4), torch.randn(4)),
         (looked_up, torch.tensor([0, 2, 2, 1, 2]), torch.randn(4)),
         (recurrent, torch.randn(5, 4), torch.randn(4)),
         (kernels.linear, torch.randn(6, 4), torch.randn(3, 4)),

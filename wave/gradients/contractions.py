@@ -151,7 +151,7 @@ def _product(
         value = sweep.masked(value, masks)
         operands.append(value if dtype == wide else sweep.converted(value, dtype))
     total = sweep.add(mma(operands[0], operands[1], dims, wide))
-    return Gradient(sweep.fold("mul", [total, *outside]), tuple(x for x in conditions if x not in inner))
+    return Gradient(sweep.scaled(total, outside, dims), tuple(x for x in conditions if x not in inner))
 
 
 def _is_whole(factor: Op, product: Op) -> bool:
@@ -211,5 +211,5 @@ def reverse_row_scale(sweep: Sweep, op: Contraction, gradient: Gradient, scale: 
     if not scale.is_exponent:
         change, is_usable = change / value, is_usable & ~(value == 0)
     if scale.is_masked:  # a row without terms may have any scale, and asking the mask would take a pass
-        gradient = gradient.only_where((is_usable | ~(total == 0)).op)
-    sweep.send(scale.value, gradient._replace(value=change.op), op.dims)
+        gradient = gradient.only_where(((is_usable & (change.call("abs") < math.inf)) | ~(total == 0)).op)
+    sweep.send(scale.value, gradient._replace(value=sweep.unless_empty(change.op, op.contracted)), op.dims)

@@ -8,6 +8,7 @@ a mask right at the product that takes it, where it can become a loop's bounds.
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,8 @@ from ..ir.builder import Builder
 from ..ir.core import Op, Program, Type, union, without
 from ..ir.dtypes import DType, f32, f64, i1, i32
 from ..ir.layout import Dim
-from ..ops.elementwise import Cast, Elementwise, broadcast, cast, is_call, unbroadcast
-from ..ops.leaves import Constant, size
+from ..ops.elementwise import POINTWISE, Broadcast, Cast, Elementwise, broadcast, cast, is_call, unbroadcast
+from ..ops.leaves import Constant, Parameter, size
 from ..ops.mma import Mma
 from ..ops.reduce import reduce
 from ..passes.base import Pass
@@ -107,7 +108,15 @@ class Sweep(Pass):
         value, factors = self.factored(gradient.value, self.moves_out_of(dims, inner))
         total = self.add(reduce("add", self.spread(self.masked(value, inner), dims), dims))
         outer = tuple(x for x in gradient.conditions if x not in inner)
-        return Gradient(self.fold("mul", [total, *factors]), outer)
+        return Gradient(self.scaled(total, factors, dims), outer)
+
+    def scaled(self, total: Op, factors: Sequence[Op], dims: Sequence[Dim]) -> Op:
+        """A sum over `dims` times the factors that left it. An empty sum is 0 whatever they are."""
+        guarded = (x if _is_finite_number(x) else self.unless_empty(x, dims) for x in factors)
+        return self.fold("mul", [total, *guarded])
+
+    def unless_empty(self, value: Op, dims: Sequence[Dim]) -> Op:
+        return self.masked(value, [(self.term(self.add(size(dim))) > 0).op for dim in dims])
 
     def in_any_term(self, target: Op, conditions: Sequence[Op], dims: Sequence[Dim]) -> list[Op]:
         """Where a sum over `dims` has a term at all, if that matters to the target whose gradient it is."""
@@ -120,17 +129,20 @@ class Sweep(Pass):
 
     @staticmethod
     def moves_out_of(dims: Sequence[Dim], conditions: Collection[Op]) -> Callable[[Op], bool]:
-        """Which factors may leave a sum. One of a row that is masked whole might hold a NaN."""
-        return lambda factor: not factor.dims if conditions else set(dims).isdisjoint(factor.dims)
+        """Which factors may leave a sum. With every term masked, 1 / count would turn its 0 into NaN."""
+        if conditions:
+            return lambda factor: not factor.dims and _is_finite(factor)
+        return lambda factor: set(dims).isdisjoint(factor.dims)
 
     def factored(self, value: Op, is_wanted: Callable[[Op], bool]) -> tuple[Op, list[Op]]:
         """What is left of a product without the wanted factors, and those. A divisor gives its reciprocal."""
         if not (isinstance(value, Elementwise) and is_call(value, "mul", "div", "neg")) or is_wanted(value):
             return value, []
         first, *others = value.operands
-        if others and is_wanted(second := others[0]):
+        last = self.term(others[0]).call("reciprocal").op if is_call(value, "div") else value.operands[-1]
+        if others and is_wanted(last):
             rest, factors = self.factored(first, is_wanted)
-            return rest, [*factors, second if is_call(value, "mul") else self.apply("reciprocal", second)]
+            return rest, [*factors, last]
         if is_call(value, "mul") and is_wanted(first):
             rest, factors = self.factored(others[0], is_wanted)
             return rest, [first, *factors]
@@ -189,6 +201,25 @@ class Sweep(Pass):
 def wide(dtype: DType) -> DType:
     """What the gradient of such a value is kept in. It is rounded only for a product, and at the end."""
     return f64 if dtype == f64 else f32
+
+
+def _is_finite_number(op: Op) -> bool:
+    return isinstance(op, Constant) and math.isfinite(op.value)
+
+
+def _is_finite(op: Op) -> bool:
+    """A caller's number is taken to be, and so is a function of sizes, such as attention's scale."""
+    if isinstance(op, Cast | Broadcast) or is_call(op, "mul", "neg", "where"):
+        return all(map(_is_finite, op.operands))
+    if isinstance(op, Parameter) or not op.dtype.is_floating_point:
+        return True
+    return _is_of_sizes(op)
+
+
+def _is_of_sizes(op: Op) -> bool:
+    if isinstance(op, POINTWISE):
+        return all(map(_is_of_sizes, op.operands))
+    return _is_finite_number(op) or (isinstance(op, Parameter) and op.source.kind == "size")
 
 
 def conjuncts(condition: Op) -> list[Op]:

@@ -76,8 +76,13 @@ def _summed(
         first, second = sorted(operands, key=lambda x: len(without(new_dims, x.dims)))
         if inner and first is not operands[0]:
             return None  # the gradient could not be masked, so a NaN in it would spread beyond its window
-        first, inside = sweep.spread(sweep.masked(first, inner), dims), [x for x in dims if x in second.dims]
-        operands = [sweep.add(mma(first, second, (*value.contracted, *inside), value.dtype))]
+        inside = [x for x in dims if x in second.dims]
+        if not all(map(sweep.moves_out_of(inside, inner), factors)):
+            product = sweep.fold("mul", [sweep.converted(first, value.dtype), *factors])
+            first, factors = sweep.converted(product, first.dtype), []
+        first = sweep.spread(sweep.masked(first, inner), dims)
+        total = sweep.add(mma(first, second, (*value.contracted, *inside), value.dtype))
+        operands, factors = [sweep.scaled(total, factors, inside)], []
         gradient = gradient._replace(conditions=tuple(x for x in gradient.conditions if x not in inner))
         dims = without(dims, inside)
     elif is_open and isinstance(value, Reduce):

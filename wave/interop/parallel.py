@@ -73,18 +73,20 @@ def _keeping_contents(trace: Program, arguments: Collection[Buffer]) -> set[Buff
 
 
 class _Facts(Flag):
-    """What a shard's value is, beside the value that one process would compute. Zeros are all three."""
+    """What a shard's value is, beside the value that one process would compute. Zeros are all of these."""
 
     LOCAL = auto()
     """The same, at the shard's own positions."""
     WHOLE = auto()
     """The same in every shard, and so LOCAL too."""
+    FACTOR = auto()
+    """The same in every shard that is not empty. It may scale a term, as an empty shard's is 0."""
     TERM = auto()
     """The shards' values add up to it. In a loop over the dimension, it is a sum over the tile."""
 
 
 _NONE, _LOCAL, _TERM = _Facts(0), _Facts.LOCAL, _Facts.TERM
-_SAME = _LOCAL | _Facts.WHOLE
+_SAME = _LOCAL | _Facts.WHOLE | _Facts.FACTOR
 _ALL = _SAME | _TERM
 
 
@@ -93,7 +95,7 @@ def _common(facts: Iterable[_Facts]) -> _Facts:
 
 
 def _product(a: _Facts, b: _Facts) -> _Facts:
-    is_term = (_TERM in a and _SAME in b) or (_TERM in b and _SAME in a)
+    is_term = (_TERM in a and _Facts.FACTOR in b) or (_TERM in b and _Facts.FACTOR in a)
     return a & b & _SAME | (_TERM if is_term else _NONE)
 
 
@@ -102,6 +104,15 @@ def _keeps_sums(source: DType, result: DType) -> bool:
     if source.is_floating_point:
         return result.is_floating_point
     return not result.is_floating_point and result.itemsize <= source.itemsize
+
+
+def _is_size(op: Op, dim: Dim) -> bool:
+    return isinstance(op, Parameter) and (op.source.kind, op.source.name) == ("size", dim)
+
+
+def _asks_for_positions(op: Op, dim: Dim) -> bool:
+    """Whether it is `size > 0`, with which a derived gradient guards the factors of a sum."""
+    return is_call(op, "gt") and _is_size(op.operands[0], dim) and uniform_value(op.operands[1]) == 0
 
 
 class _Shard:
@@ -122,7 +133,7 @@ class _Shard:
             for site in self._sites:
                 self._visit(site)
         written = {op.writes: self._facts[op.writes] for op, _ in self._sites if op.writes}
-        if not all(written.values()):
+        if not all(facts & (_LOCAL | _TERM) for facts in written.values()):
             return None
         return Parallel(self._dim, frozenset(x.name for x, facts in written.items() if facts == _TERM))
 
@@ -165,7 +176,7 @@ class _Shard:
             case Constant():
                 return _SAME if op.value else _ALL
             case Parameter():
-                return _NONE if (op.source.kind, op.source.name) == ("size", self._dim) else _SAME
+                return _NONE if _is_size(op, self._dim) else _SAME
             case Index():
                 return _NONE if self._dim in op.dims else _SAME
             case GetResult(source=Reduction() as loop):
@@ -181,6 +192,8 @@ class _Shard:
                 return self._of(op.buffer, op) & _SAME
             case Contraction():
                 return self._contracted(op, operands)
+            case Elementwise() if _asks_for_positions(op, self._dim):
+                return _Facts.FACTOR
             case Elementwise():
                 return self._combined(op.function, operands)
             case Scan(dim=along) | Sorted(along=along):
