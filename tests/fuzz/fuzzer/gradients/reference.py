@@ -166,3 +166,7 @@ class _Recording(Interpreter):
     def _fresh_copy(self, buffer):
         copy = super()._fresh_copy(buffer)
         return copy.double() if copy.is_floating_point() else copy
+
+    def _contents(self, buffer):
+        """Autograd keeps what is read, and a later write must not change that."""
+        return super()._contents(buffer).clone()
