@@ -88,3 +88,19 @@ def test_an_atomics_result_costs_nothing_unless_it_is_used(stages, find):
         pieces = stages(count, torch.zeros(99).long(), torch.zeros(5), keeps)["sink"]
         assert {op.type != NO_VALUE for op in find(pieces, StorePiece) if op.atomic} == {keeps}
         assert any(buffer.is_scratch for buffer in pieces.buffers()) == keeps
+
+
+def test_a_vector_is_loaded_only_in_the_loop_that_knows_a_row_to_be_that_long(stages, find):
+    """Of the eight rows in a tile, the last three do not exist."""
+
+    @wave.kernel(dynamic=[M, N], target="cpu:x86-64-v4")
+    def correlate(x: Memory[V, N], taps: Memory[M, N]):
+        windows = read(x, at={V: index(wave.dim("five", 5)) - index(M) - 2})
+        return wave.mma(windows, read(taps), dim=(M, N))
+
+    program = stages(
+        correlate, torch.empty(1, 3, dtype=torch.float64), torch.empty(3, 3, dtype=torch.float64)
+    )["sink"]
+    whole = [op for op in find(program, LoadPiece) if op.buffer.name == "x" and op.dims and not op.mask.dims]
+    assert whole
+    assert set(whole).isdisjoint(program.body.ops)

@@ -128,13 +128,15 @@ class Addresses:
     def load(self, buffer: Buffer, type: Type, address: Address) -> Op:
         add, is_reversed = self.builder.add, _is_reversed(address, type)
         offset, stride, mask, guard = self._forwards(address, type) if is_reversed else address
+        is_needed = []
         if constant_value(guard) is not True:
             if not type.dims or (constant_value(stride) == 1 and not mask.dims):
                 # A piece as long as this one lies at the buffer's start, and reading that takes no branch.
                 offset = add(elementwise("where", guard, offset, as_op(self.builder, 0)))
+                is_needed = [guard] if type.dims else []
             else:
                 mask = self._both(mask, add(Broadcast(type.as_dtype(i1), (guard,))))
-        value = add(LoadPiece(type, (offset, stride, mask), buffer))
+        value = add(LoadPiece(type, (offset, stride, mask, *is_needed), buffer))
         return self._reversed(value) if is_reversed else value
 
     def store(self, buffer: Buffer, value: Op, address: Address) -> None:

@@ -27,6 +27,8 @@ class LoadPiece(Op):
 
     buffer: Buffer
     offset, stride, mask = Operand(), Operand(), Operand()
+    is_needed = OptionalOperand()
+    """Where it is false, the offset has been moved to a harmless place, and any value will do."""
 
     @property
     def reads(self) -> Buffer:

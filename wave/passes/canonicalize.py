@@ -12,9 +12,10 @@ from dataclasses import replace
 from functools import partial
 
 from ..ir.core import Op, Program, RegionOp
-from ..ops.elementwise import Detach, is_call
+from ..ops.elementwise import Broadcast, Detach, is_call
 from ..ops.leaves import constant_value
 from ..ops.loop import GetResult, Reduction, While
+from ..ops.pieces import LoadPiece
 from .base import Pass
 
 # The exponents for which PyTorch, too, does not call pow.
@@ -49,6 +50,9 @@ class _Fold(Pass):
             return self.new[op.source]
         if isinstance(op, RegionOp):
             return self._region(op)
+        if isinstance(op, LoadPiece) and op.is_needed and constant_value(self.new[op.is_needed]) is False:
+            # Its address is constant, so it would leave the loop that only runs if a whole piece is there.
+            return self.add(Broadcast(op.type, (self.constant(0, op.dtype),)))
         if is_call(op, "pow") and (power := self._power(*self.on_new_operands(op).operands)):
             return power
         return self.copy(op)
