@@ -195,3 +195,21 @@ def test_a_learned_scale_reaches_only_the_positions_in_its_windows(leaves, gradi
     x, taps, like, scale = leaves((8,), (4,), (3,), ())
     same(windows, lambda x, taps, like, scale: x.unfold(0, 4, 1)[:3] @ taps * scale, x, taps, like, scale)
     assert gradients(windows, x, taps, like, scale * math.inf)[0][6:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_split_or_merge_may_make_the_dimension_of_its_loop(step, check):
+    @wave.kernel
+    def splits(x: Memory[N], like: Memory[M, K]):
+        return wave.reduction(M, [Register[K, f64](1)], step=step)(
+            lambda state: wave.sin(state * wave.sum(wave.split(read(x) * read(x), N, (M, K)), dim=M))
+        )
+
+    @wave.kernel
+    def merges(like: Memory[N], x: Memory[M, K]):
+        return wave.reduction(N, [Register[f64](1)], step=step)(
+            lambda state: wave.sin(state * wave.sum(wave.merge(read(x) * state, (M, K), N), dim=N))
+        )
+
+    check(splits, (10,), (5, 2))
+    check(merges, (9,), (3, 3))

@@ -20,13 +20,14 @@ from ..ir.core import Op, Program, Type, union, without
 from ..ir.dtypes import Number, i1
 from ..ir.layout import Dim
 from ..ops.elementwise import Cast, broadcast, cast, is_call
-from ..ops.indexed import Gather, Scatter
+from ..ops.indexed import Gather, Reshape, Scatter
 from ..ops.leaves import constant_value, index, size
 from ..ops.loop import GetResult, Reduction, add_results
 from ..ops.memory import Write
 from ..ops.mma import Mma
 from ..ops.reduce import Contraction, combining_function, identity
 from ..passes.base import Pass
+from ..passes.reshapes import as_take
 
 
 class Flattened(NamedTuple):
@@ -60,6 +61,8 @@ class _Flatten(Pass):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.open: list[_Bounds] = []
+        self.tiled: set[Dim | None] = set()
+        """The dimensions of the open loops that have a step."""
         self.results: dict[tuple[Op, int], list[Op]] = {}
         self.nonempty: set[Op] = set()
         self.extremes: dict[Op, tuple[Op, Op]] = {}
@@ -72,6 +75,8 @@ class _Flatten(Pass):
                 return self._one_trip(op)
             case Reduction():
                 return self._stepped(op)
+            case Reshape() if not self.tiled.isdisjoint(without(op.dims, op.source.dims)):
+                return as_take(self, op)  # a tile of its gradient could not be reshaped back
             case Contraction():
                 return self._contraction(op)
             case Scatter(atomic="maximum" | "minimum") if op.buffer.dtype.is_floating_point:
@@ -110,8 +115,9 @@ class _Flatten(Pass):
             end = self.apply("minimum", self.apply("add", position, self.constant(loop.step or 1)), whole)
             return self._masked_body(loop, self._bounds(loop, position, end), position, iter_args)
 
+        outer, self.tiled = self.tiled, self.tiled | {loop.body.dim}
         new = self.copy_region(loop, body, start=self.constant(0), stop=whole) if loop.bound_dims else None
-        new = new or self.copy(loop)
+        new, self.tiled = new or self.copy(loop), outer
         self.results.update(((loop, i), [x]) for i, x in enumerate(add_results(self.builder, new)))
         return new
 

@@ -112,19 +112,22 @@ class _ThroughScratch(Pass):
         self.reshape = reshape
 
     def rewrite(self, op: Op) -> Op:
-        if op is not self.reshape:
-            return self.copy(op)
-        add, source, whole, parts = self.add, self.new[op.source], op.whole, op.parts
-        if whole in source.dims:
-            positions = {whole: _row_major(self, parts)}
-        else:
-            positions, left = {}, add(index(whole))
-            for part in reversed(parts[1:]):
-                positions[part] = self.apply("mod", left, add(size(part)))
-                left = self.apply("floordiv", left, add(size(part)))
-            positions[parts[0]] = left
-        taken = add(Stage(source.type, (source,))), self.constant(True, i1), *positions.values()
-        return add(Take(op.type, taken, plain_indexing(source.dims, tuple(positions))))
+        return as_take(self, self.reshape) if op is self.reshape else self.copy(op)
+
+
+def as_take(rewriter: Pass, op: Reshape) -> Op:
+    """Each element of the result is taken from its position in the source."""
+    add, source, whole, parts = rewriter.add, rewriter.new[op.source], op.whole, op.parts
+    if whole in source.dims:
+        positions = {whole: _row_major(rewriter, parts)}
+    else:
+        positions, left = {}, add(index(whole))
+        for part in reversed(parts[1:]):
+            positions[part] = rewriter.apply("mod", left, add(size(part)))
+            left = rewriter.apply("floordiv", left, add(size(part)))
+        positions[parts[0]] = left
+    taken = add(Stage(source.type, (source,))), rewriter.constant(True, i1), *positions.values()
+    return add(Take(op.type, taken, plain_indexing(source.dims, tuple(positions))))
 
 
 def _row_major(rewriter: Pass, parts: Sequence[Dim]) -> Op:
