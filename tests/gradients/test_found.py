@@ -213,3 +213,13 @@ def test_a_split_or_merge_may_make_the_dimension_of_its_loop(step, check):
 
     check(splits, (10,), (5, 2))
     check(merges, (9,), (3, 3))
+
+
+def test_the_second_derivative_of_an_empty_row_s_peak_is_zero(leaves):
+    @wave.kernel
+    def peaks(x: Memory[M, N]):
+        return wave.max(read(x), dim=N)
+
+    x, push = leaves((2, 0), (2,))
+    (first,) = torch.autograd.grad(peaks(x), x, push, create_graph=True)
+    assert torch.autograd.grad(first.sum(), push)[0].tolist() == [0, 0]

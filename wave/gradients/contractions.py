@@ -29,7 +29,8 @@ def reverse_reduce(sweep: Sweep, op: Reduce, gradient: Gradient, is_saved: Calla
         x = sweep.term(_repeatable(sweep, op.source, is_saved))
         is_extreme = x == sweep.term(sweep.add(op.replace(operands=(x.op,))))
         shares = sweep.term(sweep.converted(is_extreme.op, op.dtype))
-        g = g / sweep.term(sweep.add(reduce("add", shares.op, op.contracted))) * shares
+        share = g / sweep.term(sweep.add(reduce("add", shares.op, op.contracted)))
+        g = sweep.term(sweep.unless_empty(share.op, op.contracted)) * shares
     sweep.send(op.source, gradient._replace(value=g.op), op.space)
 
 
