@@ -61,8 +61,6 @@ class _Flatten(Pass):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.open: list[_Bounds] = []
-        self.tiled: set[Dim | None] = set()
-        """The dimensions of the open loops that have a step."""
         self.results: dict[tuple[Op, int], list[Op]] = {}
         self.nonempty: set[Op] = set()
         self.extremes: dict[Op, tuple[Op, Op]] = {}
@@ -75,7 +73,7 @@ class _Flatten(Pass):
                 return self._one_trip(op)
             case Reduction():
                 return self._stepped(op)
-            case Reshape() if not self.tiled.isdisjoint(without(op.dims, op.source.dims)):
+            case Reshape() if self._makes_a_stepped_dim(op):
                 return as_take(self, op)  # a tile of its gradient could not be reshaped back
             case Contraction():
                 return self._contraction(op)
@@ -90,6 +88,10 @@ class _Flatten(Pass):
             case Write():
                 return self.copy(op, mask=self._write_mask(op))
         return self.copy(op)
+
+    def _makes_a_stepped_dim(self, op: Reshape) -> bool:
+        made = without(op.dims, op.source.dims)
+        return any(loop.step is not None and loop.body.dim in made for loop in self.sites[op].loops)
 
     def _one_trip(self, loop: Reduction) -> Op:
         zero, inits = self.constant(0), [self.new[x] for x in loop.init_args]
@@ -115,9 +117,8 @@ class _Flatten(Pass):
             end = self.apply("minimum", self.apply("add", position, self.constant(loop.step or 1)), whole)
             return self._masked_body(loop, self._bounds(loop, position, end), position, iter_args)
 
-        outer, self.tiled = self.tiled, self.tiled | {loop.body.dim}
         new = self.copy_region(loop, body, start=self.constant(0), stop=whole) if loop.bound_dims else None
-        new, self.tiled = new or self.copy(loop), outer
+        new = new or self.copy(loop)
         self.results.update(((loop, i), [x]) for i, x in enumerate(add_results(self.builder, new)))
         return new
 
