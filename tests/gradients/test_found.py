@@ -223,3 +223,19 @@ def test_the_second_derivative_of_an_empty_row_s_peak_is_zero(leaves):
     x, push = leaves((2, 0), (2,))
     (first,) = torch.autograd.grad(peaks(x), x, push, create_graph=True)
     assert torch.autograd.grad(first.sum(), push)[0].tolist() == [0, 0]
+
+
+def test_a_learned_scale_of_an_online_softmax_has_a_second_derivative(check):
+    """The first peak, -inf, reaches the backward's own backward through a checkpoint."""
+
+    @wave.kernel
+    def logsumexp(x: Memory[M, N], scale: Memory[()]):
+        @wave.reduction(N, [Register[M, f64](-math.inf), Register[M, f64](0)], step=2)
+        def row(peak, total):
+            higher = wave.max(read(x), peak, dim=N)
+            weights = wave.exp((read(x) - higher) * read(scale))
+            return higher, wave.sum(weights, total * wave.exp((peak - higher) * read(scale)), dim=N)
+
+        return row[0] * read(scale) + wave.log(row[1])
+
+    check(logsumexp, (2, 5), torch.tensor(0.7, dtype=torch.float64, requires_grad=True))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..ir.core import Op, Program, RegionOp
+from ..ir.core import Buffer, Op, Program, RegionOp
 from ..ops.elementwise import Broadcast, Cast, Elementwise, is_call, uniform_value
+from ..ops.memory import Write
 from .sweep import Gradient, Sweep
 
 
@@ -25,13 +26,17 @@ def operand_gradients(
 
 def filled_values(program: Program) -> set[Op]:
     """Those that may hold an infinity of the kernel's own: a mask's fill, or a peak's first value."""
-    filled = set[Op]()
+    filled, holding = set[Op](), set[Buffer]()
 
     def visit(ops: Sequence[Op]) -> None:
         for op in ops:
             if isinstance(op, RegionOp):
                 filled.update(x for x, init in zip(op.iter_args, op.init_args) if init in filled)
                 visit(op.body.ops)
+            elif isinstance(op, Write):  # a backward keeps a loop's first values among its checkpoints
+                holding.update([op.buffer] if op.value in filled else [])
+            elif op.reads in holding:
+                filled.add(op)
             elif isinstance(op, Cast | Broadcast) or is_call(op, "add", "sub", "neg", "mul", "div", "where"):
                 filled.update([] if filled.isdisjoint(op.operands) else [op])
             elif uniform_value(op) in (-math.inf, math.inf):
