@@ -1,10 +1,8 @@
 """Checks the sides of one case of gpu_speed.py, times them in turns, and prints the case's line."""
 
 import math
-import os
 import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -16,11 +14,6 @@ from triton.runtime.errors import OutOfResources
 
 ROUNDS, TUNING_ROUNDS = (9, 2) if HAS_GPU else (1, 1)
 WORST_ELEMENT = 4  # how many tolerances one element may be off by, relative to the largest
-
-# Wave picks this target only by name, so it is a side of its own.
-HOPPER = "sim:sm_90a"
-if HAS_GPU:
-    HOPPER = "cuda:sm_90a" if torch.cuda.get_device_capability() == (9, 0) else ""
 
 Clock = Callable[[Call], Turn]
 Sides = dict[str, dict[str, Call]]
@@ -36,15 +29,6 @@ class Timing(NamedTuple):
     spread: float
     """From the fastest turn's median to the slowest's, as a share of `seconds`."""
     waited_for_host: bool
-
-
-def for_hopper(call: Call) -> torch.Tensor | Sequence[torch.Tensor]:
-    """`mock.patch.dict` would copy the whole environment, which takes longer than some kernels."""
-    usual, os.environ["WAVE_TARGET"] = os.environ.get("WAVE_TARGET", ""), HOPPER
-    try:
-        return call()
-    finally:
-        os.environ["WAVE_TARGET"] = usual
 
 
 def as_list(results: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -69,8 +53,6 @@ def checked_sides(case: SpeedCase) -> tuple[Sides, list[str], list[str]]:
     """The variants that are right, the names of those that cannot run here, and the failures."""
     exact = as_list(case.exact())
     offered = {"Wave": {"default schedule": case.wave}, "Triton": case.triton, "PyTorch": case.pytorch}
-    if HOPPER and (case.flops or case.moved_bytes):
-        offered["Wave on sm_90a"] = {"default schedule": partial(for_hopper, case.wave)}
     right: Sides = {}
     skipped, failures = [], []
     for side, variants in offered.items():
@@ -83,7 +65,7 @@ def checked_sides(case: SpeedCase) -> tuple[Sides, list[str], list[str]]:
             except Exception as error:  # the others are still worth timing
                 traceback.print_exc()
                 failures.append(f"{side} ({name}): {summary(error)}")
-        if side not in right:
+        if variants and side not in right:
             failures.append(f"{side} has no result")
     return right, skipped, failures
 

@@ -37,7 +37,7 @@ CASES: dict[str, tuple[Any, ...]] = {
 
 
 def prepare_rehearsal() -> None:
-    os.environ.update(TRITON_INTERPRET="1", WAVE_TARGET="sim:sm_90")  # Triton looks as it is imported
+    os.environ.update(TRITON_INTERPRET="1", WAVE_TARGET="sim:sm_90a")  # Triton looks as it is imported
     from triton.runtime import interpreter
 
     # Triton 3.6 reads a loop's bound with int() of a one-element array, which recent NumPy refuses.

@@ -29,8 +29,10 @@ def smoke(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
 def check(jobs: Jobs, report: Report, machine: Machine, match: str) -> None:
     if gpu := machine.gpu:
         suites = {LAUNCH_TESTS: ["real"], KERNEL_TESTS: [gpu], LIBRARY_TESTS: [gpu]}
-        for path in (HOPPER_TESTS, KERNEL_TESTS, LIBRARY_TESTS) if machine.is_hopper else ():
-            suites.setdefault(path, []).append("cuda:sm_90a")
+        if machine.is_hopper:
+            suites[HOPPER_TESTS] = ["cuda:sm_90a"]
+            for path in KERNEL_TESTS, LIBRARY_TESTS:
+                suites[path].append("cuda:sm_90")  # the code of other NVIDIA chips
     else:
         suites = {LAUNCH_TESTS: ["stand-in:cuda"], KERNEL_TESTS: ["sim:sm_90"], LIBRARY_TESTS: ["cpu"]}
         suites[HOPPER_TESTS] = ["sim:sm_90a"]

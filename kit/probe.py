@@ -40,7 +40,7 @@ def machine() -> dict:
         card = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, {gpu.architecture}"
         facts = {"Card": card, "Driver": driver_version()}
         found = {"gpu": gpu.family, "gpu_bytes": torch.cuda.get_device_properties(gpu.index).total_memory}
-        found["is_hopper"] = gpu.architecture == "sm_90"
+        found["is_hopper"] = gpu.target_name == "cuda:sm_90a"
         link_libcuda()
     facts["CPU"] = f"{torch.cpu.get_capabilities()['cpu_name']}, {len(os.sched_getaffinity(0))} cores"
     versions = [f"Python {platform.python_version()}", f"PyTorch {torch.__version__}"]

@@ -15,7 +15,7 @@ def device(monkeypatch):
     torch.manual_seed(0)
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setenv("WAVE_TARGET", "sim:sm_90")
+    monkeypatch.setenv("WAVE_TARGET", "sim:sm_90a")
     return "cpu"
 
 

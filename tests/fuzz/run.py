@@ -12,6 +12,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "support"))  # as pytest does
+
 from fuzzer import formulas, products, programs
 from fuzzer.case import load
 from fuzzer.generation import each_script

@@ -69,6 +69,7 @@ def target(request, monkeypatch, _same_start):
         for method in ("__call__", "compile"):
             monkeypatch.setattr(wave.Kernel, method, unless_it_names_a_target(getattr(wave.Kernel, method)))
         monkeypatch.setattr(wave.CompiledKernel, "__call__", on_the_gpu(wave.CompiledKernel.__call__))
+        monkeypatch.setattr(wave.testing, "check", unless_it_names_a_target(wave.testing.check))
     monkeypatch.setenv("WAVE_TARGET", name)
     return name
 

@@ -232,6 +232,7 @@ def test_a_function_may_fill_one_column_after_another():
 
 
 @pytest.mark.cpu_suffices
+@pytest.mark.not_on("rocm", "cuda")
 def test_a_tensor_that_vmap_batches_is_refused():
     with pytest.raises(WaveError, match="under a transform"):
         torch.vmap(lambda bias: adding(lambda: bias)(torch.ones(4)))(torch.ones(2, 4))

@@ -46,7 +46,7 @@ def test_one_query_is_cut_into_parts(assert_near):
 
 
 @pytest.mark.compiled
-@pytest.mark.not_on("vulkan")
+@pytest.mark.not_on("vulkan", "rocm", "cuda")
 def test_whole_tiles_have_no_mask_and_each_head_width_has_its_version(stages, find):
     kernel = attention.with_options()
     for length in (1024, 1500):

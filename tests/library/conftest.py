@@ -46,3 +46,4 @@ def run_on(monkeypatch, set_threads, _same_start):
 @pytest.fixture
 def target(request, run_on):
     run_on(request.param)
+    return request.param

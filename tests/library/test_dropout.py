@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from wave_dsl import kernels
+from wave_dsl.kernels import dropout, scaled_dot_product_attention
+from wave_dsl.targets.detection import device_for
 
 
 def seeded(function, *args, seed=3, **kwargs):
@@ -84,7 +86,8 @@ def test_attention_over_keys_that_are_cut_into_parts(target):
 
 
 def layer(x):
-    return kernels.scaled_dot_product_attention(x, kernels.dropout(x), kernels.dropout(x), dropout_p=0.5)
+    """On a GPU, the functions under these names take the tensors as they are."""
+    return scaled_dot_product_attention(x, dropout(x), dropout(x), dropout_p=0.5)
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "torch.compile"])
@@ -92,6 +95,6 @@ def test_a_repeated_or_compiled_forward_draws_the_same_masks(way, target):
     other = torch.compile(layer, backend="aot_eager", fullgraph=True)
     if way == "checkpoint":
         other = lambda x: checkpoint(layer, x, use_reentrant=False)  # noqa: E731
-    (x,) = leaves((2, 9, 4))
+    x = torch.randn(2, 9, 4, dtype=torch.float64, device=device_for(target), requires_grad=True)
     assert_close(with_gradients(seeded(other, x), x), with_gradients(seeded(layer, x), x))
     assert not torch.equal(other(x), other(x))

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from wave_dsl import WaveError, kernels
 from wave_dsl.kernels.sampling import draw_tokens
+from wave_dsl.targets.detection import device_for
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0, 0.05, 0.25, 0.2])
 
@@ -56,8 +57,10 @@ def test_tokens_come_as_often_as_they_should(target, options, weights):
 
 
 def test_a_draw_of_zero_takes_no_hopeless_token(target):
-    seed = torch.tensor(12121362)  # its first number is 0, as one in 2**24 is
-    assert draw_tokens(torch.tensor([[-60.0, 0]]), seed, 1.0, 1.0, 0, False) == 1
+    with device_for(target):
+        seed = torch.tensor(12121362)  # its first number is 0, as one in 2**24 is
+        logits = torch.tensor([[-60.0, 0]])
+    assert draw_tokens(logits, seed, 1.0, 1.0, 0, False) == 1
 
 
 def test_a_seed_repeats_its_tokens(target):

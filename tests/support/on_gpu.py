@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
-GPU_TARGETS = ("rocm", "cuda", "cuda:sm_90a")
+GPU_TARGETS = ("rocm", "cuda", "cuda:sm_90", "cuda:sm_90a")
 PRESENT = ["rocm" if torch.version.hip else "cuda"] if torch.cuda.is_available() else []
 HAS_HOPPER = PRESENT == ["cuda"] and torch.cuda.get_device_capability() == (9, 0)
 
@@ -19,6 +19,10 @@ class _Moved(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad.cpu(), None
+
+
+def _bytes(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def on_the_gpu(function):
@@ -38,7 +42,8 @@ def on_the_gpu(function):
 
         result = function(*map(there, args), **{name: there(value) for name, value in kwargs.items()})
         for host, copy in storages.values():
-            host.copy_(copy)
+            if not torch.equal(_bytes(host), back := _bytes(copy).cpu()):  # an input may be read-only
+                _bytes(host).copy_(back)
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
     return moved_call

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 
 from ..errors import WaveError
 from .gpu import GpuTarget
+from .hopper import CUDA_FOR_HOPPER, HOPPER
 from .names import DETECTED, INTERPRET, find_target, simulator_for
 from .target import Target
 
@@ -37,9 +40,14 @@ class Gpu:
 
     processors: int | None = None
 
+    cuda_version: int = 0
+    """The latest that NVIDIA's driver knows, as in 12070 for 12.7."""
+
     @property
     def target_name(self) -> str:
-        return f"{self.family}:{self.architecture}"
+        """The target that makes the most of it."""
+        is_hopper = f"{self.architecture}a" == HOPPER and self.cuda_version >= CUDA_FOR_HOPPER
+        return f"{self.family}:{HOPPER if is_hopper else self.architecture}"
 
     def runs(self, target: GpuTarget) -> bool:
         """NVIDIA's driver compiles PTX for any later chip. Code for sm_90a, or for AMD, is for one alone."""
@@ -68,7 +76,15 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return Gpu("rocm", architecture, device.index)
     architecture = f"sm_{properties.major}{properties.minor}"
     limits = properties.shared_memory_per_block_optin, properties.multi_processor_count
-    return Gpu("cuda", architecture, device.index, *limits)
+    return Gpu("cuda", architecture, device.index, *limits, _cuda_version())
+
+
+@cache
+def _cuda_version() -> int:
+    """PyTorch tells only the version that it was built for, which may be later than the driver's."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def launches_through_iree() -> bool:

@@ -10,6 +10,7 @@ from .cuda import cuda_target
 from .gpu import GpuTarget
 
 HOPPER = "sm_90a"
+CUDA_FOR_HOPPER = 12070  # 12.7: an older driver cannot load this target's version of PTX
 
 
 @cache

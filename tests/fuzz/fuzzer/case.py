@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
+from on_gpu import on_the_gpu
 
 import wave_dsl as wave
 from wave_dsl.backends.cpu.launch import launcher as cpu_launch
@@ -74,8 +75,11 @@ class Case:
             self._verify(kernel)
             if not is_worth_running():
                 return True
-            with _guarding_wave_s_own_memory():
-                got = self._run(kernel, is_simulated=target.startswith("sim:"))
+            if target.startswith(("cuda:", "rocm:")):
+                got = self._run(on_the_gpu(kernel))
+            else:
+                with _guarding_wave_s_own_memory():
+                    got = self._run(kernel, is_simulated=target.startswith("sim:"))
         except wave.WaveError as error:
             if _says(error, _OF_A_PROGRAM + _OF_A_TARGET + _OF_A_SCHEDULE * bool(options["constraints"])):
                 return False

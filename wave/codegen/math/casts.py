@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...ir.dtypes import HALVES, STORAGE_ONLY, DType, bf16, f32, i1, i32, u32
 from ..mlir import native_type_of, type_of
 from . import fp8
-from .expr import Expr, overridable, where
+from .expr import Expr, narrowed, overridable, where
 from .floats import bits
 
 _BF16_NAN = 0x7FC0
@@ -74,4 +74,6 @@ def freeze(x: Expr) -> Expr:
 def _resize_integer(x: Expr, dtype: DType) -> Expr:
     if x.dtype == i1 or x.dtype.itemsize < dtype.itemsize:
         return x.convert("arith.extsi" if x.dtype.is_signed else "arith.extui", dtype)
-    return x.convert("arith.trunci", dtype) if x.dtype.itemsize > dtype.itemsize else x.bitcast(dtype)
+    if x.dtype.itemsize > dtype.itemsize:
+        return narrowed(x.convert("arith.trunci", dtype))
+    return x.bitcast(dtype)

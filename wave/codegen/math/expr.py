@@ -28,7 +28,7 @@ def _arithmetic(stem: str) -> Callable[[Expr, Operand], Expr]:
     def operator(a: Expr, b: Operand) -> Expr:
         if a.dtype.is_floating_point:
             return rounded_as_written(a, stem, a.like(b))
-        return a.apply(f"arith.{stem}i", b)
+        return narrowed(a.apply(f"arith.{stem}i", b))
 
     return operator
 
@@ -144,6 +144,12 @@ def rounded_as_written(a: Expr, stem: str, b: Expr) -> Expr:
     if stem == "mul":
         return float_fma(a, b, a.like(-0.0))
     return float_fma(b, a.like(1 if stem == "add" else -1), a)
+
+
+@overridable
+def narrowed(x: Expr) -> Expr:
+    """An integer that may just have wrapped around. A machine with wider registers must drop the rest."""
+    return x
 
 
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:

@@ -13,6 +13,7 @@ from launched import CASES, N, highest_total, whole
 
 import wave_dsl as wave
 from wave_dsl.backends.gpu.launch.loaded import open_driver
+from wave_dsl.targets import detection
 from wave_dsl.targets.detection import Gpu, gpu_of, target_for
 
 pytestmark = pytest.mark.only_on("stand-in")
@@ -169,13 +170,14 @@ LIMITS = {"shared_memory_per_block_optin": 7, "multi_processor_count": 5}
     ("hip", "properties", "expected"),
     [
         ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-", "major": 9, "minor": 4}, Gpu("rocm", "gfx942", 1)),
-        (None, {"major": 9, "minor": 0, **LIMITS}, Gpu("cuda", "sm_90", 1, 7, 5)),
-        (None, {"major": 12, "minor": 1, **LIMITS}, Gpu("cuda", "sm_121", 1, 7, 5)),
+        (None, {"major": 9, "minor": 0, **LIMITS}, Gpu("cuda", "sm_90", 1, 7, 5, 12040)),
+        (None, {"major": 12, "minor": 1, **LIMITS}, Gpu("cuda", "sm_121", 1, 7, 5, 12040)),
     ],
 )
 def test_a_gpu_is_what_its_properties_say(hip, properties, expected, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(**properties))
+    monkeypatch.setattr(detection, "_cuda_version", lambda: 12040)
     device = torch.device("cuda", 1)
     assert gpu_of(device) == expected
     assert target_for(None, device).shared_bytes == (expected.shared_bytes or 64 << 10)

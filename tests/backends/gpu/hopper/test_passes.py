@@ -95,10 +95,12 @@ def test_a_few_rows_take_the_older_instruction(find):
     assert {type(op) for op in products} == {MatrixMma}
 
 
-def test_sm_90a_is_only_had_by_name_and_runs_only_on_hopper(monkeypatch):
+def test_sm_90a_is_for_a_hopper_whose_driver_knows_it(monkeypatch):
     runs = [Gpu("cuda", chip, 0).runs(find_target(HOPPER)) for chip in ("sm_89", "sm_90", "sm_100")]
     assert runs == [False, True, False]
-    assert not find_target(Gpu("cuda", "sm_90", 0).target_name).has_warpgroups
+    drivers = [("sm_90", 12060), ("sm_90", 12070), ("sm_100", 13000)]
+    names = [Gpu("cuda", chip, 0, cuda_version=version).target_name for chip, version in drivers]
+    assert names == ["cuda:sm_90", HOPPER, "cuda:sm_100"]
     monkeypatch.setenv("WAVE_LAUNCHER", "iree")
     assert not target_for(HOPPER, torch.device("cpu")).has_tensor_maps
 

@@ -164,9 +164,8 @@ def test_a_factor_is_not_refilled_while_another_warpgroup_reads_it(run):
     assert torch.equal(out, a @ b)
 
 
-def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding(monkeypatch):
+def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding():
     """Shared memory is full by the time that this backward stages the factors of its last product."""
-    monkeypatch.setenv("WAVE_TARGET", "sim:sm_90a")
     tensors = [torch.randn(2, 70, *shape).bfloat16().transpose(1, 2) for shape in [(4, 8), (2, 8), (2, 12)]]
     push = torch.randn(2, 4, 70, 12).bfloat16()
 

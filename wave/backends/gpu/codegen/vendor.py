@@ -9,7 +9,7 @@ from ....codegen.atomics import Atomics
 from ....codegen.llvm_atomics import LlvmAtomics, Spelling
 from ....codegen.math import angles, arithmetic, control, division, floats
 from ....codegen.math.expr import Expr
-from ....codegen.mlir import Overrides, Value, Writer
+from ....codegen.mlir import BITS, Overrides, Value, Writer, type_of
 from ....ir.core import Buffer, Op
 from ....ir.dtypes import DType, f32, i8, i64
 from ....targets.gpu import GpuTarget
@@ -27,6 +27,17 @@ def intrinsic(name: str) -> Callable[[Expr], Expr]:
         return Expr(x.out, x.out.each_element(lambda one: x.out.op(text.format(one), f32, 1), x.value))
 
     return call
+
+
+def opaque(x: Expr) -> Expr:
+    """The same 8 or 16 bits, but no compiler can tell, and so none can merge what made them with their use.
+
+    NVIDIA's assembler negates such an integer in 32 bits and forgets to wrap it, so -(-32768) is positive.
+    """
+    out, dtype = x.out, BITS[x.dtype.itemsize]
+    row = out.op("gpu.block_id y", i64, 1)  # a launch has only one
+    zero = out.op(f"arith.index_cast {row} : index to {type_of(dtype, 1)}", dtype, 1)
+    return (x.bitcast(dtype) ^ Expr(out, out.splat(zero, x.width) if x.width > 1 else zero)).bitcast(x.dtype)
 
 
 PointerAt = Callable[[Buffer, Op], memory.Pointer]

@@ -8,17 +8,17 @@ from typing import ClassVar
 
 from ....codegen import elementwise
 from ....codegen.llvm_atomics import Spelling
-from ....codegen.math import casts, floats
+from ....codegen.math import casts, expr, floats
 from ....codegen.math.exponential import native_exp2
 from ....codegen.mlir import Overrides, Value, Writer, type_of
 from ....ir.core import Op
-from ....ir.dtypes import DType, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32
+from ....ir.dtypes import DType, bf16, f8e4m3, f8e5m2, f16, f32, i8, i16, i32
 from ....ops.leaves import constant_value
 from ....targets.gpu import GpuTarget
 from ....targets.matrix import MatrixInstruction
 from ..codegen import exponential as gpu_exponential
 from ..codegen.memory import Pointer
-from ..codegen.vendor import PointerAt, Vendor, intrinsic
+from ..codegen.vendor import PointerAt, Vendor, intrinsic, opaque
 from ..ops import AwaitCopies, CommitCopies, CopyPiece, LoadMatrices
 
 _MMA_SUFFIXES = {f16: "f32.f32", bf16: "bf16", i8: "s8"}
@@ -39,6 +39,7 @@ class Cuda(Vendor):
         **gpu_exponential.OVERRIDES,
         native_exp2: intrinsic("nvvm.ex2.approx.ftz.f32"),
         (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
+        (expr.narrowed, i16): opaque,
     }
 
     def __init__(self, out: Writer, target: GpuTarget) -> None:

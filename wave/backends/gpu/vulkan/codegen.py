@@ -13,11 +13,11 @@ from ....codegen.math import arithmetic, casts, division, expr, floats
 from ....codegen.math.exponential import native_exp2
 from ....codegen.mlir import Overrides, Value, Writer
 from ....ir.core import Buffer, Op
-from ....ir.dtypes import DType, f32, i64, u32
+from ....ir.dtypes import DType, f16, f32, i8, i16, i64, u8, u32
 from ....targets.gpu import GpuTarget
 from ....targets.vulkan import VulkanTarget
 from ..codegen.memory import Array
-from ..codegen.vendor import PointerAt, Vendor
+from ..codegen.vendor import PointerAt, Vendor, opaque
 from .atomics import SpirvAtomics
 from .matrices import Matrices
 from .memory import Arena, Binding, SharedArray, Variables
@@ -31,6 +31,12 @@ def _as_written(a: expr.Expr, stem: str, b: expr.Expr) -> expr.Expr:
     return a.apply(f"spirv.F{stem.title()}", b, flags=_AS_WRITTEN)
 
 
+def _resize_float(x: expr.Expr, dtype: DType) -> expr.Expr:
+    resized = x.convert("spirv.FConvert", dtype, flags=_AS_WRITTEN)
+    # NVIDIA's driver does not heed the flag here, and skips a rounding to f16 between two operations.
+    return opaque(resized) if dtype == f16 else resized
+
+
 def _round_by_adding(x: expr.Expr) -> expr.Expr:
     whole = 1 << floats.FRACTION_BITS[x.dtype]
     return expr.where(abs(x) < whole, floats.copysign(abs(x) + whole - whole, x), x)
@@ -42,7 +48,8 @@ class Vulkan(Vendor):
         **Vendor.overrides,
         expr.rounded_as_written: _as_written,
         expr.float_fma: lambda a, b, c: a.apply("spirv.GL.Fma", b, c, flags=_AS_WRITTEN),
-        casts.resize_float: lambda x, dtype: x.convert("spirv.FConvert", dtype, flags=_AS_WRITTEN),
+        casts.resize_float: _resize_float,
+        **{(expr.narrowed, dtype): opaque for dtype in (i8, u8, i16)},
         # A driver may turn a plain choice of the greater into its own maximum, which drops NaN.
         arithmetic.float_maximum: lambda a, b: expr.where(a.is_nan() | (a > b), a, b),
         arithmetic.float_minimum: lambda a, b: expr.where(a.is_nan() | (a < b), a, b),
@@ -110,4 +117,4 @@ class Vulkan(Vendor):
         self.out.line(f"spirv.ControlBarrier <Workgroup>, <Workgroup>, <{memory}>")
 
     def expose_to_barriers(self, binding: int, dtype: DType) -> None:
-        """In SPIR-V, a barrier orders every buffer."""
+        self._variables.shared_by_threads.add(binding)

@@ -39,12 +39,15 @@ class Variables:
 
     def __init__(self, out: Writer, has_memory_model: bool) -> None:
         self.out = out
+        self._has_memory_model = has_memory_model
         self._access = ' ["NonPrivatePointer"]' if has_memory_model else ""
         """Under Vulkan's memory model, a barrier orders only the accesses that say so."""
         self._bound: dict[str, tuple[int, str]] = {}
         self._unbound: dict[str, str] = {}
         self.written: set[int] = set()
         """The bindings that are stored to."""
+        self.shared_by_threads: set[int] = set()
+        """Those in which a thread may read, after a barrier, what another has written."""
 
     def in_binding(self, binding: int, dtype: DType, width: int, index: Expr) -> Place:
         """Vector number `index` of the binding, seen as an array of such vectors."""
@@ -83,6 +86,8 @@ class Variables:
         for symbol, (binding, type) in self._bound.items():
             # Unless told, a driver takes two variables for different memory.
             decoration = "aliased" if binding in self.written else "non_writable"
+            # In the older memory model, a barrier orders no other variable.
+            decoration += ", coherent" * (binding in self.shared_by_threads and not self._has_memory_model)
             yield f"spirv.GlobalVariable {symbol} bind(0, {binding}) {{{decoration}}} : {type}"
         for symbol, type in self._unbound.items():
             yield f"spirv.GlobalVariable {symbol} : {type}"
