@@ -26,7 +26,7 @@ def leaves(*shapes, dtype=torch.float64):
 
 
 def with_gradients(result, inputs):
-    weights = torch.linspace(-1, 1, result.numel(), dtype=result.dtype).view(result.shape)
+    weights = torch.linspace(-1, 1, result.numel(), dtype=result.dtype).view(result.shape).to(result.device)
     return [x.double() for x in (result, *torch.autograd.grad(result, inputs, weights))]
 
 

@@ -35,10 +35,12 @@ def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     attn_mask: Memory[..., G, M, N] | None = None, seed: Memory[()] | None = None, *, scale: float,
     window: constexpr, softcap: constexpr, group: constexpr, by_token: constexpr, has_backward: constexpr,
-    dropout_p: float = 0.0,
+    has_usual_scale: constexpr, dropout_p: float = 0.0,
 ) -> Register:  # fmt: skip
     dim("G", group)
-    scores, (left, right) = score(read(query), read(key), scale, softcap, has_backward), window
+    # The sign of a scale that comes with the call would cost a GPU a pass over the queries.
+    factor = D**-0.5 if has_usual_scale else scale
+    scores, (left, right) = score(read(query), read(key), factor, softcap, has_backward), window
     if attn_mask is not None:
         scores = where(read(attn_mask), scores, -inf) if attn_mask.dtype == i1 else scores + read(attn_mask)
     if left is not None:
@@ -109,6 +111,7 @@ def scaled_dot_product_attention(
     if dropout_p:
         options |= {"seed": fresh_seed(query), "dropout_p": dropout_p}
     has_backward = needs_gradient(*tensors)
+    options["has_usual_scale"] = q[-1] > 0 and (scale is None or options["scale"] == q[-1] ** -0.5)
     out = flash_attention(*tensors, group=group, by_token=by_token, has_backward=has_backward, **options)
     if by_token:
         return out.view(*batch[:-1], rows[-1], batch[-1], v[-1]).transpose(-2, -3)

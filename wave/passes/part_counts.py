@@ -67,13 +67,15 @@ def for_reduction(
     worth = _SLOW_WORTH_A_LAUNCH if is_slow and not has_product else WORTH_A_LAUNCH
     if (workgroups >= processors and not is_uneven) or reads < worth * workgroups:
         return None
+    is_softmax = bool(loop and any(merge.peak for merge in merges(loop) or ()))
+    fastest = plan.parts_for_products(size, results) if has_product and not (is_softmax or is_uneven) else None
     wanted = (_LIGHT_PER_PROCESSOR if is_uneven else _PARTS_PER_PROCESSOR) * processors // workgroups
     granule, least = 1 << (_WORTH_A_PART * workgroups * size // reads).bit_length(), 2
     if first_plan:
         own = first_plan()
         finest = max(1, math.prod(ceil_div(shapes.sizes[x], tile) for x, tile in own.waves.items()))
         least = max(least, math.ceil(_LEAST_PER_PROCESSOR * processors / finest))
-        if loop and any(merge.peak for merge in merges(loop) or ()):
+        if is_softmax:
             # Unlike a plain product, an online softmax gains less from larger tiles than more parts cost it.
             wanted, granule = wanted * workgroups // finest, max(granule, power_of_two_below(own.steps[dim]))
             largest = sum(math.prod(map(shapes.largest, x.dims)) for x in values)
@@ -82,6 +84,7 @@ def for_reduction(
             granule, power_of_two_below(max(size // least, _SLOW_WORTH_A_PART * finest * size // reads))
         )
     number = min(wanted, ceil_div(size, granule), max(least, reads // (_READS_PER_RESULT * max(results, 1))))
+    number = min(number, fastest or number)
     return Count(number, granule) if number > 1 else None
 
 

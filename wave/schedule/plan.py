@@ -108,6 +108,10 @@ class Plan(ABC):
     def occupancy(self) -> tuple[int, int]:
         """How many workgroups a typical call can be divided into, and roughly how many run at once."""
 
+    def parts_for_products(self, depth: int, results: int) -> int | None:
+        """Into how many parts products of this depth are best cut, if the plan can tell."""
+        return None
+
     @abstractmethod
     def is_resident(self, op: Op) -> bool:
         """Whether the value is computed where it stands, and kept in registers."""

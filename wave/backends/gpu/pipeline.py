@@ -44,6 +44,7 @@ from .passes.barriers import place_barriers
 from .passes.bounds import lower_and_peel_bounds
 from .passes.exponents import fold_exponents
 from .passes.lane_sums import keep_sums_in_lanes
+from .passes.quotients import divide_by_rows
 from .passes.realign import realign_operands
 from .passes.shared_memory import pipeline_within_budget
 from .passes.staging import stage_for_threads
@@ -88,6 +89,8 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
         stages.run("steps", fix_steps, plan)
         stages.run("tile_quotients", share_tile_quotients, plan)
         stages.run("exponents", fold_exponents, plan.shapes)
+        if not isinstance(target, VulkanTarget):  # whose `fma` may round twice
+            stages.run("quotients", divide_by_rows)
         if target.maximum_drops_nan:
             stages.run("absorbed_nans", pass_over_absorbed_nans)
         stages.run("implicit_loops", add_implicit_loops, plan)

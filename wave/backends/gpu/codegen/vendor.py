@@ -29,14 +29,19 @@ def intrinsic(name: str) -> Callable[[Expr], Expr]:
     return call
 
 
+def unknown_zero(out: Writer, dtype: DType) -> Value:
+    """A workgroup's row in the grid. No compiler knows that a launch has only one."""
+    row = out.op("gpu.block_id y", i64, 1)
+    return out.op(f"arith.index_cast {row} : index to {type_of(dtype, 1)}", dtype, 1)
+
+
 def opaque(x: Expr) -> Expr:
     """The same 8 or 16 bits, but no compiler can tell, and so none can merge what made them with their use.
 
     NVIDIA's assembler negates such an integer in 32 bits and forgets to wrap it, so -(-32768) is positive.
     """
     out, dtype = x.out, BITS[x.dtype.itemsize]
-    row = out.op("gpu.block_id y", i64, 1)  # a launch has only one
-    zero = out.op(f"arith.index_cast {row} : index to {type_of(dtype, 1)}", dtype, 1)
+    zero = unknown_zero(out, dtype)
     return (x.bitcast(dtype) ^ Expr(out, out.splat(zero, x.width) if x.width > 1 else zero)).bitcast(x.dtype)
 
 

@@ -17,6 +17,7 @@ from ....ir.core import Op, Program, RegionOp
 from ....ir.dtypes import HALVES, STORAGE_ONLY, f32, u32
 from ....ir.shapes import Shapes
 from ....ops.elementwise import POINTWISE, bitcast, broadcast, cast, is_call
+from ....ops.loop import GetResult
 from ....ops.mma import Mma
 from ....ops.reduce import Reduce
 from ....passes.base import Pass
@@ -43,7 +44,7 @@ class _Fold(Pass):
     def __init__(self, program: Program, shapes: Shapes) -> None:
         super().__init__(program)
         self.shapes = shapes
-        scores = _scores(program)
+        scores = from_narrow_products(program)
         self.compared = {x for op in self.sites if _is_maximum(op) for x in op.operands}
         """The values of which a maximum is taken."""
         pairs = filter(None, (match_pattern(op, _EXP_OF_DIFFERENCE) for op in self.sites))
@@ -148,11 +149,13 @@ class _Fold(Pass):
         return add(bitcast(self.apply("minimum", power, self.constant(_bits(1 / math.log(2)), u32)), f32))
 
 
-def _scores(program: Program) -> set[Op]:
+def from_narrow_products(program: Program, through_loops: bool = False) -> set[Op]:
     """The results of 8- and 16-bit float products, and what follows from them element by element."""
     scores: set[Op] = set()
     for op in program.body.walk():
         is_product = isinstance(op, Mma) and all(x.dtype in (*HALVES, *STORAGE_ONLY) for x in op.operands)
+        if through_loops and isinstance(op, GetResult):
+            is_product = op.source.body.yields[op.res_idx] in scores
         if (is_product or (isinstance(op, POINTWISE) and scores & {*op.operands})) and op.dtype == f32:
             scores.add(op)
     return scores

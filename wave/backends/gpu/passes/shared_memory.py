@@ -13,6 +13,8 @@ from ..schedule.plan import GpuPlan
 from ..tiling.storage import SharedBudget, arena_of
 from .pipelining import pipeline_loops
 
+_DEPTHS_ALONE = 6, 4
+
 
 class _Life(NamedTuple):
     first: int
@@ -48,8 +50,11 @@ def pipeline_within_budget(
     bodies = (op.body.ops for op in program.body.walk() if isinstance(op, RegionOp))
     usual = 3 if is_async or all(sum(isinstance(x, Mma) for x in ops) < 2 for ops in bodies) else 2
     deepest = (plan.pipeline_depth, is_async, whole) if plan.pipeline_depth else (usual, is_async, share)
+    # With few workgroups, only their own loads can hide the memory's latency.
+    is_alone = is_async and not plan.pipeline_depth and plan.workgroups <= target.processors
+    deeper = [(depth, True, whole) for depth in _DEPTHS_ALONE if is_alone]
     # Even with no more slots it may not fit: stores move up in the loop, so their buffers live longer.
-    for depth, copies, limit in (deepest, (2, is_async, whole), (2, False, whole), (1, False, whole)):
+    for depth, copies, limit in (*deeper, deepest, (2, is_async, whole), (2, False, whole), (1, False, whole)):
         pipelined, slots = pipeline_loops(program, depth, sizes, copies, plan.shapes.counter)
         memory = _lay_out(pipelined, plan, sizes, slots)
         if memory.total <= limit:

@@ -51,7 +51,10 @@ def make_gpu_plan(
     asked |= {loop.body.dim: loop.step for loop in workload.loops if loop.body.dim and loop.step}
     wave_counts = {dim: max(1, asked[dim] // wave) for dim, wave in waves.items() if dim in asked}
     _check_threads(wave_counts, requests, target)
-    widest = max((buffer.dtype.itemsize for buffer in program.buffers()), default=4)
+    order = sorted(by_contiguity(workload, shapes), key=lambda dim: vector_shapes.get(dim, 0) <= 1)
+    # What has one element for each row, such as an index or a statistic, is not read by vectors.
+    along = [x.buffer for x in workload.footprints(shapes) if order[:1] and order[0] in x.dims]
+    widest = max((x.dtype.itemsize for x in (not workload.mmas and along) or program.buffers()), default=4)
     width = max(1, target.vector_bytes // widest)
     width = min(
         [width, _WIDEST_VECTOR, *(power_of_two_below(shape) for shape in vector_shapes.values() if shape > 1)]
@@ -60,7 +63,6 @@ def make_gpu_plan(
         site.op.elements_per_thread for site in workload.sites if isinstance(site.op, Read | Write)
     )
     width = min(width, power_of_two_below(max(filter(None, asked_widths), default=width)))
-    order = sorted(by_contiguity(workload, shapes), key=lambda dim: vector_shapes.get(dim, 0) <= 1)
     scalar_dims = frozenset(dim for dim, shape in vector_shapes.items() if shape == 1)
     wave_counts = {dim: count for dim, count in wave_counts.items() if shapes.sizes[dim] > 1}
 

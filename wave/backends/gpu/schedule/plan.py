@@ -30,13 +30,16 @@ from .threads import ThreadAllocation
 
 _PIECES_IN_FLIGHT = 4  # loads that a thread has under way, to hide memory's latency
 _PIECES_OF_A_COPY = 8  # a copy to shared memory needs no other registers, so it can have more
-_PIECES_OF_AN_OPERAND = 16  # the most that a thread's registers can hold for the next iteration
+PIECES_OF_AN_OPERAND = 16  # the most that a thread's registers can hold for the next iteration
 _LINE_BYTES = 128
 _UNROLLED_PART = 64  # of a product that is too deep to unroll whole
+_UNROLLED_TERMS = 8  # of a product with no matrix instruction
 _CONFLICTING_ROW_BYTES = 32  # rows of a multiple of this would start in few different banks
 _LONGEST_TRANSPOSED_RUN = 8  # rows that one thread takes in a transposing copy: more would spill
 # Up to here a matrix instruction's additions lose less than its 16-bit factors already have.
 _DEEPEST_NARROW_PRODUCT = 1 << 20
+# In the time that one processor takes to fetch an element of a factor, as on an H100:
+_COST_OF_A_LAUNCH, _COST_OF_A_PARTIAL_RESULT = 90_000, 0.08
 DEEPEST_UNROLLED = 256  # attention's widest usual head
 LONGEST_SIDE = 128  # of a product's tile: a longer one saves little, and idles more at edges and diagonals
 
@@ -93,6 +96,25 @@ class GpuPlan(Plan):
         workgroups = math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in tiles.items())
         return workgroups, self.target.processors
 
+    def parts_for_products(self, depth: int, results: int) -> int | None:
+        """Where copies are asynchronous, one workgroup can keep a processor busy, and more only take turns."""
+        if not (self.instructions and self.target.copies_asynchronously):
+            return None
+        workgroups, processors = self.occupancy()
+        sides = [dim for dim in self.waves if dim in self.roles]
+        fetched = depth * sum(min(max(self.waves[x], LONGEST_SIDE), self.shapes.sizes[x]) for x in sides)
+
+        def time(parts: int) -> float:
+            merging = _COST_OF_A_LAUNCH + _COST_OF_A_PARTIAL_RESULT * parts * results
+            return ceil_div(workgroups * parts, processors) * fetched / parts + merging * (parts > 1)
+
+        return min(range(1, processors + 1), key=time)
+
+    @property
+    def workgroups(self) -> int:
+        """In a typical call."""
+        return math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in self.waves.items())
+
     @property
     def may_exceed_grid(self) -> bool:
         most = math.prod(ceil_div(self.shapes.largest(dim), tile) for dim, tile in self.waves.items())
@@ -143,7 +165,7 @@ class GpuPlan(Plan):
             if is_reproducible(op) and any(shape.unit.extent(dim) > 1 for dim in op.contracted):
                 shape = self._shape(op.dims, extents, self.width, _PIECES_IN_FLIGHT)
                 return shape._replace(sizes=shape.sizes | dict.fromkeys(op.contracted, 1))
-            return shape
+            return self._with_terms_unrolled(op, shape, extents)
         k, most = use.k, self._most_seen(use.k, extents)
         is_chained = any(self.is_chained(op, x) for x in op.inputs)
         depth = max(use.instruction.a.extent("k"), math.prod(digit.radix for digit in use.depth))
@@ -173,7 +195,7 @@ class GpuPlan(Plan):
         # An operand that is one register tile takes no loop, and so can be fetched ahead.
         whole = {dim: round_up(self._most_seen(dim, extents), shape.unit.extent(dim)) for dim in nest.space}
         pieces = math.prod(whole.values()) // (shape.unit.threads * shape.unit.width)
-        if self.roles and 0 < pieces <= _PIECES_OF_AN_OPERAND:
+        if self.roles and 0 < pieces <= PIECES_OF_AN_OPERAND:
             return TileShape(shape.unit, whole, frozenset(whole))
         return shape
 
@@ -266,6 +288,15 @@ class GpuPlan(Plan):
         depth = instruction.shape[2]
         k = max(op.contracted, key=lambda dim: (self._fills(dim, depth), self.shapes.sizes[dim]))
         return MatrixUse(instruction, axes["m"], axes["n"], k, instruction.a.along("k"))
+
+    def _with_terms_unrolled(self, op: Contraction, shape: TileShape, extents: Mapping[Dim, int]) -> TileShape:
+        """A product by multiply-adds then reads its next factors while it multiplies, at fixed offsets."""
+        if not (isinstance(op, Mma) and self.result_axes(op)) or is_reproducible(op):
+            return shape
+        k = max(op.contracted, key=extents.__getitem__)
+        if k in shape.held or shape.unit.extent(k) > 1 or extents[k] % _UNROLLED_TERMS:
+            return shape
+        return shape._replace(sizes=shape.sizes | {k: max(shape.sizes[k], _UNROLLED_TERMS)})
 
     def _fills(self, dim: Dim, depth: int) -> bool:
         return min(self.shapes.sizes[dim], self.steps.get(dim, depth)) >= depth

@@ -14,7 +14,7 @@ from ....ops.reduce import Contraction
 from ....schedule.powers import power_of_two_above, power_of_two_below
 from ....targets.matrix import MatrixInstruction
 from .arrangement import SERIAL_STEP, Arrangement, Problem, wave_digits
-from .plan import DEEPEST_UNROLLED, LONGEST_SIDE, matrix_instruction
+from .plan import DEEPEST_UNROLLED, LONGEST_SIDE, PIECES_OF_AN_OPERAND, matrix_instruction
 from .threads import thread_bits
 
 _STEP_BYTES = 128  # a cache line of each row
@@ -23,6 +23,7 @@ _WIDE_BUSY_ENOUGH = 1.25  # the same where tiles have few rows, and so wait more
 _SCALAR_STEP, _DEEPEST_SCALAR_STEP = 16, 64  # without matrix instructions: deeper ones fill shared memory
 _MOST_SCALAR_SUMS = 64  # in one thread: a square of 8 by 8, past which its operands no longer fit
 _SCALAR_SUMS_PER_ELEMENT = 16  # of a vector, so that wide dtypes take smaller squares
+_TALL_ENOUGH = 64  # rows, to fill four waves whose threads each take four
 _MOST_CROWDED_THREADS = 512  # for a user's large tile: with more, each thread has too few registers
 _PLAIN_REDUCTION_STEP = 16 * SERIAL_STEP  # beside a product: lanes meet once in each step, so it is long
 _WIDEST_SHARED = 1024  # of a row that waves share
@@ -99,7 +100,7 @@ class _Tiling:
 
     @property
     def fits(self) -> bool:
-        target, staged, kept, once = self.problem.target, 0, 0, 0
+        target, staged, kept, once, largest = self.problem.target, 0, 0, 0, 0
         replicas = max((instruction.replicas for instruction in self.instructions), default=1)
         for site in (site for site in self.problem.workload.sites if isinstance(site.op, Mma)):
             for x in site.op.operands:
@@ -110,7 +111,10 @@ class _Tiling:
                 elif is_steady:
                     kept += size * replicas
                 elif not any(isinstance(value, Contraction) for value in postorder([x], lambda _: False)):
-                    staged += size
+                    staged, largest = staged + size, max(largest, size)
+        can_fetch_ahead = largest <= PIECES_OF_AN_OPERAND * target.vector_bytes * self.threads
+        if target.copies_asynchronously and self.instructions and not (can_fetch_ahead or self.is_wide):
+            return False
         # The next tile waits in a second slot, or else in registers.
         shared, kept = (2 * staged, kept) if target.copies_asynchronously else (staged, kept + staged)
         return (
@@ -254,7 +258,12 @@ def _scalar_fragment(problem: Problem) -> Layout:
     lanes = problem.target.threads_per_wave
     columns = 1 << lanes.bit_length() // 2
     n = [Digit(Owner.LANE, columns), Digit(Owner.ELEMENT, min(problem.width, 4))]
-    return Layout.of({"m": [Digit(Owner.LANE, lanes // columns, columns)], "n": n})
+    m = [Digit(Owner.LANE, lanes // columns, columns)]
+    # Where there are rows enough, a thread takes neighbouring ones too, and reads both factors by vectors.
+    sides = (_longest_own(problem, op, operand) for op in problem.workload.mmas for operand in range(2))
+    if all(dim and problem.extent(dim) >= _TALL_ENOUGH for dim in sides):
+        m.append(Digit(Owner.COPY, n[-1].radix))
+    return Layout.of({"m": m, "n": n})
 
 
 def _roles(problem: Problem, fragment: Layout) -> dict[Dim, str]:

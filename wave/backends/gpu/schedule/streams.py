@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from ....ir.core import without
 from ....ir.launch import ceil_div
-from ....ir.layout import Owner
+from ....ir.layout import Dim, Owner
 from ....ir.shapes import LONGEST_HELD_ROW
 from ....schedule.powers import power_of_two_above, power_of_two_below
 from .arrangement import SERIAL_STEP, Arrangement, Problem, wave_digits
@@ -16,6 +17,8 @@ _HELD_BY_A_THREAD = 32  # elements of a row: more would lower occupancy
 _TRANSPOSED_TILE = 32  # the least side of a square whose rows and columns both fill cache lines
 _VECTORS_IN_A_LINE = 8  # of 128 bytes
 _SHORT_ROW = 8  # vectors for each lane: one wave takes such a row alone, and needs no barrier
+_FEW_TERMS = 8  # for each result: one thread adds them up sooner than waves could meet
+_WORKGROUPS_TO_SPARE = 16  # for each processor: half as many still fill it
 _COPIES_IN_A_STEP = 4  # loads that a thread has under way
 
 
@@ -50,10 +53,10 @@ def arrange_streams(problem: Problem) -> Arrangement:
         waves = min(waves, power_of_two_below(math.prod(extents[dim] for dim in dims[1:])))
     counts = list(problem.wave_counts.values()) or [max(waves, needed)]
     threads = ThreadAllocation(thread_bits(lanes, counts))
-    # Beside a spread lead, waves share the reduction; beside a reduced one, they take a row each.
-    others = sorted(
-        without(dims, (lead or "",)), key=lambda dim: (dim in problem.spread) == (lead in problem.spread)
-    )
+    # Beside a spread lead, waves share a long reduction; otherwise they take a row each.
+    terms = math.prod(extents[dim] for dim in dims if dim not in problem.spread)
+    takes_results = lead not in problem.spread or terms <= _FEW_TERMS
+    others = sorted(without(dims, (lead or "",)), key=lambda dim: (dim in problem.spread) != takes_results)
     if lead is not None:
         threads.vectorize(lead, extents[lead], problem.width)
     for dim in filter(None, (lead, *others)):
@@ -61,19 +64,29 @@ def arrange_streams(problem: Problem) -> Arrangement:
             threads.cover(dim, extents[dim], [Owner.LANE])
     for dim, digits in wave_digits(problem.wave_counts, lanes).items():
         threads.assign(dim, digits)
-    shares_work = (
-        lead is not None and lead in problem.spread and any(dim not in problem.spread for dim in others)
-    )
     short_row = (
         lead is not None and lead not in problem.spread and extents[lead] <= _SHORT_ROW * threads.extent(lead)
     )
     for dim in filter(
-        None, (*others, lead) if shares_work or short_row or lead in workload.scanned else (lead, *others)
+        None, (*others, lead) if not takes_results or short_row or lead in workload.scanned else (lead, *others)
     ):
         threads.cover(dim, extents[dim], [Owner.WAVE])
 
     tiles = {dim: threads.extent(dim) for dim in threads.digits if dim in problem.spread}
     tiles |= {dim: extents[dim] for dim in square if len(square) > 1}
+    for dim in without(problem.spread, (lead or "", *problem.tiles)):
+        tiles[dim] = _tile_that_shares_reductions(problem, dim, tiles)
     for dim in without(workload.contracted + workload.looped, problem.spread):
         tiles[dim] = max(SERIAL_STEP, _COPIES_IN_A_STEP * threads.extent(dim), held * (dim == lead))
     return Arrangement(tuple(threads.bits), threads.layout(), {}, tiles)
+
+
+def _tile_that_shares_reductions(problem: Problem, dim: Dim, tiles: Mapping[Dim, int]) -> int:
+    """Each tile of `dim` repeats the reductions that lack it, so it grows until they are a small part."""
+    workload, sizes, tile = problem.workload, problem.shapes.sizes, tiles.get(dim, 1)
+    repeated = sum(workload.points(op.space) for op in workload.contractions if dim not in op.space)
+    row = max((workload.points(without(x.space, (dim,))) for x in workload.sites if dim in x.space), default=0)
+    workgroups = math.prod(ceil_div(sizes[x], tiles.get(x, 1)) for x in problem.spread)
+    while tile * row < 2 * repeated and workgroups >= _WORKGROUPS_TO_SPARE * problem.target.processors:
+        tile, workgroups = 2 * tile, workgroups // 2
+    return min(tile, max(power_of_two_above(sizes[dim]), tiles.get(dim, 1)))

@@ -6,6 +6,7 @@ IREE's buffers crash the process if they outlive their device. So the only lasti
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import traceback
@@ -45,8 +46,8 @@ class Allocation:
         self._size = size
         self.capacity = int(round_up(max(size, 1), ALIGNMENT))
         """IREE refuses an empty buffer, and Vulkan binds whole words."""
-        self.contents: _OnDevice | Bytes = numpy.empty(0, numpy.int8)
-        """An array while the device is closed."""
+        self.contents: _OnDevice | Bytes | None = None
+        """An array while the device is closed, and None once Python is exiting."""
         self._address = queue.run(self._allocate)
 
     def nbytes(self) -> int:
@@ -69,6 +70,11 @@ class Allocation:
         queue.run(lambda x: _copy(x, source.buffer(x), source_start, self.buffer(x), start, size))
 
     def buffer(self, device: Device) -> Any:
+        if self.contents is None:
+            raise WaveError(
+                "this tensor was freed with its Vulkan device, since Python is exiting",
+                "Register your atexit handler after `import wave_dsl`.",
+            )
         if not isinstance(self.contents, _OnDevice):
             buffer = _new_buffer(device, self.capacity)
             _upload(device, self.contents, buffer, 0)
@@ -80,6 +86,10 @@ class Allocation:
             data = numpy.empty(self._size, numpy.int8)
             _download(*self.contents, 0, data)
             self.contents = data
+
+    def discard(self) -> None:
+        if isinstance(self.contents, _OnDevice):
+            self.contents = None
 
     def _allocate(self, device: Device) -> int:
         self.contents = _OnDevice(device, _new_buffer(device, self.capacity))
@@ -120,8 +130,18 @@ class Queue:
                     has_tensors = any(allocation.nbytes() for allocation in self.allocations)
                     self._close_later(_IDLE_SECONDS_WITH_TENSORS if has_tensors else _IDLE_SECONDS)
 
+    def shut_down(self) -> None:
+        """NVIDIA's driver frees its state as the process ends, and IREE's threads would crash on that."""
+        with self._lock:
+            for allocation in self.allocations:
+                allocation.discard()
+            self.loaded.clear()
+            self._device = None
+
     def abandon(self) -> None:
         """A forked child has no driver to free its parent's memory with."""
+        if self._device is not None:
+            atexit.unregister(self.shut_down)
         if self.allocations:
             keep_forever([*self.allocations])
 
@@ -142,6 +162,7 @@ class Queue:
 
 
 queue = Queue()
+atexit.register(queue.shut_down)  # at import, so that it follows the handlers that may still use tensors
 os.register_at_fork(after_in_child=queue.abandon)
 
 

@@ -10,15 +10,16 @@ from .....analysis.patterns import match_pattern
 from .....ir.core import Op, postorder, without
 from .....ir.launch import ceil_div, round_up
 from .....ir.layout import Digit, Dim, Layout, Owner
-from .....ops.elementwise import unbroadcast
+from .....ops.elementwise import pointwise_cost, unbroadcast
 from .....ops.mma import Mma
 from ...schedule.arrangement import Arrangement, Problem
 from ...schedule.plan import matrix_instruction
 from ...schedule.threads import thread_bits
-from .plan import LANES, REGISTERS, RESERVED_BYTES, ROWS, WARPGROUP
+from .plan import LANES, LIGHT_WORKING_REGISTERS, REGISTERS, RESERVED_BYTES, ROWS, WARPGROUP
 
 _WORKING_REGISTERS = 48  # for addresses, and for a row's statistics
-_HEIGHTS, _WIDTHS, _LOOP_WIDTHS = (128, 64), (256, 128, 64), (128, 64, 32)
+_HEIGHTS, _WIDTHS, _LOOP_WIDTHS = (128, 64), (256, 224, 192, 128, 64), (128, 64, 32)
+_LIGHT_ARITHMETIC = 24  # instructions for each score: a softmax and a mask
 _COST_OF_A_FACTOR = 64  # fetching one element, in multiply-adds
 
 
@@ -40,14 +41,30 @@ def _candidates(problem: Problem, usual: Arrangement) -> Iterator[Arrangement]:
     columns = [dim for dim in roles if roles[dim] == "n" and (dim in problem.spread or dim not in held)]
     choices = [_WIDTHS if dim in problem.spread else _LOOP_WIDTHS for dim in columns]
     asked = {problem.tiles[dim] for dim in rows if dim in problem.tiles}
-    for height, *widths in itertools.product(asked or _HEIGHTS, *choices):
-        threads = WARPGROUP if height % (2 * ROWS) else 2 * WARPGROUP
+    heights = (*_HEIGHTS, *[3 * ROWS] * _suits_three_warpgroups(problem))
+    for height, *widths in itertools.product(asked or heights, *choices):
+        groups = (1 if height % (2 * ROWS) else 2) if asked else height // ROWS
+        threads = groups * WARPGROUP
         if height % ROWS or height >= 2 * max(tallest, ROWS):
             continue
         waves = Digit(Owner.WAVE, threads // LANES, LANES)
         digits = {dim: [*[waves] * (role == "m"), *fragment.along(role)] for dim, role in roles.items()}
         tiles = usual.tiles | dict.fromkeys(rows, height) | dict(zip(columns, widths)) | dict(problem.tiles)
         yield usual._replace(bits=thread_bits(LANES, [waves.radix]), fixed=Layout.of(digits), tiles=tiles)
+
+
+def _suits_three_warpgroups(problem: Problem) -> bool:
+    """A third fills the gaps that arithmetic between two products leaves. Each then has few registers."""
+    workload = problem.workload
+    if len(workload.mmas) != 2 or len(workload.loops) != 1:
+        return False
+    ops = workload.loops[0].body.ops
+    products = [op for op in ops if isinstance(op, Mma)]
+    if len(products) != 2 or any(x.dtype.itemsize != 2 for op in products for x in op.operands):
+        return False
+    between = [op for op in ops if set(op.dims) == set(products[0].dims)]
+    reads = [op for op in ops if op.reads and not any(op in x.operands for x in products)]
+    return not reads and sum(map(pointwise_cost, between)) <= _LIGHT_ARITHMETIC
 
 
 def _lengths(problem: Problem, arrangement: Arrangement, dims: Sequence[Dim]) -> list[int]:
@@ -91,8 +108,9 @@ def _fits(problem: Problem, arrangement: Arrangement) -> bool:
                 continue
             shared += size(factor) * (1 if site.looped and site.looped[-1] not in factor.dims else 2)
             sums += size(factor) * any(dim in factor.dims for dim in by_registers)
-    room = problem.target.shared_bytes * threads // (2 * WARPGROUP) - RESERVED_BYTES
-    return sums / 4 / threads + _WORKING_REGISTERS <= REGISTERS[threads] and shared <= room
+    room = problem.target.shared_bytes * min(threads, 2 * WARPGROUP) // (2 * WARPGROUP) - RESERVED_BYTES
+    working = LIGHT_WORKING_REGISTERS if threads > 2 * WARPGROUP else _WORKING_REGISTERS
+    return sums / 4 / threads + working <= REGISTERS[threads] and shared <= room
 
 
 def _time(problem: Problem, arrangement: Arrangement) -> float:

@@ -28,6 +28,7 @@ from .ops import (
     Pair,
     PublishShared,
     Release,
+    Renewed,
     Ring,
     Role,
     SetUpRings,
@@ -108,6 +109,8 @@ class _Emitter(GpuEmitter):
                 return wgmma.multiply(out, op, operands[: len(op.factors)], operands[len(op.factors) :])
             case AwaitProduct():
                 return wgmma.wait(out, op, operands)
+            case Renewed():
+                return wgmma.renewed(out, *operands)
             case Pair():
                 return wgmma.pair(out, op, *operands)
             case AwaitFull() | AwaitEmpty():

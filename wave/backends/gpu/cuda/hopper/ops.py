@@ -134,6 +134,12 @@ class WarpgroupMultiply(_Effect):
     factors, sums = Operands(lambda op: 2 * op.steps), Operands()
 
 
+class Renewed(Op):
+    """A copy of a fragment, which no compiler can move out of the loop that has this position."""
+
+    source, position = Operand(), Operand()
+
+
 class Pair(Op):
     """Two of the sums that a WarpgroupMultiply or an AwaitProduct gives."""
 

@@ -19,9 +19,10 @@ from .....ops.registers import Store
 from .....passes.base import Pass
 from ...ops import Barrier, bytes_per_thread
 from .ops import AwaitFull, AwaitProduct, OnlyIf, Release, Ring, SharedFactor, WarpgroupMma
-from .plan import REGISTERS
+from .plan import LIGHT_WORKING_REGISTERS, REGISTERS, WARPGROUP
 
-_SPARE_REGISTERS = 64  # beside two products in flight: with fewer, a softmax spills
+# Beside two products in flight: with fewer, a softmax spills. Three warpgroups only get light ones.
+_SPARE_REGISTERS = {WARPGROUP: 64, 2 * WARPGROUP: 64, 3 * WARPGROUP: LIGHT_WORKING_REGISTERS}
 
 
 def rotate_loops(program: Program, threads: int) -> Program:
@@ -45,7 +46,7 @@ def _reads(product: Op, ring: Ring) -> bool:
 class _Rotate(Pass):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
-        self.register_bytes = 4 * (REGISTERS[threads] - _SPARE_REGISTERS)
+        self.register_bytes = 4 * (REGISTERS[threads] - _SPARE_REGISTERS[threads])
 
     def rewrite(self, op: Op) -> Op:
         tail = self._tail(op) if isinstance(op, Reduction) else []
@@ -62,8 +63,7 @@ class _Rotate(Pass):
 
         def adds_in_place(wait: Op) -> bool:
             a, _, accumulator = wait.operands[0].operands
-            is_steady = isinstance(a, SharedFactor) or a not in ops
-            return is_steady and carried.get(wait) is accumulator and counts[accumulator] == 1
+            return isinstance(a, SharedFactor) and carried.get(wait) is accumulator and counts[accumulator] == 1
 
         def with_releases(tail: Iterable[Op], late: Sequence[Op]) -> set[Op]:
             return {
@@ -77,6 +77,7 @@ class _Rotate(Pass):
         held = {x for product in products for x in (product, product.operands[0]) if not x.reads}
         if (
             len(waits) < 2
+            or ops.index(products[1]) < ops.index(waits[0])  # its own products already overlap
             or waits[-1] not in carried
             or sum(map(bytes_per_thread, held)) > self.register_bytes
         ):

@@ -19,6 +19,7 @@ from ...passes.shared_memory import pipeline_within_budget
 from ...passes.swizzle import swizzle_buffers
 from ...passes.workgroup_loop import loop_over_workgroups
 from .codegen import emit_for_warpgroups
+from .early_starts import start_products_early
 from .fences import publish_writes
 from .ops import AwaitStores, TensorCopy, TensorLoad, TensorStore
 from .order import verify_order
@@ -26,6 +27,7 @@ from .overlap import await_late, rotate_loops
 from .plan import WARPGROUP, WarpgroupPlan
 from .producer import as_consumer, as_producer, form_rings, join_roles
 from .products import expand_for_warpgroups
+from .renewal import renew_factors
 from .slots import choose_slots, place_slots
 from .staging import stage_for_warpgroups
 from .tiling import tile_for_warpgroups
@@ -50,6 +52,7 @@ def lower_for_warpgroups(stages: Stages, plan: WarpgroupPlan) -> Code:
     if rings:
         stages.keep("producer", producer := as_producer(whole, rings, memories.dedicated))
         stages.keep("consumer", as_consumer(whole, rings, memories.dedicated))
+    stages.run("early_starts", start_products_early)
     stages.run("rotate", rotate_loops, plan.threads)
     stages.run("await_late", await_late)
     stages.run("fences", publish_writes)
@@ -59,6 +62,7 @@ def lower_for_warpgroups(stages: Stages, plan: WarpgroupPlan) -> Code:
     stages.run("expand", expand_for_warpgroups, plan.threads)
     stages.run("canonicalize_pieces", canonicalize)
     stages.run("sink", sink_loads)
+    stages.run("renewal", renew_factors)
     threads = plan.threads
     if rings:
         producer = canonicalize(expand_for_warpgroups(producer, plan.threads))

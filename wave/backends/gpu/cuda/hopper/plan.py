@@ -21,8 +21,10 @@ LANES, WARPGROUP, ROWS = 32, 128, 64
 SWIZZLE_PERIOD = 1024  # bytes: eight rows of the widest swizzle
 RESERVED_BYTES = 2 * SWIZZLE_PERIOD  # of shared memory: to round its start up, and for mbarriers
 
-REGISTERS = {WARPGROUP: 168, 2 * WARPGROUP: 232}
-"""By the threads that multiply, the registers that each has when two warpgroups share a processor."""
+REGISTERS = {WARPGROUP: 168, 2 * WARPGROUP: 232, 3 * WARPGROUP: 160}
+"""By the threads that multiply, the registers that each has when two warpgroups or more share a processor."""
+
+LIGHT_WORKING_REGISTERS = 30  # what a plain softmax takes beside its products
 
 _MOST_TERMS_FOR_A_WAVE, _MOST_TERMS_AT_ONCE = 2048, 256  # of integers that it reduces alone
 

@@ -37,7 +37,7 @@ from .ops import (
 from .plan import LANES, REGISTERS, WARPGROUP
 
 _COUNTER = Type((), i32)
-_PRODUCER_REGISTERS = 40  # with those of two consuming warpgroups, all that a processor has
+_PRODUCER_REGISTERS = {2 * WARPGROUP: 40, 3 * WARPGROUP: 32}  # what the consumers leave of a processor's
 
 
 def form_rings(program: Program, slots: Mapping[Buffer, int]) -> list[Ring]:
@@ -70,7 +70,7 @@ def join_roles(
     consumer: Program, producer: Program, rings: Sequence[Ring], threads: int
 ) -> tuple[Program, int]:
     """The whole kernel, and its threads. In one program any earlier, ops would be hoisted out of a role."""
-    spare = _PRODUCER_REGISTERS if threads > WARPGROUP else None
+    spare = _PRODUCER_REGISTERS.get(threads)
     # Only whole warpgroups trade registers. One consumer has enough without that.
     group = range(threads, threads + (WARPGROUP if spare else LANES))
     roles = (
@@ -165,7 +165,7 @@ class _Consumer(_Turns):
             start = min(
                 i for i, op in enumerate(ops) if isinstance(op, TensorLoad) and op.buffer in ring.buffers
             )
-            users = [op for op in ops[start:] if any(_uses(x, ring) for x in _within(op))] or [load]
+            users = [op for op in ops[start:] if any(uses_ring(x, ring) for x in _within(op))] or [load]
             first[users[0]].append(ring)
             last[users[-1]].append(ring)
         for op in ops:
@@ -195,9 +195,9 @@ def _within(op: Op) -> list[Op]:
     return [*op.body.walk()] if isinstance(op, RegionOp) else [op]
 
 
-def _uses(op: Op, ring: Ring) -> bool:
+def uses_ring(op: Op, ring: Ring) -> bool:
     if isinstance(op, AwaitProduct):
-        return any(isinstance(x, SharedFactor) and _uses(x, ring) for x in op.operands[0].operands)
+        return any(isinstance(x, SharedFactor) and uses_ring(x, ring) for x in op.operands[0].operands)
     return isinstance(op, Load | Store) and op.buffer in ring.buffers
 
 

@@ -9,6 +9,7 @@ from .....codegen.mlir import Value, Writer, type_of
 from .....ir.core import Op
 from .....ir.dtypes import DType, bf16, f16, i8, i32, i64
 from ...codegen.memory import Pointer
+from ...codegen.vendor import unknown_zero
 from ..codegen import FP8_NAMES
 from .assembly import assembly, integer, low_word, shared_address
 from .ops import VECTOR_BYTES, AwaitProduct, Descriptor, Pair, WarpgroupMultiply, panel_bytes
@@ -63,6 +64,12 @@ def wait(out: Writer, op: AwaitProduct, sums: Sequence[Value]) -> Value:
     constraints = [f"={_constraint(op.dtype)}"] * len(operands) + [*map(str, range(len(operands)))]
     text, result = f"wgmma.wait_group.sync.aligned {op.pending};", _struct(op) if sums else ""
     return Value(assembly(out, text, constraints, *operands, result=result), op.dtype, len(operands))
+
+
+def renewed(out: Writer, fragment: Value, position: Value) -> Value:
+    zero = integer(out, "andi", unknown_zero(out, i32), low_word(out, position))
+    words = _elements(out, [_as_words(out, fragment)])
+    return out.vector_of([integer(out, "xori", word, zero) for word in words])
 
 
 def pair(out: Writer, op: Pair, sums: Value) -> Value:
