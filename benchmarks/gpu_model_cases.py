@@ -1,4 +1,4 @@
-"""The library at the shapes of real models, beside PyTorch's own ops. With no GPU, every size is cut short."""
+"""The library at the shapes of real models, beside PyTorch's own ops. With no GPU, sizes are cut short."""
 
 from collections.abc import Callable
 from functools import partial

@@ -138,6 +138,22 @@ def test_a_sliding_window_of_products_over_many_tiles(step, assert_same):
     assert_same(banded(q.half(), k.half(), v.half()), (scores.sum(1), scores @ v.nan_to_num()))
 
 
+@pytest.mark.parametrize("shift", [0, 1, -31, 40])
+@pytest.mark.parametrize("side", ["start", "stop"])
+def test_a_diagonal_that_meets_or_misses_the_corners_of_tiles(side, shift, assert_same):
+    @wave.kernel([wave.WorkgroupConstraint(M, 32)])
+    def banded(a: Memory[M, K], b: Memory[K, N]):
+        @wave.reduction(K, [Register[M, N, f32](0)], step=16, **{side: wave.index(M) + shift})
+        def total(acc):
+            return wave.mma(wave.read(a), wave.read(b), acc)
+
+        return total
+
+    a, b = torch.randint(-3, 4, (96, 80)).half(), torch.randint(-3, 4, (80, 16)).half()
+    is_past = torch.arange(80) >= torch.arange(96)[:, None] + shift
+    assert_same(banded(a, b), (a * (is_past == (side == "start"))).float() @ b.float())
+
+
 def test_a_long_product_over_the_rows_of_an_open_loops_bounds(assert_same):
     """A long product is blocked by a loop of the compiler's, but these bounds lie outside that loop."""
 

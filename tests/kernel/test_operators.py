@@ -191,7 +191,8 @@ def test_later_operations_see_that_a_result_has_wrapped(dtype):
     a = torch.tensor([info.min, info.min + 1, -1, 0, 1, info.max], dtype=dtype)
     wrapping = {
         "abs": abs, "neg": lambda x: -x, "square": lambda x: x * x, "next": lambda x: x + 1,
-        "previous": lambda x: x - 1, "double": lambda x: x << 1,
+        "previous": lambda x: x - 1, "double": lambda x: x << 1, "opposite": lambda x: x * -1,
+        "complement": lambda x: ~x + 1, "wide neg": lambda x: (-x.to(torch.int64)).to(dtype),
     }  # fmt: skip
     cases = {}
     for name, f in wrapping.items():

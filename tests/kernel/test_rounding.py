@@ -89,3 +89,18 @@ def test_exponentials_keep_their_digits_at_large_arguments():
     )
     for got, want in zip(powers(x), (x.double().exp(), (x * 1.4375).double().exp2())):
         torch.testing.assert_close(got, want.float(), rtol=3 * 2.0**-23, atol=0, equal_nan=True)
+
+
+def test_a_products_sums_are_divided_by_their_rows_as_any_numbers_are(assert_same):
+    """A GPU does that without its division. Here the sums are whole numbers, zeros and infinities."""
+    (K,) = wave.symbols("K")
+
+    @wave.kernel
+    def averaged(a: Memory[M, K], b: Memory[N, K], totals: Memory[M], signs: Memory[N]):
+        return wave.mma(read(a), read(b), dim=K) * read(signs) / read(totals)
+
+    odd = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, 1e-30, -1e-36, 1e30, -3, 49])
+    totals, signs = torch.cat([odd, torch.randn(54)]), torch.tensor([1, -1, 0, math.inf]).repeat(8)
+    a, b = torch.randint(-4, 5, (64, 16)).half(), torch.randint(-4, 5, (32, 16)).half()
+    got, want = averaged(a, b, totals, signs), a.float() @ b.float().T * signs / totals[:, None]
+    assert_same(got, want)

@@ -115,7 +115,9 @@ def test_causal_and_windowed_attention_skip_dead_tiles(run_on, stages, find):
     def is_bounded(*window):
         options = {"softcap": None, "group": 1, "by_token": False, "has_backward": False}
         tensors = torch.empty(1, 1, 640, 8), *torch.empty(2, 1, 640, 8)
-        program = stages(attention.flash_attention, *tensors, scale=1.0, window=window, **options)["strides"]
+        program = stages(
+            attention.flash_attention, *tensors, scale=1.0, window=window, has_usual_scale=False, **options
+        )["strides"]
         return any(loop.bound_dims for loop in find(program, Reduction))
 
     run_on("cpu")

@@ -63,10 +63,13 @@ class Reduction(RegionOp):
         return self.is_edge or (start is not None and stop is not None and stop - start <= (self.step or 1))
 
     @property
+    def stops_with_dim(self) -> bool:
+        return isinstance(self.stop, Parameter) and self.stop.source == Source("size", self.body.dim or "")
+
+    @property
     def covers_dim(self) -> bool:
         """Whether it runs over its whole dimension."""
-        whole = isinstance(self.stop, Parameter) and self.stop.source == Source("size", self.body.dim or "")
-        return whole and constant_value(self.start) == 0
+        return self.stops_with_dim and constant_value(self.start) == 0
 
 
 class GetResult(Op):

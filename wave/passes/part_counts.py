@@ -68,7 +68,11 @@ def for_reduction(
     if (workgroups >= processors and not is_uneven) or reads < worth * workgroups:
         return None
     is_softmax = bool(loop and any(merge.peak for merge in merges(loop) or ()))
-    fastest = plan.parts_for_products(size, results) if has_product and not (is_softmax or is_uneven) else None
+    fastest = None
+    if has_product and not (is_softmax or is_uneven):
+        products = (op for op in first.body.walk() if isinstance(op, Mma) and dim in op.contracted)
+        terms = max((math.prod(shapes.sizes[x] for x in op.contracted) for op in products), default=size)
+        fastest = plan.parts_for_products(dim, terms, results)
     wanted = (_LIGHT_PER_PROCESSOR if is_uneven else _PARTS_PER_PROCESSOR) * processors // workgroups
     granule, least = 1 << (_WORTH_A_PART * workgroups * size // reads).bit_length(), 2
     if first_plan:

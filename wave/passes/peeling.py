@@ -24,6 +24,11 @@ class PeelBounds(LowerBounds[AnyPlan], ABC):
         is_innermost = not any(isinstance(op, RegionOp) for op in loop.body.ops)
         return is_innermost and not (loop.reverse or loop.early_exit) and self.gains_from_peeling(loop)
 
+    def rounded_down(self, position: Op, multiple: int) -> Op:
+        return self.apply(
+            "mul", self.apply("quotient", position, self.constant(multiple)), self.constant(multiple)
+        )
+
     def rewrite(self, op: Op) -> Op:
         return self.bounded_loop(op) if isinstance(op, Reduction) and self._peels(op) else super().rewrite(op)
 
@@ -32,19 +37,14 @@ class PeelBounds(LowerBounds[AnyPlan], ABC):
             return super().loops_between(bounds, first, last)
         step, inits = bounds.loop.step or 1, [self.new[x] for x in bounds.loop.init_args]
 
-        def rounded_down(position: Op) -> Op:
-            return self.apply(
-                "mul", self.apply("quotient", position, self.constant(step)), self.constant(step)
-            )
-
         def edge(start: Op, stop: Op, inits: Sequence[Op]) -> Op:
             masks = bounds.rows_differ
             return self.loop_between(bounds, start, stop, masks, init_args=inits, is_edge=not masks)
 
         earliest_stop, latest_start = self.widest(bounds.stop, bounds.start, ())
         begin = self.apply("add", latest_start, self.constant(step - 1))
-        begin = self.constant(0) if bounds.starts_at_zero else rounded_down(begin)
-        end = self.apply("maximum", begin, rounded_down(earliest_stop))
+        begin = self.constant(0) if bounds.starts_at_zero else self.rounded_down(begin, step)
+        end = self.apply("maximum", begin, self.rounded_down(earliest_stop, step))
         starts_whole = not bounds.rows_differ and Multiples().divides(step, self.new[bounds.loop.start])
         if not (bounds.starts_at_zero or starts_whole):
             inits = add_results(self.builder, edge(first, self.apply("minimum", begin, last), inits))

@@ -108,8 +108,8 @@ class Plan(ABC):
     def occupancy(self) -> tuple[int, int]:
         """How many workgroups a typical call can be divided into, and roughly how many run at once."""
 
-    def parts_for_products(self, depth: int, results: int) -> int | None:
-        """Into how many parts products of this depth are best cut, if the plan can tell."""
+    def parts_for_products(self, dim: Dim, terms: int, results: int) -> int | None:
+        """Into how many parts `dim` is best cut, for products of so many terms, if the plan can tell."""
         return None
 
     @abstractmethod

@@ -77,6 +77,47 @@ def test_a_softmax_runs_beside_the_last_tiles_product(attention, is_causal, find
     assert len(launch.interface.tensor_maps) == 4
 
 
+@wave.kernel(target=HOPPER)
+def gated_sums(a: Memory[M, K], b: Memory[N, K], c: Memory[N, K], shifts: Memory[N]):
+    """Like attention's backward, it has two products that need nothing of each other."""
+
+    @wave.reduction(N, [Register[M, K, f32](0)])
+    def total(acc):
+        slopes = mma(read(a), read(c), dim=K)
+        weights = wave.exp(mma(read(a), read(b), dim=K) - read(shifts))
+        return mma((slopes * weights).to(f16), read(b), acc)
+
+    return total
+
+
+def test_independent_products_start_together_and_their_loads_a_trip_early(find):
+    launch = launch_of(gated_sums, *(blank(4096, 64) for _ in range(3)), blank(4096))
+    assert main_loop(launch, find).startswith("full, start, full, start, wait 1, exp2, wait 0")
+    (loop,) = (x for x in find(launch.stages["fences"], Reduction) if x.step > 1)
+    (load,) = (op for op in loop.body.ops if op.reads and op.reads.name == "shifts")
+    assert load in loop.body.yields
+
+
+def test_a_loop_never_multiplies_from_registers_that_it_does_not_fill(example, find):
+    """`ptxas` would reuse them. With 192 rows for one warpgroup, the queries are in registers."""
+    tiles = [wave.WorkgroupConstraint(M, 192), wave.TilingConstraint(N, 32)]
+    kernel = example("attention").attention.with_options(target=HOPPER, constraints=tiles)
+    program = launch_of(kernel, *(blank(1, 1, 384, 32) for _ in range(3)), False).stages["renewal"]
+    (loop,) = find(program, Reduction)
+    factors = [x for op in find(loop, ops.WarpgroupMultiply) for x in op.factors]
+    assert ops.Renewed in map(type, factors)
+    assert all(x in (*loop.body.ops, *loop.iter_args) for x in factors if not isinstance(x, ops.Descriptor))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "workgroups"),
+    [(256, 4096, 14336, [128]), (64, 4096, 14336, [112]), (64, 14336, 4096, [128, 512])],
+)
+def test_a_product_is_cut_only_as_far_as_gives_each_processor_a_workgroup(rows, depth, columns, workgroups):
+    launches = gemm.with_options().compile(blank(rows, depth), blank(depth, columns))._jit.launches
+    assert [x.plan.workgroups for x in launches] == workgroups
+
+
 def test_two_products_of_one_tile_share_its_load(find):
     @wave.kernel(target=HOPPER)
     def there_and_back(a: Memory[M, K], b: Memory[N, K]):

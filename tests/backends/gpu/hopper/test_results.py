@@ -11,6 +11,8 @@ import wave_dsl as wave
 from wave_dsl import Memory, Register, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32, index, kernels, mma, read
 from wave_dsl.backends.gpu.cuda.hopper.ops import TensorLoad, TensorStore, WarpgroupMma
 from wave_dsl.backends.gpu.ops import AsyncStore, MatrixMma
+from wave_dsl.backends.gpu.passes import realign
+from wave_dsl.kernels.convolution import convolve
 
 B, M, N, K, S, E = wave.symbols("B M N K S E")
 TILE = [wave.WorkgroupConstraint(M, 128), wave.WorkgroupConstraint(N, 64)]
@@ -114,6 +116,58 @@ def test_a_shifted_read_of_a_chosen_matrix_has_zeros_out_of_range(run):
     )
     assert [axis.dim for axis in tensor_map.axes] == ["N", "S", "E"]
     assert torch.equal(got.transpose(0, 1), a.float() @ tiles.float())
+
+
+def test_a_factor_from_an_earlier_product_lasts_through_a_loop(run):
+    """It stays in registers, as does the loop's own. On a card, `ptxas` gave both the same ones."""
+
+    @wave.kernel
+    def chained(x: Memory[M, S], w: Memory[S, K], keys: Memory[N, K], values: Memory[N, E]):
+        queries = mma(read(x), read(w), dim=S).to(f16)
+
+        @wave.reduction(N, [Register[M, E, f32](0)], step=64)
+        def total(acc):
+            return mma(wave.clamp(mma(queries, read(keys), dim=K), -3, 3).to(f16), read(values), acc)
+
+        return total
+
+    x, w, keys, values = whole(128, 16), whole(16, 64), whole(256, 64), whole(256, 64)
+    got, kinds = run(chained, x, w, keys, values)
+    assert WarpgroupMma in kinds
+    assert torch.equal(got, (x.float() @ w.float() @ keys.float().T).clamp(-3, 3) @ values.float())
+
+
+@pytest.mark.parametrize("rows", [192, 256])
+def test_attention_with_its_queries_in_registers(rows, run, example):
+    q, k, v = torch.randn(3, 1, 1, 256, 64).half()
+    tiles = [wave.WorkgroupConstraint(M, rows), wave.TilingConstraint(N, 64)]
+    got, _ = run(example("attention").attention, q, k, v, False, constraints=tiles)
+    assert_close(
+        got.float(), F.scaled_dot_product_attention(*(x.float() for x in (q, k, v))), rtol=2e-3, atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_on_three_warpgroups(is_causal, run, example):
+    kernel, (q, k, v) = example("attention").attention, torch.randn(3, 1, 1, 380, 64).half()
+    got, _ = run(kernel, q, k, v, is_causal)
+    assert kernel.compile(q, k, v, is_causal)._jit.launches[0].plan.threads == 384
+    want = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=is_causal)
+    assert_close(got.float(), want, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize(("batch", "side", "stride"), [(40, 3, 2), (1, 36, 1)])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_tma_brings_a_convolution_one_tap_at_a_time(batch, side, stride, layout, monkeypatch):
+    monkeypatch.setattr(realign, "_WORTH_A_TRANSPOSE", 0)
+    x, weight = (x.contiguous(memory_format=layout) for x in (whole(batch, 72, 3, side), whole(40, 72, 3, 3)))
+    arguments = x[:, None], weight[None], (1, *weight.shape), ((stride,) * 2, (1, 1), (2, 2)), True
+    kernel = convolve.with_options()
+    *copies, product = kernel.compile(*arguments)._jit.launches
+    assert len(copies) == 2 * (layout == torch.contiguous_format)
+    assert len([x for x in product.interface.tensor_maps if x.buffer not in product.interface.written]) == 2
+    want = F.conv2d(x.float(), weight.float(), stride=stride, padding=1)
+    assert torch.equal(kernel(*arguments)[:, :, :, 0].permute(0, 3, 1, 2), want.half())
 
 
 def test_causal_attention_whose_keys_are_shared_by_expanding(run, example):

@@ -357,6 +357,22 @@ check(executable, torch.float32)
     assert "spawn" in output
 
 
+def test_the_device_is_closed_before_its_driver_ends(target):
+    """Only on a card is it still open by then. A handler that comes even later gets an error."""
+    output = in_new_process("""
+devices.Queue._close_later = lambda *_: None
+kept = wave.to_vulkan(torch.ones(3))
+import atexit; atexit._run_exitfuncs()
+assert devices.queue._device is None
+try:
+    kept.cpu()
+except WaveError as error:
+    print(error)
+devices.queue.shut_down()
+""")
+    assert "Python is exiting" in output
+
+
 def test_a_missing_driver_says_what_to_install(tmp_path):
     missing = str(tmp_path / "missing.json")
     script = "try: vulkan_target()\nexcept WaveError as error: print(error)"
@@ -405,3 +421,14 @@ def test_a_dtype_needs_both_its_arithmetic_and_its_storage():
     one_byte = {torch.bool, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2}
     one_byte |= {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
     assert describe(device).lacks == one_byte | {torch.float16, torch.float64}
+
+
+def test_what_threads_hand_each_other_through_a_tensor_is_coherent(target, disassembly):
+    """Otherwise a driver may keep an earlier read of it across the barrier."""
+
+    @wave.kernel(target="vulkan")
+    def bumped(x: wave.Memory[N]):
+        wave.atomic_add(wave.read(x), x)
+        return wave.read(x)
+
+    assert "Coherent" in disassembly(bumped, torch.ones(37))

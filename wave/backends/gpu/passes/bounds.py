@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ....analysis.patterns import match_pattern
 from ....ir.core import Op, Program
+from ....ir.layout import Dim
 from ....ops.elementwise import unbroadcast
+from ....ops.leaves import Constant, Index, constant_value
 from ....ops.loop import Reduction
 from ....ops.mma import Mma
 from ....passes.bounds import Bounds
@@ -34,6 +38,30 @@ class _Peel(PeelBounds[GpuPlan]):
             _, factor = found
             return self.apply("mul", old, self.apply("where", live, factor, self.constant(1, new.dtype)))
         return super().unless_dead(bounds, live, new, old)
+
+    def loops_between(self, bounds: Bounds, first: Op, last: Op) -> Op:
+        """A diagonal through the tiles' corners cuts none short. Rounding changes nothing, but says so."""
+        loop, shapes, step = bounds.loop, self.plan.shapes, bounds.loop.step or 1
+        if (diagonal := self._diagonal(loop.start, loop.stop)) is not None:
+            rows, shift = diagonal
+            first = self.rounded_down(first, math.gcd(step, self.plan.waves[rows], shift))
+        if bounds.dim not in shapes.dynamic:
+            whole = math.gcd(step, shapes.sizes[bounds.dim])
+            if loop.stops_with_dim and loop.start.dims:
+                last = self.rounded_down(last, whole)
+            elif (diagonal := self._diagonal(loop.stop, loop.start)) and diagonal[0] not in shapes.dynamic:
+                rows, shift = diagonal
+                last = self.rounded_down(
+                    last, math.gcd(whole, self.plan.waves[rows], shapes.sizes[rows], shift - 1)
+                )
+        return super().loops_between(bounds, first, last)
+
+    def _diagonal(self, bound: Op, other: Op) -> tuple[Dim, int] | None:
+        """`rows` and `shift`, if the bound is `index(rows) + shift` and all rows share the other."""
+        found = match_pattern(bound, ("add", Index, Constant))
+        position, shift = (found[0], int(constant_value(found[1]) or 0)) if found else (bound, 0)
+        is_simple = isinstance(position, Index) and not other.dims and abs(shift) < 1 << 31
+        return (position.dims[0], shift) if is_simple and position.dims[0] in self.plan.waves else None
 
     def gains_from_peeling(self, loop: Reduction) -> bool:
         shapes, dim, step = self.plan.shapes, loop.body.dim or "", loop.step or 1

@@ -14,19 +14,17 @@ With several slots, an iteration fills one while it reads another, so one barrie
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....analysis.multiples import Multiples
 from ....ir.core import NO_VALUE, Buffer, Op, Program, postorder
-from ....ir.dtypes import DType, i64
-from ....ops.elementwise import cast
+from ....ir.dtypes import DType
 from ....ops.integers import Int, as_int, as_op
 from ....ops.loop import Reduction, add_loop
 from ....ops.mma import Mma
 from ....ops.registers import Load, Store, is_plain
-from ....passes.base import Pass
 from ..ops import AsyncStore, AwaitCopies, Barrier, CommitCopies, as_copy, bytes_per_thread
+from .look_ahead import LookAhead
 
 _ASYNC_BYTES = (4, 8, 16)  # what `cp.async` can copy
 _MOST_BYTES_AHEAD = 256  # in one thread's registers: a quarter of them
@@ -53,12 +51,12 @@ class _Fetches(NamedTuple):
     """The stores that go through registers, each with the loads that it needs."""
 
 
-class _Pipeliner(Pass):
+class _Pipeliner(LookAhead):
     def __init__(
         self, program: Program, depth: int, slot_bytes: dict[Buffer, int], is_async: bool, counter: DType
     ) -> None:
-        super().__init__(program)
-        self.depth, self.slot_bytes, self.is_async, self.counter = depth, slot_bytes, is_async, counter
+        super().__init__(program, counter)
+        self.depth, self.slot_bytes, self.is_async = depth, slot_bytes, is_async
         self.multiples = Multiples(program)
         self.writers = Counter(op.writes for op in program.body.walk())
         self.slots: dict[Buffer, int] = {}
@@ -137,8 +135,8 @@ class _Pipeliner(Pass):
         loads = list(dict.fromkeys(load for group in stores.values() for load in group))
 
         def copy(position: Int, slot: Int) -> None:
-            exists = self._is_before(position, stop)
-            for store in self._at(loop, position, copies):
+            exists = self.is_before(position, stop)
+            for store in self.at(loop, position, copies):
                 assert isinstance(store, Store)
                 operands = self._in_slot(store, slot).replace(mask=exists).operands
                 builder.add(AsyncStore(NO_VALUE, operands, store.buffer, store.layout))
@@ -153,8 +151,7 @@ class _Pipeliner(Pass):
                 builder.add(AwaitCopies(NO_VALUE, (), count - 2))
                 builder.add(Barrier(NO_VALUE, (), orders_global=False))
                 copy(at + (count - 1) * step, self._turned(slot, count - 1, count))
-            # The last iteration fetches its own tile again, which takes no branch and no mask.
-            following = self._least(at + step, start + (stop - start - 1) // step * step)
+            following = self.following(new, at)
             inside, order = set(loop.body.ops), loop.body.ops
             if not copies:
                 order = tuple(dict.fromkeys([*postorder(stores, lambda x: x not in inside), *order]))
@@ -162,7 +159,7 @@ class _Pipeliner(Pass):
                 self.copy_ops([op])
                 if isinstance(op, Store) and op in stores:
                     waiting = [load for load in stores[op] if load not in ahead]
-                    ahead.update(zip(waiting, map(builder.add, self._at(loop, following, waiting))))
+                    ahead.update(zip(waiting, map(builder.add, self.at(loop, following, waiting))))
                     if rotating and not copies and op is rotating[-1]:
                         builder.add(Barrier(NO_VALUE, (), orders_global=False))
             turned = [as_op(builder, self._turned(slot, 1, count))] if rotating else []
@@ -174,25 +171,13 @@ class _Pipeliner(Pass):
 
         for iteration in range(count - 1 if copies else 0):
             copy(start + iteration * step, iteration)
-        first = [builder.add(x) for x in self._at(loop, start, loads, self._is_before(start, stop))]
+        first = [builder.add(x) for x in self.at(loop, start, loads, self.is_before(start, stop))]
         inits = [*new.init_args, *first, *[as_op(builder, 0)] * bool(rotating)]
         pipelined = add_loop(builder, new.controls, step, inits, body)
         if rotating:
             # What comes next may be this loop again, which begins by filling the first slots.
             builder.add(Barrier(NO_VALUE, (), orders_global=False))
         return pipelined
-
-    def _at(self, loop: Reduction, position: Int, roots: Sequence[Op], exists: Op | None = None) -> list[Op]:
-        """`roots` for another iteration, with their operands added. `exists` masks that iteration's loads."""
-        inside, new = set(loop.body.ops), {loop.position: as_op(self.builder, position)}
-        moved = {}
-        for op in (op for op in postorder(roots, lambda x: x not in inside) if op in inside):
-            moved[op] = op.replace(operands=tuple(new.get(x) or self.new[x] for x in op.operands))
-            if exists is not None and isinstance(load := moved[op], Load):
-                moved[op] = load.replace(mask=self.apply("and", load.mask, exists))
-            if not op.has_effect:
-                new[op] = self.add(moved[op])
-        return [moved[root] for root in roots]
 
     def _in_slot(self, op: Load | Store, slot: Int) -> Load | Store:
         length = self.slot_bytes[op.buffer] // op.buffer.dtype.itemsize
@@ -202,15 +187,4 @@ class _Pipeliner(Pass):
         if count == 2:
             return slot ^ 1
         choices = (as_op(self.builder, slot + n) for n in (by, by - count))
-        return as_int(self.builder, self.apply("where", self._is_before(slot, count - by), *choices))
-
-    def _is_before(self, a: Int, b: Int) -> Op:
-        return self._as_counters("lt", a, b)
-
-    def _least(self, a: Int, b: Int) -> Int:
-        return as_int(self.builder, self.add(cast(self._as_counters("minimum", a, b), i64)))
-
-    def _as_counters(self, function: str, a: Int, b: Int) -> Op:
-        """A GPU's scalar unit cannot compare in 64 bits."""
-        operands = (self.add(cast(as_op(self.builder, x), self.counter)) for x in (a, b))
-        return self.apply(function, *operands)
+        return as_int(self.builder, self.apply("where", self.is_before(slot, count - by), *choices))

@@ -54,7 +54,13 @@ def pipeline_within_budget(
     is_alone = is_async and not plan.pipeline_depth and plan.workgroups <= target.processors
     deeper = [(depth, True, whole) for depth in _DEPTHS_ALONE if is_alone]
     # Even with no more slots it may not fit: stores move up in the loop, so their buffers live longer.
-    for depth, copies, limit in (*deeper, deepest, (2, is_async, whole), (2, False, whole), (1, False, whole)):
+    for depth, copies, limit in (
+        *deeper,
+        deepest,
+        (2, is_async, whole),
+        (2, False, whole),
+        (1, False, whole),
+    ):
         pipelined, slots = pipeline_loops(program, depth, sizes, copies, plan.shapes.counter)
         memory = _lay_out(pipelined, plan, sizes, slots)
         if memory.total <= limit:

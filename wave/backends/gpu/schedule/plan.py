@@ -33,7 +33,7 @@ _PIECES_OF_A_COPY = 8  # a copy to shared memory needs no other registers, so it
 PIECES_OF_AN_OPERAND = 16  # the most that a thread's registers can hold for the next iteration
 _LINE_BYTES = 128
 _UNROLLED_PART = 64  # of a product that is too deep to unroll whole
-_UNROLLED_TERMS = 8  # of a product with no matrix instruction
+_UNROLLED_TERMS = 16  # of a product with no matrix instruction
 _CONFLICTING_ROW_BYTES = 32  # rows of a multiple of this would start in few different banks
 _LONGEST_TRANSPOSED_RUN = 8  # rows that one thread takes in a transposing copy: more would spill
 # Up to here a matrix instruction's additions lose less than its 16-bit factors already have.
@@ -96,19 +96,20 @@ class GpuPlan(Plan):
         workgroups = math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in tiles.items())
         return workgroups, self.target.processors
 
-    def parts_for_products(self, depth: int, results: int) -> int | None:
-        """Where copies are asynchronous, one workgroup can keep a processor busy, and more only take turns."""
+    def parts_for_products(self, dim: Dim, terms: int, results: int) -> int | None:
+        """With asynchronous copies, one workgroup keeps a processor busy, and more only take turns."""
         if not (self.instructions and self.target.copies_asynchronously):
             return None
         workgroups, processors = self.occupancy()
-        sides = [dim for dim in self.waves if dim in self.roles]
-        fetched = depth * sum(min(max(self.waves[x], LONGEST_SIDE), self.shapes.sizes[x]) for x in sides)
+        sides = [x for x in self.waves if x in self.roles]
+        fetched = terms * sum(min(max(self.waves[x], LONGEST_SIDE), self.shapes.sizes[x]) for x in sides)
 
         def time(parts: int) -> float:
             merging = _COST_OF_A_LAUNCH + _COST_OF_A_PARTIAL_RESULT * parts * results
-            return ceil_div(workgroups * parts, processors) * fetched / parts + merging * (parts > 1)
+            return math.ceil(workgroups * parts / processors) * fetched / parts + merging * (parts > 1)
 
-        return min(range(1, processors + 1), key=time)
+        steps = ceil_div(self.shapes.sizes[dim], self.steps.get(dim, 1))
+        return min(range(1, min(steps, processors) + 1), key=time, default=1)
 
     @property
     def workgroups(self) -> int:
@@ -289,9 +290,13 @@ class GpuPlan(Plan):
         k = max(op.contracted, key=lambda dim: (self._fills(dim, depth), self.shapes.sizes[dim]))
         return MatrixUse(instruction, axes["m"], axes["n"], k, instruction.a.along("k"))
 
-    def _with_terms_unrolled(self, op: Contraction, shape: TileShape, extents: Mapping[Dim, int]) -> TileShape:
+    def _with_terms_unrolled(
+        self, op: Contraction, shape: TileShape, extents: Mapping[Dim, int]
+    ) -> TileShape:
         """A product by multiply-adds then reads its next factors while it multiplies, at fixed offsets."""
         if not (isinstance(op, Mma) and self.result_axes(op)) or is_reproducible(op):
+            return shape
+        if self.target.family == "vulkan":  # there the loop may yet become one of cooperative matrices
             return shape
         k = max(op.contracted, key=extents.__getitem__)
         if k in shape.held or shape.unit.extent(k) > 1 or extents[k] % _UNROLLED_TERMS:

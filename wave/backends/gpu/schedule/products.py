@@ -174,6 +174,8 @@ class _Tiling:
         if not products:
             return _PLAIN_REDUCTION_STEP
         instruction = matrix_instruction(self.instructions, products[0])
+        if instruction and self._is_tap(products[0], dim, instruction):
+            return 1
         if instruction:
             terms = _STEP_BYTES // instruction.dtype.itemsize // self.shallowness
             # In a loop over groups that each fill the instruction, a step is only a few groups.
@@ -183,6 +185,15 @@ class _Tiling:
         # Each step's sum is added to the total. Rounding is least with as many steps as terms in each.
         balanced = power_of_two_below(math.isqrt(self.problem.shapes.sizes[dim]))
         return max(_SCALAR_STEP, min(self.scalar_step, balanced))
+
+    def _is_tap(self, product: Mma, dim: Dim, instruction: MatrixInstruction) -> bool:
+        """Whether it is a further dimension to contract, as a convolution's window is beside channels."""
+        sizes, workload = self.problem.shapes.sizes, self.problem.workload
+        whole = without(product.contracted, workload.looped)
+        if dim not in whole or len(workload.mmas) > 1 or workload.points(whole) <= DEEPEST_UNROLLED:
+            return False
+        deepest = max(whole, key=sizes.__getitem__)
+        return dim != deepest and sizes[deepest] >= instruction.shape[2]
 
 
 def _smallest_tilings(problem: Problem) -> Iterator[_Tiling]:
@@ -261,7 +272,8 @@ def _scalar_fragment(problem: Problem) -> Layout:
     m = [Digit(Owner.LANE, lanes // columns, columns)]
     # Where there are rows enough, a thread takes neighbouring ones too, and reads both factors by vectors.
     sides = (_longest_own(problem, op, operand) for op in problem.workload.mmas for operand in range(2))
-    if all(dim and problem.extent(dim) >= _TALL_ENOUGH for dim in sides):
+    is_tall = all(dim and problem.extent(dim) >= _TALL_ENOUGH for dim in sides)
+    if is_tall and problem.target.family != "vulkan":  # whose cooperative matrices need the room
         m.append(Digit(Owner.COPY, n[-1].radix))
     return Layout.of({"m": m, "n": n})
 

@@ -68,7 +68,8 @@ def arrange_streams(problem: Problem) -> Arrangement:
         lead is not None and lead not in problem.spread and extents[lead] <= _SHORT_ROW * threads.extent(lead)
     )
     for dim in filter(
-        None, (*others, lead) if not takes_results or short_row or lead in workload.scanned else (lead, *others)
+        None,
+        (*others, lead) if not takes_results or short_row or lead in workload.scanned else (lead, *others),
     ):
         threads.cover(dim, extents[dim], [Owner.WAVE])
 
@@ -85,7 +86,9 @@ def _tile_that_shares_reductions(problem: Problem, dim: Dim, tiles: Mapping[Dim,
     """Each tile of `dim` repeats the reductions that lack it, so it grows until they are a small part."""
     workload, sizes, tile = problem.workload, problem.shapes.sizes, tiles.get(dim, 1)
     repeated = sum(workload.points(op.space) for op in workload.contractions if dim not in op.space)
-    row = max((workload.points(without(x.space, (dim,))) for x in workload.sites if dim in x.space), default=0)
+    row = max(
+        (workload.points(without(x.space, (dim,))) for x in workload.sites if dim in x.space), default=0
+    )
     workgroups = math.prod(ceil_div(sizes[x], tiles.get(x, 1)) for x in problem.spread)
     while tile * row < 2 * repeated and workgroups >= _WORKGROUPS_TO_SPARE * problem.target.processors:
         tile, workgroups = 2 * tile, workgroups // 2

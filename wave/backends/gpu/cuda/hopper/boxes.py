@@ -56,6 +56,9 @@ def find_box(
         tile = in_registers(position)
         scalar = Reduce(Type((), tile.dtype), (tile,), tile.dims, "maximum")  # of its one element
         starts[dim] = as_int(state.builder, state.builder.add(scalar) if tile.dims else tile)
+    for (dim, along), step in access.strides.items() if isinstance(access, Indexed) else ():
+        if room.get(along) == 1:
+            starts[dim] += state.tiles[along].origin * as_int(state.builder, in_registers(step))
 
     box = room | {stage.along or "": stage.panel or 0}
     found: list[tuple[MapAxis, Int, Int]] = []
@@ -90,9 +93,11 @@ def _runs_along(access: Read | Write, room: dict[Dim, int]) -> dict[Dim, Dim] | 
     """For each dimension of the tensor's view, the tile's that runs along it. None if it is not so simple."""
     pairs = [(dim, dim) for dim in indexing_of(access).own]
     if isinstance(access, Indexed):
-        if any(constant_value(stride) != 1 for stride in access.strides.values()):
+        # Along what has one position in the tile, only the box's start moves.
+        strides = {pair: x for pair, x in access.strides.items() if room.get(pair[1]) != 1}
+        if any(constant_value(stride) != 1 for stride in strides.values()):
             return None
-        pairs += access.strides
+        pairs += strides
     runs_along, moving = dict(pairs), {dim for _, dim in pairs}
     is_simple = len(runs_along) == len(moving) == len(pairs) and moving <= room.keys()
     return runs_along if is_simple and all(dim in moving or n == 1 for dim, n in room.items()) else None

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .....ir.core import Op, Program, postorder
+from .....ir.core import Op, Program, RegionOp, postorder
 from .....ops.elementwise import pointwise_cost
 from .....ops.loop import Reduction
 from .....ops.registers import Load
@@ -39,7 +39,7 @@ class _StartEarly(Pass):
 
 
 def _reordered(ops: Sequence[Op]) -> Sequence[Op]:
-    effects, own = [op for op in ops if op.has_effect], set(ops)
+    effects, own = [op for op in ops if op.has_effect or isinstance(op, RegionOp)], set(ops)
     rings = [op.ring for op in effects if isinstance(op, AwaitFull)]
     if len(set(rings)) < len(rings) or not all(
         isinstance(op, AwaitFull | AwaitProduct | Release | WarpgroupMma) for op in effects

@@ -63,7 +63,9 @@ class _Rotate(Pass):
 
         def adds_in_place(wait: Op) -> bool:
             a, _, accumulator = wait.operands[0].operands
-            return isinstance(a, SharedFactor) and carried.get(wait) is accumulator and counts[accumulator] == 1
+            return (
+                isinstance(a, SharedFactor) and carried.get(wait) is accumulator and counts[accumulator] == 1
+            )
 
         def with_releases(tail: Iterable[Op], late: Sequence[Op]) -> set[Op]:
             return {

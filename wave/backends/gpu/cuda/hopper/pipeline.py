@@ -19,6 +19,7 @@ from ...passes.shared_memory import pipeline_within_budget
 from ...passes.swizzle import swizzle_buffers
 from ...passes.workgroup_loop import loop_over_workgroups
 from .codegen import emit_for_warpgroups
+from .early_loads import load_a_trip_ahead
 from .early_starts import start_products_early
 from .fences import publish_writes
 from .ops import AwaitStores, TensorCopy, TensorLoad, TensorStore
@@ -53,6 +54,7 @@ def lower_for_warpgroups(stages: Stages, plan: WarpgroupPlan) -> Code:
         stages.keep("producer", producer := as_producer(whole, rings, memories.dedicated))
         stages.keep("consumer", as_consumer(whole, rings, memories.dedicated))
     stages.run("early_starts", start_products_early)
+    stages.run("early_loads", load_a_trip_ahead, plan.shapes.counter)
     stages.run("rotate", rotate_loops, plan.threads)
     stages.run("await_late", await_late)
     stages.run("fences", publish_writes)
