@@ -10,6 +10,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, f32, f64
+from wave_dsl.targets.detection import device_for
 
 (N,) = wave.symbols("N")
 TARGETS = ["cpu", "cpu:x86-64-v2", "vulkan", "sim:gfx942", "sim:sm_80"]
@@ -80,7 +81,11 @@ def problem(name: str, dtype: torch.dtype) -> tuple[list[torch.Tensor], torch.Te
 def worst_error(name: str, dtype: torch.dtype, target: str) -> float:
     part = slice(POINTS_IN_THE_SIMULATOR if target.startswith("sim:") else None)
     given, rounded, rest = problem(name, dtype)
-    got = apply.with_options(target=target)(name, *(x[part] for x in given)).double()
+    got = (
+        apply.with_options(target=target)(name, *(x[part].to(device_for(target)) for x in given))
+        .cpu()
+        .double()
+    )
     relative = (got - rounded[part]) / rounded[part] - rest[part]
     errors = relative * 2 * rounded[part].frexp().mantissa / torch.finfo(dtype).eps
     return errors.abs().nan_to_num(math.inf).max().item()

@@ -107,10 +107,12 @@ def norm(name: str, rows: int, width: int, **options: Any) -> SpeedCase:
     return case(normalize, randn(rows, width), *vectors, **options)
 
 
-def convolution(batch: int, channels: int, side: int, **options: Any) -> SpeedCase:
+def convolution(
+    batch: int, channels: int, side: int, layout: torch.memory_format = torch.channels_last, **options: Any
+) -> SpeedCase:
     x, weight = randn(batch, side, side, channels), randn(channels, 3, 3, channels)
     flops = 2 * x.numel() * channels * 9
-    tensors = (tensor.permute(0, 3, 1, 2) for tensor in (x, weight))
+    tensors = (tensor.permute(0, 3, 1, 2).contiguous(memory_format=layout) for tensor in (x, weight))
     return case(lambda lib, *x: lib.conv2d(*x, padding=1), *tensors, flops=flops, **options)
 
 
@@ -172,6 +174,8 @@ CASES: dict[str, Callable[[], SpeedCase]] = {
     "embedding-trained": partial(embedding, trains=True),
     "conv2d-64": partial(convolution, 64, 64, 56),
     "conv2d-256": partial(convolution, 64, 256, 14),
+    "conv2d-batch-8": partial(convolution, 8, 128, 28),
+    "conv2d-nchw": partial(convolution, 64, 128, 28, torch.contiguous_format),
     "conv2d-trained": partial(convolution, 64, 128, 28, trains=True),
     "cumsum": partial(along_rows, lambda lib, x: lib.cumsum(x, 1), 4096, 4096),
     "topk": partial(along_rows, lambda lib, x: lib.topk(x, _cut(50))[0], 32, 128256),

@@ -9,31 +9,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import IO, Any
-
-CUBE = (4096, 4096, 4096), (256, 256, 128)  # on a GPU, and in a rehearsal
-
-# A function of gpu_speed_cases.py and its arguments. It is named, so that --list need not wait for PyTorch.
-# The quickest come first, in case time runs out.
-CASES: dict[str, tuple[Any, ...]] = {
-    "launch": ("launch",),
-    **{name: ("rows", name) for name in ("softmax", "layer_norm", "rms_norm")},
-    "decoding": ("decoding",),
-    "decoding-paged": ("decoding", 64),
-    "gemm-f16-kn": ("gemm", "f16", "[K, N]", *CUBE),
-    "gemm-f16-nk": ("gemm", "f16", "[N, K]", *CUBE),
-    "gemm-bf16-kn": ("gemm", "bf16", "[K, N]", *CUBE),
-    "gemm-bf16-nk": ("gemm", "bf16", "[N, K]", *CUBE),
-    "gemm-ragged": ("gemm", "f16", "[K, N]", (4001, 4003, 4005), (131, 133, 135)),
-    "gemm-skinny": ("gemm", "bf16", "[N, K]", (16, 8192, 8192), (16, 128, 512)),
-    **{
-        f"{kind}-{width}-{mask}": (function, width, mask == "causal")
-        for kind, function in [("attention", "attention"), ("backward", "attention_backward")]
-        for width in (64, 128)
-        for mask in ("full", "causal")
-    },
-}
 
 
 def prepare_rehearsal() -> None:
@@ -50,18 +28,23 @@ def prepare_rehearsal() -> None:
     interpreter._patch_lang_tensor = patch_index_too
 
 
-def run(name: str, lock: IO[str]) -> bool:
-    """Processes that share the lock compile together, and each has the machine to itself while it times."""
-    fcntl.flock(lock, fcntl.LOCK_SH)
+@cache
+def cases() -> dict[str, Callable[[], Any]]:
     from gpu_clocks import HAS_GPU
 
     if not HAS_GPU:
         prepare_rehearsal()
+    import gpu_model_cases
     import gpu_speed_cases
+
+    return gpu_speed_cases.CASES | {f"model-{name}": x for name, x in gpu_model_cases.CASES.items()}
+
+
+def run(name: str, lock: IO[str]) -> bool:
+    """Processes that share the lock compile together, and each has the machine to itself while it times."""
+    make = cases()[name]
     from gpu_comparison import compare
 
-    function, *arguments = CASES[name]
-    make = partial(getattr(gpu_speed_cases, function), *arguments)
     return compare(name, make, await_turn=partial(fcntl.flock, lock, fcntl.LOCK_EX))
 
 
@@ -71,9 +54,11 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
     parser.add_argument("--lock", type=open, help="a file by which cases that start together take turns")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in CASES]:
+    if options.lock:
+        fcntl.flock(options.lock, fcntl.LOCK_SH)  # before the imports, which would disturb another's timing
+    if unknown := [name for name in options.names if name not in cases()]:
         parser.error(f"no such case: {', '.join(unknown)}. --list prints the names.")
-    names = options.names or [*CASES]
+    names = options.names or [*cases()]
     if options.list:
         print("\n".join(names))
     elif len(names) == 1:

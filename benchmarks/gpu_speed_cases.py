@@ -285,3 +285,26 @@ def launch() -> SpeedCase:
         {"one workgroup": partial(triton_kernels.add, x, y)},
         {"eager": partial(torch.add, x, y)},
     )
+
+
+CUBE = (4096, 4096, 4096), (256, 256, 128)  # on a GPU, and in a rehearsal
+
+# The quickest come first, in case time runs out.
+CASES: dict[str, Callable[[], SpeedCase]] = {
+    "launch": launch,
+    **{name: partial(rows, name) for name in ("softmax", "layer_norm", "rms_norm")},
+    "decoding": decoding,
+    "decoding-paged": partial(decoding, 64),
+    "gemm-f16-kn": partial(gemm, "f16", "[K, N]", *CUBE),
+    "gemm-f16-nk": partial(gemm, "f16", "[N, K]", *CUBE),
+    "gemm-bf16-kn": partial(gemm, "bf16", "[K, N]", *CUBE),
+    "gemm-bf16-nk": partial(gemm, "bf16", "[N, K]", *CUBE),
+    "gemm-ragged": partial(gemm, "f16", "[K, N]", (4001, 4003, 4005), (131, 133, 135)),
+    "gemm-skinny": partial(gemm, "bf16", "[N, K]", (16, 8192, 8192), (16, 128, 512)),
+    **{
+        f"{kind}-{width}-{mask}": partial(function, width, mask == "causal")
+        for kind, function in [("attention", attention), ("backward", attention_backward)]
+        for width in (64, 128)
+        for mask in ("full", "causal")
+    },
+}

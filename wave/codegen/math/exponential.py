@@ -91,7 +91,7 @@ def sigmoid(x: Expr) -> Expr:
     bias = EXPONENT_BIAS[x.dtype]
     shifted, _, r = reduce_by_ln2(clamp(-x, (1 - bias) / LOG2_E, (bias + 1.25) / LOG2_E), bias - 1)
     doubled = polynomial(r, [2 * c for c in (1, 1, *EXPM1[x.dtype])])
-    return 1 / fma(doubled, low_bits_as_exponent(shifted), 1)
+    return fraction_of_one(fma(doubled, low_bits_as_exponent(shifted), 1))
 
 
 def tanh(x: Expr) -> Expr:
@@ -99,7 +99,19 @@ def tanh(x: Expr) -> Expr:
     shifted, _, r = reduce_by_ln2(at_most(abs(x), _TANH_SATURATES) * 2, EXPONENT_BIAS[x.dtype])
     scale = low_bits_as_exponent(shifted)
     e = fma(_expm1_near_zero(r), scale, scale - 1)
-    return copysign(e / (e + 2), x)
+    return copysign(moderate_quotient(e, e + 2), x)
+
+
+@overridable
+def fraction_of_one(divisor: Expr) -> Expr:
+    """`1 / divisor` within an ulp, for a divisor of at least 1."""
+    return 1 / divisor
+
+
+@overridable
+def moderate_quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """Of finite numbers, where the divisor is far from both ends of the range."""
+    return dividend / divisor
 
 
 def expm1(x: Expr) -> Expr:

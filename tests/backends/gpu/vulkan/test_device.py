@@ -362,6 +362,7 @@ def test_the_device_is_closed_before_its_driver_ends(target):
     output = in_new_process("""
 devices.Queue._close_later = lambda *_: None
 kept = wave.to_vulkan(torch.ones(3))
+assert kept.cpu().tolist() == [1, 1, 1]
 import atexit; atexit._run_exitfuncs()
 assert devices.queue._device is None
 try:

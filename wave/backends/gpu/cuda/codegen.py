@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ....codegen import elementwise
 from ....codegen.llvm_atomics import Spelling
-from ....codegen.math import casts, expr, floats
+from ....codegen.math import casts, exponential, expr, floats
 from ....codegen.math.exponential import native_exp2
 from ....codegen.mlir import Overrides, Value, Writer, type_of
 from ....ir.core import Op
@@ -23,6 +23,14 @@ from ..ops import AwaitCopies, CommitCopies, CopyPiece, LoadMatrices
 
 _MMA_SUFFIXES = {f16: "f32.f32", bf16: "bf16", i8: "s8"}
 FP8_NAMES = {f8e4m3: "e4m3", f8e5m2: "e5m2"}
+
+_rough_reciprocal = intrinsic("nvvm.rcp.approx.ftz.f")  # within an ulp, but it has no subnormal results
+
+
+def _moderate_quotient(dividend: expr.Expr, divisor: expr.Expr) -> expr.Expr:
+    inverse = _rough_reciprocal(divisor)
+    rough = dividend * inverse
+    return expr.fma(expr.fma(-rough, divisor, dividend), inverse, rough)
 
 
 class Cuda(Vendor):
@@ -39,6 +47,9 @@ class Cuda(Vendor):
         **gpu_exponential.OVERRIDES,
         native_exp2: intrinsic("nvvm.ex2.approx.ftz.f32"),
         (floats.sqrt, f32): intrinsic("nvvm.sqrt.rn.f"),  # IREE's own is the approximate one
+        # The correctly rounded division branches, and costs more than all the rest of these functions.
+        (exponential.fraction_of_one, f32): lambda x: _rough_reciprocal(x * 0.25) * 0.25,
+        (exponential.moderate_quotient, f32): _moderate_quotient,
         (expr.narrowed, i16): opaque,
     }
 
