@@ -154,6 +154,23 @@ def test_a_diagonal_that_meets_or_misses_the_corners_of_tiles(side, shift, asser
     assert_same(banded(a, b), (a * (is_past == (side == "start"))).float() @ b.float())
 
 
+@pytest.mark.parametrize("stop", [None, 1000])
+def test_a_loop_that_stops_with_its_dimension_takes_none_of_a_ragged_tiles_padding(stop, assert_same):
+    """No position of N can reach either stop, but one of the padding can."""
+
+    @wave.kernel
+    def counted(a: Memory[M, K], b: Memory[N, K]):
+        bounds = {"start": wave.index(M)} | ({"stop": wave.index(M) + stop} if stop else {})
+
+        @wave.reduction(N, [Register[M, f32](0)], step=64, **bounds)
+        def total(count):
+            return wave.sum(wave.mma(wave.read(a), wave.read(b), dim=K) + 1, count, dim=N)
+
+        return total
+
+    assert_same(counted(torch.zeros(64, 16).half(), torch.zeros(188, 16).half()), 188 - torch.arange(64.0))
+
+
 def test_a_long_product_over_the_rows_of_an_open_loops_bounds(assert_same):
     """A long product is blocked by a loop of the compiler's, but these bounds lie outside that loop."""
 

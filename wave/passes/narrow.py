@@ -11,11 +11,12 @@ from typing import Any
 
 from ..ir.core import Block, Op, Program
 from ..ir.dtypes import i32, i64, limits
+from ..ir.layout import Dim
 from ..ir.shapes import Shapes
 from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, cast, elementwise, is_call
 from ..ops.leaves import Constant, Index, Parameter, index
 from ..ops.memory import Stage
-from ..ops.reduce import Reduce
+from ..ops.reduce import Contraction, Reduce
 from .base import Pass
 from .canonicalize import canonicalize
 
@@ -41,17 +42,24 @@ class _Narrow(Pass):
         self.shapes = shapes
         self.ranges: dict[Op, Range] = {}
         self.in_i32: dict[Op, Op] = {}
+        self.decided: set[Dim] = set()
+        """Along these a comparison is gone. It held within the dimension, but may have masked padding too."""
 
     def rewrite(self, op: Op) -> Op:
         operands = tuple(self.new[x] for x in op.operands)
         if isinstance(op, Elementwise) and op.function in _ORDERS and operands[0].dtype == i64:
             outcomes = set(self._at_corners(_ORDERS[op.function], operands))
             if len(outcomes) == 1:
+                self.decided.update(op.dims)
                 return self.filled(outcomes.pop(), op.type)
         compares = isinstance(op, Elementwise) and FUNCTIONS[op.function].domain == "compare"
         if (compares or isinstance(op, Cast)) and op.dims and all(x in self.in_i32 for x in operands):
             operands = tuple(self.in_i32[x] for x in operands)
-        new = self.copy(op, operands=operands)
+        if isinstance(op, Contraction):
+            masked = tuple(x for x in op.masked if x[1] not in self.decided)
+            new = self.copy(op, operands=operands, masked=masked)
+        else:
+            new = self.copy(op, operands=operands)
         if new.dtype == i64 and new not in self.ranges:
             low, high = self.ranges[new] = self._range(new)
             least, greatest = limits(i32)

@@ -74,6 +74,28 @@ def test_the_threads_fetch_a_tensor_that_begins_off_a_boundary(run):
     assert torch.equal(got, (a.float() @ b.float()).half())
 
 
+@pytest.mark.parametrize("dtype", [i8, f8e4m3, torch.bool], ids=str)
+def test_a_factor_that_is_widened_from_bytes(dtype, run):
+    """Sixteen of them are loaded at once, and fill two of a panel's vectors."""
+
+    @wave.kernel
+    def widened(a: Memory[M, K], b: Memory[K, N]):
+        return mma(read(a), read(b).to(f16), dim=K)
+
+    a, b = whole(128, 256), whole(256, 64, dtype=dtype)
+    got, kinds = run(widened, a, b)
+    assert WarpgroupMma in kinds and torch.equal(got, a.float() @ b.float())
+
+
+def test_three_warpgroups_take_a_wide_product_in_two_instructions(run, stages, find):
+    tiles = [wave.WorkgroupConstraint(M, 192), wave.WaveConstraint(M, 16), wave.WorkgroupConstraint(N, 256)]
+    a, b = whole(192, 128), whole(128, 256)
+    got, _ = run(gemm, a, b, f32, constraints=tiles)
+    assert torch.equal(got, a.float() @ b.float())
+    products = find(stages(gemm.with_options(constraints=tiles), a, b, f32)["fences"], WarpgroupMma)
+    assert {op.columns for op in products} == {128}
+
+
 def test_an_fp8_sum_keeps_its_digits_unless_it_is_asked_not_to(run):
     a, b = torch.full((64, 4096), 1.875).to(f8e4m3), torch.full((8, 4096), 1.75).to(f8e5m2).T
     careful, fast = (run(gemm, a, b, f32, x)[0][0, 0] / (4096 * 1.875 * 1.75) for x in (False, True))

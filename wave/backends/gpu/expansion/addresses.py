@@ -92,7 +92,7 @@ class GpuAddresses(Addresses):
             self._registers[whole] = low
             return whole
 
-        if layout.width == 1 or stride == 1:
+        if layout.width == 1 or (stride == 1 and not swizzle.mask % layout.width):  # else it is torn apart
             return swizzled(fixed), as_op(builder, 1)
         each = [(swizzled(fixed + i * stride), 0) for i in range(layout.width)]
         return as_op(builder, 0), assemble(builder, each)

@@ -190,7 +190,9 @@ class GpuPlan(Plan):
             return self._shape(
                 nest.space, extents, self.width, 1, widest.unit_dim or nest.scanned, nest.scanned
             )
-        width = self.target.vector_bytes // widest.buffer.dtype.itemsize
+        # A panel's swizzle moves each 16 bytes apart, so what is widened on its way is taken in shorter runs.
+        ends = (widest, nest.memories[0]) if nest.memories[0].buffer.panels else (widest,)
+        width = self.target.vector_bytes // max(x.buffer.dtype.itemsize for x in ends)
         run = self._transposed_run(nest.memories[0], widest, extents, width)
         shape = self._shape(nest.space, extents, width, _PIECES_OF_A_COPY, widest.unit_dim, run=run)
         # An operand that is one register tile takes no loop, and so can be fetched ahead.

@@ -80,7 +80,9 @@ class WarpgroupMma(MatrixMma):
         """Those of one instruction. For integers, there is none with an odd number of eights past three."""
         layout, n = self.type.layout, self.use.n
         eights = layout.extent(n) // layout.select([n]).threads // 2
-        counts = (x for x in range(32, 0, -1) if self.dtype.is_floating_point or x < 4 or x % 2 == 0)
+        # Three warpgroups start with 128 registers, and `ptxas` wants each instruction to fit in those.
+        most = 24 if layout.threads > 256 else 32
+        counts = (x for x in range(most, 0, -1) if self.dtype.is_floating_point or x < 4 or x % 2 == 0)
         return 8 * next(x for x in counts if eights % x == 0)
 
     @property
