@@ -136,7 +136,8 @@ def rope() -> SpeedCase:
 
 
 def embedding(**options: Any) -> SpeedCase:
-    return case(lambda lib, *x: lib.embedding(*x), indices(32000, 16384), randn(32000, 2048), **options)
+    """As many tokens as rows, so that about as much is read as the table holds."""
+    return case(lambda lib, *x: lib.embedding(*x), indices(32000, 32000), randn(32000, 2048), **options)
 
 
 def along_rows(formula: Formula, rows: int, width: int) -> SpeedCase:

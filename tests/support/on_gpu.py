@@ -29,6 +29,8 @@ def on_the_gpu(function):
     """Whole storages are copied there and back, so views and overlaps stay. Gradients flow back too."""
 
     def moved_call(*args, **kwargs):
+        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in args):  # a call within a moved one
+            return function(*args, **kwargs)
         storages = {}
 
         def there(value):
