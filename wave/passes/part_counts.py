@@ -77,7 +77,7 @@ def for_reduction(
     granule, least = 1 << (_WORTH_A_PART * workgroups * size // reads).bit_length(), 2
     if first_plan:
         own = first_plan()
-        finest = max(1, math.prod(ceil_div(shapes.sizes[x], tile) for x, tile in own.waves.items()))
+        finest = max(1, own.tile_count)
         least = max(least, math.ceil(_LEAST_PER_PROCESSOR * processors / finest))
         if is_softmax:
             # Unlike a plain product, an online softmax gains less from larger tiles than more parts cost it.

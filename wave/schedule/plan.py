@@ -6,6 +6,7 @@ ask of a back end.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from ..analysis.footprint import Footprint
 from ..ir.core import Buffer, Op, Type
-from ..ir.launch import Spread
+from ..ir.launch import Spread, ceil_div
 from ..ir.layout import Dim, Layout
 from ..ir.shapes import Shapes
 from ..ops.loop import Reduction
@@ -87,6 +88,11 @@ class Plan(ABC):
     def waves(self) -> dict[Dim, int]:
         """The tile of each spread dimension that the kernel's body runs on at once."""
         return {spread.dim: spread.wave for spread in self.grid}
+
+    @property
+    def tile_count(self) -> int:
+        """How many such tiles a typical call has. On a GPU, each is a workgroup."""
+        return math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in self.waves.items())
 
     def vector_dim(self, dims: Iterable[Dim]) -> Dim | None:
         present = set(dims)

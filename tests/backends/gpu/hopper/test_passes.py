@@ -115,7 +115,7 @@ def test_a_loop_never_multiplies_from_registers_that_it_does_not_fill(example, f
 )
 def test_a_product_is_cut_only_as_far_as_gives_each_processor_a_workgroup(rows, depth, columns, workgroups):
     launches = gemm.with_options().compile(blank(rows, depth), blank(depth, columns))._jit.launches
-    assert [x.plan.workgroups for x in launches] == workgroups
+    assert [x.plan.tile_count for x in launches] == workgroups
 
 
 def test_two_products_of_one_tile_share_its_load(find):

@@ -38,8 +38,8 @@ def realign_operands(program: Program, shapes: Shapes) -> tuple[list[LaunchProgr
             # A row's scale, say, is too small a part of the operand to matter.
             is_matrix = all(not set(op.dims).isdisjoint(dims) for dims in (product.contracted, own))
             if isinstance(op, Read) and is_matrix and op.buffer not in program.written():
-                along = _for_alignment(workload, shapes, product, op)
-                if along := _for_channels(workload, shapes, product, op) or along:
+                case = workload, shapes, product, op
+                if along := _for_channels(*case) or _for_alignment(*case):
                     dims = (*without(op.buffer.dims, (along,)), along)
                     name = f"aligned copy of {op.buffer.name}"
                     copies[op.buffer] = Buffer(name, dims, op.dtype, is_padded=True)

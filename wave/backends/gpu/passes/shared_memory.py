@@ -51,7 +51,7 @@ def pipeline_within_budget(
     usual = 3 if is_async or all(sum(isinstance(x, Mma) for x in ops) < 2 for ops in bodies) else 2
     deepest = (plan.pipeline_depth, is_async, whole) if plan.pipeline_depth else (usual, is_async, share)
     # With few workgroups, only their own loads can hide the memory's latency.
-    is_alone = is_async and not plan.pipeline_depth and plan.workgroups <= target.processors
+    is_alone = is_async and not plan.pipeline_depth and plan.tile_count <= target.processors
     deeper = [(depth, True, whole) for depth in _DEPTHS_ALONE if is_alone]
     # Even with no more slots it may not fit: stores move up in the loop, so their buffers live longer.
     for depth, copies, limit in (

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ....analysis.workload import Workload
+from ....ir.launch import ceil_div
 from ....ir.layout import Digit, Dim, Layout, Owner
 from ....ir.shapes import Shapes
 from ....targets.gpu import GpuTarget
@@ -39,6 +41,9 @@ class Problem:
     def usual_waves(self) -> int:
         lanes = self.target.threads_per_wave
         return min(max(_USUAL_WAVES, _LEAST_USUAL_THREADS // lanes), self.target.most_threads // lanes)
+
+    def workgroups(self, tiles: Mapping[Dim, int]) -> int:
+        return math.prod(ceil_div(self.shapes.sizes[dim], tiles.get(dim, 1)) for dim in self.spread)
 
     def extent(self, dim: Dim) -> int:
         return min(self.shapes.sizes[dim], self.tiles.get(dim, self.shapes.sizes[dim]))

@@ -112,11 +112,6 @@ class GpuPlan(Plan):
         return min(range(1, min(steps, processors) + 1), key=time, default=1)
 
     @property
-    def workgroups(self) -> int:
-        """In a typical call."""
-        return math.prod(ceil_div(self.shapes.sizes[dim], tile) for dim, tile in self.waves.items())
-
-    @property
     def may_exceed_grid(self) -> bool:
         most = math.prod(ceil_div(self.shapes.largest(dim), tile) for dim, tile in self.waves.items())
         return bool(most > self.target.most_workgroups)

@@ -89,8 +89,7 @@ class _Tiling:
 
     @property
     def workgroups(self) -> int:
-        tiles, sizes = self.tiles, self.problem.shapes.sizes
-        return math.prod(ceil_div(sizes[dim], tiles.get(dim, 1)) for dim in self.problem.spread)
+        return self.problem.workgroups(self.tiles)
 
     @property
     def sums(self) -> float:

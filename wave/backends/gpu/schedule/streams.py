@@ -89,7 +89,7 @@ def _tile_that_shares_reductions(problem: Problem, dim: Dim, tiles: Mapping[Dim,
     row = max(
         (workload.points(without(x.space, (dim,))) for x in workload.sites if dim in x.space), default=0
     )
-    workgroups = math.prod(ceil_div(sizes[x], tiles.get(x, 1)) for x in problem.spread)
+    workgroups = problem.workgroups(tiles)
     while tile * row < 2 * repeated and workgroups >= _WORKGROUPS_TO_SPARE * problem.target.processors:
         tile, workgroups = 2 * tile, workgroups // 2
     return min(tile, max(power_of_two_above(sizes[dim]), tiles.get(dim, 1)))

@@ -123,5 +123,4 @@ def _time(problem: Problem, arrangement: Arrangement) -> float:
             ceil_div(sizes[d], tiles.get(d) or sizes[d] or 1) for d in op.space if d not in spread
         )
         total += steps * (elements[0] + _COST_OF_A_FACTOR * sum(elements[1:]))
-    workgroups = math.prod(ceil_div(sizes[dim], tiles.get(dim, 1)) for dim in spread)
-    return float(total * ceil_div(workgroups, problem.target.processors))
+    return float(total * ceil_div(problem.workgroups(tiles), problem.target.processors))

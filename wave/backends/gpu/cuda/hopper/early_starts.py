@@ -11,6 +11,8 @@ work on the result of the first while the second runs:
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from .....ir.core import Op, Program, RegionOp, postorder
 from .....ops.elementwise import pointwise_cost
@@ -29,13 +31,8 @@ class _StartEarly(Pass):
     def rewrite(self, op: Op) -> Op:
         if not isinstance(op, Reduction):
             return self.copy(op)
-
-        def body(*arguments: Op) -> list[Op]:
-            self.new.update(zip(op.body.arguments, arguments))
-            self.copy_ops(_reordered(op.body.ops))
-            return [self.new[x] for x in op.body.yields]
-
-        return self.copy_region(op, body)
+        body = replace(op.body, ops=tuple(_reordered(op.body.ops)))
+        return self.copy_region(op, partial(self.copy_block, body))
 
 
 def _reordered(ops: Sequence[Op]) -> Sequence[Op]:
