@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import irregular_kernels as own
 import torch
 import torch.nn.functional as F
 from gpu_clocks import DEVICE, HAS_GPU
@@ -144,6 +145,36 @@ def along_rows(formula: Formula, rows: int, width: int) -> SpeedCase:
     return case(formula, randn(rows, width, dtype=f32))
 
 
+def either(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *tensors: Tensor) -> SpeedCase:
+    return case(lambda lib, *x: (theirs if lib is PYTORCH else ours)(*x), *tensors)
+
+
+def segment_sums() -> SpeedCase:
+    tensors = own.segments(_cut(65536), _cut(128), 40, DEVICE)
+    return either(own.segment_sums, partial(own.bags, torch.arange(len(tensors[0]), device=DEVICE)), *tensors)
+
+
+def histogram(bins: int, count: int = 1 << 24) -> SpeedCase:
+    """By `index_add_`, since `bincount` waits for the GPU to find the greatest id."""
+    return either(
+        lambda ids, weights: own.histogram(ids, _cut(bins), weights),
+        lambda ids, weights: weights.new_zeros(_cut(bins)).index_add_(0, ids, weights),
+        indices(bins, count),
+        randn(count, dtype=f32).sign(),  # whose sums are exact in any order
+    )
+
+
+def stencil(edge: str) -> SpeedCase:
+    ours, theirs = (partial(side, edge=edge) for side in (own.five_points, own.five_points_of_padded))
+    return either(ours, theirs, randn(8192, 8192, dtype=f32))
+
+
+def depthwise(layout: torch.memory_format) -> SpeedCase:
+    x = randn(64, 96, 56, 56).contiguous(memory_format=layout)
+    weight = randn(96, 1, 7, 7)
+    return case(lambda lib, *x: lib.conv2d(*x, padding=3, groups=_cut(96)), x, weight)
+
+
 CASES: dict[str, Callable[[], SpeedCase]] = {
     **{f"linear-{rows}": partial(linear, rows, 4096, 14336) for rows in (1, 16, 64, 256, 1024, 8192)},
     **{f"linear-down-{rows}": partial(linear, rows, 14336, 4096) for rows in (1, 64, 256)},
@@ -178,6 +209,12 @@ CASES: dict[str, Callable[[], SpeedCase]] = {
     "conv2d-batch-8": partial(convolution, 8, 128, 28),
     "conv2d-nchw": partial(convolution, 64, 128, 28, torch.contiguous_format),
     "conv2d-trained": partial(convolution, 64, 128, 28, trains=True),
+    "depthwise": partial(depthwise, torch.channels_last),
+    "depthwise-nchw": partial(depthwise, torch.contiguous_format),
+    "segment-sums": segment_sums,
+    **{f"histogram-{bins}": partial(histogram, bins) for bins in (256, 65536)},
+    **{f"stencil-{edge}": partial(stencil, edge) for edge in own.PADDINGS},
+    "cumsum-long": partial(along_rows, lambda lib, x: lib.cumsum(x, 1), 1, 1 << 24),
     "cumsum": partial(along_rows, lambda lib, x: lib.cumsum(x, 1), 4096, 4096),
     "topk": partial(along_rows, lambda lib, x: lib.topk(x, _cut(50))[0], 32, 128256),
     "topk-router": partial(along_rows, lambda lib, x: lib.topk(x, 8)[0], 16384, 256),

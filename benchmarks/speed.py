@@ -17,6 +17,7 @@ from custom_cases import custom_cases
 from example_cases import example_cases
 from formula_cases import formula_cases
 from gradient_cases import gradient_cases
+from irregular_cases import irregular_cases
 from recurrent_cases import recurrences
 from roofline import memory_run, peak_run
 from routing_cases import routing_cases
@@ -39,9 +40,10 @@ GROUPS = {
     "training": training_cases,
     "formulas": formula_cases,
     "gradients": gradient_cases,
+    "irregular": irregular_cases,
     "own kernels": custom_cases,
 }
-OUTSIDE_THE_MEAN = {"examples", "recurrences", "routing", "training", "formulas", "gradients"}
+OUTSIDE_THE_MEAN = {"examples", "recurrences", "routing", "training", "formulas", "gradients", "irregular"}
 HOPELESS = 4
 """A peer that one short turn shows to be this many times slower than another sits out the race."""
 
