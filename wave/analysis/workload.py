@@ -11,7 +11,9 @@ from ..ir.core import Buffer, Op, Program, union, without
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
 from ..ops.atomics import commute
+from ..ops.elementwise import Broadcast, is_call
 from ..ops.indexed import Previous, Take, atomic_of, own_axes, reach
+from ..ops.leaves import Index
 from ..ops.loop import Reduction
 from ..ops.memory import Read, Write
 from ..ops.mma import Mma, is_reproducible
@@ -62,6 +64,20 @@ class Workload:
         passes = [site.op.space for site in self.sites if isinstance(site.op, Contraction | Write)]
         again = (dim for dim in self.contracted if sum(dim in space for space in passes) > 1)
         return () if self.mmas else without(tuple(again), self.scanned)
+
+    @property
+    def segmented(self) -> tuple[Dim, ...]:
+        """Rows whose ranges in a loop need not meet. In one tile, each would go through all of the others'.
+
+        A product of the rows' own values is worth that risk, as in attention within documents.
+        """
+        found: list[Dim] = []
+        for loop in self.loops:
+            products = [op for op in loop.body.walk() if isinstance(op, Mma)]
+            multiplied = union(*(x.dims for op in products for x in op.inputs))
+            rows = (dim for dim in without(loop.start.dims, multiplied) if dim in loop.stop.dims)
+            found += (dim for dim in rows if not _creeps(loop.start, dim))
+        return union(found)
 
     def held_dims(self) -> tuple[Dim, ...]:
         """Dimensions that some loop takes whole in every iteration, such as attention's head width."""
@@ -119,6 +135,14 @@ class Workload:
                         dim, f"`{buffer.name}` {cause}, and is written and also read or rewritten"
                     )
         return reasons
+
+
+def _creeps(bound: Op, row: Dim) -> bool:
+    """Whether the bound moves by about one position from row to row, as a sliding window's does."""
+    return all(
+        isinstance(op, Index | Broadcast) or is_call(op, "add", "sub", "maximum", "minimum")
+        for op in cone([bound], [row])
+    )
 
 
 def _must_keep_order(accesses: Sequence[Op], is_observed: bool) -> bool:

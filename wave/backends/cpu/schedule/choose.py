@@ -39,6 +39,7 @@ def make_cpu_plan(
         steps={},
         resident=frozenset(),
         staging=staging,
+        segmented=without(workload.segmented, asked),
     )
 
     def best(draft: CpuPlan, order: list[Dim], places: int) -> CpuPlan:
@@ -52,6 +53,7 @@ def make_cpu_plan(
         return plan_with(order)
 
     order = [d for d in by_contiguity(workload, shapes) if shapes.sizes[d] > 1 and vector_shapes.get(d) != 1]
+    order = [*without(order, draft.segmented)]
     # Few kernels have nests that lack both of the first two dimensions, so the search stops there.
     plans, mmas = [best(draft, [*without(order, workload.summed_in_order)], 2)], workload.mmas
     # Where products contract one another's results, any one order makes some of them sum across vectors.

@@ -66,6 +66,8 @@ class CpuPlan(Plan):
     windows: tuple[Window, ...] = ()
     streamed_along: Dim | None = None
     """The vector dimension of an elementwise kernel whose wave tile stays in registers, for one pass."""
+    segmented: tuple[Dim, ...] = ()
+    """Rows that are taken one at a time, since each has a range of its own in a loop."""
     outer_products: bool = False
     """Whether each product lays a dimension of its result along the vectors, whatever it contracts."""
 

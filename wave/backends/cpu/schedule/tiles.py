@@ -25,6 +25,7 @@ _MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES = 4, 8  # more would leave too few re
 _MOST_RESIDENT_VECTORS = 4  # along one dimension, in a kernel with no product
 _TRANSPOSED_TILE = 64  # a square of this side fills whole cache lines both ways, and fits L1
 _REUSED_DEPTH = 128  # the step of a reduction whose operands are used again, and should stay in L1
+_SEGMENT_STEP = 1024  # it cuts few segments in two, and keeps a long sum's parts few
 _SHORT_ROW = 16  # vectors: the reduction of such a row mostly waits for its last steps
 _L2_BYTES_PER_ROW_GRANULE = 23 << 10  # gives a little over 512 rows for an L2 of 512 KiB
 _MOST_ROW_GRANULES = 44  # a little over 1024 rows, past which packing is already repaid
@@ -80,6 +81,8 @@ class _PreferredTiles:
         """The rows that share a packed panel."""
 
     def wave(self, dim: Dim) -> int:
+        if dim in self.draft.segmented:
+            return 1
         product = self._product_with(dim)
         tile = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
         return self._evened(dim, tile, self.granule(dim, tile))
@@ -98,6 +101,8 @@ class _PreferredTiles:
             )
             if along_vectors and leads:
                 return self.target.l1_bytes // 4 // self.element_bytes
+            if self.draft.segmented:
+                return _SEGMENT_STEP
             # As in a product, what is read may be used again and again, and is then no stream.
             spaces = [set(op.space) for op in self.workload.contractions if dim in op.contracted]
             is_reused = spaces and all(set(x.dims) < space for x in self.footprints for space in spaces)
@@ -261,6 +266,8 @@ def _with_residents(plan: CpuPlan, workload: Workload) -> CpuPlan:
     resident = {dim for dim in plan.shapes.sizes if plan.shapes.largest(dim) == 1 or waves.get(dim) == 1}
     vector_dims = [dim for dim in plan.vector_dims if dim not in resident]
     most_vectors = panel_vectors(plan.target) if workload.mmas else _MOST_RESIDENT_VECTORS
+    if plan.segmented:
+        most_vectors = MOST_VECTORS  # a segment is often short, and would spend its time on sums in scratch
     pieces = rows = 1
     for dim in sorted(waves.keys() - resident, key=lambda dim: (dim not in vector_dims[:1], waves[dim], dim)):
         if dim in vector_dims[:1]:
