@@ -65,7 +65,7 @@ class Kernel(KernelBase[JitKernel]):
 
         It keeps what the kernel's function reads now, and a copy of each constant.
         """
-        version = self._jit.version_for(self._checked(args, kwargs)).with_copied_constants()
+        version = self._jit.version_for(self._checked(args, kwargs), is_kept=True).with_copied_constants()
         return self._compiled.setdefault(version, CompiledKernel(version, self._operator.backwards))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:

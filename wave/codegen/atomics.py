@@ -89,13 +89,13 @@ class Atomics(ABC):
         if function in EXCHANGES:
             x, *expected = (y.bitcast(BITS[size]) for y in (x, *expected))
         if size < min(self.sizes):
-            old = self._update_within_word(size, index, lambda old: _combined(function, old, x, *expected))
+            old = self._update_within_word(size, index, lambda old: combined(function, old, x, *expected))
         elif expected:
             old = self.compare_and_swap(self.place(x.dtype, index), expected[0], x)
         elif self.has_instruction(function, x.dtype):
             old = self.modify(function, self.place(x.dtype, index), x)
         else:
-            old = self._replace(BITS[size], index, lambda old: _combined(function, old, x))
+            old = self._replace(BITS[size], index, lambda old: combined(function, old, x))
         return old.bitcast(dtype)
 
     def _update_within_word(self, size: int, index: Expr, changed: Callable[[Expr], Expr]) -> Expr:
@@ -130,7 +130,7 @@ class Atomics(ABC):
         return repeat(attempt, [self.load(place, dtype)])[0]
 
 
-def _combined(function: str, bits: Expr, x: Expr, expected: Expr | None = None) -> Expr:
+def combined(function: str, bits: Expr, x: Expr, expected: Expr | None = None) -> Expr:
     """`function(element, x)`, where the element and the result are given as their bits."""
     if function in EXCHANGES:
         return x if expected is None else where(bits.ne(expected), bits, x)

@@ -69,6 +69,10 @@ class Emitter(ABC):
     @abstractmethod
     def atomics_on(self, buffer: Buffer) -> Atomics: ...
 
+    def update(self, buffer: Buffer, function: str, access: Access, *values: Value) -> None:
+        """An atomic whose result is not used."""
+        self.atomics_on(buffer).update(function, access.elements(self.out), *values)
+
     def block(self, block: Block) -> None:
         for op in block.ops:
             self.out.location = op.location
@@ -115,10 +119,11 @@ class Emitter(ABC):
         guard = None if isinstance(op.guard, Constant) else self.values[op.guard]
         if op.atomic is None:
             return self.store(op.buffer, access._replace(guard=guard), value)
-        atomics, values = self.atomics_on(op.buffer), [self.values[x] for x in (op.value, op.expected) if x]
+        values = [self.values[x] for x in (op.value, op.expected) if x]
         if op.type == NO_VALUE:
             with self.out.only_if(guard):
-                return atomics.update(op.atomic, access.elements(self.out), *values)
+                return self.update(op.buffer, op.atomic, access, *values)
+        atomics = self.atomics_on(op.buffer)
         self.values[op] = atomics.fetch_and_update(op.atomic, access.elements(self.out), guard, *values)
         return None
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ..ir.core import Program
 from ..jit.arguments import CheckedCall
 from ..jit.options import Tuned
-from ..jit.preparation import geometry_of
 from ..jit.version import Version
 from .facts import Facts
 from .picture import Picture
@@ -43,7 +42,7 @@ class Explanation:
     """What `Kernel.explain` returns. Print it, or let a notebook show it with a picture of the lanes."""
 
     def __init__(self, version: Version, call: CheckedCall, tuning: Tuned | None) -> None:
-        launches, sizes = version.launches, geometry_of(call, version.returned, version.target).sizes
+        launches, sizes = version.launches, version.geometry_seen(call).sizes
         dynamic = launches[0].shapes.dynamic
         spelled = (f"{named(dim)}={n:,}{' (dynamic)' * (dim in dynamic)}" for dim, n in sizes.items())
         title = f"{call.signature.name} on {version.target.name}{', with ' * bool(sizes)}{', '.join(spelled)}"

@@ -154,6 +154,9 @@ class Interface:
     is_persistent: bool = False
     """Whether a GPU gets one worker for each of its processors, and no more."""
 
+    has_bins: bool = False
+    """Whether each of a CPU's workgroups ends by handing its own bins over, so that few are best."""
+
     @property
     def tensors(self) -> list[Buffer]:
         """The bindings that come with a call."""

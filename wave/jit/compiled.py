@@ -70,11 +70,15 @@ class Compiled:
             self.check_kinds(checked.buffers, call.constexprs)
             if checked.buffers != self.admission.buffers:
                 raise self._refusal("a call in which other arguments were the same tensor")
-            geometry = geometry_of(checked, self.returned, self.target)
+            geometry = self.geometry_seen(checked)
             if misfit := self.admission.misfit(geometry):
-                raise self._refusal(misfit)
+                joined = (f", counting {' and '.join(x)} as one" for x in self.compilations[0].joined)
+                raise self._refusal(misfit + "".join(joined))
             runner = remember(self._runners, key, self._runner(checked, geometry))
         return runner.run_call(call)
+
+    def geometry_seen(self, call: CheckedCall) -> Geometry:
+        return geometry_of(call, self.returned, self.target).joined(self.compilations[0].joined)
 
     def check_kinds(self, buffers: Mapping[str, Buffer], values: Mapping[str, Any]) -> None:
         """Refuses other constexprs, ranks or dtypes than those that the code was compiled for."""

@@ -19,6 +19,7 @@ import torch
 from ..analysis.workload import Workload
 from ..errors import WaveError
 from ..ir.layout import Dim
+from ..runtime.geometry import Groups
 from ..schedule.constraints import Requests, resolve
 from ..targets.detection import target_for
 from ..targets.names import INTERPRET
@@ -26,10 +27,11 @@ from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.session import is_tracing
 from ..tracing.signature import Signature
-from ..tracing.size_rules import Sizes, all_sizes, fixed_sizes, sizing_scalars, varying_dims
+from ..tracing.size_rules import all_sizes, fixed_sizes, sizing_scalars, varying_dims
 from ..tracing.symbols import with_leading
 from .arguments import Call, CheckedCall, check_call
 from .interpret import interpret
+from .joining import alike_dims, worth_joining
 from .options import Options
 from .preparation import geometry_of
 from .runner import Runner, remember
@@ -79,12 +81,16 @@ class JitKernel:
             self._add_shortcut(form, [*self.signature.names[: len(args)], *kwargs], call, target, ready)
         return ready.runner.run_call(call)
 
-    def version_for(self, call: CheckedCall) -> Version:
-        """The version that the call would run now, with the tensors of its constants."""
+    def version_for(self, call: CheckedCall, is_kept: bool = False) -> Version:
+        """The version that the call would run now, with the tensors of its constants.
+
+        One that `is_kept` for other calls must take any strides along with any sizes, so only the version for
+        exact sizes has joined dimensions.
+        """
         target = target_for(self.options.target_name(), call.device)
         with tracing_lock():
             trace = self._trace(call, target)
-            return self._version(trace, call, target).with_constants(trace.constants.bound)
+            return self._version(trace, call, target, is_kept).with_constants(trace.constants.bound)
 
     def _prepare(self, call: Call, target_name: str | None, stale: _Ready | None) -> _Ready:
         checked = CheckedCall(call)
@@ -129,41 +135,56 @@ class JitKernel:
         self._sizing: tuple[str, ...] = ()
         """The scalar arguments that size a dimension in some version. It only grows."""
 
-    def _version(self, trace: Trace, call: CheckedCall, target: Target) -> Version:
+    def _version(self, trace: Trace, call: CheckedCall, target: Target, is_kept: bool = False) -> Version:
         versions = self._versions.setdefault((call.version_key, target, trace.fingerprint), [])
-        geometry = geometry_of(call, trace.returned, target)
-        version = next((version for version in versions if fits(version.shapes, geometry)), None)
-        if version is None:
-            versions.append(version := self._compile(trace, call, target, any_size=bool(versions)))
-        return version.aligned_as(geometry)
+        given, requests = geometry_of(call, trace.returned, target), self._requests(trace, call)
+        joined = worth_joining(alike_dims(trace.program, given, requests.dims), given)
 
-    def _compile(self, trace: Trace, call: CheckedCall, target: Target, any_size: bool) -> Version:
-        signature, options, program, returned = self.signature, self.options, trace.program, trace.returned
-        sizes = all_sizes(returned.rules, call.sizes, call.scalars)
-        requests = resolve(options.constraints, options.subs, sizes, signature.optional_dims)
-        self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(returned.rules)))
+        def serving(joined: Groups) -> Version | None:
+            alike = (x for x in versions if x.origin.joined == joined)
+            return next((x for x in alike if fits(x.shapes, given.joined(joined))), None)
 
-        dynamic = self._dynamic_dims(trace, sizes, call, any_size) - requests.sizes_used
-        geometry, revisited = geometry_of(call, returned, target), Workload(program, sizes).revisited
+        if is_kept and joined:
+            found = serving(joined)
+            is_exact = not found.shapes.dynamic if found else not (versions or self.options.dynamic)
+            joined = joined if is_exact else ()
+        if (version := serving(joined)) is None:
+            versions.append(version := self._compile(trace, call, target, joined, any_size=bool(versions)))
+        return version.aligned_as(given.joined(joined))
+
+    def _requests(self, trace: Trace, call: CheckedCall) -> Requests:
+        options, sizes = self.options, all_sizes(trace.returned.rules, call.sizes, call.scalars)
+        return resolve(options.constraints, options.subs, sizes, self.signature.optional_dims)
+
+    def _compile(
+        self, trace: Trace, call: CheckedCall, target: Target, joined: Groups, any_size: bool
+    ) -> Version:
+        requests, geometry = self._requests(trace, call), geometry_of(call, trace.returned, target)
+        self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(trace.returned.rules)))
+
+        dynamic = self._dynamic_dims(trace, call, joined, any_size) - requests.sizes_used
+        geometry = geometry.joined(joined)
+        revisited = Workload(trace.program, geometry.sizes).revisited
         shapes = shapes_for(geometry, target, dynamic, revisited, any_stride=any_size)
-        origin, lowering = self._origin_and_lowering(trace, call, requests, target)
-        if (tuning := options.tuning_for(call, target)) and tuning.choices:
+        origin, lowering = self._origin_and_lowering(trace, call, requests, target, joined)
+        if (tuning := self.options.tuning_for(call, target)) and tuning.choices:
             # The choices were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 return Version(origin, shapes, lowering.with_choices(tuning.choices))
         return Version(origin, shapes, lowering)
 
     def _origin_and_lowering(
-        self, trace: Trace, call: CheckedCall, requests: Requests, target: Target
+        self, trace: Trace, call: CheckedCall, requests: Requests, target: Target, joined: Groups
     ) -> tuple[Origin, Lowering]:
         spaces = {name: self.signature.memories[name].address_space for name in call.buffers}
         staging = {call.buffers[name]: space == SHARED for name, space in spaces.items() if space}
-        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned)
+        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined)
         return origin, Lowering(trace.program, requests, staging, target, self.options.reciprocal_division)
 
-    def _dynamic_dims(self, trace: Trace, sizes: Sizes, call: CheckedCall, any_size: bool) -> set[Dim]:
+    def _dynamic_dims(self, trace: Trace, call: CheckedCall, joined: Groups, any_size: bool) -> set[Dim]:
         """A narrow dimension that loops take whole, such as a head width, is worth a version each."""
         rules, asked = trace.returned.rules, with_leading(self.options.dynamic, call.leading)
+        sizes = all_sizes(rules, call.sizes, call.scalars)
         if unknown := [dim for dim in asked if dim not in sizes and dim not in self.signature.optional_dims]:
             raise WaveError(
                 f"dynamic names {unknown[0]}, which is no dimension of the kernel",
@@ -171,4 +192,5 @@ class JitKernel:
             )
         held = {dim for dim in Workload(trace.program, sizes).widths() if sizes[dim] <= _WIDEST_SPECIALISED}
         varying = varying_dims(rules, call.sizes, {*asked, *(call.sizes if any_size else ())})
-        return (varying - held | set(asked)) - self.options.subs.keys() - fixed_sizes(rules).keys()
+        dynamic = (varying - held | set(asked)) - self.options.subs.keys() - fixed_sizes(rules).keys()
+        return dynamic.union(*(group for group in joined if dynamic.intersection(group)))

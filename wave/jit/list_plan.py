@@ -18,7 +18,6 @@ from ..ops.atomics import commute
 from ..ops.indexed import atomic_of
 from ..passes.canonicalize import remove_dead_code
 from ..runtime.fresh import in_pytorch
-from ..runtime.geometry import Geometry
 from ..runtime.pages import ask_for_huge_pages, is_read_only
 from ..tiling.lists import MOST_ITEMS
 from .arguments import CheckedCall
@@ -43,9 +42,8 @@ def addresses_of(tensors: Sequence[torch.Tensor]) -> Addresses:
 class Item(Preparation):
     """What items with the same sizes and strides have in common."""
 
-    def __init__(self, call: CheckedCall, trace: Trace, version: Version, geometry: Geometry) -> None:
-        """`geometry` is what the version sees, which may be flatter than the call's tensors."""
-        super().__init__(version.compilation, call, geometry)
+    def __init__(self, call: CheckedCall, trace: Trace, version: Version) -> None:
+        super().__init__(version.compilation, call)
         self.trace, self.version, bound = trace, version, trace.constants.bound
         self._bind = Binder(bound, version.target, in_pytorch(call.device)) if bound else None
         self.adds_tensors = bool(self._fresh or self._bind)

@@ -15,17 +15,17 @@ from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..ir.shapes import Alignment
 from ..runtime import torch_gpu
-from ..runtime.geometry import Geometry
-from ..schedule.constraints import Requests, resolve
+from ..runtime.geometry import Geometry, Groups
+from ..schedule.constraints import Requests
 from ..targets.detection import launches_through_iree, target_for
 from ..targets.names import INTERPRET
 from ..targets.target import Target
 from ..tiling.lists import ListShapes
 from ..torch_internals import TensorGuards
-from ..tracing.size_rules import all_sizes, sizing_scalars
+from ..tracing.size_rules import sizing_scalars
 from .arguments import Call, CheckedCall, check_call, check_tensor, checked_scalar
 from .constexprs import constexpr_key
-from .flattening import flattened, treats_as_one
+from .joining import alike_dims
 from .kernel import JitKernel
 from .list_launch import Addresses
 from .list_plan import Columns, Item, ListPlan, addresses_of
@@ -55,6 +55,7 @@ class _Draft(NamedTuple):
     trace: Trace
     geometry: Geometry
     requests: Requests
+    joined: Groups
     dynamic: frozenset[Dim]
     alignment: Alignment
 
@@ -64,7 +65,7 @@ class _Draft(NamedTuple):
         sizes = tuple(dim in self.dynamic or (size,) for dim, size in self.geometry.sizes.items())
         units = tuple(tuple(n == 1 for n in strides) for strides in self.geometry.strides.values())
         buffers = tuple(self.call.buffers.items())
-        return self.trace.fingerprint, buffers, sizes, units, self.alignment
+        return self.trace.fingerprint, self.joined, buffers, sizes, units, self.alignment
 
 
 class ListKernel(JitKernel):
@@ -150,34 +151,32 @@ class ListKernel(JitKernel):
         items: dict[Hashable, Item] = {}
         for drafts in groups.values():
             version = self._shared_version([*drafts.values()], target)
-            items |= {key: Item(x.call, x.trace, version, x.geometry) for key, x in drafts.items()}
+            items |= {key: Item(x.call, x.trace, version) for key, x in drafts.items()}
         return ListPlan([items[call.key] for call in calls], columns)
 
     def _draft(self, call: CheckedCall, trace: Trace, target: Target) -> _Draft:
-        options, geometry = self.options, geometry_of(call, trace.returned, target)
-        sizes = all_sizes(trace.returned.rules, call.sizes, call.scalars)
-        requests = resolve(options.constraints, options.subs, sizes, self.signature.optional_dims)
-        if all(sizes.values()) and treats_as_one(trace.program, call.leading):
-            geometry = flattened(geometry, call.leading)
-            sizes.update(geometry.sizes)
-        varying = self._dynamic_dims(trace, sizes, call, any_size=True) - requests.sizes_used
+        given, requests = geometry_of(call, trace.returned, target), self._requests(trace, call)
+        joined = alike_dims(trace.program, given, requests.dims)  # all, so that more items share a version
+        geometry = given.joined(joined)
+        sizes = geometry.sizes
+        varying = self._dynamic_dims(trace, call, joined, any_size=True) - requests.sizes_used
         dynamic = frozenset(dim for dim in varying if sizes[dim] > 1)
         revisited = dynamic.intersection(Workload(trace.program, sizes).revisited)
         # However small the tensors, they may lie far apart.
         alignment = alignment_of(geometry, target, revisited)._replace(small=frozenset())
         if alignment.shifted:  # one version serves all such items, whichever of their tensors it is
             alignment = Alignment(frozenset(call.buffers.values()), ceilings=alignment.ceilings)
-        return _Draft(call, trace, geometry, requests, dynamic, alignment)
+        return _Draft(call, trace, geometry, requests, joined, dynamic, alignment)
 
     def _shared_version(self, drafts: Sequence[_Draft], target: Target) -> Version:
         """The code for the largest class of sizes among the items, which is right for the smaller too."""
-        call, trace, geometry, requests, dynamic, alignment = drafts[0]
+        call, trace, geometry, requests, joined, dynamic, alignment = drafts[0]
         sizes = {dim: max(x.geometry.sizes[dim] for x in drafts) for dim in geometry.sizes}
         key = drafts[0].key, target, tuple(map(class_of, sizes.values()))
         if version := self._list_versions.get(key):
             return version
         shapes = shapes_for(geometry._replace(sizes=sizes), target, dynamic, (), any_stride=True)
-        origin, lowering = self._origin_and_lowering(trace, call, requests, target)
+        origin, lowering = self._origin_and_lowering(trace, call, requests, target, joined)
         version = Version(origin, ListShapes(**vars(replace(shapes, alignment=alignment))), lowering)
         return remember(self._list_versions, key, version)
 

@@ -75,13 +75,13 @@ def _room_to_print(
 
 
 class Preparation:
-    def __init__(self, compilation: Compilation, call: CheckedCall, seen: Geometry | None = None) -> None:
-        """`seen` is the geometry that the code sees, where that is flatter than the call's."""
+    def __init__(self, compilation: Compilation, call: CheckedCall) -> None:
         self._returned = returned = compilation.returned
         self._touched = {buffer for x in compilation.launchers for buffer in x.interface.bindings}
         self.check_writes = WriteCheck(call.tensors, call.buffers, returned.written, self._touched)
         given = geometry_of(call, returned, compilation.target)
-        self.geometry = _with_fresh(seen or given, compilation.partials, compilation.more_sizes)
+        seen = given.joined(compilation.joined)
+        self.geometry = _with_fresh(seen, compilation.partials, compilation.more_sizes)
         self.check_scalars = scalar_check(returned.rules, given.sizes)
         fresh = {b: given.shape(b) for b in returned.buffers}
         fresh |= {b: self.geometry.shape(b) for b in compilation.partials}

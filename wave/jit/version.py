@@ -20,7 +20,7 @@ from ..ops.indexed import Scatter
 from ..ops.memory import Write
 from ..pipeline import Lowered, lower
 from ..runtime.compilation import Admission, Compilation
-from ..runtime.geometry import Geometry
+from ..runtime.geometry import Geometry, Groups
 from ..schedule.constraints import Choices, Requests
 from ..targets.target import Target
 from ..tracing.memory import check_constant_bytes, contents_of
@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     buffers: Mapping[str, Buffer]
     constexprs: Mapping[str, Any]
     returned: Returned
+    joined: Groups
 
 
 class Lowering(NamedTuple):
@@ -79,6 +80,7 @@ class Version(Compiled):
             [buffer for launch in launches for buffer in launch.partials],
             launches[-1].shapes.sizes,
             _filled(lowering.trace, launches),
+            origin.joined,
         )
         sizes = {
             dim: range(1 if dim in shapes.dynamic else size, shapes.largest(dim) + 1)

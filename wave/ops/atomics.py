@@ -7,17 +7,27 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from ..ir.dtypes import DType, Number, limits
 from .elementwise import FUNCTIONS
 
 BITWISE = ("and", "or", "xor")
 EXCHANGES = ("exchange", "compare_exchange")
 _COMMUTING = ("add", "maximum", "minimum", *BITWISE)
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def commute(functions: Collection[str | None]) -> bool:
     """Whether accesses by these functions leave the same memory in any order. None is a plain access."""
     return len(set(functions)) == 1 and all(function in _COMMUTING for function in functions)
+
+
+def neutral(function: str, dtype: DType) -> Number:
+    """What a commuting function can join to any element without changing a bit of it."""
+    least, greatest = limits(dtype)
+    if function == "and":
+        return -1 if dtype.is_signed else greatest
+    zero = -0.0 if dtype.is_floating_point else 0
+    return {"maximum": least, "minimum": greatest}.get(function, zero)
 
 
 def update(flat: Tensor, offsets: Tensor, values: Tensor, function: str) -> Tensor:
@@ -36,7 +46,7 @@ def update(flat: Tensor, offsets: Tensor, values: Tensor, function: str) -> Tens
 
 def compare_exchange(flat: Tensor, offsets: Tensor, values: Tensor, expected: Tensor) -> Tensor:
     """`update` for the one function that is not associative. It compares bits."""
-    bits = _BITS[flat.itemsize]
+    bits = BITS[flat.itemsize]
     memory, found = flat.view(bits).tolist(), []
     for offset, new, wanted in zip(
         offsets.tolist(), values.view(bits).tolist(), expected.view(bits).tolist()

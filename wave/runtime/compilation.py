@@ -10,7 +10,7 @@ from ..ir.layout import Dim
 from ..ir.shapes import Alignment
 from ..targets.target import Target
 from ..tracing.run import Returned
-from .geometry import Geometry
+from .geometry import Geometry, Groups
 from .launcher import Launcher
 
 
@@ -28,6 +28,9 @@ class Compilation(NamedTuple):
 
     filled: frozenset[Buffer]
     """The buffers that are written in order, and not scattered to."""
+
+    joined: Groups
+    """The code sees a call's geometry with these joined."""
 
 
 class Admission(NamedTuple):

@@ -18,6 +18,9 @@ from ..ir.shapes import span
 _MOST_BYTES = 1 << 52
 _NEAR_F32_MAX = 3e38  # `struct` raises for a value that would round to infinity
 
+Groups = tuple[tuple[Dim, ...], ...]
+"""Dimensions that a kernel cannot tell from the others of their group."""
+
 
 class Geometry(NamedTuple):
     sizes: Mapping[Dim, int]
@@ -41,6 +44,26 @@ class Geometry(NamedTuple):
 
     def span(self, buffer: Buffer) -> int:
         return span(self.shape(buffer), self.strides[buffer])
+
+    def joined(self, groups: Groups) -> Geometry:
+        """The same elements in as few of each group's dimensions as the strides allow: its last ones."""
+        if not (groups and all(self.sizes.values())):
+            return self
+        sizes, strides = dict(self.sizes), {x: dict(zip(x.dims, own)) for x, own in self.strides.items()}
+        for group in groups:
+            tensors = [own for own in strides.values() if group[0] in own]
+            axes = [([x[dim] for x in tensors], sizes[dim]) for dim in group if sizes[dim] > 1]
+            runs: list[tuple[list[int], int]] = []
+            for steps, size in sorted(axes):
+                if runs and steps == [step * runs[-1][1] for step in runs[-1][0]]:
+                    steps, size = runs[-1][0], runs.pop()[1] * size
+                runs.append((steps, size))
+            runs += [([0] * len(tensors), 1)] * len(group)
+            for dim, (steps, size) in zip(reversed(group), runs):
+                sizes[dim] = size
+                for tensor, step in zip(tensors, steps):
+                    tensor[dim] = step
+        return self._replace(sizes=sizes, strides={x: (*own.values(),) for x, own in strides.items()})
 
     def scratch_bytes(self, interface: Interface) -> int:
         """The scratch that one worker needs."""

@@ -123,6 +123,7 @@ class _Writer:
             "partials": self.numbers(compilation.partials),
             "sizes": dict(compilation.more_sizes),
             "filled": self.numbers(compilation.filled),
+            "joined": compilation.joined,
         }
 
     def launch(self, launcher: Launcher) -> dict[str, Any]:
@@ -140,6 +141,7 @@ class _Writer:
             "binds words": interface.binds_words,
             "tensor maps": [[*self.numbers([x.buffer]), x.axes, x.swizzle] for x in interface.tensor_maps],
             "persistent": interface.is_persistent,
+            "has bins": interface.has_bins,
         }
 
 
@@ -173,6 +175,7 @@ class _Reader:
             self.listed(entry["partials"]),
             entry["sizes"],
             frozenset(self.listed(entry["filled"])),
+            tuple(map(tuple, entry.get("joined", ()))),
         )
 
     def tensor_map(self, number: int, axes: list[list[Any]], swizzle: int) -> TensorMap:
@@ -193,6 +196,7 @@ class _Reader:
             work=[(cycles, tuple(dims)) for cycles, dims in entry["work"]],
             tensor_maps=[self.tensor_map(*x) for x in entry.get("tensor maps", ())],
             is_persistent=entry.get("persistent", False),
+            has_bins=entry.get("has bins", False),
         )
         binds_words = (
             entry["binds words"] if self.format > 1 else bound_words_in_format_1(self.target, interface)

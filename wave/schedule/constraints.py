@@ -111,6 +111,12 @@ class Requests:
     """The rows and columns of the matrix instructions that are asked for."""
     choices: Choices = field(default_factory=dict)
 
+    @property
+    def dims(self) -> set[Dim]:
+        """Those of which the user has said something."""
+        tables = self.workgroups, self.waves, self.steps, self.vector_shapes, self.unspread, self.sizes_used
+        return set[Dim]().union(*tables)
+
     def is_open(self, table: str, dim: Dim) -> bool:
         return dim not in tiles_of(getattr(self, table))
 

@@ -100,6 +100,16 @@ def counted_loop(
     return add_results(builder, loop)
 
 
+def only_if(builder: Builder, count: Int, work: Callable[[], None]) -> None:
+    """Adds work that is done `count` times, which is 0 or 1."""
+
+    def body(*_: object) -> Sequence[Op]:
+        work()
+        return ()
+
+    counted_loop(builder, 0, count, 1, (), body)
+
+
 def sweep(
     builder: Builder,
     axes: Sequence[Axis],

@@ -59,7 +59,7 @@ class Tiler:
         for dim, number in self.tile_numbers(workgroup, counts).items():
             begin = number * lengths[dim]
             ranges[dim] = begin, least(begin + lengths[dim], sizes[dim])
-        self._wave_tiles(grid, ranges)
+        self.workgroup_body(ranges)
         return Program(self.program.name, builder.finish())
 
     def tile_numbers(self, workgroup: Int, counts: Mapping[Dim, Int]) -> dict[Dim, Int]:
@@ -68,6 +68,13 @@ class Tiler:
     def sorting_digits(self) -> tuple[list[Digit], list[Digit]]:
         """Those of the waves that sort side by side, and those of the keys that one instruction compares."""
         return [], [Digit(Owner.ELEMENT, self.plan.target.vector_bytes // i64.itemsize)]
+
+    def workgroup_body(self, ranges: dict[Dim, tuple[Int, Int]]) -> None:
+        """Adds the work on the workgroup's tile. It may be added several times, each in a loop of its own."""
+        state = self.state
+        tiles = state.tiles.copy()
+        self._wave_tiles(self.plan.grid, ranges)
+        state.tiles, state.registers, state.stored = tiles, {}, {}
 
     def kernel_body(self) -> None:
         """Adds the work on the current wave tile."""

@@ -42,6 +42,7 @@ from .passes.windows import stage_windows
 from .schedule.choose import make_cpu_plan
 from .schedule.cost import work_terms
 from .schedule.plan import CpuPlan
+from .tiling.bins import worth_bins
 from .tiling.nest import tile
 
 
@@ -68,7 +69,7 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("implicit_loops", add_implicit_loops, plan)
         stages.run("bounds", lower_and_peel_bounds, plan)
         stages.run("long_sums", shorten_long_sums, plan)
-        work = work_terms(stages.program, plan)
+        work, has_bins = work_terms(stages.program, plan), bool(worth_bins(stages.program, plan.shapes))
         plan = stages.run_for_result("windows", stage_windows, plan)
         stages.run("narrow", narrow_positions, plan.shapes)
         stages.run("dots", use_dots, plan)
@@ -83,7 +84,9 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("lookups", use_lookups, self.target)
         stages.run("canonicalize_pieces", canonicalize)
         stages.run("sink", sink_loads)
-        interface = interface_of(stages.program, plan, memories.workspace, threads=1, shared={}, work=work)
+        interface = interface_of(
+            stages.program, plan, memories.workspace, threads=1, shared={}, work=work, has_bins=has_bins
+        )
         streams = find_streams(stages.program, plan, work)
         return Code(plan, interface, emit_module(stages.program, interface, self.target, streams))
 

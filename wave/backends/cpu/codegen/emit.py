@@ -62,6 +62,12 @@ class _CpuEmitter(Emitter):
     def atomics_on(self, buffer: Buffer) -> LlvmAtomics:
         return LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling())
 
+    def update(self, buffer: Buffer, function: str, access: Access, *values: Value) -> None:
+        if buffer.is_scratch:  # which no other thread sees
+            memory.update(self.out, self._base(buffer), function, access, *values)
+        else:
+            super().update(buffer, function, access, *values)
+
     def value(self, op: Op, operands: Sequence[Value]) -> Value | None:
         match op:
             case Parameter():

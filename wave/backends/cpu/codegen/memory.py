@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from ....codegen import elementwise
+from ....codegen.atomics import combined
 from ....codegen.emit import Access
+from ....codegen.math.expr import Expr
 from ....codegen.mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
 from ....ir.dtypes import DType, i1, i64
 
@@ -34,6 +36,17 @@ def store(out: Writer, base: str, access: Access, value: Value) -> None:
         name = "store" if access.stride == 1 else "scatter"
         types = f"{value.type}, {mask.type} into {pointer_type}"
         out.line(f"llvm.intr.masked.{name}({value}, {pointer}, {mask}), alignment({alignment}) : {types}")
+
+
+def update(out: Writer, base: str, function: str, access: Access, value: Value) -> None:
+    """Joins the value to what is there. Elements that may share an address go one at a time."""
+    if access.width == 1 or access.stride == 1:
+        old = load(out, base, access)
+        store(out, base, access, combined(function, Expr(out, old), Expr(out, value)).value)
+        return
+    for i, (offset, live) in enumerate(access.elements(out)):
+        with out.only_if(live):
+            update(out, base, function, Access(access.dtype, 1, offset, 1, None), out.element(value, i))
 
 
 def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:

@@ -32,7 +32,8 @@ def divide(interface: Interface, sizes: Mapping[Dim, int], threads: int) -> Grid
 
     if threads > 1:
         # Cutting between waves costs nothing.
-        wanted = max(threads, min(threads * _WORKGROUPS_PER_THREAD, int(cycles // _WORTH_A_WORKGROUP)))
+        each = 1 if interface.has_bins else _WORKGROUPS_PER_THREAD
+        wanted = max(threads, min(threads * each, int(cycles // _WORTH_A_WORKGROUP)))
         for dim, wave, _, _ in free:
             parts = ceil_div(wanted, count())
             tiles[dim] = round_up(ceil_div(sizes[dim], parts), wave)

@@ -12,6 +12,7 @@ from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, without
 from ....ir.layout import Dim
 from ....ops.elementwise import elementwise
 from ....ops.indexed import Gather, Scatter
+from ....ops.integers import Int
 from ....ops.leaves import Index
 from ....ops.memory import Read, read
 from ....ops.mma import Mma
@@ -21,11 +22,12 @@ from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
 from ....tiling.nest import Nest
 from ....tiling.storage import Memories
-from ....tiling.sweep import Axis, Span, Spans, Tile, View, without_padding
+from ....tiling.sweep import Axis, Span, Spans, Tile, View, only_if, without_padding
 from ....tiling.tile import Tiler
 from ....tiling.trees import instructions
 from ..ops import DotMma, Watch, Words, in_words
 from ..schedule.plan import CpuPlan, counting_elements
+from .bins import Bins, worth_bins
 from .dots import DotLoops
 from .prefetch import prefetch
 from .storage import CpuMemories, packing_of, view_in_words
@@ -45,6 +47,26 @@ def tile(program: Program, plan: CpuPlan) -> tuple[Program, Memories]:
 class _CpuTiler(Tiler):
     plan: CpuPlan
     has_fast_f64 = True
+
+    def workgroup_body(self, ranges: dict[Dim, tuple[Int, Int]]) -> None:
+        memories, body = self.state.memories, partial(super().workgroup_body, ranges)
+        assert isinstance(memories, CpuMemories)
+        if not (crowds := worth_bins(self.program, self.plan.shapes)):
+            return body()
+        bins = Bins(memories, crowds)
+
+        def with_bins() -> None:
+            bins.clear()
+            memories.stand_ins = bins.storages
+            body()
+            memories.stand_ins = {}
+            bins.hand_over()
+
+        are_used = bins.are_worthwhile()
+        for count, work in (are_used, with_bins), (1 - are_used, body):
+            with memories.scope():
+                only_if(self.builder, count, work)
+        return None
 
     def kernel_body(self) -> None:
         tiles = self.state.tiles

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ....analysis.footprint import Footprint
-from ....ir.core import Op
+from ....ir.core import Buffer, Op
 from ....ir.launch import ceil_div, round_up, scratch_extents
 from ....ir.layout import Dim
 from ....ops.integers import Int
@@ -51,6 +51,12 @@ def view_in_words(view: View, word: Word | None) -> View:
 
 
 class CpuMemories(Memories):
+    stand_ins: Mapping[Buffer, Storage] = {}
+    """Scratch that takes the place of a tensor for the time being."""
+
+    def tensor(self, buffer: Buffer) -> Storage:
+        return self.stand_ins.get(buffer) or super().tensor(buffer)
+
     def view_in_memory(self, storage: Storage | Footprint, view: View) -> View:
         """Whole vectors along the memory's unit stride, and a transpose, beat a gather."""
         unit_dim, vector_dim, width = storage.unit_dim, view.unit.vector_dim, view.unit.width
