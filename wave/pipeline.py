@@ -115,6 +115,7 @@ def lower(
     for program, requests, handed_on in parts:
         stages.keep("fission", program)
         stages.run("formulas", find_loops, shapes, requests)
+        backend.simplify_positions(stages, shapes)
         stages.run("strides", extract_strides)
         preparations, program, shapes = backend.prepare_operands(stages.program, shapes)
         launches, shapes = cut_into_launches(

@@ -59,6 +59,9 @@ class Backend(ABC, Generic[AnyTarget, AnyPlan]):
         """Parts a kernel whose results reduce along different dimensions."""
         return split_by_results(program, shapes, requests)
 
+    def simplify_positions(self, stages: Stages, shapes: Shapes) -> None:
+        """Runs the back end's passes on positions, before strides are taken out of them."""
+
     def prepare_operands(
         self, program: Program, shapes: Shapes
     ) -> tuple[list[LaunchProgram], Program, Shapes]:

@@ -13,7 +13,16 @@ from ..ir.core import Block, Op, Program
 from ..ir.dtypes import i32, i64, limits
 from ..ir.layout import Dim
 from ..ir.shapes import Shapes
-from ..ops.elementwise import FUNCTIONS, Broadcast, Cast, Elementwise, cast, elementwise, is_call
+from ..ops.elementwise import (
+    FUNCTIONS,
+    Broadcast,
+    Cast,
+    Elementwise,
+    cast,
+    elementwise,
+    is_call,
+    uniform_value,
+)
 from ..ops.leaves import Constant, Index, Parameter, index
 from ..ops.memory import Stage
 from ..ops.reduce import Contraction, Reduce
@@ -95,8 +104,9 @@ class _Narrow(Pass):
             case Reduce(function="minimum" | "maximum") if all(map(self.shapes.largest, op.contracted)):
                 return self.ranges.get(op.source, _ANY)
             case Cast(source=source) if not source.dtype.is_floating_point:
-                low, high = limits(source.dtype)
-                return int(low), int(high)
+                return _range_of_narrow(source)
+            case Elementwise(function="and") if (most := _greatest_mask(op)) is not None:
+                return 0, most
             case Elementwise(function="where", operands=(_, *choices)):
                 ends = [end for x in choices for end in self.ranges.get(x, _ANY)]
             case Elementwise(function=function) if function in _MONOTONIC:
@@ -118,6 +128,20 @@ class _Narrow(Pass):
         if isinstance(op, Reduce | Broadcast | Stage) and op.source in self.in_i32:
             return op.replace(type=op.type.as_dtype(i32), operands=(self.in_i32[op.source],))
         return cast(op, i32)
+
+
+def _range_of_narrow(op: Op) -> Range:
+    """Of an integer that is no i64. Some bits of a byte or a word are often a position in a table."""
+    low, high = map(int, limits(op.dtype))
+    if is_call(op, "and") and (most := _greatest_mask(op)) is not None:
+        return 0, most
+    if is_call(op, "shr") and (by := uniform_value(op.operands[1])) in range(8 * op.dtype.itemsize):
+        return low >> int(by or 0), high >> int(by or 0)
+    return low, high
+
+
+def _greatest_mask(op: Op) -> int | None:
+    return min((int(x) for x in map(uniform_value, op.operands) if x is not None and x >= 0), default=None)
 
 
 def _is_costly_in_i64(op: Op) -> bool:

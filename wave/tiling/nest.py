@@ -22,11 +22,11 @@ from .contraction import InnerLoops
 from .indexing import Located, locate
 from .state import TilingState
 from .storage import Extras, Storage
-from .sweep import Axis, Spans, View, sweep, without_padding
+from .sweep import Axis, Body, Spans, View, sweep, without_padding
 
 Tiles = defaultdict[Layout, dict[Op, Op]]
 """The register tiles that one step of a sweep has computed, in each layout."""
-_Wanted = tuple[Sequence[Op], View]
+Wanted = tuple[Sequence[Op], View]
 
 
 class Update(NamedTuple):
@@ -106,8 +106,11 @@ class Nest(ABC):
             return ()
 
         axes = self.state.axes(self.shape, self.space, shrinks=True, innermost=self.innermost_dim())
-        sweep(self.builder, axes, self.state.held_spans(self.shape, self.space), (), body)
+        self.store_steps(axes, self.state.held_spans(self.shape, self.space), body)
         self.settle_deferred()
+
+    def store_steps(self, axes: Sequence[Axis], held: Spans, body: Body) -> None:
+        sweep(self.builder, axes, held, (), body)
 
     def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:  # noqa: B027
         """Lets a back end add ops at the head of each step of `store`."""
@@ -149,7 +152,7 @@ class Nest(ABC):
         self.builder.location = location
         return [done[view.unit][root] for root in roots]
 
-    def _tiles_in_order(self, roots: Sequence[Op], view: View, done: Tiles) -> Iterator[_Wanted]:
+    def _tiles_in_order(self, roots: Sequence[Op], view: View, done: Tiles) -> Iterator[Wanted]:
         """Adds the tiles of `roots` to `done`, each once. It pauses to ask for the operands of a gather."""
         tiles, location = done[view.unit], self.builder.location
 
@@ -163,7 +166,7 @@ class Nest(ABC):
                 continue
             self.builder.location = value.location or location
             if isinstance(value, Gather | Take) and not self.is_kept(value):
-                yield from self._gather(value, view, done)
+                yield from self.gather(value, view, done)
             else:
                 tiles[value] = self.register_tile(value, [tiles.get(x, x) for x in value.operands], view)
         self.builder.location = location
@@ -193,7 +196,7 @@ class Nest(ABC):
                 return add(op.replace(type=view.type(op.dims, op.dtype), operands=tuple(operands)))
         raise AssertionError(f"{type(op).__name__} has no place in a loop nest")
 
-    def _gather(self, op: Gather | Take, view: View, done: Tiles) -> Iterator[_Wanted]:
+    def gather(self, op: Gather | Take, view: View, done: Tiles) -> Iterator[Wanted]:
         """The mask and the positions are computed as the load wants them, which saves transposing them."""
         memories, located = self.state.memories, locate(self.state, op)
         operands = [op.mask, *located.positions]

@@ -11,7 +11,7 @@ from ...ir.core import Op, Program
 from ...ops.mma import Mma
 from ...ops.pieces import Shuffle, piece_type
 from ...ops.registers import Relayout
-from .ops import Dot, DotMma, Watch, Words
+from .ops import ENTRIES, Dot, DotMma, Lookup, Watch, Words
 
 _BLOCK_BYTES = 16  # CPUs interleave elements within blocks of this size, and move the blocks whole
 
@@ -31,6 +31,9 @@ class _CpuExpansion(Expansion):
             super().expand(op)
 
     def piece(self, op: Op, at: Coordinates) -> Op:
+        if isinstance(op, Lookup):
+            table, keys = self.at(op.table, {**at, ENTRIES: 0}), self.at(op.keys, at)
+            return self.add(Lookup(piece_type(op.dtype, op.type.layout.width), (table, keys)))
         if not isinstance(op, Words):
             return super().piece(op, at)
         (source,), (dim, terms) = op.operands, op.word

@@ -82,8 +82,12 @@ class Dot(Op):
     a, b, accumulator = Operand(), Operand(), Operand()
 
 
+ENTRIES = "entries"
+"""The dimension of a register tile along which a `Lookup` picks."""
+
+
 class Lookup(Op):
-    """Picks from a table of sixteen values, by the low four bits of each key."""
+    """Picks from a vector of a power of two values, at least sixteen, by the low bits of each key."""
 
     table, keys = Operand(), Operand()
 

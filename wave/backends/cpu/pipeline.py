@@ -32,6 +32,7 @@ from .launch.grid import divide
 from .launch.launcher import CpuLauncher
 from .passes.bounds import lower_and_peel_bounds
 from .passes.dots import use_dots
+from .passes.edges import read_in_stretches
 from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
 from .passes.packing import pack_operands
@@ -56,6 +57,9 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         sweeps = (sweep_product, sweep_rows) if may_split(program, shapes, requests) else ()
         found = (sweep(program, shapes, requests) for sweep in sweeps)
         return next(filter(None, found), None) or super().split(program, shapes, requests)
+
+    def simplify_positions(self, stages: Stages, shapes: Shapes) -> None:
+        stages.run("edges", read_in_stretches, shapes)
 
     def plan(
         self, program: Program, shapes: Shapes, requests: Requests, staging: Mapping[Buffer, bool]

@@ -1,4 +1,4 @@
-"""Picks among sixteen values by a CPU's permutations."""
+"""Picks from a table in registers by a CPU's permutations."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from ....codegen.mlir import Value, Writer
 
 
 def lookup(out: Writer, intrinsic: str, table: Value, keys: Value) -> Value:
-    """A permutation heeds as many of a key's bits as its width needs."""
+    """A permutation heeds as many of a key's bits as its width needs. Each higher bit takes a choice."""
     bits, width = out.reinterpret(table, keys.dtype), keys.width
 
-    def permuted(first: int) -> Expr:
+    def among(first: int, count: int) -> Expr:
+        if count > width:
+            half = count // 2
+            return where((Expr(out, keys) & half).eq(0), among(first, half), among(first + half, half))
         part = out.shuffle(bits, bits, [(first + i) % table.width for i in range(width)])
         return Expr(out, part).call(f'llvm.call_intrinsic "llvm.{intrinsic}"', Expr(out, keys))
 
-    found = permuted(0)
-    if width < table.width:
-        found = where((Expr(out, keys) & width).eq(0), found, permuted(width))
-    return out.reinterpret(found.value, table.dtype)
+    return out.reinterpret(among(0, table.width).value, table.dtype)

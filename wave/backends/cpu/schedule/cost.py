@@ -67,7 +67,7 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     if isinstance(op, Mma):
         turned = (x for x in op.inputs if plan.is_turned(op, x))
         per_point += sum(_TURNED_ELEMENT / _uses(site, x, plan, extents) for x in turned)
-    if memory is not None:
+    if memory is not None and not plan.table_size(op, vector_dim):
         per_point += _strided_element(plan, memory.unit_dim, vector_dim)
     return float(points * per_point)
 

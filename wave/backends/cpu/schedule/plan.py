@@ -12,6 +12,8 @@ from ....analysis.footprint import footprint
 from ....ir.core import Buffer, Op, Type, union, without
 from ....ir.launch import CACHE_LINE, ceil_div, round_up
 from ....ir.layout import Digit, Dim, Layout, Owner
+from ....ops.indexed import Gather
+from ....ops.leaves import constant_value
 from ....ops.memory import Read, Stage
 from ....ops.mma import Mma, is_reproducible
 from ....ops.reduce import Contraction, Reduce
@@ -30,6 +32,7 @@ _BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
 _CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
 _PREFETCHED_SHARE_OF_L2 = 1 / 8  # for one tensor's rows, beside its next rows and those of the others
 _ROWS_SHARE_OF_L2 = 1 / 4  # no more of a product's rows stay there while its panels stream past
+_LEAST_TABLE, _MOST_TABLE_VECTORS = 16, 4  # each vector of a table takes a permutation and a choice
 _STAGED_L2S = 8  # a larger value would go out to memory, where computing it again is no slower
 
 
@@ -189,9 +192,20 @@ class CpuPlan(Plan):
 
     def is_strided(self, value: Op, vector_dim: Dim | None) -> bool:
         """Whether the value is read from memory that is not contiguous along the vectors."""
-        if not isinstance(value, Read) or vector_dim not in value.dims:
+        if not isinstance(value, Read) or vector_dim not in value.dims or self.table_size(value, vector_dim):
             return False
         return footprint(value, self.shapes).unit_dim != vector_dim
+
+    def table_size(self, op: Op, vector_dim: Dim | None) -> int | None:
+        """How many entries to hold in registers, if the op picks from so short a row, one for each vector."""
+        if not isinstance(op, Gather) or len(op.positions) != 1 or vector_dim in op.indexing.own:
+            return None
+        ((axis, keys),) = op.positions.items()
+        if vector_dim not in keys.dims or any(constant_value(x) != 0 for x in op.strides.values()):
+            return None
+        entries = max(power_of_two_above(self.shapes.largest(axis)), _LEAST_TABLE)
+        fits = entries <= _MOST_TABLE_VECTORS * self.width
+        return entries if fits and (op.dtype.itemsize, self.width) in self.target.lookups else None
 
     def fits_l2(self, value: Op, extents: Mapping[Dim, int]) -> bool:
         return _bytes(value, extents) <= self.target.l2_bytes

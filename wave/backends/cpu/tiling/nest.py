@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ....analysis.footprint import footprint
 from ....ir.builder import Builder
 from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, without
+from ....ir.launch import round_up
 from ....ir.layout import Dim
-from ....ops.elementwise import elementwise
-from ....ops.indexed import Gather, Scatter
-from ....ops.integers import Int
-from ....ops.leaves import Index
+from ....ops.atomics import BITS
+from ....ops.elementwise import Broadcast, cast, elementwise
+from ....ops.indexed import Gather, Scatter, Take
+from ....ops.integers import Int, greatest, least
+from ....ops.leaves import Index, constant
 from ....ops.memory import Read, read
 from ....ops.mma import Mma
 from ....ops.reduce import Contraction, Reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
-from ....tiling.nest import Nest
+from ....tiling.nest import Nest, Tiles, Wanted
 from ....tiling.storage import Memories
-from ....tiling.sweep import Axis, Span, Spans, Tile, View, only_if, without_padding
+from ....tiling.sweep import Axis, Body, Span, Spans, Tile, View, only_if, sweep, without_padding
 from ....tiling.tile import Tiler
 from ....tiling.trees import instructions
-from ..ops import DotMma, Watch, Words, in_words
+from ..ops import ENTRIES, DotMma, Lookup, Watch, Words, in_words
 from ..schedule.plan import CpuPlan, counting_elements
 from .bins import Bins, worth_bins
 from .dots import DotLoops
+from .interior import Interior
 from .prefetch import prefetch
 from .storage import CpuMemories, packing_of, view_in_words
 
@@ -97,6 +101,8 @@ class _CpuNest(Nest):
     def __init__(self, unfetched: list[Buffer], *arguments: Any) -> None:
         """`unfetched` are the tensors whose next row no nest prefetches yet. This one removes its own."""
         super().__init__(*arguments)
+        self.outcomes: Mapping[Op, bool] = {}
+        """Of the comparisons that are decided in the step that is being made."""
         space = self._space_that_prefetches()
         self.prefetched = [buffer for buffer in unfetched if space == set(buffer.dims)]
         unfetched[:] = [buffer for buffer in unfetched if buffer not in self.prefetched]
@@ -121,6 +127,33 @@ class _CpuNest(Nest):
     def innermost_dim(self) -> Dim | None:
         return self.plan.rows_inside(self._products(), self.extents) or super().innermost_dim()
 
+    def store_steps(self, axes: Sequence[Axis], held: Spans, body: Body) -> None:
+        """A row with an interior takes its ends a vector at a time, which keeps them short."""
+        if not (axes and (interior := self._interior(axes[-1]))):
+            return super().store_steps(axes, held, body)
+        builder, row, width = self.builder, axes[-1], self.shape.unit.width
+        origin = self.state.tiles[row.dim].origin
+        begin = least(round_up(greatest(interior.begin - origin, 0), width), row.end)
+        end = begin + greatest(least(interior.end - origin, row.end) - begin, 0) // row.size * row.size
+
+        def one_row(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
+            edge = row._replace(size=width, shrinks_to=None)
+            sweep(builder, [edge._replace(end=begin)], spans, (), body, interior=False)
+            self.outcomes = interior.outcomes
+            sweep(builder, [row._replace(begin=begin, end=end, ragged=False)], spans, (), body)
+            self.outcomes = {}
+            return sweep(builder, [edge._replace(begin=end)], spans, (), body, interior=False)
+
+        return super().store_steps(axes[:-1], held, one_row)
+
+    def _interior(self, row: Axis) -> Interior | None:
+        is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))
+        if not is_plain or row.dim != self.shape.unit.vector_dim or self.extents[row.dim] < 2 * row.size:
+            return None
+        interior = Interior(self.state, self.values, row.dim)
+        is_long = 2 * interior.typical_length >= self.plan.shapes.sizes[row.dim]
+        return interior if is_long and not interior.outcomes.keys().isdisjoint(self.inlined) else None
+
     def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:
         _, panel = packing_of(self.target)
         if panel and len(axes) > 1:
@@ -138,9 +171,26 @@ class _CpuNest(Nest):
         return tiles
 
     def register_tile(self, op: Op, operands: Sequence[Op], view: View) -> Op:
+        if op in self.outcomes:
+            outcome = self.builder.add(constant(self.outcomes[op], op.dtype))
+            return self.builder.add(Broadcast(view.type(op.dims, op.dtype), (outcome,)))
         if isinstance(op, Words) and not self.is_kept(op):
             return self._words(op, view)
         return super().register_tile(op, operands, view)
+
+    def gather(self, op: Gather | Take, view: View, done: Tiles) -> Iterator[Wanted]:
+        if not (entries := self.plan.table_size(op, view.unit.vector_dim)):
+            yield from super().gather(op, view, done)
+            return
+        add, memories, (axis,) = self.builder.add, self.state.memories, op.indexing.at
+        storage, (keys,), (stride,) = locate(self.state, op)
+        yield [keys], view
+        dims = (*op.indexing.own, ENTRIES)
+        strides = {dim: storage.strides.get(dim, stride) for dim in dims}
+        row = View({**view.spans, ENTRIES: Span(0, entries, memories.size(axis))}, view.unit)
+        table = memories.load_tile(replace(storage, dims=dims, strides=strides), row.along(ENTRIES, entries))
+        narrow = add(cast(done[view.unit][keys], BITS[op.dtype.itemsize]))
+        done[view.unit][op] = add(Lookup(view.type(op.dims, op.dtype), (table, narrow)))
 
     def _space_that_prefetches(self) -> set[Dim] | None:
         """A nest prefetches if it mostly computes, while memory would sit idle, or else if it writes."""
