@@ -97,9 +97,9 @@ def test_vectors_across_a_short_last_axis_are_pointed_out():
     def double(x: Memory[...]):
         return 2 * read(x)
 
-    weights = torch.empty(256, 256, 3, 3)
-    assert "try a longer last axis" in str(double.explain(weights))
-    assert "try a longer last axis" not in str(double.explain(weights.view(-1)))
+    weights = torch.empty(256, 256, 3, 4)
+    assert "try a longer last axis" in str(double.explain(weights[:, :, :, :3]))
+    assert "try a longer last axis" not in str(double.explain(weights))
 
 
 def test_names_stay_text_in_a_notebook():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import wave_dsl as wave
-from wave_dsl import Memory, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u32
+from wave_dsl import Memory, bf16, f16, f32, f64, i8, i16, i32, i64, read, u8, u32
 
 M, N, V, R = wave.symbols("M N V R")
 ATOMICS = {"sum": wave.atomic_add, "amax": wave.atomic_max, "amin": wave.atomic_min}
@@ -160,3 +160,42 @@ def test_of_all_that_claim_a_slot_one_wins():
     won = claim(slots, owners, torch.ones(600))
     assert (won == torch.isin(torch.arange(300), owners)[:, None]).all()
     assert slots[owners].tolist() == list(range(7))
+
+
+@pytest.mark.parametrize("dtype", [f32, i32, f16], ids=str)
+def test_crowds_of_values_reach_few_elements_and_change_no_other(dtype, target, set_threads, assert_same):
+    @wave.kernel
+    def crowd(ids: Memory[M], x: Memory[M, N], sums: Memory[V, N], most: Memory[V], least: Memory[()]):
+        wave.atomic_add(read(x), sums, at={V: read(ids)})
+        wave.atomic_max(read(x), most, at={V: read(ids)})
+        wave.atomic_min(read(x), least)
+
+    set_threads(3)
+    # The later sizes share a version, in which the last has too many elements to gain from bins.
+    for rows, bins in [(7000, 5), (6000, 9), (300, 2000)][: 3 if target == "cpu" else 1]:
+        ids, x = torch.randint(-1, bins - 1, (rows,)), torch.randint(-2, 3, (rows, 20)).to(dtype)
+        sums, most = torch.full((20, bins), -0.0).to(dtype).T, torch.full((bins,), -9, dtype=dtype)
+        kept, least = ids >= 0, torch.tensor(-1, dtype=dtype)
+        want = (
+            sums.index_add(0, ids[kept], x[kept]),
+            most.scatter_reduce(0, ids[kept], x[kept].amax(1), "amax"),
+        )
+        crowd(ids, x, sums, most, least)
+        assert_same((sums, most, least), (*want, x.min()))
+        if target != "vulkan":
+            assert_same(sums[-1].signbit(), want[0][-1].signbit())
+
+
+@pytest.mark.parametrize("dtype", [i32, u8], ids=str)
+def test_crowds_of_bits_are_joined(dtype, assert_same):
+    @wave.kernel
+    def crowd(ids: Memory[M], bits: Memory[M], every: Memory[V], some: Memory[V], odd: Memory[V]):
+        at, x = {V: read(ids)}, read(bits)
+        wave.atomic_and(~x, every, at=at), wave.atomic_or(x, some, at=at), wave.atomic_xor(x, odd, at=at)
+
+    ids = torch.arange(4503) % 3
+    bits, results = (1 << ids).to(dtype), torch.tensor([[127] * 4, [64] * 4, [65] * 4], dtype=dtype)
+    crowd(ids, bits, *results)
+    assert_same(
+        results, torch.tensor([[126, 125, 123, 127], [65, 66, 68, 64], [64, 67, 69, 65]], dtype=dtype)
+    )

@@ -111,3 +111,24 @@ def test_an_empty_memory_has_nothing_in_range(assert_same):
         return read(table, at={V: read(ids)}, fill=5)
 
     assert_same(lookup(torch.empty(0, 9), torch.tensor([0, 1]), torch.empty(0, 9)), torch.full((2, 9), 5.0))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)], ids=["channels first", "channels last"])
+def test_windows_slide_over_each_channel_alone(order, assert_same):
+    channel, high, wide, down, across = wave.symbols("channel high wide down across")
+
+    @wave.kernel
+    def depthwise(x: Memory[channel, high, wide], weight: Memory[channel, down, across]):
+        rows, columns = wave.dim("rows", high), wave.dim("columns", (wide + 1) // 2)
+        at = {
+            high: wave.index(rows) + wave.index(down) - 2,
+            wide: 2 * wave.index(columns) + wave.index(across) - 1,
+        }
+        window = wave.read(x, at=at)
+        return wave.mma(window, wave.read(weight), dim=(down, across)), wave.max(window, dim=(down, across))
+
+    x, weight = torch.randint(-3, 4, (35, 61, 67)).float(), torch.randint(-3, 4, (35, 5, 3)).float()
+    x = torch.empty_permuted(x.shape, order).copy_(x)
+    padded = torch.nn.functional.pad(x, (1, 1, 2, 2))
+    sums = torch.conv2d(padded, weight[:, None], stride=(1, 2), groups=35)
+    assert_same(depthwise(x, weight), (sums, torch.max_pool2d(padded, (5, 3), (1, 2))))

@@ -54,3 +54,15 @@ def test_padding_never_enters_a_scan_in_a_loop(assert_near):
     x, out = torch.rand(5, 140).where(live, math.nan), torch.zeros(5, 140)
     suffixes(x, out)
     assert_near(out, x.double().nan_to_num().cumsum(1) * live)
+
+
+def test_a_scan_is_written_as_it_goes(target, assert_same):
+    @wave.kernel
+    def running(x: Memory[M, N], out: Memory[M, N]):
+        total = wave.cumsum(wave.read(x), dim=N)
+        wave.write(total + wave.read(x) * wave.index(M), out, mask=total != 3)
+
+    x = torch.randint(-2, 3, (3, 300_001 if target == "cpu" else 1500)).float()
+    out, total = torch.full(x.shape[::-1], 0.5).T, x.cumsum(1)
+    running(x, out)
+    assert_same(out, (total + x * torch.arange(3)[:, None]).where(total != 3, 0.5))

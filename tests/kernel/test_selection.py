@@ -84,3 +84,18 @@ def test_rows_that_are_past_their_bounds_are_not_picked(assert_same):
     out = torch.zeros(4, 2, dtype=i64)
     best_rows(-torch.arange(16.0).view(4, 4), out)
     assert_same(out, torch.tensor([[0, 1], [1, 2], [2, 3], [3, -1]]))
+
+
+@pytest.mark.parametrize("dtype", [f32, wave.f64, i64], ids=str)
+def test_topk_of_a_long_row_ranks_its_groups_and_then_their_members(dtype, assert_same):
+    @wave.kernel
+    def heads(x: Memory[M, N], k: int):
+        into = wave.dim("best", k)
+        return *wave.topk(read(x), dim=N, into=into), wave.topk(read(x) * 2, dim=N, into=into)[1]
+
+    x = awkward_rows().repeat(1, 7)[:, :1025]
+    x[5] = torch.arange(1025) % 128 == 3  # the best are all in one group
+    x = x.nan_to_num(0, 9, -9).long() << 40 if dtype == i64 else x.to(dtype)
+    values, positions = x.sort(descending=True, stable=True)
+    for k in 3, 40:  # by rounds, and by sorting
+        assert_same(heads(x, k), (values[:, :k], positions[:, :k], positions[:, :k]))

@@ -29,7 +29,7 @@ def test_only_a_large_topk_sorts(stages, find):
     def best(x: Memory[M, N], count: wave.constexpr):
         return wave.topk(read(x), dim=N, into=wave.dim("K", count))
 
-    for count, sorts_and_loops in (8, (False, True)), (1000, (True, False)):
+    for count, sorts_and_loops in (4, (False, True)), (1000, (True, False)):
         program = stages(best, torch.ones(3, 5000), count)["launches"]
         assert (bool(find(program, Sorted)), bool(find(program, Reduction))) == sorts_and_loops
 

@@ -20,7 +20,7 @@ def with_loops(kernel, *arguments):
         suppress(InterruptedError),
     ):
         kernel.with_options(target="cpu").compile(*arguments)
-    (signature, buffers, _, returned), shapes, lowering = made.call_args.args
+    (signature, buffers, _, returned, *_), shapes, lowering = made.call_args.args
     program = specialize(normalize(canonicalize(lowering.trace)), shapes)
     verify(program := find_loops(program, shapes, lowering.requests))
     parameters = [

@@ -15,7 +15,7 @@ from ..ops.elementwise import Broadcast, is_call
 from ..ops.indexed import Previous, Take, atomic_of, own_axes, reach
 from ..ops.leaves import Index
 from ..ops.loop import Reduction
-from ..ops.memory import Read, Write
+from ..ops.memory import Read, Sorted, Write
 from ..ops.mma import Mma, is_reproducible
 from ..ops.reduce import Contraction
 from ..ops.scan import Scan
@@ -60,10 +60,15 @@ class Workload:
 
     @property
     def revisited(self) -> tuple[Dim, ...]:
-        """The dimensions that a kernel with no product reduces, and then reduces again or writes along."""
+        """The dimensions that a kernel with no product reduces, and then reduces again or writes along.
+
+        One that sorts also comes back to all that it rearranges.
+        """
         passes = [site.op.space for site in self.sites if isinstance(site.op, Contraction | Write)]
         again = (dim for dim in self.contracted if sum(dim in space for space in passes) > 1)
-        return () if self.mmas else without(tuple(again), self.scanned)
+        sorts = [site.op for site in self.sites if isinstance(site.op, Sorted)]
+        taken = (op for site in self.sites if isinstance(op := site.op, Take) and sorts)
+        return () if self.mmas else without(union([*again], *(x.indexing.at for x in taken)), self.scanned)
 
     @property
     def segmented(self) -> tuple[Dim, ...]:

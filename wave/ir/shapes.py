@@ -37,6 +37,9 @@ class Alignment(NamedTuple):
     ceilings: frozenset[tuple[Dim, int]] = frozenset()
     """The most that these dynamic dimensions can be, which lets their rows stay in registers."""
 
+    scales: frozenset[tuple[Dim, int]] = frozenset()
+    """About how large these dynamic dimensions are. The schedule suits that, and is right for any size."""
+
     def implies(self, other: Alignment, sizes: Mapping[Dim, int]) -> bool:
         """Whether code that takes `other` for granted is right for tensors aligned so, of these sizes."""
         return (
@@ -66,8 +69,9 @@ class Shapes:
         return self.dynamic.get(dim, self.sizes[dim])
 
     def under_ceilings(self) -> Shapes:
-        ceilings = dict(self.alignment.ceilings)
-        return replace(self, sizes={**self.sizes, **ceilings}, dynamic={**self.dynamic, **ceilings})
+        """And at their scales."""
+        ceilings, scales = dict(self.alignment.ceilings), dict(self.alignment.scales)
+        return replace(self, sizes={**self.sizes, **ceilings, **scales}, dynamic={**self.dynamic, **ceilings})
 
     @property
     def counter(self) -> DType:

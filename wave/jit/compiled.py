@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -106,11 +106,13 @@ class Compiled:
             raise self._refusal("tensors that begin on a 16-byte boundary")
         return Runner(compilation, call)
 
-    def _alignment_of(self, geometry: Geometry, revisited: Sequence[str] = ()) -> Alignment:
+    def _alignment_of(
+        self, geometry: Geometry, revisited: Sequence[str] = (), scaled: Collection[str] = ()
+    ) -> Alignment:
         """Code for a dynamic size assumes rows of whole vectors, so a size of 1 needs the general code."""
         if any(n == 1 and self.admission.sizes[dim][-1] > 1 for dim, n in geometry.sizes.items()):
             return self._any_alignment()
-        return alignment_of(geometry, self.target, revisited)
+        return alignment_of(geometry, self.target, revisited, scaled)
 
     def _any_alignment(self) -> Alignment:
         return Alignment(frozenset(self.admission.buffers.values() if self.target.aligns_vectors else ()))

@@ -138,7 +138,8 @@ class JitKernel:
     def _version(self, trace: Trace, call: CheckedCall, target: Target, is_kept: bool = False) -> Version:
         versions = self._versions.setdefault((call.version_key, target, trace.fingerprint), [])
         given, requests = geometry_of(call, trace.returned, target), self._requests(trace, call)
-        joined = worth_joining(alike_dims(trace.program, given, requests.dims), given)
+        promised = self._dynamic_dims(trace, call, (), any_size=False)
+        joined = worth_joining(alike_dims(trace.program, given, requests.dims | promised), given)
 
         def serving(joined: Groups) -> Version | None:
             alike = (x for x in versions if x.origin.joined == joined)
@@ -146,7 +147,7 @@ class JitKernel:
 
         if is_kept and joined:
             found = serving(joined)
-            is_exact = not found.shapes.dynamic if found else not (versions or self.options.dynamic)
+            is_exact = not found.shapes.dynamic if found else not (versions or promised)
             joined = joined if is_exact else ()
         if (version := serving(joined)) is None:
             versions.append(version := self._compile(trace, call, target, joined, any_size=bool(versions)))
@@ -165,8 +166,11 @@ class JitKernel:
         dynamic = self._dynamic_dims(trace, call, joined, any_size) - requests.sizes_used
         geometry = geometry.joined(joined)
         revisited = Workload(trace.program, geometry.sizes).revisited
-        shapes = shapes_for(geometry, target, dynamic, revisited, any_stride=any_size)
+        promised = self._dynamic_dims(trace, call, joined, any_size=False)
+        scaled = frozenset(dim for dim in dynamic - promised if geometry.sizes[dim] > 1)
+        shapes = shapes_for(geometry, target, dynamic, revisited, any_size, scaled)
         origin, lowering = self._origin_and_lowering(trace, call, requests, target, joined)
+        origin = origin._replace(scaled=scaled)
         if (tuning := self.options.tuning_for(call, target)) and tuning.choices:
             # The choices were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):

@@ -11,6 +11,7 @@ from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
 from ..ir.shapes import LONGEST_HELD_ROW, Alignment, Shapes
 from ..runtime.geometry import Geometry
+from ..schedule.powers import power_of_two_above
 from ..targets.target import Target
 from ..tracing.size_rules import LARGEST_SIZE
 
@@ -48,8 +49,13 @@ def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
     return tuple(map(class_of, sizes.values())), units
 
 
-def alignment_of(geometry: Geometry, target: Target, revisited: Iterable[Dim]) -> Alignment:
-    """`revisited` are the dynamic dimensions along which the kernel passes more than once."""
+def alignment_of(
+    geometry: Geometry, target: Target, revisited: Iterable[Dim], scaled: Iterable[Dim] = ()
+) -> Alignment:
+    """Of the dynamic dimensions, the kernel passes more than once along the `revisited`.
+
+    The schedule may follow the size of the `scaled`.
+    """
     if not target.aligns_vectors:
         return Alignment()
 
@@ -69,19 +75,34 @@ def alignment_of(geometry: Geometry, target: Target, revisited: Iterable[Dim]) -
             < _SMALL_BYTES
         ):
             small.add(buffer)
-    ceilings = frozenset(
-        (dim, max(_LEAST_CEILING, 1 << (size - 1).bit_length()))
-        for dim in revisited
-        if _FEW < (size := geometry.sizes[dim]) <= LONGEST_HELD_ROW
-        and any(dim in b.dims and strides[b.dims.index(dim)] == 1 for b, strides in geometry.strides.items())
-    )
+    scales = frozenset((dim, power_of_two_above(geometry.sizes[dim])) for dim in scaled)
+    ceilings = frozenset((dim, n) for dim in revisited if (n := _ceiling(geometry, dim)))
     return Alignment(
-        frozenset(geometry.misalignments), frozenset(rows), frozenset(whole), frozenset(small), ceilings
+        frozenset(geometry.misalignments),
+        frozenset(rows),
+        frozenset(whole),
+        frozenset(small),
+        ceilings,
+        scales,
     )
+
+
+def _ceiling(geometry: Geometry, dim: Dim) -> int | None:
+    """Of a tensor's rows, or of a dimension that only the kernel's own values have."""
+    size = geometry.sizes[dim]
+    strides = [own[x.dims.index(dim)] for x, own in geometry.strides.items() if dim in x.dims]
+    if not _FEW < size <= LONGEST_HELD_ROW or (strides and 1 not in strides):
+        return None
+    return max(_LEAST_CEILING * bool(strides), power_of_two_above(size))
 
 
 def shapes_for(
-    geometry: Geometry, target: Target, dynamic: Collection[Dim], revisited: Iterable[Dim], any_stride: bool
+    geometry: Geometry,
+    target: Target,
+    dynamic: Collection[Dim],
+    revisited: Iterable[Dim],
+    any_stride: bool,
+    scaled: Iterable[Dim] = (),
 ) -> Shapes:
     sizes, strides = geometry.sizes, geometry.strides
     classes = {dim: class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
@@ -96,7 +117,7 @@ def shapes_for(
         sizes={dim: classes[dim].typical if dim in classes else size for dim, size in sizes.items()},
         dynamic={dim: size_class.largest for dim, size_class in classes.items()},
         strides={buffer: known(buffer) for buffer in strides},
-        alignment=alignment_of(geometry, target, (dim for dim in revisited if dim in classes)),
+        alignment=alignment_of(geometry, target, (dim for dim in revisited if dim in classes), scaled),
     )
 
 

@@ -41,6 +41,8 @@ class Origin(NamedTuple):
     constexprs: Mapping[str, Any]
     returned: Returned
     joined: Groups
+    scaled: frozenset[Dim] = frozenset()
+    """The dynamic dimensions for whose scale there is a sibling."""
 
 
 class Lowering(NamedTuple):
@@ -123,7 +125,7 @@ class Version(Compiled):
         return Version(self.origin, self.shapes, self.lowering.with_choices(choices))
 
     def aligned_as(self, geometry: Geometry) -> Version:
-        return self._sibling(self._alignment_of(geometry, self._revisited))
+        return self._sibling(self._alignment_of(geometry, self._revisited, self.origin.scaled))
 
     def standalone(self) -> Compiled:
         """Bakes the constants, and adds the code for any alignment in place of all of the siblings."""

@@ -63,6 +63,9 @@ class Stage(Op):
 
     zeroed: Dim | None = None
     """A product sums along this, and would rather find zeros past the tile's end than mask them."""
+
+    is_sampled: bool = False
+    """Takes want only some of the elements, or each once, and had better read them from a tensor."""
     source = Operand()
 
     def simplify(self) -> Op:

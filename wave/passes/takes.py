@@ -3,18 +3,20 @@
     rename(exp(read(x)), {M: N})        becomes        exp(read(x, at={M: index(N)}))
 
 The register then needs no scratch, and workgroups may divide M. This is done where each position is a scalar
-or runs along one dimension, forwards or backwards, so that the reads stay contiguous.
+or runs along one dimension, forwards or backwards, so that the reads stay contiguous, and for a
+stage that is only sampled.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from ..analysis.dependents import cone
 from ..ir.core import Op, Program, Type, postorder, union
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
-from ..ops.elementwise import POINTWISE, Broadcast, broadcast, is_call, uniform_value
+from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, broadcast, is_call, uniform_value
 from ..ops.indexed import Gather, Take, indexing_of
 from ..ops.leaves import Index, size
 from ..ops.memory import Read, Stage
@@ -35,13 +37,13 @@ class _MoveTakes(Pass):
             return self.copy(op)
         take = self.on_new_operands(op)
         at, stage = take.positions, take.source
-        if (
-            type(stage) is not Stage
-            or at.keys() & self.sites[op].looped
-            or not all(map(_is_run, at.values()))
-        ):
+        if type(stage) is not Stage or at.keys() & self.sites[op].looped:
+            return self.copy(op)
+        if not (all(map(_is_run, at.values())) or (stage.is_sampled and _is_exact(stage.source, at))):
             return self.copy(op)
         in_range = {} if uniform_value(take.mask) else {dim: self._is_within(dim, x) for dim, x in at.items()}
+        if stage.is_sampled:  # whose takes have one position, and the cheapest check of it
+            in_range = dict.fromkeys(in_range, take.mask)
         moved = moved_into_reads(self, stage.source, at, in_range)
         return self.add(broadcast(moved, op.dims)) if moved else self.copy(op)
 
@@ -85,6 +87,12 @@ def _moved(rewriter: Pass, op: Op, at: Mapping[Dim, Op], in_range: Mapping[Dim, 
     operands, indexing = (mask, *positions, *new.values()), indexing._replace(at=(*indexing.at, *new))
     gather = Gather(Type(dims, op.dtype), operands, op.buffer, indexing)
     return rewriter.add(gather.replace(elements_per_thread=op.elements_per_thread))
+
+
+def _is_exact(value: Op, dims: Collection[Dim]) -> bool:
+    """Whether computing the value again is sure to give the same bits."""
+    rounded = (x for x in cone([value], dims) if isinstance(x, Elementwise) and x.dtype.is_floating_point)
+    return all(is_call(x, "where", "neg", "abs") for x in rounded)
 
 
 def _is_run(position: Op) -> bool:

@@ -108,7 +108,8 @@ class Plan(ABC):
         largest, tile = self.shapes.largest(dim), (self.waves | dict(loops)).get(dim)
         if tile is not None:
             return min(tile, largest)
-        return None if dim in self.shapes.dynamic and largest > _LARGEST_FIXED_CAPACITY else largest
+        is_vague = dim in self.shapes.dynamic and dim not in dict(self.shapes.alignment.ceilings)
+        return None if is_vague and largest > _LARGEST_FIXED_CAPACITY else largest
 
     @abstractmethod
     def occupancy(self) -> tuple[int, int]:

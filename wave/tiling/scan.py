@@ -2,25 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from ..ir.core import Op
+from ..ir.core import Block, Op
 from ..ir.dtypes import DType, f32, f64, i32
-from ..ops.elementwise import Broadcast, Elementwise, cast, elementwise
+from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, cast, elementwise
 from ..ops.integers import as_op
-from ..ops.leaves import Index, constant
+from ..ops.leaves import Constant, Index, Parameter, constant
+from ..ops.memory import Read, Stage, Write
 from ..ops.registers import Swap
 from ..ops.scan import Scan
+from ..schedule.plan import Plan
 from .nest import Nest
-from .storage import Storage
 from .sweep import Spans, View, sweep
 
 
+def write_in_step(stage: Stage, block: Block, uses: Counter[Op], plan: Plan) -> Write | None:
+    """The write that is all that a staged scan is for, if the scan's nest can make it and need no scratch."""
+    following, seen = set[Op]([stage]), Counter[Op]()
+    for op in block.ops[block.ops.index(stage) + 1 :]:
+        seen.update(op.operands)
+        follows = not following.isdisjoint(op.operands)
+        if type(op) is Write:
+            is_all = all(seen[x] == uses[x] for x in following)
+            return op if follows and is_all and {*op.space} == {*op.buffer.dims} == {*stage.dims} else None
+        is_inlined = isinstance(op, (*POINTWISE, Constant, Parameter, Index)) or type(op) is Read
+        if not is_inlined or (follows and plan.is_resident(op)):
+            return None
+        if follows:
+            following.add(op)
+    return None
+
+
 class ScanLoops:
-    def __init__(self, nest: Nest, op: Scan, target: Storage, has_fast_f64: bool) -> None:
-        """`nest` computes the scan's operands."""
+    def __init__(self, nest: Nest, op: Scan, keep: Callable[[Op, View], None], has_fast_f64: bool) -> None:
+        """`nest` computes the scan's operands, and `keep` takes each register tile of its result."""
         self.nest, self.state, self.builder, self.shape = nest, nest.state, nest.builder, nest.shape
-        self.op, self.target = op, target
+        self.op, self.keep = op, keep
         floats = [x.dtype for x in op.values if x.dtype.is_floating_point]
         self.is_widened = has_fast_f64 and floats == [f32] and op.float_functions <= {"add", "mul", "where"}
         """Whether a running sum or product of f32 is kept in f64, as PyTorch does on a CPU."""
@@ -73,7 +92,7 @@ class ScanLoops:
         # The function need not have an identity, so the first tile does without a carry.
         is_first = add(elementwise("lt", as_op(self.builder, spans[op.dim].offset), as_op(self.builder, 1)))
         result = where(is_first, prefix, combine(carried[: op.count], prefix))[op.res_idx]
-        self.state.memories.store(self.target, add(cast(result, op.dtype)), view)
+        self.keep(add(cast(result, op.dtype)), view)
         if not self.is_compensated:
             return where(is_first, total, combine(carried, total))
         nothing = [self._whole(add(constant(0, x.dtype)), view) for x in tiles]

@@ -25,11 +25,11 @@ from ..ops.scan import Scan
 from .indexing import Located, locate
 from .iter_args import carried_in_scratch
 from .nest import Nest, Update
-from .scan import ScanLoops
+from .scan import ScanLoops, write_in_step
 from .sort import SortLoops
 from .state import TilingState
-from .storage import Memories, Storage
-from .sweep import Tile, counted_loop, row_major_tiles
+from .storage import Extras, Memories, Storage
+from .sweep import Tile, View, counted_loop, row_major_tiles
 
 
 class Tiler:
@@ -80,6 +80,10 @@ class Tiler:
         """Adds the work on the current wave tile."""
         self._block(self.program.body)
 
+    def is_cheap_to_stage(self, scan: Stage) -> bool:
+        """Whether a scan is best kept in scratch, even if it is only written."""
+        return False
+
     def peels_edge(self, dim: Dim) -> bool:
         """Whether the last wave tile along `dim` gets its own body, so that the others need no masks."""
         return False
@@ -114,7 +118,7 @@ class Tiler:
             counted_loop(self.builder, begin, end, wave, (), body)
 
     def _block(self, block: Block) -> None:
-        state = self.state
+        state, scans = self.state, dict[Op, Stage]()
         for op in block.ops:
             self.builder.location = op.location
             if isinstance(op, RegionOp):
@@ -122,7 +126,7 @@ class Tiler:
             elif isinstance(op, GetResult):
                 self._keep(op, self.results[op.source][op.res_idx])
             elif isinstance(op, Write):
-                self.write(op)
+                self.write(op, scans.get(op))
             elif isinstance(op, While):
                 self.builder.add(op.replace(unfinished=state.registers[op.unfinished]))
             elif isinstance(op, Parameter) and op.source.kind == "size":
@@ -135,7 +139,11 @@ class Tiler:
                 loops = SortLoops(state, op, *self.sorting_digits())
                 state.stored[op] = loops.run(partial(self.store, op.source))
             elif isinstance(op, Stage):
-                self.stage(op)
+                may_skip = isinstance(op.source, Scan) and not self.is_cheap_to_stage(op)
+                if write := may_skip and write_in_step(op, block, state.uses, self.plan):
+                    scans[write] = op
+                else:
+                    self.stage(op)
 
     def stage(self, op: Stage) -> None:
         state, storage = self.state, self.state.memories.allocate_stage(op, self.state.steps)
@@ -157,7 +165,7 @@ class Tiler:
         """The storage that it gives says whether it could be filled up with zeros along `zeroed`."""
         if isinstance(value, Scan):
             nest = self.nest(value.operands, value.dims, storage, value.dim)
-            ScanLoops(nest, value, storage, self.has_fast_f64).run()
+            ScanLoops(nest, value, partial(self.state.memories.store, storage), self.has_fast_f64).run()
             return storage
         nest = self.nest([value], value.dims, storage)
         # In the workspace, a register tile that is longer than the room is cut at the value's own end.
@@ -167,20 +175,42 @@ class Tiler:
         nest.store(Located(storage))
         return storage
 
-    def write(self, op: Write) -> None:
-        """Along a spread dimension that the write lacks, every wave has the value. The first writes it."""
+    def write(self, op: Write, scan: Stage | None = None) -> None:
+        """`scan` is one that is to be computed on the way."""
+        if scan:
+            return self._write_scan(op, scan)
         state = self.state
         if isinstance(op, Scatter):
             target = locate(state, op)
         else:
             target = Located(state.memories.tensor(op.buffer).moved(state.tiles))
-        origins = sum(state.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
-        first = self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
         values, update = [op.value, op.mask, *target.positions], None
         if isinstance(op, Scatter) and op.atomic:
             update = Update(op.atomic, op.expected, self._room_for_result(op))
             values += filter(None, [op.expected])
-        self.nest(values, op.space, target.storage).store(target, first, update)
+        return self.nest(values, op.space, target.storage).store(target, self._is_first(op), update)
+
+    def _is_first(self, op: Write) -> Op:
+        """Along a spread dimension that the write lacks, every wave has the value. The first writes it."""
+        origins = sum(self.state.tiles[dim].origin for dim in without(list(self.plan.waves), op.space))
+        return self.builder.add(elementwise("lt", as_op(self.builder, origins), as_op(self.builder, 1)))
+
+    def _write_scan(self, op: Write, stage: Stage) -> None:
+        state, scan, first = self.state, stage.source, self._is_first(op)
+        assert isinstance(scan, Scan)
+        target = state.memories.tensor(op.buffer).moved(state.tiles)
+
+        def keep(tile: Op, view: View) -> None:
+            state.registers[stage] = tile
+            value, mask = nest.evaluate(op.operands, view)
+            state.memories.store(
+                target, value, view, Extras(self.builder.add(elementwise("and", mask, first)))
+            )
+
+        state.registers[stage] = scan  # so that the nest takes it as given
+        nest = self.nest([*scan.operands, *op.operands], scan.dims, target, scan.dim)
+        ScanLoops(nest, scan, keep, self.has_fast_f64).run()
+        del state.registers[stage]
 
     def _room_for_result(self, atomic: Scatter) -> Storage | None:
         """Where several threads hold an element, one updates it. The others hear back through scratch."""

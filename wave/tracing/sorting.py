@@ -36,37 +36,50 @@ def sort(x: Any, *, dim: Any, descending: bool = False) -> tuple[Register, Regis
 
 
 def sorted_positions(
-    x: Register, dim: Any, into: Any, descending: bool, name: str, is_wanted: Any = 1
+    x: Register,
+    dim: Any,
+    into: Any,
+    descending: bool,
+    name: str,
+    among: Register | None = None,
+    is_wanted: Any = 1,
 ) -> Register:
-    """The first of the positions that sort `x`, along `into`. Unless `is_wanted` is 1, they cost nothing."""
+    """The first of the positions that sort `x`, along `into`. Unless `is_wanted` is 1, they cost nothing.
+
+    Only the positions `among` take part, if given. They lie along its last dimension.
+    """
     require(as_value(dim * is_wanted), "u32")
-    exponent = _levels(dim) * is_wanted
+    count = dim if among is None else among.dims[-1]
+    exponent = levels_of(count) * is_wanted
     levels = dimensions.dim(f"levels of sorting {name}", exponent)
     padded = dimensions.dim(f"padding of {name} to sort", (1 << exponent) * is_wanted)
-    keys = keys_of(take(x, at={dim: index(padded)}))
-    keys = where(index(padded) < dim, ~keys if descending else keys, limits(keys.dtype)[1])
+    entrants = index(padded) if among is None else take(among, at={count: index(padded)}, fill=dim)
 
-    def order_by(words: Register) -> Register:
-        packed = as_value(words.to(i64) << 32 | index(padded))
+    def keys_at(at: Register) -> Register:
+        keys = keys_of(take(x, at={dim: at}))
+        return where(at < dim, ~keys if descending else keys, limits(keys.dtype)[1])
+
+    def order_by(words: Register, tie: Register) -> Register:
+        packed = as_value(words.to(i64) << 32 | tie)
         op = Sorted(packed.type, (packed,), as_dim(padded), levels=as_dim(levels))
         return wrap(current().add(op))
 
     def positions(order: Register, at: Register) -> Register:
         return _low_half(_moved(order, padded, at))
 
-    if keys.dtype == i32:
-        return positions(order_by(keys), index(into))
-    by_lower = order_by(_low_half(keys) - (1 << 31))
-    by_upper = order_by(_moved(keys >> 32, padded, positions(by_lower, index(padded))))
+    if (keys := keys_at(entrants)).dtype == i32:
+        return positions(order_by(keys, entrants), index(into))
+    by_lower = order_by(_low_half(keys) - (1 << 31), entrants)
+    by_upper = order_by(keys_at(positions(by_lower, index(padded))) >> 32, index(padded))
     return positions(by_lower, positions(by_upper, index(into)))
 
 
 def sorting_cost(dim: Any) -> Register:
     """For each element, counted in comparisons by a reduction. It is a fit to timings on a CPU."""
-    return _levels(dim) * _levels(dim) // 8 + 4
+    return levels_of(dim) * levels_of(dim) // 8 + 4
 
 
-def _levels(dim: Any) -> Register:
+def levels_of(dim: Any) -> Register:
     """At least 2. A size of 1 is a class of its own, and would split that of `dim`."""
     return ceil(log2(cast(maximum(dim, 4), f64))).to(i64)
 
@@ -81,9 +94,9 @@ def keys_of(x: Register) -> Register:
     return where(magnitude > infinity, greatest, where(bits < 0, -magnitude, bits))
 
 
-def staged(x: Register) -> Register:
+def staged(x: Register, is_sampled: bool = False) -> Register:
     value = as_value(x)
-    return wrap(current().add(Stage(value.type, (value,))))
+    return wrap(current().add(Stage(value.type, (value,), is_sampled=is_sampled)))
 
 
 def _low_half(x: Register) -> Register:

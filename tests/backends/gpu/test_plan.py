@@ -87,7 +87,7 @@ def test_a_global_operand_stays_out_of_shared_memory():
 
 @pytest.mark.parametrize(("length", "barriers"), [(128, 0), (1 << 16, 1)], ids=["one wave", "several waves"])
 def test_a_row_meets_by_shuffles_and_only_across_waves_in_shared_memory(length, barriers, stages, find):
-    program = stages(row_sums, torch.empty(64, length))["sink"]
+    program = stages(row_sums, torch.empty(2048, length))["sink"]
     assert [op.distance for op in find(program, Exchange)] == [1, 2, 4, 8, 16]
     assert len(find(program, Barrier)) == barriers
 
@@ -136,3 +136,27 @@ def test_more_tensors_than_a_launch_binds_are_refused_with_the_numbers():
 def test_a_dynamic_version_takes_rows_of_any_alignment():
     compiled = row_sums.with_options(target="sim:sm_80", dynamic=[M, N]).compile(torch.ones(32, 64))
     assert compiled(torch.ones(20, 66)[:, 1:]).tolist() == [65] * 20
+
+
+def test_a_version_for_any_size_is_scheduled_for_the_scale_of_each_call(stages):
+    def matmul(a: Memory[M, K], b: Memory[N, K]):
+        return wave.mma(wave.read(a), wave.read(b), dim=K)
+
+    def tile(kernel, rows):
+        return stages(kernel, torch.empty(rows, 256).half(), torch.empty(4096, 256).half())["schedule"].waves
+
+    kernel = wave.kernel(matmul, target="cuda:sm_80")
+    tile(kernel, 100)
+    assert tile(kernel, 20)["M"] == 32 < tile(kernel, 4000)["M"]
+    promised = kernel.with_options(dynamic=[M])
+    assert tile(promised, 20) == tile(promised, 4000)
+
+
+@pytest.mark.parametrize(("bins", "launches"), [(256, 3), (1 << 16, 1)])
+def test_crowded_atomics_go_to_copies_of_their_memory(bins, launches):
+    @wave.kernel(target="cuda:sm_80")
+    def histogram(ids: Memory[N], counts: Memory[K]):
+        wave.atomic_add(1, counts, at={K: wave.read(ids)})
+
+    compiled = histogram.compile(torch.empty(1 << 22, dtype=torch.int32), torch.empty(bins))
+    assert len(compiled._jit.launches) == launches

@@ -9,8 +9,13 @@ from ....codegen.math.expr import Expr
 from ....codegen.mlir import ELEMENT_TYPES, Value, Writer, stored_dtype, type_of
 from ....ir.dtypes import DType, i1, i64
 
+_SHORT_STRIDES = 2, 3, 4  # a masked load of as many vectors, and shuffles, are faster than a gather
+
 
 def load(out: Writer, base: str, access: Access) -> Value:
+    if access.width > 1 and isinstance(stride := access.stride, int) and stride in _SHORT_STRIDES:
+        run = load(out, base, _as_run(out, access, stride))
+        return out.shuffle(run, run, range(0, run.width, stride))
     dtype, width = stored_dtype(access.dtype), access.width
     vector, alignment = type_of(dtype, width), dtype.itemsize
     pointer, pointer_type, mask = _pointers(out, base, access)
@@ -59,6 +64,14 @@ def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:
     name, types = out.name(), f"(!llvm.ptr, {offset.type}) -> {_pointer_type(offset.width)}"
     out.line(f"{name} = llvm.getelementptr {base}[{offset}] : {types}, {ELEMENT_TYPES[stored_dtype(dtype)]}")
     return name
+
+
+def _as_run(out: Writer, access: Access, stride: int) -> Access:
+    """The elements between those of the access are masked."""
+    width, none = access.width, out.constant(False, i1, access.width)
+    picks = [width if i % stride else i // stride for i in range(width * stride)]
+    mask = out.shuffle(access.mask or out.constant(True, i1, width), none, picks)
+    return access._replace(width=width * stride, stride=1, mask=mask)
 
 
 def _pointers(out: Writer, base: str, access: Access) -> tuple[str, str, Value | None]:

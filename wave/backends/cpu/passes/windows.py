@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from ....analysis.footprint import main_unit_dim
 from ....analysis.sites import Site, sites
+from ....analysis.windows import Window, overlaps
 from ....ir.core import Op, Program, RegionOp, Type, postorder, union, without
 from ....ir.dtypes import i1, i64
 from ....ir.layout import Dim
@@ -24,7 +25,7 @@ from ....ops.memory import Stage
 from ....ops.mma import Mma
 from ....passes.base import PlannedPass
 from ....passes.canonicalize import remove_dead_code
-from ..schedule.plan import CpuPlan, Window
+from ..schedule.plan import CpuPlan
 
 
 def stage_windows(program: Program, plan: CpuPlan) -> tuple[Program, CpuPlan]:
@@ -77,21 +78,9 @@ class _Windows(PlannedPass[CpuPlan]):
         return add(Take(op.type.as_dtype(value.dtype), (stage, self.constant(True, i1), *numbers), indexing))
 
     def _overlaps(self, site: Site) -> Iterator[Window]:
-        op, plan = site.op, self.plan
-        if not isinstance(op, Gather):
-            return
-        for axis in op.indexing.at:
-            strides = {
-                dim: int(constant_value(x) or 0) for (along, dim), x in op.strides.items() if along == axis
-            }
-            dims = sorted((dim for dim in strides if plan.shapes.largest(dim) > 1), key=strides.__getitem__)
-            if len(dims) != 2 or any(dim in site.looped or plan.capacity(dim, {}) is None for dim in dims):
-                continue
-            fine, coarse = dims
-            if strides[fine] > 0 and strides[coarse] % strides[fine] == 0:
-                window = Window(fine, coarse, strides[coarse] // strides[fine])
-                if window.ratio < plan.shapes.largest(fine):
-                    yield window
+        for window in overlaps(site.op, self.plan.shapes) if isinstance(site.op, Gather) else ():
+            if not any(dim in site.looped or self.plan.capacity(dim, {}) is None for dim in window.strides):
+                yield window
 
     def _follows_sum(self, value: Op, window: Window) -> bool:
         """Whether the value depends on the two dimensions only by their sum, and can be computed again."""

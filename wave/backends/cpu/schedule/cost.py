@@ -16,7 +16,7 @@ from ....ops.memory import Read, Write
 from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
 from .plan import FEW_ROWS, CpuPlan
-from .register_tiles import contraction_tile
+from .register_tiles import contraction_tile, sliding_window
 
 # In cycles.
 _INSTRUCTION = 0.5  # two vector units
@@ -86,6 +86,8 @@ def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> flo
         return math.prod(tile[dim] // (plan.width if dim == vector_dim else 1) for dim in dims)
 
     loads = sum(pieces(operand.dims) for operand in op.operands) / pieces(op.space)
+    if window := sliding_window(plan, op):
+        loads *= window.span(tile.__getitem__) / (tile[window.fine] * tile[window.coarse])
     groups = [own_dims(op, operand) for operand in op.operands]
     if vector_dim in op.contracted:
         is_hindered = all(math.prod(extents[dim] for dim in group) > FEW_ROWS for group in groups)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....analysis.footprint import footprint
+from ....analysis.windows import Window
 from ....ir.core import Buffer, Op, Type, union, without
 from ....ir.launch import CACHE_LINE, ceil_div, round_up
 from ....ir.layout import Digit, Dim, Layout, Owner
@@ -42,25 +43,6 @@ class Stream(NamedTuple):
     read: Read
     dim: Dim
     ahead: int
-
-
-class Window(NamedTuple):
-    """A dimension whose positions are `fine + ratio * coarse`, and whose tile covers theirs."""
-
-    fine: Dim
-    coarse: Dim
-    ratio: int
-
-    @property
-    def name(self) -> Dim:
-        return f"{self.fine} + {self.ratio} {self.coarse}"
-
-    @property
-    def strides(self) -> dict[Dim, int]:
-        return {self.fine: 1, self.coarse: self.ratio}
-
-    def span(self, length_of: Callable[[Dim], Any]) -> Any:
-        return length_of(self.fine) + (length_of(self.coarse) - 1) * self.ratio
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ....analysis.windows import Window, sliding_windows
 from ....ir.core import without
 from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Dim
@@ -24,6 +25,7 @@ MOST_VECTORS = 8
 _INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
 _MOST_DOT_ROWS = 4  # of each operand: a square of 4 by 4 dot products already hides its loads
 _MOST_ROWS = 8  # each needs an address register
+_MOST_SLIDING_ROWS = 14  # more would save few loads, and idle at a small image's edge
 _LEAST_ROWS = 4  # with fewer, each multiply-add would wait for the last
 _FULL_ENOUGH = 0.9  # the share of the computed rows that are no padding
 
@@ -82,7 +84,9 @@ def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int])
     """The size of the register tile along each dimension: in words, where the factors are words."""
     tile = _Tile(plan, op.space, plan.vector_dim_of(op), in_words(extents, word_of(op)))
     across = tile.vector_dim in op.contracted
-    if isinstance(op, Mma):
+    if window := sliding_window(plan, op):
+        _sliding(tile, window)
+    elif isinstance(op, Mma):
         (_dot_products if across else _outer_product)(tile, op)
     else:
         tile.set_vectors((_INDEPENDENT_CHAINS if across else MOST_VECTORS) // tile.rows)
@@ -90,6 +94,19 @@ def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int])
         if unrolled is not None and not across:
             tile.sizes[unrolled] = max(1, _INDEPENDENT_CHAINS // (tile.rows * tile.vectors))
     return tile.sizes
+
+
+def sliding_window(plan: CpuPlan, op: Contraction) -> Window | None:
+    """A window that a register tile takes whole, for several rows that share most of its elements."""
+    vector_dim, most = plan.vector_dim_of(op), plan.target.vector_registers // 2
+    if vector_dim not in op.dims or word_of(op):
+        return None
+    found = (
+        x
+        for x in reversed(sliding_windows(op, plan.shapes))
+        if x.coarse != vector_dim and x.fine not in plan.shapes.dynamic and plan.shapes.sizes[x.fine] < most
+    )
+    return next(found, None)
 
 
 def pointwise_tile(
@@ -112,6 +129,14 @@ def row_dims(op: Mma, vector_dim: Dim | None) -> list[Dim]:
     """The result's dimensions along which an operand's vectors can be used again."""
     vectors = [operand for operand in op.operands if vector_dim in operand.dims] or op.operands
     return [dim for dim in op.dims if any(dim not in operand.dims for operand in vectors)]
+
+
+def _sliding(tile: _Tile, window: Window) -> None:
+    """The registers hold the sums, a weight for each of the window's positions, and one loaded vector."""
+    taps = tile.sizes[window.fine] = max(tile.extents[window.fine], 1)
+    if window.coarse not in tile.plan.resident:
+        room = tile.plan.target.vector_registers - taps - 1
+        tile.set_rows(window.coarse, min(room // (tile.vectors * tile.rows // taps), _MOST_SLIDING_ROWS))
 
 
 def _outer_product(tile: _Tile, op: Mma) -> None:

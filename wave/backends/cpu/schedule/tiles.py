@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.footprint import footprint
+from ....analysis.windows import sliding_windows
 from ....analysis.workload import Workload
 from ....ir.core import union, without
 from ....ir.launch import Spread, ceil_div, round_up
@@ -17,7 +18,7 @@ from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
 from ....schedule.constraints import Requests, tiles_of
 from .plan import FEW_ROWS, CpuPlan
-from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims
+from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims, sliding_window
 
 _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
 _LEAST_DEPTH = 16  # of a product's step: in a shallower one, loading the accumulators would dominate
@@ -32,6 +33,7 @@ _MOST_ROW_GRANULES = 44  # a little over 1024 rows, past which packing is alread
 _REGISTER_TILES_IN_A_STEP = 24  # where a product's result feeds the next op from L1
 _LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
 _FEWEST_PANELS = 4  # that meet the same rows: with fewer, fetching the rows would take as long
+_SLIDING_VECTORS, _SLIDING_ROWS = 16, 56  # a tile's margins are then a small part, and it fits L2
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -84,7 +86,8 @@ class _PreferredTiles:
         if dim in self.draft.segmented:
             return 1
         product = self._product_with(dim)
-        tile = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
+        if (tile := self._sliding_wave(dim)) is None:
+            tile = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
         return self._evened(dim, tile, self.granule(dim, tile))
 
     def step(self, dim: Dim) -> int:
@@ -132,6 +135,20 @@ class _PreferredTiles:
     def granule(self, dim: Dim, wave: int) -> int:
         along_vectors = self.draft.vector_dims[:1] == (dim,)
         return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
+
+    def _sliding_wave(self, dim: Dim) -> int | None:
+        """Where windows slide, each tile copies its margins too, and the copy should stay in the cache."""
+        op = max(self.workload.contractions, key=lambda x: self.workload.points(x.space), default=None)
+        if op is None or not (window := sliding_window(self.draft, op)):
+            return None
+        coarse, vector_dim = (
+            [x.coarse for x in sliding_windows(op, self.draft.shapes)],
+            self.draft.vector_dim_of(op),
+        )
+
+        if dim == vector_dim:
+            return (_SLIDING_VECTORS if dim in coarse else 2) * self.draft.width
+        return _SLIDING_ROWS if dim == window.coarse else _SLIDING_ROWS // 2 if dim in coarse else 1
 
     def _columns_in_l2(self, product: Mma) -> int:
         """How many a packed factor may have, with all of their depth."""
@@ -268,6 +285,8 @@ def _with_residents(plan: CpuPlan, workload: Workload) -> CpuPlan:
     most_vectors = panel_vectors(plan.target) if workload.mmas else _MOST_RESIDENT_VECTORS
     if plan.segmented:
         most_vectors = MOST_VECTORS  # a segment is often short, and would spend its time on sums in scratch
+    if any(sliding_window(plan, op) for op in workload.contractions):
+        most_vectors = 1
     pieces = rows = 1
     for dim in sorted(waves.keys() - resident, key=lambda dim: (dim not in vector_dims[:1], waves[dim], dim)):
         if dim in vector_dims[:1]:

@@ -17,14 +17,14 @@ from ....ops.elementwise import Broadcast, cast, elementwise
 from ....ops.indexed import Gather, Scatter, Take
 from ....ops.integers import Int, greatest, least
 from ....ops.leaves import Index, constant
-from ....ops.memory import Read, read
+from ....ops.memory import Read, Stage, read
 from ....ops.mma import Mma
 from ....ops.reduce import Contraction, Reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
 from ....tiling.nest import Nest, Tiles, Wanted
-from ....tiling.storage import Memories
+from ....tiling.storage import Memories, Storage
 from ....tiling.sweep import Axis, Body, Span, Spans, Tile, View, only_if, sweep, without_padding
 from ....tiling.tile import Tiler
 from ....tiling.trees import instructions
@@ -38,6 +38,7 @@ from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
 _STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
+_CHEAPER_AS_SCALARS = 6  # instructions per element
 _HIDES_A_PREFETCH = 8  # instructions per element
 
 
@@ -82,6 +83,10 @@ class _CpuTiler(Tiler):
             self._prefetch_streams(dim)
         super().kernel_body()
 
+    def is_cheap_to_stage(self, scan: Stage) -> bool:
+        """A scan takes one vector at a time, and what follows it is faster with several under way."""
+        return self.plan.fits_l2(scan, self.plan.extents(self.state.steps))
+
     def peels_edge(self, dim: Dim) -> bool:
         return dim == self.plan.streamed_along
 
@@ -108,6 +113,10 @@ class _CpuNest(Nest):
         unfetched[:] = [buffer for buffer in unfetched if buffer not in self.prefetched]
 
     def pointwise_shape(self, nest: PointwiseNest) -> TileShape:
+        if self.target and self._is_bins(self.target):
+            # Scattered values are added one at a time. If they are cheap, vectors would only be taken apart.
+            is_scalar = self.target.unit_dim is None and instructions(self.inlined) <= _CHEAPER_AS_SCALARS
+            nest = nest._replace(is_stage=is_scalar)
         word, panel = packing_of(self.target)
         return counting_elements(self.plan.pointwise_shape(nest, in_words(self.extents, word), panel), word)
 
@@ -145,6 +154,12 @@ class _CpuNest(Nest):
             return sweep(builder, [edge._replace(begin=end)], spans, (), body, interior=False)
 
         return super().store_steps(axes[:-1], held, one_row)
+
+    def _is_bins(self, target: Storage) -> bool:
+        memories = self.state.memories
+        return isinstance(memories, CpuMemories) and any(
+            target.buffer == x.buffer for x in memories.stand_ins.values()
+        )
 
     def _interior(self, row: Axis) -> Interior | None:
         is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))

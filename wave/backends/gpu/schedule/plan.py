@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....analysis.footprint import Footprint
+from ....analysis.windows import sliding_windows
 from ....ir.core import Argument, Buffer, Op, Type, without
 from ....ir.dtypes import HALVES, STORAGE_ONLY
 from ....ir.launch import ceil_div, round_up
@@ -34,6 +35,7 @@ PIECES_OF_AN_OPERAND = 16  # the most that a thread's registers can hold for the
 _LINE_BYTES = 128
 _UNROLLED_PART = 64  # of a product that is too deep to unroll whole
 _UNROLLED_TERMS = 16  # of a product with no matrix instruction
+_UNROLLED_TAPS = 8  # along one side of a window
 _CONFLICTING_ROW_BYTES = 32  # rows of a multiple of this would start in few different banks
 _LONGEST_TRANSPOSED_RUN = 8  # rows that one thread takes in a transposing copy: more would spill
 # Up to here a matrix instruction's additions lose less than its 16-bit factors already have.
@@ -161,7 +163,7 @@ class GpuPlan(Plan):
             if is_reproducible(op) and any(shape.unit.extent(dim) > 1 for dim in op.contracted):
                 shape = self._shape(op.dims, extents, self.width, _PIECES_IN_FLIGHT)
                 return shape._replace(sizes=shape.sizes | dict.fromkeys(op.contracted, 1))
-            return self._with_terms_unrolled(op, shape, extents)
+            return self._with_terms_unrolled(op, self._with_taps_unrolled(op, shape, extents), extents)
         k, most = use.k, self._most_seen(use.k, extents)
         is_chained = any(self.is_chained(op, x) for x in op.inputs)
         depth = max(use.instruction.a.extent("k"), math.prod(digit.radix for digit in use.depth))
@@ -183,7 +185,12 @@ class GpuPlan(Plan):
         widest = max(sources, key=lambda memory: len(memory.dims), default=nest.memories[0])
         if nest.scanned is not None:
             return self._shape(
-                nest.space, extents, self.width, 1, widest.unit_dim or nest.scanned, nest.scanned
+                nest.space,
+                extents,
+                self.width,
+                _PIECES_IN_FLIGHT,
+                widest.unit_dim or nest.scanned,
+                nest.scanned,
             )
         # A panel's swizzle moves each 16 bytes apart, so what is widened on its way is taken in shorter runs.
         ends = (widest, nest.memories[0]) if nest.memories[0].buffer.panels else (widest,)
@@ -286,6 +293,16 @@ class GpuPlan(Plan):
         depth = instruction.shape[2]
         k = max(op.contracted, key=lambda dim: (self._fills(dim, depth), self.shapes.sizes[dim]))
         return MatrixUse(instruction, axes["m"], axes["n"], k, instruction.a.along("k"))
+
+    def _with_taps_unrolled(self, op: Contraction, shape: TileShape, extents: Mapping[Dim, int]) -> TileShape:
+        """A thread that folds a window by itself has the loads of one of its rows under way together."""
+        taps = [x.fine for x in sliding_windows(op, self.shapes)]
+        is_short = [shape.unit.extent(x) == 1 and self.shapes.largest(x) <= _UNROLLED_TAPS for x in taps]
+        if not (taps and all(is_short)) or self.roles or is_reproducible(op) or shape.held & {*taps}:
+            return shape
+        return shape._replace(
+            sizes=shape.sizes | dict.fromkeys(taps, 1) | {taps[-1]: max(extents[taps[-1]], 1)}
+        )
 
     def _with_terms_unrolled(
         self, op: Contraction, shape: TileShape, extents: Mapping[Dim, int]

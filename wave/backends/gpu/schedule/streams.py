@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from ....analysis.windows import Window, sliding_windows
 from ....ir.core import without
 from ....ir.launch import ceil_div
 from ....ir.layout import Dim, Owner
 from ....ir.shapes import LONGEST_HELD_ROW
+from ....ops.memory import Sorted
 from ....schedule.powers import power_of_two_above, power_of_two_below
 from .arrangement import SERIAL_STEP, Arrangement, Problem, wave_digits
 from .threads import ThreadAllocation, thread_bits
@@ -18,6 +20,8 @@ _TRANSPOSED_TILE = 32  # the least side of a square whose rows and columns both 
 _VECTORS_IN_A_LINE = 8  # of 128 bytes
 _SHORT_ROW = 8  # vectors for each lane: one wave takes such a row alone, and needs no barrier
 _FEW_TERMS = 8  # for each result: one thread adds them up sooner than waves could meet
+_WINDOW_TERMS = 1 << 10  # the same for a window, whose elements the neighbouring threads read too
+_MOST_SORTING_WAVES = 16  # more leave each too few registers
 _WORKGROUPS_TO_SPARE = 16  # for each processor: half as many still fill it
 _COPIES_IN_A_STEP = 4  # loads that a thread has under way
 
@@ -51,12 +55,18 @@ def arrange_streams(problem: Problem) -> Arrangement:
     if lead in workload.scanned and lead in workload.looped:
         # A row's tile is scanned by one wave, so any more would only repeat it.
         waves = min(waves, power_of_two_below(math.prod(extents[dim] for dim in dims[1:])))
+    if lead and any(isinstance(site.op, Sorted) for site in workload.sites):
+        waves = max(waves, _waves_for_few_rows(problem, lead))
     counts = list(problem.wave_counts.values()) or [max(waves, needed)]
     threads = ThreadAllocation(thread_bits(lanes, counts))
     # Beside a spread lead, waves share a long reduction; otherwise they take a row each.
     terms = math.prod(extents[dim] for dim in dims if dim not in problem.spread)
-    takes_results = lead not in problem.spread or terms <= _FEW_TERMS
+    windows = _windows_of_one_thread(problem, terms)
+    takes_results = lead not in problem.spread or terms <= _FEW_TERMS or bool(windows)
     others = sorted(without(dims, (lead or "",)), key=lambda dim: (dim in problem.spread) != takes_results)
+
+    if windows:
+        others = [x for x in others if x in problem.spread]
     if lead is not None:
         threads.vectorize(lead, extents[lead], problem.width)
     for dim in filter(None, (lead, *others)):
@@ -75,11 +85,31 @@ def arrange_streams(problem: Problem) -> Arrangement:
 
     tiles = {dim: threads.extent(dim) for dim in threads.digits if dim in problem.spread}
     tiles |= {dim: extents[dim] for dim in square if len(square) > 1}
+    if windows and (rows := windows[-1].coarse) != lead and rows in problem.spread:
+        tiles[rows] = tiles.get(rows, 1) * _COPIES_IN_A_STEP  # they share the weights
     for dim in without(problem.spread, (lead or "", *problem.tiles)):
         tiles[dim] = _tile_that_shares_reductions(problem, dim, tiles)
     for dim in without(workload.contracted + workload.looped, problem.spread):
         tiles[dim] = max(SERIAL_STEP, _COPIES_IN_A_STEP * threads.extent(dim), held * (dim == lead))
     return Arrangement(tuple(threads.bits), threads.layout(), {}, tiles)
+
+
+def _windows_of_one_thread(problem: Problem, terms: int) -> list[Window]:
+    """The kernel's sliding windows, if there are results enough for each thread to fold its own."""
+    target, contractions = problem.target, problem.workload.contractions
+    threads = _WORKGROUPS_TO_SPARE * target.processors * target.threads_per_wave
+    if terms > _WINDOW_TERMS or problem.workgroups({}) < threads:
+        return []
+    return [window for op in contractions for window in sliding_windows(op, problem.shapes)]
+
+
+def _waves_for_few_rows(problem: Problem, lead: Dim) -> int:
+    """A row that is sorted stays in one workgroup, which may then have a processor to itself."""
+
+    target, rows = problem.target, max(problem.workgroups({}), 1)
+    most = min(_MOST_SORTING_WAVES, target.most_threads // target.threads_per_wave)
+    useful = problem.shapes.sizes[lead] // (target.threads_per_wave * 2)
+    return power_of_two_below(min(most, useful, most * target.processors // rows))
 
 
 def _tile_that_shares_reductions(problem: Problem, dim: Dim, tiles: Mapping[Dim, int]) -> int:

@@ -13,7 +13,7 @@ from ....ir.layout import Digit, Dim, Layout, Owner
 from ....ops.indexed import atomic_of, indexing_of
 from ....ops.integers import Int
 from ....ops.leaves import Index
-from ....ops.memory import Write
+from ....ops.memory import Stage, Write
 from ....ops.reduce import Contraction
 from ....passes.canonicalize import remove_dead_code
 from ....schedule.plan import PointwiseNest, TileShape
@@ -44,8 +44,8 @@ class GpuTiler(Tiler):
         lanes = self.plan.target.threads_per_wave
         return [Digit(Owner.WAVE, self.plan.threads // lanes, lanes)], [Digit(Owner.LANE, lanes)]
 
-    def write(self, op: Write) -> None:
-        super().write(op)
+    def write(self, op: Write, scan: Stage | None = None) -> None:
+        super().write(op, scan)
         site = next(site for site in sites(self.program.body) if site.op is op)
         if not atomic_of(op) and without(site.looped, indexing_of(op).own + site.sliced):
             # The next iteration may write these elements again, from other threads.

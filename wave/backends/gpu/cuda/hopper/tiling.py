@@ -131,8 +131,8 @@ class _Tiler(GpuTiler):
         else:
             self.state.stored[op] = replace(storage, zeroed=op.zeroed)
 
-    def write(self, op: Write) -> None:
-        stage = self._staged_result(op) if self.plan.target.has_tensor_maps else None
+    def write(self, op: Write, scan: Stage | None = None) -> None:
+        stage = self._staged_result(op) if self.plan.target.has_tensor_maps and not scan else None
         box = stage and find_box(self.state, stage, op, self.in_registers)
         # A loop with a single product needs a third slot more than its result needs TMA.
         memories, loops = self.memories, (x for x in self.program.body.walk() if isinstance(x, RegionOp))
@@ -140,7 +140,7 @@ class _Tiler(GpuTiler):
         spare = 0 if has_several else sum(memories.dedicated[x] for x in memories.looped)
         storage = stage and box and memories.dedicate(stage, box.tensor_map, False, spare)
         if not box or not storage:
-            return super().write(op)
+            return super().write(op, scan)
         self.builder.add(AwaitStores(NO_VALUE, (), storage.buffer))
         self.store(op.value, storage)
         return self._copy(TensorStore, storage, box)

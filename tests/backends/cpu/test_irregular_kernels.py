@@ -1,0 +1,85 @@
+"""What a CPU makes of segments, crowded atomics, edges, short tables, sliding windows and long scans."""
+
+import pytest
+import torch
+
+import wave_dsl as wave
+from wave_dsl import Memory, Register, f32, i32, i64, index, read
+from wave_dsl.backends.cpu.ops import Lookup
+from wave_dsl.ops.loop import Reduction
+from wave_dsl.ops.pieces import LoadPiece, StorePiece
+
+D, K, M, N, S, T = wave.symbols("D K M N S T")
+on_avx512 = wave.kernel(target="cpu:x86-64-v4")
+
+
+def gathers(program, find):
+    return [op for op in find(program, LoadPiece) if op.stride.dims]
+
+
+@pytest.mark.parametrize(
+    ("start", "is_apart"), [(read, True), (lambda _: 20 * index(S), True), (lambda _: index(S) - 20, False)]
+)
+def test_rows_share_a_tile_only_if_their_ranges_overlap(start, is_apart, stages):
+    @on_avx512
+    def sums(x: Memory[T, D], starts: Memory[S]):
+        @wave.reduction(T, init_args=[Register[S, D, f32](0)], start=start(starts), stop=start(starts) + 20)
+        def total(so_far):
+            return wave.sum(read(x), so_far, dim=T)
+
+        return total[0]
+
+    plan = stages(sums, torch.empty(80000, 128), torch.empty(4000, dtype=i64))["schedule"]
+    assert (plan.waves["S"] == 1 and "S" not in plan.vector_dims) == is_apart
+
+
+@pytest.mark.parametrize(("count", "bins", "has_bins"), [(100_000, 256, True), (100_000, 50_000, False)])
+def test_crowded_atomics_go_to_bins_of_the_workgroup(count, bins, has_bins, stages, find):
+    @on_avx512
+    def histogram(ids: Memory[N], counts: Memory[K]):
+        wave.atomic_add(1, counts, at={K: read(ids)})
+
+    program = stages(histogram, torch.empty(count, dtype=i64), torch.empty(bins, dtype=i32))["sink"]
+    assert any(op.buffer.is_scratch for op in find(program, StorePiece) if op.atomic) == has_bins
+
+
+@pytest.mark.parametrize("edge", [lambda at: wave.clamp(at, 0, N - 1), lambda at: at % N, wave.abs])
+@pytest.mark.parametrize("dynamic", [[], [N]], ids=["exact", "any size"])
+def test_an_edge_takes_no_gather_and_the_interior_no_mask(edge, dynamic, stages, find):
+    @wave.kernel(target="cpu:x86-64-v4", dynamic=dynamic)
+    def blur(x: Memory[N]):
+        return sum(read(x, at={N: edge(index(N) + step)}) for step in (-1, 1))
+
+    program = stages(blur, torch.empty(3000))["sink"]
+    assert not gathers(program, find)
+    loads = (find(loop, LoadPiece) for loop in find(program, Reduction) if not find(loop, Reduction))
+    assert any(len(x) == 8 and not any(op.mask.dims for op in x) for x in loads)
+
+
+@pytest.mark.parametrize(("entries", "is_held"), [(16, True), (64, True), (65, False)])
+def test_a_short_table_stays_in_registers(entries, is_held, stages, find):
+    @on_avx512
+    def decode(codes: Memory[M, N], levels: Memory[M, S]):
+        return read(levels, at={S: read(codes)})
+
+    program = stages(decode, torch.empty(9, 500, dtype=torch.uint8), torch.empty(9, entries))["sink"]
+    assert (bool(find(program, Lookup)), bool(gathers(program, find))) == (is_held, not is_held)
+
+
+def test_rows_of_a_depthwise_convolution_share_a_register_tile(stages, find):
+    @on_avx512
+    def depthwise(x: Memory[D, M, N], weight: Memory[D, S, T]):
+        rows, columns = wave.dim("rows", M - 6), wave.dim("columns", N - 6)
+        window = read(x, at={M: index(rows) + index(S), N: index(columns) + index(T)})
+        return wave.mma(window, read(weight), dim=(S, T))
+
+    program = stages(depthwise, torch.empty(96, 62, 70), torch.empty(96, 7, 7))["sink"]
+    assert {len(x.init_args) for x in find(program, Reduction)} == {0, 14}
+
+
+def test_a_long_scan_that_is_only_written_takes_no_scratch():
+    @on_avx512
+    def running(x: Memory[N]):
+        return 2 * wave.cumsum(read(x), dim=N)
+
+    assert not running.compile(torch.empty(1 << 22))._jit.launches[-1].interface.workspace
