@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-slow test-gpus test-library test-triton test-arm test-oldest-torch fuzz fuzz-nn lint bench bench-accuracy bench-models bench-gpu kit
+.PHONY: demo test test-slow test-gpus test-library test-triton test-arm test-oldest-torch fuzz fuzz-nn lint bench bench-hunt bench-accuracy bench-models bench-gpu kit
 
 demo: $(READY)
 	$(BIN)/python examples/softmax.py
@@ -82,6 +82,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/gradient_cases.py
+
+# Generated kernels and shapes beside PyTorch, with the worst at the end. DEVICE=cuda times them on a GPU.
+FIRST ?= 0
+bench-hunt: $(READY)
+	$(BIN)/python benchmarks/hunt.py --first $(FIRST) --device $(DEVICE)
 
 bench-accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
