@@ -137,7 +137,12 @@ def along_one(rng: Random) -> Drawn:
             (f"top {k}", greatest, lambda x: x.topk(k, axis).values),
         ]
     )
-    return Drawn(f"{name} along {letter}", lambda x: ours(read(x)), theirs, [floats(rng, letters, sizes)])
+    return Drawn(
+        f"{name} along {letter}",
+        lambda x: ours(read(x)),
+        lambda x: theirs(x).contiguous(),
+        [floats(rng, letters, sizes)],
+    )
 
 
 def product(rng: Random) -> Drawn:
@@ -207,9 +212,9 @@ def rearrangement(rng: Random) -> Drawn:
     letter, sizes = rng.choice(letters + letters[-1]), sizes_for(rng, letters)
     dim, axis, order = DIMS[letter], letters.index(letter), "".join(rng.sample(letters, len(letters)))
 
-    def at(position: Callable[[Register], Register], size: Any = dim) -> Callable[[Any], Register]:
+    def at(position: Callable[[Register], Register], size: Any = None) -> Callable[[Any], Register]:
         def moved(x: Any) -> Register:
-            new = wave.dim("new", size)
+            new = dim if size is None else wave.dim("new", size)
             dims = [new if other == letter else DIMS[other] for other in letters]
             return wave.permute(read(x, at={dim: position(index(new))}), dims)
 

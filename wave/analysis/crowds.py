@@ -16,11 +16,17 @@ from .sites import Site, sites
 
 
 class Crowd(NamedTuple):
-    """All of a kernel's accesses to one memory. They may be joined elsewhere first, in any grouping."""
+    """All of a kernel's accesses to one memory. They are atomics, which may come in any order."""
 
     buffer: Buffer
     function: str
     sites: list[Site]
+
+    @property
+    def may_regroup(self) -> bool:
+        """Whether the values may be joined elsewhere first. Part of a sum of 16-bit floats could overflow."""
+        dtype = self.buffer.dtype
+        return not (self.function == "add" and dtype.is_floating_point and computed_in(dtype) != dtype)
 
     def bins(self, size_of: Callable[[Dim], Any]) -> Any:
         return math.prod(map(size_of, self.buffer.dims))
@@ -32,18 +38,12 @@ class Crowd(NamedTuple):
 
 
 def crowds(program: Program) -> list[Crowd]:
-    """A sum of 16-bit floats is none: a part of it could overflow where no order of the whole does."""
     accesses = defaultdict[Buffer, list[Site]](list)
     for site in sites(program.body):
         if buffer := site.op.reads or site.op.writes:
             accesses[buffer].append(site)
-    found = (
+    return [
         Crowd(buffer, atomic_of(own[0].op) or "", own)
         for buffer, own in accesses.items()
         if commute([atomic_of(site.op) for site in own])
-    )
-    return [x for x in found if x.function != "add" or not _is_narrow_float(x.buffer)]
-
-
-def _is_narrow_float(buffer: Buffer) -> bool:
-    return buffer.dtype.is_floating_point and computed_in(buffer.dtype) != buffer.dtype
+    ]

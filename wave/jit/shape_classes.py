@@ -35,6 +35,8 @@ _CLASSES = (
 )
 
 _LEAST_CEILING = 256  # shorter rows take few registers anyway, so they share one version
+_SHORT_ROW = 128  # on a CPU: two register tiles
+_MANY_ROWS = 1 << 10  # fewer short rows take less time than the call does
 _SMALL_BYTES = 1 << 31  # a signed 32-bit offset reaches all of a buffer below this
 
 Strides = Mapping[Buffer, tuple[int, ...]]
@@ -57,7 +59,8 @@ def alignment_of(
     The schedule may follow the size of the `scaled`.
     """
     if not target.aligns_vectors:
-        return Alignment()
+        short = ((dim, _short_row_ceiling(geometry, dim)) for dim in scaled)
+        return Alignment(ceilings=frozenset((dim, ceiling) for dim, ceiling in short if ceiling))
 
     def in_whole_vectors(buffer: Buffer, lengths: Iterable[int]) -> bool:
         return all(n * buffer.dtype.itemsize % ALIGNMENT == 0 for n in lengths)
@@ -94,6 +97,17 @@ def _ceiling(geometry: Geometry, dim: Dim) -> int | None:
     if not _FEW < size <= LONGEST_HELD_ROW or (strides and 1 not in strides):
         return None
     return max(_LEAST_CEILING * bool(strides), power_of_two_above(size))
+
+
+def _short_row_ceiling(geometry: Geometry, dim: Dim) -> int | None:
+    """Code for long rows would spend most of a short one on its edge."""
+    size = geometry.sizes[dim]
+    matrices = (
+        x for x in geometry.strides if dim in x.dims and math.prod(geometry.shape(x)) >= _MANY_ROWS * size
+    )
+    is_row = any(geometry.strides[x][x.dims.index(dim)] == 1 for x in matrices)
+
+    return power_of_two_above(size) if is_row and _FEW < size <= _SHORT_ROW else None
 
 
 def shapes_for(

@@ -66,6 +66,8 @@ class Gather(Indexed, Read):
 class Scatter(Indexed, Write):
     atomic: str | None = None
     """Joins each value to what is there, by one of the functions in `ops/atomics.py`."""
+    is_private: bool = False
+    """Whether the kernel has made the memory, so that no other call can reach it meanwhile."""
     expected = OptionalOperand()
     """What a compare_exchange must find."""
 

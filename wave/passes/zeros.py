@@ -9,12 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..analysis.sites import Site, sites
-from ..ir.core import Block, Buffer, Program
+from ..ir.core import Block, Buffer, Op, Program
 from ..ir.shapes import Shapes, contiguous_strides
 from ..ops.elementwise import uniform_value
 from ..ops.indexed import atomic_of, indexing_of
 from ..ops.memory import Clear, Write
 from ..schedule.constraints import Requests
+from .base import Pass
 from .canonicalize import remove_dead_code
 from .launches import LaunchProgram
 
@@ -32,7 +33,17 @@ def launch_fills(program: Program, shapes: Shapes) -> tuple[list[LaunchProgram],
     ]
     strides = {op.buffer: contiguous_strides([*map(shapes.static_size, op.buffer.dims)]) for op in clears}
     shapes = replace(shapes, strides={**strides, **shapes.strides})
-    return fills, remove_dead_code(Program(program.name, rest)), shapes
+    marked = _MarkPrivate(Program(program.name, rest), {op.buffer for op in clears}).run()
+    return fills, remove_dead_code(marked), shapes
+
+
+class _MarkPrivate(Pass):
+    def __init__(self, program: Program, made: set[Buffer]) -> None:
+        super().__init__(program)
+        self.made = made
+
+    def rewrite(self, op: Op) -> Op:
+        return self.copy(op, is_private=True) if atomic_of(op) and op.writes in self.made else self.copy(op)
 
 
 def _is_overwritten(buffer: Buffer, body: Block, shapes: Shapes) -> bool:

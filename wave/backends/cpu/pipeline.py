@@ -73,7 +73,7 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("implicit_loops", add_implicit_loops, plan)
         stages.run("bounds", lower_and_peel_bounds, plan)
         stages.run("long_sums", shorten_long_sums, plan)
-        work, has_bins = work_terms(stages.program, plan), bool(worth_bins(stages.program, plan.shapes))
+        work, has_bins = work_terms(stages.program, plan), bool(worth_bins(stages.program, plan))
         plan = stages.run_for_result("windows", stage_windows, plan)
         stages.run("narrow", narrow_positions, plan.shapes)
         stages.run("dots", use_dots, plan)
@@ -92,7 +92,9 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
             stages.program, plan, memories.workspace, threads=1, shared={}, work=work, has_bins=has_bins
         )
         streams = find_streams(stages.program, plan, work)
-        return Code(plan, interface, emit_module(stages.program, interface, self.target, streams))
+        return Code(
+            plan, interface, emit_module(stages.program, interface, self.target, streams, plan.unshared)
+        )
 
     def resources(self, interface: Interface, sizes: Mapping[Dim, int]) -> Resources:
         tiles, workgroups, workers = divide(interface, sizes, torch.get_num_threads())

@@ -8,7 +8,7 @@ Only IREE knows where the module's constants are, so `@kernel` adds their addres
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from ....codegen.emit import Access, Emitter
@@ -34,10 +34,16 @@ _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
 class _CpuEmitter(Emitter):
     def __init__(
-        self, out: Writer, program: Program, interface: Interface, target: CpuTarget, streams: Streams | None
+        self,
+        out: Writer,
+        program: Program,
+        interface: Interface,
+        target: CpuTarget,
+        streams: Streams | None,
+        unshared: Container[Buffer],
     ) -> None:
         super().__init__(out, program)
-        self.target = target
+        self.target, self.unshared = target, unshared
         is_watched = any(isinstance(op, Watch | MayHaveFlushed) for op in program.body.walk())
         self.watch = ExponentWatch(out) if is_watched else None
         self.offsets = interface.workspace_offsets()
@@ -63,7 +69,7 @@ class _CpuEmitter(Emitter):
         return LlvmAtomics(self.out, (1, 2, 4, 8), self._base(buffer), Spelling())
 
     def update(self, buffer: Buffer, function: str, access: Access, *values: Value) -> None:
-        if buffer.is_scratch:  # which no other thread sees
+        if buffer.is_scratch or buffer in self.unshared:
             memory.update(self.out, self._base(buffer), function, access, *values)
         else:
             super().update(buffer, function, access, *values)
@@ -108,13 +114,17 @@ class _CpuEmitter(Emitter):
 
 
 def emit_module(
-    program: Program, interface: Interface, target: CpuTarget, streams: Streams | None = None
+    program: Program,
+    interface: Interface,
+    target: CpuTarget,
+    streams: Streams | None = None,
+    unshared: Container[Buffer] = (),
 ) -> str:
     out = Writer()
     out.overrides = x86.overrides(target.features)
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
-        *_worker(out, program, interface, target, streams),
+        *_worker(out, program, interface, target, streams, unshared),
         *_start_team(target),
         *_entry(interface, constants, target),
     ]
@@ -123,9 +133,14 @@ def emit_module(
 
 
 def _worker(
-    out: Writer, program: Program, interface: Interface, target: CpuTarget, streams: Streams | None
+    out: Writer,
+    program: Program,
+    interface: Interface,
+    target: CpuTarget,
+    streams: Streams | None,
+    unshared: Container[Buffer],
 ) -> list[str]:
-    emitter = _CpuEmitter(out, program, interface, target, streams)
+    emitter = _CpuEmitter(out, program, interface, target, streams, unshared)
     with _in_ieee_mode(out, target):
         count = emitter.parameter(Source("workgroups"), i64)
         emitter.ids = {WorkerId: emitter.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ....analysis.crowds import crowds
 from ....analysis.workload import Workload
 from ....ir.core import Buffer, Program, without
 from ....ir.dtypes import computed_in
@@ -15,6 +16,7 @@ from ....schedule.dimensions import by_contiguity, spread_dims
 from ....schedule.powers import power_of_two_below
 from ....targets.cpu import CpuTarget
 from .cost import cycles
+from .owners import with_owners
 from .plan import CpuPlan
 from .tiles import with_tiles
 
@@ -59,7 +61,7 @@ def make_cpu_plan(
     # Where products contract one another's results, any one order makes some of them sum across vectors.
     if len(mmas) > 1 and any(all(plans[0].vector_dim_of(op) in x.dims for x in op.inputs) for op in mmas):
         plans.append(best(replace(draft, outer_products=True), order, 3))
-    return min(plans, key=lambda plan: cycles(plan, workload))
+    return with_owners(min(plans, key=lambda plan: cycles(plan, workload)), workload, crowds(program))
 
 
 def _native_width(program: Program, workload: Workload, target: CpuTarget) -> int:

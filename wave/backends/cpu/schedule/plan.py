@@ -53,6 +53,8 @@ class CpuPlan(Plan):
     """The vector dimension of an elementwise kernel whose wave tile stays in registers, for one pass."""
     segmented: tuple[Dim, ...] = ()
     """Rows that are taken one at a time, since each has a range of its own in a loop."""
+    unshared: frozenset[Buffer] = frozenset()
+    """Memories of which no two workgroups update the same element."""
     outer_products: bool = False
     """Whether each product lays a dimension of its result along the vectors, whatever it contracts."""
 

@@ -14,13 +14,13 @@ from ....analysis.crowds import Crowd, crowds
 from ....ir.core import Buffer, Op, Program, Type
 from ....ir.dtypes import i1
 from ....ir.layout import Digit, Layout, Owner
-from ....ir.shapes import Shapes
 from ....ops.atomics import BITS, neutral
 from ....ops.elementwise import Bitcast, Broadcast, Elementwise
 from ....ops.integers import Int, greatest, least
 from ....ops.leaves import constant
 from ....tiling.storage import Extras, Memories, Storage
 from ....tiling.sweep import Axis, Spans, View, sweep
+from ..schedule.plan import CpuPlan
 
 _MOST_BINS = 1 << 20  # past this they leave the caches, and take much memory on many threads
 _UPDATES_PER_BIN = 4  # fewer do not repay clearing the bins and looking through them
@@ -28,8 +28,9 @@ _FEWEST_UPDATES = 1 << 12  # fewer take less time than the call does
 _BINS = "bins"
 
 
-def worth_bins(program: Program, shapes: Shapes) -> list[Crowd]:
+def worth_bins(program: Program, plan: CpuPlan) -> list[Crowd]:
     """Those that gain from bins at some of the sizes that the version serves."""
+    shapes = plan.shapes
 
     def smallest(dim: str) -> int:
         return 1 if dim in shapes.dynamic else shapes.sizes[dim]
@@ -37,6 +38,7 @@ def worth_bins(program: Program, shapes: Shapes) -> list[Crowd]:
     return [
         x
         for x in crowds(program)
+        if x.may_regroup and x.buffer not in plan.unshared
         if 0 < x.bins(smallest) <= _MOST_BINS
         and x.updates(shapes.largest) >= max(_FEWEST_UPDATES, _UPDATES_PER_BIN * x.bins(smallest))
     ]

@@ -56,7 +56,7 @@ class _CpuTiler(Tiler):
     def workgroup_body(self, ranges: dict[Dim, tuple[Int, Int]]) -> None:
         memories, body = self.state.memories, partial(super().workgroup_body, ranges)
         assert isinstance(memories, CpuMemories)
-        if not (crowds := worth_bins(self.program, self.plan.shapes)):
+        if not (crowds := worth_bins(self.program, self.plan)):
             return body()
         bins = Bins(memories, crowds)
 
@@ -113,7 +113,7 @@ class _CpuNest(Nest):
         unfetched[:] = [buffer for buffer in unfetched if buffer not in self.prefetched]
 
     def pointwise_shape(self, nest: PointwiseNest) -> TileShape:
-        if self.target and self._is_bins(self.target):
+        if self.target and self._is_unshared(self.target):
             # Scattered values are added one at a time. If they are cheap, vectors would only be taken apart.
             is_scalar = self.target.unit_dim is None and instructions(self.inlined) <= _CHEAPER_AS_SCALARS
             nest = nest._replace(is_stage=is_scalar)
@@ -137,33 +137,37 @@ class _CpuNest(Nest):
         return self.plan.rows_inside(self._products(), self.extents) or super().innermost_dim()
 
     def store_steps(self, axes: Sequence[Axis], held: Spans, body: Body) -> None:
-        """A row with an interior takes its ends a vector at a time, which keeps them short."""
-        if not (axes and (interior := self._interior(axes[-1]))):
+        """A row takes its ends a vector at a time, where they may be much shorter than a register tile."""
+        is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))
+        if not (is_plain and axes and axes[-1].dim == self.shape.unit.vector_dim):
             return super().store_steps(axes, held, body)
         builder, row, width = self.builder, axes[-1], self.shape.unit.width
-        origin = self.state.tiles[row.dim].origin
-        begin = least(round_up(greatest(interior.begin - origin, 0), width), row.end)
-        end = begin + greatest(least(interior.end - origin, row.end) - begin, 0) // row.size * row.size
+        if interior := self._interior(row):
+            origin = self.state.tiles[row.dim].origin
+            begin = least(round_up(greatest(interior.begin - origin, 0), width), row.end)
+            length = greatest(least(interior.end - origin, row.end) - begin, 0)
+        elif row.ragged and row.size > width and not isinstance(row.end, int):
+            begin, length = 0, row.end
+        else:
+            return super().store_steps(axes, held, body)
+        end, edge = begin + length // row.size * row.size, row._replace(size=width, shrinks_to=None)
 
         def one_row(spans: Spans, _: Sequence[Op]) -> Sequence[Op]:
-            edge = row._replace(size=width, shrinks_to=None)
             sweep(builder, [edge._replace(end=begin)], spans, (), body, interior=False)
-            self.outcomes = interior.outcomes
+            self.outcomes = interior.outcomes if interior else {}
             sweep(builder, [row._replace(begin=begin, end=end, ragged=False)], spans, (), body)
             self.outcomes = {}
             return sweep(builder, [edge._replace(begin=end)], spans, (), body, interior=False)
 
         return super().store_steps(axes[:-1], held, one_row)
 
-    def _is_bins(self, target: Storage) -> bool:
+    def _is_unshared(self, target: Storage) -> bool:
         memories = self.state.memories
-        return isinstance(memories, CpuMemories) and any(
-            target.buffer == x.buffer for x in memories.stand_ins.values()
-        )
+        assert isinstance(memories, CpuMemories)
+        return target.buffer in {*self.plan.unshared, *(x.buffer for x in memories.stand_ins.values())}
 
     def _interior(self, row: Axis) -> Interior | None:
-        is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))
-        if not is_plain or row.dim != self.shape.unit.vector_dim or self.extents[row.dim] < 2 * row.size:
+        if self.extents[row.dim] < 2 * row.size:
             return None
         interior = Interior(self.state, self.values, row.dim)
         is_long = 2 * interior.typical_length >= self.plan.shapes.sizes[row.dim]

@@ -36,7 +36,7 @@ def spread_atomics(launch: LaunchProgram, shapes: Shapes) -> tuple[list[LaunchPr
     """The launches in order, and the shapes with those of the copies."""
     program, copies, before, after = launch.program, dict[Buffer, Buffer](), [], []
     for crowd in crowds(program):
-        if (count := _count(crowd, shapes)) >= _FEWEST_COPIES:
+        if crowd.may_regroup and (count := _count(crowd, shapes)) >= _FEWEST_COPIES:
             dim = f"copies {len(shapes.strides)} of {crowd.buffer.name}"
             copies[crowd.buffer] = copy = Buffer(dim, (dim, *crowd.buffer.dims), crowd.buffer.dtype)
             shapes = with_buffers(replace(shapes, sizes={**shapes.sizes, dim: count}), [copy])
