@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from ..ir.core import postorder
@@ -48,13 +48,17 @@ def overlaps(op: Indexed, shapes: Shapes) -> Iterator[Window]:
 
 
 def sliding_windows(op: Contraction, shapes: Shapes) -> list[Window]:
-    """Those whose fine dimension the op folds, where only their overlap uses an element twice."""
+    """The `folded_windows`, where only their overlap uses an element twice."""
+    return folded_windows(op, shapes, {dim for dim in op.dims if shapes.largest(dim) > 1})
+
+
+def folded_windows(op: Contraction, shapes: Shapes, having: Collection[Dim] = ()) -> list[Window]:
+    """Those whose fine dimension the op folds, in the inputs that have all of those dimensions."""
     found: list[Window] = []
-    results = {dim for dim in op.dims if shapes.largest(dim) > 1}
     for x in postorder(op.inputs, lambda x: type(x) is not Stage and not isinstance(x, POINTWISE)):
-        for window in overlaps(x, shapes) if isinstance(x, Indexed) and results <= {*x.dims} else ():
+        for window in overlaps(x, shapes) if isinstance(x, Indexed) and {*having} <= {*x.dims} else ():
             if window.ratio == 1 and window.coarse in op.contracted:
                 window = Window(window.coarse, window.fine, 1)
-            if window.fine in op.contracted and window.coarse in results:
+            if window.fine in op.contracted and window.coarse in op.dims:
                 found.append(window)
     return found

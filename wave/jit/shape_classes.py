@@ -59,8 +59,7 @@ def alignment_of(
     The schedule may follow the size of the `scaled`.
     """
     if not target.aligns_vectors:
-        short = ((dim, _short_row_ceiling(geometry, dim)) for dim in scaled)
-        return Alignment(ceilings=frozenset((dim, ceiling) for dim, ceiling in short if ceiling))
+        return Alignment(ceilings=_ceilings_beside_short_rows(geometry, scaled))
 
     def in_whole_vectors(buffer: Buffer, lengths: Iterable[int]) -> bool:
         return all(n * buffer.dtype.itemsize % ALIGNMENT == 0 for n in lengths)
@@ -99,15 +98,18 @@ def _ceiling(geometry: Geometry, dim: Dim) -> int | None:
     return max(_LEAST_CEILING * bool(strides), power_of_two_above(size))
 
 
-def _short_row_ceiling(geometry: Geometry, dim: Dim) -> int | None:
-    """Code for long rows would spend most of a short one on its edge."""
-    size = geometry.sizes[dim]
-    matrices = (
-        x for x in geometry.strides if dim in x.dims and math.prod(geometry.shape(x)) >= _MANY_ROWS * size
-    )
-    is_row = any(geometry.strides[x][x.dims.index(dim)] == 1 for x in matrices)
+def _ceilings_beside_short_rows(geometry: Geometry, scaled: Iterable[Dim]) -> frozenset[tuple[Dim, int]]:
+    """Code for long rows would spend most of a short one on its edge.
 
-    return power_of_two_above(size) if is_row and _FEW < size <= _SHORT_ROW else None
+    The other short dimensions get a ceiling too, or the schedule would prefer them, taking them to be long.
+    """
+    short = {dim: n for dim in scaled if _FEW < (n := geometry.sizes[dim]) <= _SHORT_ROW}
+    has_rows = any(
+        stride == 1 and dim in short and math.prod(geometry.shape(buffer)) >= _MANY_ROWS * short[dim]
+        for buffer, strides in geometry.strides.items()
+        for dim, stride in zip(buffer.dims, strides)
+    )
+    return frozenset((dim, power_of_two_above(size)) for dim, size in short.items() if has_rows)
 
 
 def shapes_for(

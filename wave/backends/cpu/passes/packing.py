@@ -79,6 +79,11 @@ class _Pack(PlannedPass[CpuPlan]):
         if vector_dim in operand.dims:
             # Where words are watched for subnormals, a copy also spares watching them at each use.
             is_watched = isinstance(op, DotMma) and op.dot.flushes
+            # Windows that lie along the vectors share their cache lines, and a copy of each would not.
+            overlaps = isinstance(operand, Take) and any(
+                vector_dim in x.strides and x.ratio == 1 for x in plan.windows
+            )
+            uses = 1 if overlaps else uses
             reordered = (vector_dim in op.dims or is_watched) and uses >= _USES_THAT_REPAY_A_COPY
             wanted = (
                 (computed and uses > 1) or reordered or any(plan.is_strided(x, vector_dim) for x in reads)

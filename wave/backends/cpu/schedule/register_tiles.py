@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ....analysis.windows import Window, sliding_windows
+from ....analysis.windows import Window, folded_windows, sliding_windows
 from ....ir.core import without
 from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Dim
@@ -141,7 +141,10 @@ def _sliding(tile: _Tile, window: Window) -> None:
 
 def _outer_product(tile: _Tile, op: Mma) -> None:
     """Each step broadcasts one operand's rows against the other's vectors."""
-    target, row_dim = tile.plan.target, tile.longest(row_dims(op, tile.vector_dim))
+    # Among equals, the last window's positions are the nearest to each other in memory.
+    near = [x.coarse for x in folded_windows(op, tile.plan.shapes)][-1:]
+    candidates = sorted(row_dims(op, tile.vector_dim), key=lambda dim: dim not in near)
+    target, row_dim = tile.plan.target, tile.longest(candidates)
     rows = tile.rows * (tile.extents[row_dim] if row_dim else 1)
     tile.set_vectors(max(panel_vectors(target), MOST_VECTORS // max(rows, 1)))
     most = panel_rows(target, tile.vectors) // tile.rows

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....analysis.footprint import footprint
-from ....analysis.windows import sliding_windows
+from ....analysis.windows import folded_windows, sliding_windows
 from ....analysis.workload import Workload
 from ....ir.core import union, without
 from ....ir.launch import Spread, ceil_div, round_up
@@ -198,7 +198,9 @@ class _PreferredTiles:
         if len(unsure) > 1:
             rest = budget // _ROW_GRANULE if dim == unsure[-2] else 1
             return 2 * _ROW_GRANULE if dim == unsure[-1] else max(rest // 2, 1)
-        for other in sorted(group, key=sizes.__getitem__)[::-1]:
+        # Neighbouring windows share what they read.
+        coarse = {x.coarse for op in self.workload.mmas for x in folded_windows(op, self.draft.shapes)}
+        for other in sorted(group, key=lambda x: (x in coarse, sizes[x]))[::-1]:
             if other == dim:
                 break
             budget //= max(sizes[other], 1)
