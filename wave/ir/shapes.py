@@ -16,11 +16,11 @@ Size = TypeVar("Size", bound=int | None)
 
 
 LONGEST_HELD_ROW = 1 << 15
-"""The longest row that a GPU's workgroup keeps in registers, and so the greatest ceiling."""
+"""The longest row that a GPU's workgroup keeps in registers."""
 
 
 class Alignment(NamedTuple):
-    """What a GPU's code takes for granted of tensors' addresses, beyond the class of their sizes."""
+    """What code takes for granted beyond the class of its sizes. Only a GPU's depends on addresses."""
 
     shifted: frozenset[Buffer] = frozenset()
     """Tensors that begin off a 16-byte boundary."""
@@ -35,10 +35,7 @@ class Alignment(NamedTuple):
     """Tensors into which any offset fits 31 bits, counted in bytes."""
 
     ceilings: frozenset[tuple[Dim, int]] = frozenset()
-    """The most that these dynamic dimensions can be, which lets their rows stay in registers."""
-
-    scales: frozenset[tuple[Dim, int]] = frozenset()
-    """About how large these dynamic dimensions are. The schedule suits that, and is right for any size."""
+    """The most that these dynamic dimensions can be, so that the schedule can suit their size."""
 
     def implies(self, other: Alignment, sizes: Mapping[Dim, int]) -> bool:
         """Whether code that takes `other` for granted is right for tensors aligned so, of these sizes."""
@@ -69,9 +66,8 @@ class Shapes:
         return self.dynamic.get(dim, self.sizes[dim])
 
     def under_ceilings(self) -> Shapes:
-        """And at their scales."""
-        ceilings, scales = dict(self.alignment.ceilings), dict(self.alignment.scales)
-        return replace(self, sizes={**self.sizes, **ceilings, **scales}, dynamic={**self.dynamic, **ceilings})
+        ceilings = dict(self.alignment.ceilings)
+        return replace(self, sizes={**self.sizes, **ceilings}, dynamic={**self.dynamic, **ceilings})
 
     @property
     def counter(self) -> DType:

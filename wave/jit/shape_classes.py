@@ -77,15 +77,14 @@ def alignment_of(
             < _SMALL_BYTES
         ):
             small.add(buffer)
-    scales = frozenset((dim, power_of_two_above(geometry.sizes[dim])) for dim in scaled)
-    ceilings = frozenset((dim, n) for dim in revisited if (n := _ceiling(geometry, dim)))
+    ceilings = {dim: n for dim in revisited if (n := _ceiling(geometry, dim))}
+    ceilings |= {dim: power_of_two_above(geometry.sizes[dim]) for dim in scaled}
     return Alignment(
         frozenset(geometry.misalignments),
         frozenset(rows),
         frozenset(whole),
         frozenset(small),
-        ceilings,
-        scales,
+        frozenset(ceilings.items()),
     )
 
 

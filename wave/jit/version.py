@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     returned: Returned
     joined: Groups
     scaled: frozenset[Dim] = frozenset()
-    """The dynamic dimensions for whose scale there is a sibling."""
+    """The dynamic dimensions that may get a ceiling, and so a sibling, for each power of two."""
 
 
 class Lowering(NamedTuple):

@@ -46,6 +46,7 @@ from .passes.exponents import fold_exponents
 from .passes.lane_sums import keep_sums_in_lanes
 from .passes.quotients import divide_by_rows
 from .passes.realign import realign_operands
+from .passes.reordering import reorder_results
 from .passes.replicas import spread_atomics
 from .passes.shared_memory import pipeline_within_budget
 from .passes.staging import stage_for_threads
@@ -73,11 +74,12 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
     def split(
         self, program: Program, shapes: Shapes, requests: Requests
     ) -> tuple[list[LaunchProgram], Shapes]:
-        parts, shapes = super().split(program, shapes, requests)
-        launches = list[LaunchProgram]()
-        for part in parts:
-            more, shapes = spread_atomics(part, shapes)
-            launches += more
+        launches, shapes = super().split(program, shapes, requests)
+        for divide in spread_atomics, reorder_results:
+            parts, launches = launches, []
+            for part in parts:
+                more, shapes = divide(part, shapes)
+                launches += more
         return launches, shapes
 
     def prepare_operands(

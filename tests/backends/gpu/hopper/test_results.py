@@ -181,7 +181,7 @@ def test_attention_on_three_warpgroups(is_causal, run, example):
 @pytest.mark.parametrize(("batch", "side", "stride"), [(40, 3, 2), (1, 36, 1)])
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 def test_tma_brings_a_convolution_one_tap_at_a_time(batch, side, stride, layout, monkeypatch):
-    monkeypatch.setattr(realign, "_WORTH_A_TRANSPOSE", 0)
+    monkeypatch.setattr(realign, "WORTH_A_TRANSPOSE", 0)
     x, weight = (x.contiguous(memory_format=layout) for x in (whole(batch, 72, 3, side), whole(40, 72, 3, 3)))
     arguments = x[:, None], weight[None], (1, *weight.shape), ((stride,) * 2, (1, 1), (2, 2)), True
     kernel = convolve.with_options()

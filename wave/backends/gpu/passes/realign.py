@@ -25,7 +25,7 @@ from ....passes.launches import LaunchProgram
 from ....schedule.constraints import Requests
 
 _WORTH_A_LAUNCH = 1 << 32  # multiply-adds: fewer take about as long as a launch
-_WORTH_A_TRANSPOSE = 1 << 28  # likewise: across channels, each element that is read takes a sector
+WORTH_A_TRANSPOSE = 1 << 28  # likewise: across channels, each element that is read takes a sector
 _WORTH_A_COPY = 512  # uses of each element: four tiles' worth
 
 
@@ -52,7 +52,7 @@ def realign_operands(program: Program, shapes: Shapes) -> tuple[list[LaunchProgr
         rows=shapes.alignment.rows.union(strides),
         small=shapes.alignment.small.union(copy for x, copy in copies.items() if x in shapes.alignment.small),
     )
-    launches = [LaunchProgram(_copying(program, *pair), Requests(), (pair[1],)) for pair in copies.items()]
+    launches = [LaunchProgram(copying(program, *pair), Requests(), (pair[1],)) for pair in copies.items()]
     shapes = replace(shapes, strides={**shapes.strides, **strides}, alignment=alignment)
     return launches, _ReadCopies(program, copies).run(), shapes
 
@@ -73,7 +73,7 @@ def _for_channels(workload: Workload, shapes: Shapes, product: Mma, op: Read) ->
     movers = {*row, *(step for along, step in indexing.strides if along in row)}
     is_across = not movers.isdisjoint(without(product.contracted, (deepest,)))
     suits = axes.get(deepest) == (deepest,) and deepest in indexing.own and shapes.sizes[deepest] >= ALIGNMENT
-    pays = op.dtype.itemsize <= 2 and workload.points(product.space) >= _WORTH_A_TRANSPOSE
+    pays = op.dtype.itemsize <= 2 and workload.points(product.space) >= WORTH_A_TRANSPOSE
     return deepest if is_across and suits and pays else None
 
 
@@ -81,7 +81,7 @@ def _is_aligned(buffer: Buffer, shapes: Shapes) -> bool:
     return buffer in shapes.alignment.whole and buffer not in shapes.alignment.shifted
 
 
-def _copying(program: Program, source: Buffer, copy: Buffer) -> Program:
+def copying(program: Program, source: Buffer, copy: Buffer) -> Program:
     builder = Builder([copy], program.location)
     builder.add(write(builder.add(read(source)), builder.add(constant(True, i1)), copy))
     return Program(program.name, builder.finish())

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ....analysis.windows import folded_windows
 from ....ir.core import postorder, union, without
 from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Digit, Dim, Layout, Owner
@@ -173,7 +174,7 @@ class _Tiling:
         if not products:
             return _PLAIN_REDUCTION_STEP
         instruction = matrix_instruction(self.instructions, products[0])
-        if instruction and self._is_tap(products[0], dim, instruction):
+        if self._is_tap(products[0], dim, instruction.shape[2] if instruction else _SCALAR_STEP):
             return 1
         if instruction:
             terms = _STEP_BYTES // instruction.dtype.itemsize // self.shallowness
@@ -185,14 +186,15 @@ class _Tiling:
         balanced = power_of_two_below(math.isqrt(self.problem.shapes.sizes[dim]))
         return max(_SCALAR_STEP, min(self.scalar_step, balanced))
 
-    def _is_tap(self, product: Mma, dim: Dim, instruction: MatrixInstruction) -> bool:
+    def _is_tap(self, product: Mma, dim: Dim, depth: int) -> bool:
         """Whether it is a further dimension to contract, as a convolution's window is beside channels."""
         sizes, workload = self.problem.shapes.sizes, self.problem.workload
-        whole = without(product.contracted, workload.looped)
+        is_window = any(dim == x.fine for x in folded_windows(product, self.problem.shapes))
+        whole = product.contracted if is_window else without(product.contracted, workload.looped)
         if dim not in whole or len(workload.mmas) > 1 or workload.points(whole) <= DEEPEST_UNROLLED:
             return False
         deepest = max(whole, key=sizes.__getitem__)
-        return dim != deepest and sizes[deepest] >= instruction.shape[2]
+        return dim != deepest and sizes[deepest] >= depth
 
 
 def _smallest_tilings(problem: Problem) -> Iterator[_Tiling]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ....analysis.windows import Window, sliding_windows
 from ....ir.core import without
@@ -31,8 +31,11 @@ def arrange_streams(problem: Problem) -> Arrangement:
     workload, lanes = problem.workload, problem.target.threads_per_wave
     spaces = [site.space for site in workload.sites if site.op.has_effect or site.op in workload.contractions]
     space = [dim for dim in max(spaces, key=workload.points, default=()) if problem.shapes.sizes[dim] > 1]
-    extents = {dim: problem.extent(dim) for dim in space}
-    dims = sorted(space, key=lambda dim: (dim in problem.scalar_dims, problem.order.index(dim)))
+    extents = {dim: problem.extent(dim) for dim in space} | _segments(problem, space)
+    terms = math.prod(extents[dim] for dim in space if dim not in problem.spread)
+    windows = _windows_of_one_thread(problem, terms)
+    sorts = any(isinstance(site.op, Sorted) for site in workload.sites)
+    dims = _in_order_of_threads(problem, space, bool(windows), sorts)
     memories = workload.footprints(problem.shapes)
     crossing = {memory.unit_dim for memory in memories if set(dims[:1]) <= set(memory.dims)}
     square = [dim for dim in dims if dim in crossing and dim in problem.spread]
@@ -55,18 +58,13 @@ def arrange_streams(problem: Problem) -> Arrangement:
     if lead in workload.scanned and lead in workload.looped:
         # A row's tile is scanned by one wave, so any more would only repeat it.
         waves = min(waves, power_of_two_below(math.prod(extents[dim] for dim in dims[1:])))
-    if lead and any(isinstance(site.op, Sorted) for site in workload.sites):
+    if lead and sorts:
         waves = max(waves, _waves_for_few_rows(problem, lead))
     counts = list(problem.wave_counts.values()) or [max(waves, needed)]
     threads = ThreadAllocation(thread_bits(lanes, counts))
     # Beside a spread lead, waves share a long reduction; otherwise they take a row each.
-    terms = math.prod(extents[dim] for dim in dims if dim not in problem.spread)
-    windows = _windows_of_one_thread(problem, terms)
     takes_results = lead not in problem.spread or terms <= _FEW_TERMS or bool(windows)
     others = sorted(without(dims, (lead or "",)), key=lambda dim: (dim in problem.spread) != takes_results)
-
-    if windows:
-        others = [x for x in others if x in problem.spread]
     if lead is not None:
         threads.vectorize(lead, extents[lead], problem.width)
     for dim in filter(None, (lead, *others)):
@@ -92,6 +90,32 @@ def arrange_streams(problem: Problem) -> Arrangement:
     for dim in without(workload.contracted + workload.looped, problem.spread):
         tiles[dim] = max(SERIAL_STEP, _COPIES_IN_A_STEP * threads.extent(dim), held * (dim == lead))
     return Arrangement(tuple(threads.bits), threads.layout(), {}, tiles)
+
+
+def _in_order_of_threads(problem: Problem, space: Sequence[Dim], has_windows: bool, sorts: bool) -> list[Dim]:
+    """The dimensions that are contiguous somewhere, and then the others as they lie in the result."""
+    spread, rows = problem.spread, {x.unit_dim for x in problem.workload.footprints(problem.shapes)}
+
+    def rank(dim: Dim) -> tuple[bool, bool, bool, int]:
+        is_outer = dim in spread and dim not in rows
+        # A workgroup sorts all its rows by itself, so it takes few, however they lie in memory.
+        place = -spread.index(dim) if is_outer else problem.order.index(dim)
+        return dim in problem.scalar_dims, sorts and dim in spread, is_outer, place
+
+    return sorted((dim for dim in space if dim in spread or not has_windows), key=rank)
+
+
+def _segments(problem: Problem, space: Sequence[Dim]) -> dict[Dim, int]:
+    """The extents for a workgroup that takes one segment, of about the mean length."""
+    workload, sizes, extents = problem.workload, problem.shapes.sizes, dict[Dim, int]()
+    for loop in workload.loops:
+        rows = [dim for dim in loop.bound_dims if dim in workload.segmented and dim in problem.spread]
+        dim = loop.body.dim or ""
+        if rows and not problem.tiles.keys() & {dim, *rows}:
+            extents |= dict.fromkeys(rows, 1) | {
+                dim: ceil_div(sizes[dim], max(workload.points(tuple(rows)), 1))
+            }
+    return {dim: extent for dim, extent in extents.items() if dim in space}
 
 
 def _windows_of_one_thread(problem: Problem, terms: int) -> list[Window]:
