@@ -199,3 +199,18 @@ def test_crowds_of_bits_are_joined(dtype, assert_same):
     assert_same(
         results, torch.tensor([[126, 125, 123, 127], [65, 66, 68, 64], [64, 67, 69, 65]], dtype=dtype)
     )
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16], ids=str)
+def test_rows_and_columns_are_added_into_a_new_memory(dtype, target, set_threads, assert_same):
+    @wave.kernel
+    def rows(ids: Memory[M], x: Memory[M, N], count: int):
+        sums = wave.zeros((wave.dim("V", count), N), x.dtype)
+        wave.atomic_add(read(x), sums, at={V: read(ids)})
+        return sums
+
+    set_threads(3)
+    for shape in [(3000, 700), (4000, 30)] if target == "cpu" else [(50, 70)]:
+        ids, x = torch.randint(400, shape[:1]), torch.randint(-2, 3, shape).to(dtype)
+        for laid_out in x, x.T.contiguous().T:
+            assert_same(rows(ids, laid_out, 400), x.new_zeros(400, shape[1]).index_add(0, ids, x))

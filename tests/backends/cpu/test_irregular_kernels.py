@@ -83,3 +83,34 @@ def test_a_long_scan_that_is_only_written_takes_no_scratch():
         return 2 * wave.cumsum(read(x), dim=N)
 
     assert not running.compile(torch.empty(1 << 22))._jit.launches[-1].interface.workspace
+
+
+def test_only_a_kernels_own_memory_is_updated_without_locks():
+    @on_avx512
+    def scatter(ids: Memory[N], x: Memory[N, D], given: Memory[K, D] | None = None):
+        sums = wave.zeros((wave.dim("K", 30000), D), f32) if given is None else given
+        wave.atomic_add(read(x), sums, at={K: read(ids)})
+        return sums if given is None else None
+
+    ids, x = torch.empty(4096, dtype=i64), torch.empty(1, 1 << 15).expand(4096, -1)
+    assert "atomicrmw ignore_denormal_mode fadd" not in scatter.compile(ids, x).mlir
+    assert (
+        "atomicrmw ignore_denormal_mode fadd" in scatter.compile(ids, x[:, :64], torch.empty(30000, 64)).mlir
+    )
+
+
+def test_short_rows_of_any_size_have_a_ceiling():
+    @on_avx512
+    def sums(x: Memory[M, N]):
+        return wave.sum(read(x), dim=N)
+
+    def most(*shape):
+        return sums.compile(torch.empty(shape))._jit.launches[0].shapes.largest("N")
+
+    assert [most(2000, 40), most(2000, 41), most(2000, 100), most(2000, 129), most(20, 41)] == [
+        40,
+        64,
+        128,
+        65536,
+        65536,
+    ]

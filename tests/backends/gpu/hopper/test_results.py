@@ -11,7 +11,7 @@ import wave_dsl as wave
 from wave_dsl import Memory, Register, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32, index, kernels, mma, read
 from wave_dsl.backends.gpu.cuda.hopper.ops import TensorLoad, TensorStore, WarpgroupMma
 from wave_dsl.backends.gpu.ops import AsyncStore, MatrixMma
-from wave_dsl.backends.gpu.passes import realign
+from wave_dsl.backends.gpu.passes import realign, reordering
 from wave_dsl.kernels.convolution import convolve
 
 B, M, N, K, S, E = wave.symbols("B M N K S E")
@@ -252,3 +252,15 @@ def test_a_factor_that_overflows_into_the_workspace_has_no_stale_padding():
     got = gradients(kernels.scaled_dot_product_attention, torch.bfloat16)
     want = gradients(F.scaled_dot_product_attention, torch.float64)
     assert_close(got, want, rtol=0.02, atol=0.02, check_dtype=False)
+
+
+def test_a_convolution_with_channels_first_is_reordered_afterwards(monkeypatch):
+    monkeypatch.setattr(reordering, "WORTH_A_TRANSPOSE", 0)
+    monkeypatch.setattr(reordering, "_WORTH_A_LAUNCH", 0)
+    x, weight, bias = whole(40, 16, 3, 5), whole(24, 16, 3, 3), whole(24)
+    arguments = x[:, None], weight[None], (1, *weight.shape), ((1, 1), (1, 1), (2, 2)), False, bias[None]
+    kernel = convolve.with_options()
+    product, _ = kernel.compile(*arguments)._jit.launches
+    assert [x.dims[-1] for x in product.interface.written] == ["F"]
+    want = F.conv2d(x.float(), weight.float(), bias.float(), padding=1)
+    assert torch.equal(kernel(*arguments)[:, 0], want.half())

@@ -22,6 +22,8 @@ from ....passes.launches import LaunchProgram
 from ....schedule.constraints import Requests
 from .realign import WORTH_A_TRANSPOSE, copying
 
+_WORTH_A_LAUNCH = 1 << 20  # elements of the result
+
 
 def reorder_results(launch: LaunchProgram, shapes: Shapes) -> tuple[list[LaunchProgram], Shapes]:
     """The launches in order, and the shapes with those of the results as they are first written."""
@@ -46,6 +48,8 @@ def _better_row(op: Write, workload: Workload, shapes: Shapes) -> Dim | None:
     """A side of the product's tiles, if the memory is contiguous along neither."""
     products = [x for x in _sources(op.value) if isinstance(x, Mma)]
     if len(products) != 1 or workload.points(products[0].space) < WORTH_A_TRANSPOSE:
+        return None
+    if workload.points(op.buffer.dims) < _WORTH_A_LAUNCH:
         return None
     (product,) = products
     factors = sorted(product.inputs, key=lambda x: any(isinstance(y, Gather) for y in _sources(x)))

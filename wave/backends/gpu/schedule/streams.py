@@ -33,9 +33,9 @@ def arrange_streams(problem: Problem) -> Arrangement:
     space = [dim for dim in max(spaces, key=workload.points, default=()) if problem.shapes.sizes[dim] > 1]
     extents = {dim: problem.extent(dim) for dim in space} | _segments(problem, space)
     terms = math.prod(extents[dim] for dim in space if dim not in problem.spread)
-    windows = _windows_of_one_thread(problem, terms)
+    windows = _windows_of_one_thread(problem, space, terms)
     sorts = any(isinstance(site.op, Sorted) for site in workload.sites)
-    dims = _in_order_of_threads(problem, space, bool(windows), sorts)
+    dims = _in_order_of_threads(problem, space, windows, sorts)
     memories = workload.footprints(problem.shapes)
     crossing = {memory.unit_dim for memory in memories if set(dims[:1]) <= set(memory.dims)}
     square = [dim for dim in dims if dim in crossing and dim in problem.spread]
@@ -83,7 +83,7 @@ def arrange_streams(problem: Problem) -> Arrangement:
 
     tiles = {dim: threads.extent(dim) for dim in threads.digits if dim in problem.spread}
     tiles |= {dim: extents[dim] for dim in square if len(square) > 1}
-    if windows and (rows := windows[-1].coarse) != lead and rows in problem.spread:
+    if windows and (rows := windows[-1].coarse) != lead:
         tiles[rows] = tiles.get(rows, 1) * _COPIES_IN_A_STEP  # they share the weights
     for dim in without(problem.spread, (lead or "", *problem.tiles)):
         tiles[dim] = _tile_that_shares_reductions(problem, dim, tiles)
@@ -92,7 +92,9 @@ def arrange_streams(problem: Problem) -> Arrangement:
     return Arrangement(tuple(threads.bits), threads.layout(), {}, tiles)
 
 
-def _in_order_of_threads(problem: Problem, space: Sequence[Dim], has_windows: bool, sorts: bool) -> list[Dim]:
+def _in_order_of_threads(
+    problem: Problem, space: Sequence[Dim], windows: Sequence[Window], sorts: bool
+) -> list[Dim]:
     """The dimensions that are contiguous somewhere, and then the others as they lie in the result."""
     spread, rows = problem.spread, {x.unit_dim for x in problem.workload.footprints(problem.shapes)}
 
@@ -102,7 +104,11 @@ def _in_order_of_threads(problem: Problem, space: Sequence[Dim], has_windows: bo
         place = -spread.index(dim) if is_outer else problem.order.index(dim)
         return dim in problem.scalar_dims, sorts and dim in spread, is_outer, place
 
-    return sorted((dim for dim in space if dim in spread or not has_windows), key=rank)
+    if not windows:
+        return sorted(space, key=rank)
+    # A thread folds whole windows, and takes neighbours along the last, unless its vectors do.
+    first, *rest = sorted((dim for dim in space if dim in spread), key=rank)
+    return [first, *sorted(rest, key=lambda dim: dim == windows[-1].coarse)]
 
 
 def _segments(problem: Problem, space: Sequence[Dim]) -> dict[Dim, int]:
@@ -118,13 +124,14 @@ def _segments(problem: Problem, space: Sequence[Dim]) -> dict[Dim, int]:
     return {dim: extent for dim, extent in extents.items() if dim in space}
 
 
-def _windows_of_one_thread(problem: Problem, terms: int) -> list[Window]:
+def _windows_of_one_thread(problem: Problem, space: Sequence[Dim], terms: int) -> list[Window]:
     """The kernel's sliding windows, if there are results enough for each thread to fold its own."""
     target, contractions = problem.target, problem.workload.contractions
     threads = _WORKGROUPS_TO_SPARE * target.processors * target.threads_per_wave
     if terms > _WINDOW_TERMS or problem.workgroups({}) < threads:
         return []
-    return [window for op in contractions for window in sliding_windows(op, problem.shapes)]
+    found = (window for op in contractions for window in sliding_windows(op, problem.shapes))
+    return [window for window in found if window.coarse in problem.spread and window.coarse in space]
 
 
 def _waves_for_few_rows(problem: Problem, lead: Dim) -> int:
