@@ -13,6 +13,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import IO, Any
 
+ANY_SIZE = [
+    *("gemm-bf16-nk", "attention-64-causal", "backward-128-causal", "decoding", "softmax"),
+    *(f"model-{x}" for x in ("linear-64", "linear-down-64", "linear-cube-512", "vit", "rope", "conv2d-64")),
+]
+"""The cases that are timed in their version for any size too, which a model with varying shapes runs."""
+
 
 def prepare_rehearsal() -> None:
     os.environ.update(TRITON_INTERPRET="1", WAVE_TARGET="sim:sm_90a")  # Triton looks as it is imported
@@ -37,7 +43,17 @@ def cases() -> dict[str, Callable[[], Any]]:
     import gpu_model_cases
     import gpu_speed_cases
 
-    return gpu_speed_cases.CASES | {f"model-{name}": x for name, x in gpu_model_cases.CASES.items()}
+    exact = gpu_speed_cases.CASES | {f"model-{name}": x for name, x in gpu_model_cases.CASES.items()}
+    return exact | {f"any-size-{name}": partial(for_any_size, exact[name]) for name in ANY_SIZE}
+
+
+def for_any_size(make: Callable[[], Any]) -> Any:
+    """From here on, the process compiles what it would for a kernel's second shape."""
+    from wave_dsl.jit.kernel import JitKernel
+
+    compile_version = JitKernel._compile
+    JitKernel._compile = lambda *arguments, any_size: compile_version(*arguments, any_size=True)
+    return make()._replace(triton={})
 
 
 def run(name: str, lock: IO[str]) -> bool:

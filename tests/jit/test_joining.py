@@ -122,3 +122,17 @@ def test_a_kept_version_for_any_size_takes_any_strides():
     general = kernel.compile(*torch.randn(2, 60, 30, 3, 3))
     x, step = torch.randn(2, 200, 200, 4, 4)[..., :3]
     assert torch.equal(general(x, step), step * 2)
+
+
+@pytest.mark.parametrize(
+    "table", [torch.randn(3000, 5, 1), torch.randn(3000, 4, 5)[:, :3]], ids=["whole", "gaps"]
+)
+def test_a_saved_kernel_with_a_constant_takes_what_it_was_compiled_for(table, tmp_path):
+    @wave.kernel
+    def shifted(x: Memory[B, H, W]):
+        return read(x) + read(wave.constant(table, (B, H, W)))
+
+    x = torch.randn(table.shape)
+    assert torch.equal(shifted(x), x + table)
+    shifted.compile(x).save(tmp_path / "shifted.wave")
+    assert torch.equal(wave.load(tmp_path / "shifted.wave")(x), x + table)

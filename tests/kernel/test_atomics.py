@@ -162,7 +162,7 @@ def test_of_all_that_claim_a_slot_one_wins():
     assert slots[owners].tolist() == list(range(7))
 
 
-@pytest.mark.parametrize("dtype", [f32, i32, f16], ids=str)
+@pytest.mark.parametrize("dtype", [f32, i32, bf16], ids=str)
 def test_crowds_of_values_reach_few_elements_and_change_no_other(dtype, target, set_threads, assert_same):
     @wave.kernel
     def crowd(ids: Memory[M], x: Memory[M, N], sums: Memory[V, N], most: Memory[V], least: Memory[()]):

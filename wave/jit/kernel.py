@@ -148,7 +148,8 @@ class JitKernel:
         if is_kept and joined:
             found = serving(joined)
             is_exact = not found.shapes.dynamic if found else not (versions or promised)
-            joined = joined if is_exact else ()
+            # Saving packs the constants, which would change how their dimensions join.
+            joined = joined if is_exact and not trace.returned.bound else ()
         if (version := serving(joined)) is None:
             versions.append(version := self._compile(trace, call, target, joined, any_size=bool(versions)))
         return version.aligned_as(given.joined(joined))

@@ -12,9 +12,10 @@ from dataclasses import replace
 from ....analysis.crowds import Crowd, crowds
 from ....ir.builder import Builder
 from ....ir.core import NO_VALUE, Buffer, Op, Program, without
-from ....ir.dtypes import i1, i64
+from ....ir.dtypes import computed_in, i1, i64
 from ....ir.shapes import Shapes
 from ....ops.atomics import neutral
+from ....ops.elementwise import cast
 from ....ops.indexed import Scatter, plain_indexing
 from ....ops.leaves import constant, index
 from ....ops.memory import read, write
@@ -65,8 +66,9 @@ def _emptying(program: Program, crowd: Crowd, copy: Buffer) -> Program:
 
 def _joining(program: Program, crowd: Crowd, copy: Buffer) -> Program:
     builder, buffer = Builder([crowd.buffer], program.location), crowd.buffer
-    joined = builder.add(reduce(crowd.function, builder.add(read(copy)), copy.dims[:1]))
-    operands = joined, builder.add(constant(True, i1))
+    parts = builder.add(cast(builder.add(read(copy)), computed_in(copy.dtype)))
+    joined = builder.add(reduce(crowd.function, parts, copy.dims[:1]))
+    operands = builder.add(cast(joined, copy.dtype)), builder.add(constant(True, i1))
     builder.add(Scatter(NO_VALUE, operands, buffer, plain_indexing(buffer.dims), crowd.function))
     return Program(program.name, builder.finish())
 
