@@ -102,7 +102,7 @@ def _ceilings_beside_short_rows(geometry: Geometry, scaled: Iterable[Dim]) -> fr
 
     The other short dimensions get a ceiling too, or the schedule would prefer them, taking them to be long.
     """
-    short = {dim: n for dim in scaled if _FEW < (n := geometry.sizes[dim]) <= _SHORT_ROW}
+    short = {dim: n for dim in scaled if (n := geometry.sizes[dim]) <= _SHORT_ROW}
     has_rows = any(
         stride == 1 and dim in short and math.prod(geometry.shape(buffer)) >= _MANY_ROWS * short[dim]
         for buffer, strides in geometry.strides.items()

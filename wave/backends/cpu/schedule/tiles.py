@@ -26,6 +26,7 @@ _MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES = 4, 8  # more would leave too few re
 _MOST_RESIDENT_VECTORS = 4  # along one dimension, in a kernel with no product
 _TRANSPOSED_TILE = 64  # a square of this side fills whole cache lines both ways, and fits L1
 _REUSED_DEPTH = 128  # the step of a reduction whose operands are used again, and should stay in L1
+_WORTH_SHARING, _SHARING_ROWS = 8, 16  # instructions for each element, and the rows that then share them
 _SEGMENT_STEP = 1024  # it cuts few segments in two, and keeps a long sum's parts few
 _SHORT_ROW = 16  # vectors: the reduction of such a row mostly waits for its last steps
 _L2_BYTES_PER_ROW_GRANULE = 23 << 10  # gives a little over 512 rows for an L2 of 512 KiB
@@ -221,6 +222,10 @@ class _PreferredTiles:
             return self.target.l1_bytes // 8 // self.element_bytes
         if dim in transposed:
             return _TRANSPOSED_TILE
+        # What is costly and the same for every row is computed once for a tile of them.
+        sites = (x for x in self.workload.sites if dim not in x.space and {*leading} & {*x.space})
+        if sum(x.instructions for x in sites) > _WORTH_SHARING and not self.workload.serial:
+            return _SHARING_ROWS
         # Other rows' work can fill the waits of a short row's reductions.
         is_short = leading and self.draft.shapes.largest(*leading) <= _SHORT_ROW * self.draft.width
         reduces = set(leading) <= set(self.workload.contracted) and not self.workload.mmas
