@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -64,12 +65,12 @@ def races(best, monkeypatch):
 
     def spying_runner(compilation, *rest):
         made = runner(compilation, *rest)
-        steps[made.run] = plans[id(compilation)].steps["N"]
+        steps[made] = plans[id(compilation)].steps["N"]
         return made
 
     def speedup(old, new):
-        newcomers.append(steps[new.func])
-        times = [step / best + best / step for step in (steps[old.func], steps[new.func])]
+        newcomers.append(steps[new.args[0]])
+        times = [step / best + best / step for step in (steps[old.args[0]], steps[new.args[0]])]
         return times[0] / times[1]
 
     monkeypatch.setattr(autotune.Version, "__init__", spying_version)
@@ -115,6 +116,23 @@ def test_a_schedule_that_changes_the_result_is_never_timed(races):
 
     sum_of_peaks.autotune(*arguments(8192), seconds=1000)
     assert not races
+
+
+def test_a_timed_call_frees_its_result_as_a_real_one_does(monkeypatch):
+    @wave.kernel
+    def transpose(x: Memory[M, N]):
+        return wave.permute(read(x), (N, M))
+
+    kept = []
+
+    def speedup(*calls):
+        kept.extend(weakref.ref(call())() is not None for call in calls)
+        return 1.0
+
+    monkeypatch.setattr(search, "speedup", speedup)
+    monkeypatch.setattr(search.Search, "_neighbours", lambda _: iter([{("waves", "N"): 16}]))
+    transpose.autotune(torch.randn(100, 100), seconds=1000)
+    assert kept == [False, False]
 
 
 def test_real_timing_gives_a_right_kernel():

@@ -65,7 +65,7 @@ def _tune(default: Version, call: CheckedCall, seconds: float) -> Tuned:
     def load(version: Version) -> Callable[[], object] | None:
         try:
             runner = Runner(version.compilation, call).with_constants(default.bound)
-            run = partial(runner.run, call.tensors.copy(), call.scalars)
+            run = partial(_run, runner, call)
             return run if sandbox.is_right(run) else None
         except WaveError:  # such as too much scratch
             if version is default:
@@ -92,6 +92,11 @@ def _tune(default: Version, call: CheckedCall, seconds: float) -> Tuned:
     tried = f"tried {len(search.seen) - 1} other schedule(s){'' if exhausted else ' before time ran out'}"
     kept = f"one that is {outcome.speedup:.2f} times as fast" if outcome.choices else "the default"
     return Tuned(outcome.choices, f"{tried}, and kept {kept}")
+
+
+def _run(runner: Runner, call: CheckedCall) -> Any:
+    """Keeps no result. If candidates did, each would be timed by where its own memory happens to lie."""
+    return runner.run(call.tensors.copy(), call.scalars)
 
 
 def _subject(call: CheckedCall, requests: Requests, target: Target) -> dict[str, Any]:
