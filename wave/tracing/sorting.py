@@ -70,7 +70,8 @@ def sorted_positions(
     if (keys := keys_at(entrants)).dtype == i32:
         return positions(order_by(keys, entrants), index(into))
     by_lower = order_by(_low_half(keys) - (1 << 31), entrants)
-    by_upper = order_by(keys_at(positions(by_lower, index(padded))) >> 32, index(padded))
+    # Staged, or lavapipe would make a mask of the two shifts.
+    by_upper = order_by(staged(keys_at(positions(by_lower, index(padded))) >> 32), index(padded))
     return positions(by_lower, positions(by_upper, index(into)))
 
 
