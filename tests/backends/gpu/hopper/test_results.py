@@ -264,3 +264,9 @@ def test_a_convolution_with_channels_first_is_reordered_afterwards(monkeypatch):
     assert [x.dims[-1] for x in product.interface.written] == ["F"]
     want = F.conv2d(x.float(), weight.float(), bias.float(), padding=1)
     assert torch.equal(kernel(*arguments)[:, 0], want.half())
+
+
+def test_a_depthwise_convolution_is_not_reordered():
+    x, weight = (torch.empty(shape).half() for shape in [(64, 96, 1, 56, 56), (96, 1, 1, 7, 7)])
+    compiled = convolve.with_options().compile(x, weight, (*weight.shape,), ((1, 1), (1, 1), (6, 6)), False)
+    assert len(compiled._jit.launches) == 1

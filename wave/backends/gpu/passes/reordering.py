@@ -22,6 +22,7 @@ from ....passes.launches import LaunchProgram
 from ....schedule.constraints import Requests
 from .realign import WORTH_A_TRANSPOSE, copying
 
+_SHORTEST_SIDE = 16  # a thinner product, such as a depthwise one, follows its memory anyway
 _WORTH_A_LAUNCH = 1 << 20  # elements of the result
 
 
@@ -54,7 +55,8 @@ def _better_row(op: Write, workload: Workload, shapes: Shapes) -> Dim | None:
     (product,) = products
     factors = sorted(product.inputs, key=lambda x: any(isinstance(y, Gather) for y in _sources(x)))
     sides = [max(own_dims(product, x), key=shapes.sizes.__getitem__, default=None) for x in factors]
-    is_across = shapes.unit_dim(op.buffer) not in sides and {*sides} <= {*op.buffer.dims}
+    has_tiles = all(dim in op.buffer.dims and shapes.sizes[dim] >= _SHORTEST_SIDE for dim in sides)
+    is_across = has_tiles and shapes.unit_dim(op.buffer) not in sides
     return sides[0] if is_across and product.a.dtype.itemsize <= 2 else None
 
 
