@@ -124,7 +124,7 @@ def emit_module(
     out.overrides = x86.overrides(target.features)
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
-        *_worker(out, program, interface, target, streams, unshared),
+        *_worker(_CpuEmitter(out, program, interface, target, streams, unshared), program),
         *_start_team(target),
         *_entry(interface, constants, target),
     ]
@@ -132,16 +132,9 @@ def emit_module(
     return module_text(program.name, names, out, functions, ["%binding"], ["%binding"], constants=constants)
 
 
-def _worker(
-    out: Writer,
-    program: Program,
-    interface: Interface,
-    target: CpuTarget,
-    streams: Streams | None,
-    unshared: Container[Buffer],
-) -> list[str]:
-    emitter = _CpuEmitter(out, program, interface, target, streams, unshared)
-    with _in_ieee_mode(out, target):
+def _worker(emitter: _CpuEmitter, program: Program) -> list[str]:
+    out = emitter.out
+    with _in_ieee_mode(out, emitter.target):
         count = emitter.parameter(Source("workgroups"), i64)
         emitter.ids = {WorkerId: emitter.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
         with out.region("scf.while : () -> i64 {"):
