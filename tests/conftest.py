@@ -11,7 +11,7 @@ import torch
 
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
-from wave_dsl.jit import version
+from wave_dsl.jit import lowering, version
 
 
 def pytest_addoption(parser):
@@ -68,6 +68,7 @@ def lowerings(monkeypatch):
         return lowered
 
     monkeypatch.setattr(version, "lower", verified)
+    monkeypatch.setattr(lowering, "cached", lambda key, make: make())  # many tests alter a pass
     return names
 
 

@@ -211,6 +211,14 @@ def import_dynamo() -> SimpleNamespace:
     )
 
 
+def add_inductor_pass(run: Callable[[torch.fx.Graph], None]) -> None:
+    """It gets each forward and backward graph, functionalized and decomposed, after Inductor's patterns."""
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+
+    passes: list[Any] = pass_patterns
+    passes.append(SimpleNamespace(apply=run))
+
+
 def dynamo_variable(context: Any, name: str) -> Any:
     """Dynamo's `VariableTracker` for a local of the function that called `comptime`."""
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()

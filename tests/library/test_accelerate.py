@@ -33,7 +33,7 @@ def test_a_language_model_generates_the_same_tokens(example, run_on):
     )
     model, prompt = transformers.LlamaForCausalLM(config).eval(), {"input_ids": torch.randint(3, 96, (1, 20))}
     greedy_tokens = example("smollm").greedy_tokens
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         tokens = greedy_tokens(model, prompt, 6)
     assert torch.equal(tokens, greedy_tokens(model, prompt, 6)) and len(tokens.unique()) > 3
     assert (report.wave["linear"], report.wave["scaled_dot_product_attention"]) == (6 * 15, 6 * 2)
@@ -73,7 +73,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name,call", [(name, call) for name in CALLS for call in CALLS[name]])
 def test_each_spelling_reaches_the_library(name, call):
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = call()
     assert report.wave == {name: 1}
     assert_close(got, call())
@@ -99,19 +99,19 @@ LEFT = {
 
 @pytest.mark.parametrize("reason", LEFT)
 def test_the_rest_is_left_to_pytorch_with_a_reason(reason):
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = LEFT[reason]()
     assert torch.equal(got, LEFT[reason]())
     assert not report.wave and any(reason in given for _, given in report.pytorch)
 
 
 def test_pytorchs_errors_stay_its_own():
-    with kernels.accelerate(), pytest.raises(RuntimeError, match="batch2"):
+    with kernels.accelerate(force=True), pytest.raises(RuntimeError, match="batch2"):
         torch.bmm(X, X.mT[:1])
 
 
 def test_the_report_as_text():
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         torch.cumsum(X.softmax(0).softmax(1) + X.shape[0], 0, out=X.clone())
     assert str(report).splitlines() == [
         "Wave          2 softmax",
@@ -121,7 +121,7 @@ def test_the_report_as_text():
 
 
 def test_only_this_thread_and_this_block_are_accelerated():
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         thread = threading.Thread(target=lambda: X.softmax(0))
         thread.start()
         thread.join()
@@ -135,7 +135,7 @@ def test_pytorchs_own_transformer_layer_trains():
     def gradients():
         return torch.autograd.grad(layer(X).sin().sum(), [*layer.parameters()])
 
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = gradients()
     assert report.wave == {"linear": 4, "layer_norm": 2, "scaled_dot_product_attention": 1}
     assert_close(got, gradients())
@@ -148,11 +148,11 @@ def test_a_compiled_model_is_one_graph_with_the_kernels_in_it():
         )
 
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         got = compiled(X)
     assert_close(got, model(X))
     with (
-        kernels.accelerate(),
+        kernels.accelerate(force=True),
         torch.compiler.set_stance("fail_on_recompile"),
         torch.profiler.profile() as seen,
     ):
@@ -169,7 +169,7 @@ def test_a_compiled_model_has_the_library_for_each_function(is_training):
     x = X.clone().requires_grad_(is_training)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     with (
-        kernels.accelerate(),
+        kernels.accelerate(force=True),
         mock.patch.object(JitKernel, "run", autospec=True, side_effect=JitKernel.run) as run,
     ):
         got = compiled(x)
@@ -187,7 +187,7 @@ def test_a_checkpointed_block_has_pytorchs_gradients(how):
         (block(a, b) @ b).sin().sum().backward()
         return a.grad, b.grad
 
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = gradients(torch.compile(block, backend="aot_eager") if how == "compiled" else block)
     assert_close(got, gradients(block))
     assert report.wave["matmul"] == (2 if how == "reentrant" else 1)
@@ -196,7 +196,7 @@ def test_a_checkpointed_block_has_pytorchs_gradients(how):
 @pytest.mark.parametrize("name,call", [(name, CALLS[name][0]) for name in CALLS if name != "topk"])
 def test_a_frozen_layers_result_can_be_changed_in_place(name, call):
     shift = torch.zeros((), requires_grad=True)
-    with kernels.accelerate(), torch.no_grad():
+    with kernels.accelerate(force=True), torch.no_grad():
         result = call()
     result.add_(shift).sum().backward()
     assert shift.grad == result.numel()
@@ -218,7 +218,7 @@ def test_a_frozen_layers_result_can_be_changed_in_place(name, call):
 def test_attention_is_laid_out_as_pytorchs(rest):
     for order in itertools.permutations(range(4)):
         x = torch.empty_permuted((2, 3, 4, 5), order).normal_()
-        with kernels.accelerate():
+        with kernels.accelerate(force=True):
             got = F.scaled_dot_product_attention(x, *rest(x))
         assert_close(got, F.scaled_dot_product_attention(x, *rest(x)), check_stride=True)
 
@@ -227,7 +227,7 @@ def test_unfused_attention_can_be_changed_in_place_before_its_backward():
     def gradient(x):
         return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x).mul_(2).sin().sum(), x)
 
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         got = gradient(X.clone().requires_grad_())
     assert_close(got, gradient(X.clone().requires_grad_()))
 
@@ -237,7 +237,7 @@ def test_a_compiled_block_inside_a_checkpoint_has_pytorchs_gradients():
         a, b = X[0, :, :3].clone().requires_grad_(), X[1, :, :3].clone().requires_grad_()
         return torch.autograd.grad((block(a, b) * checkpoint(block, a, b, use_reentrant=False)).sum(), (a, b))
 
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         got = gradients(torch.compile(lambda a, b: a @ b, backend="aot_eager", fullgraph=True))
     assert_close(got, gradients(torch.matmul))
 
@@ -247,6 +247,6 @@ def test_a_model_compiled_for_any_size_is_one_graph():
         heads = x.view(*x.shape[:2], 2, 2).transpose(1, 2)
         return F.scaled_dot_product_attention(heads, heads, heads).topk(k, 2).values
 
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         got = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)(X, 2)
     assert_close(got, model(X, 2))

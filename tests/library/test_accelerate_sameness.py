@@ -38,7 +38,7 @@ def outcome(program):
 def same(program, fails=False):
     """Gives the report. `fails` says whether PyTorch raises, or is None where it may or may not."""
     want = outcome(program)
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = outcome(program)
     if fails is None:
         fails = isinstance(want[0], type)
@@ -172,7 +172,7 @@ LAYERS = {
 def test_training_runs_in_the_library_both_ways(name):
     layer, shapes = LAYERS[name]
     inputs = [draw(*shape).requires_grad_() for shape in shapes]
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         loss = layer(*inputs).sin().sum()
     with mock.patch.object(JitKernel, "run", autospec=True, side_effect=JitKernel.run) as run:
         got = grad(loss, inputs)
@@ -292,7 +292,7 @@ def test_grouped_attention_may_have_no_heads():
 
 def test_inference_mode_records_no_gradient_even_if_asked():
     x = draw(3, 3).requires_grad_()
-    with torch.inference_mode(), torch.enable_grad(), kernels.accelerate():
+    with torch.inference_mode(), torch.enable_grad(), kernels.accelerate(force=True):
         assert not (x @ x).requires_grad
 
 
@@ -379,7 +379,7 @@ def test_what_the_user_put_around_the_block_still_acts(context):
 
 def test_pytorchs_tools_see_pytorchs_ops():
     layer, x = nn.Linear(4, 4), torch.randn(2, 4)
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         with FlopCounterMode(display=False) as counter:
             layer(x)
         programs = [torch.export.export(layer, (x,), strict=strict) for strict in (False, True)]
@@ -392,7 +392,7 @@ def test_fx_records_the_same_graph():
         return F.cross_entropy(F.linear(x, weight).softmax(1), x)
 
     want = torch.fx.symbolic_trace(model).code
-    with kernels.accelerate():
+    with kernels.accelerate(force=True):
         assert torch.fx.symbolic_trace(model).code == want
 
 
@@ -424,7 +424,7 @@ def test_a_fused_inference_path_is_taken_where_pytorch_takes_it(build):
 
 def test_the_fused_path_outlasts_another_threads_block():
     def open_and_close():
-        with kernels.accelerate():
+        with kernels.accelerate(force=True):
             pass
 
     def program():

@@ -195,5 +195,10 @@ class Derivation:
     def _backward_options(self) -> Options:
         """The forward's constraints are left behind: they may spread what the backward reduces."""
         dims = self.forward.dims
-        dynamic = with_leading(self.options.dynamic, [dim for dim in dims if dim.startswith(LEADING)])
-        return replace(self.options, constraints=(), tuned={}, dynamic=tuple(x for x in dynamic if x in dims))
+        leading, options = [dim for dim in dims if dim.startswith(LEADING)], self.options
+
+        def kept(named: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(dim for dim in with_leading(named, leading) if dim in dims)
+
+        static = options.static and kept(options.static)
+        return replace(options, constraints=(), tuned={}, dynamic=kept(options.dynamic), static=static)

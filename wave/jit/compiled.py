@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from .arguments import CheckedCall, check_call
 from .constexprs import constexpr_key
 from .preparation import geometry_of
 from .runner import Runner, remember
-from .shape_classes import alignment_of
+from .shape_classes import Roles, alignment_of
 
 
 class Compiled:
@@ -100,19 +100,17 @@ class Compiled:
         )
 
     def _runner(self, call: CheckedCall, geometry: Geometry) -> Runner:
-        alignment = self._alignment_of(geometry)
+        alignment = self._alignment_of(geometry, Roles())
         fitting = (x for x in self.compilations if alignment.implies(x.alignment, geometry.sizes))
         if (compilation := next(fitting, None)) is None:  # an old file for Vulkan has only one
             raise self._refusal("tensors that begin on a 16-byte boundary")
         return Runner(compilation, call)
 
-    def _alignment_of(
-        self, geometry: Geometry, revisited: Sequence[str] = (), scaled: Collection[str] = ()
-    ) -> Alignment:
+    def _alignment_of(self, geometry: Geometry, roles: Roles) -> Alignment:
         """Code for a dynamic size assumes rows of whole vectors, so a size of 1 needs the general code."""
         if any(n == 1 and self.admission.sizes[dim][-1] > 1 for dim, n in geometry.sizes.items()):
             return self._any_alignment()
-        return alignment_of(geometry, self.target, revisited, scaled)
+        return alignment_of(geometry, self.target, roles)
 
     def _any_alignment(self) -> Alignment:
         return Alignment(frozenset(self.admission.buffers.values() if self.target.aligns_vectors else ()))

@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..analysis.workload import Workload
 from ..errors import WaveError
-from ..ir.layout import Dim
+from ..ir.shapes import Alignment, Shapes
 from ..runtime.geometry import Groups
 from ..schedule.constraints import Requests, resolve
 from ..targets.detection import target_for
@@ -27,20 +28,20 @@ from ..targets.target import Target
 from ..tracing.memory import SHARED
 from ..tracing.session import is_tracing
 from ..tracing.signature import Signature
-from ..tracing.size_rules import all_sizes, fixed_sizes, sizing_scalars, varying_dims
-from ..tracing.symbols import with_leading
+from ..tracing.size_rules import all_sizes, sizing_scalars
 from .arguments import Call, CheckedCall, check_call
+from .dynamic_dims import DynamicDims
 from .interpret import interpret
 from .joining import alike_dims, worth_joining
+from .lowering import Lowering
 from .options import Options
 from .preparation import geometry_of
 from .runner import Runner, remember
-from .shape_classes import fits, shapes_for
+from .shape_classes import alignment_of, fits, planned_shapes, roles_in, shapes_for
 from .shortcut import NO_MATCH, Shortcut
 from .traces import Trace, trace_call, tracing_lock
-from .version import Lowering, Origin, Version
+from .version import Origin, Version
 
-_WIDEST_SPECIALISED = 256  # the widest heads of attention in common use
 _MOST_VERSIONS = 512  # then all are dropped, and come back from the disk cache as they are needed
 _MOST_SHORTCUTS = 8  # for one form of call, which tries them in turn
 
@@ -138,64 +139,55 @@ class JitKernel:
     def _version(self, trace: Trace, call: CheckedCall, target: Target, is_kept: bool = False) -> Version:
         versions = self._versions.setdefault((call.version_key, target, trace.fingerprint), [])
         given, requests = geometry_of(call, trace.returned, target), self._requests(trace, call)
-        promised = self._dynamic_dims(trace, call, (), any_size=False)
-        joined = worth_joining(alike_dims(trace.program, given, requests.dims | promised), given)
+        dims = DynamicDims(self.options, self.signature, trace, call, requests)
+        joined = worth_joining(alike_dims(trace.program, given, requests.dims | dims.promised(())), given)
+        is_planned = self.options.static is not None
 
         def serving(joined: Groups) -> Version | None:
-            alike = (x for x in versions if x.origin.joined == joined)
-            return next((x for x in alike if fits(x.shapes, given.joined(joined))), None)
+            alike, geometry = (x for x in versions if x.origin.joined == joined), given.joined(joined)
+            if is_planned:
+                wanted = planned_shapes(geometry, dims.of_any_size(joined))
+                return next((x for x in alike if replace(x.shapes, alignment=Alignment()) == wanted), None)
+            return next((x for x in alike if fits(x.shapes, geometry)), None)
 
         if is_kept and joined:
             found = serving(joined)
-            is_exact = not found.shapes.dynamic if found else not (versions or promised)
+            is_exact = (
+                not found.shapes.dynamic if found else not (versions or is_planned or dims.promised(()))
+            )
             # Saving packs the constants, which would change how their dimensions join.
             joined = joined if is_exact and not trace.returned.bound else ()
+        geometry = given.joined(joined)
         if (version := serving(joined)) is None:
-            versions.append(version := self._compile(trace, call, target, joined, any_size=bool(versions)))
-        return version.aligned_as(given.joined(joined))
+            dynamic = dims.of_any_size(joined) if versions or is_planned else dims.at_first(joined)
+            shapes = (
+                planned_shapes(geometry, dynamic)
+                if is_planned
+                else shapes_for(geometry, dynamic, bool(versions))
+            )
+            roles = roles_in(Workload(trace.program, shapes.sizes), shapes.dynamic, dims.promised(joined))
+            alignment = alignment_of(geometry, target, roles)
+            origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined, roles)
+            version = self._compile(trace, call, target, origin, replace(shapes, alignment=alignment))
+            versions.append(version)
+        return version.aligned_as(geometry)
 
     def _requests(self, trace: Trace, call: CheckedCall) -> Requests:
         options, sizes = self.options, all_sizes(trace.returned.rules, call.sizes, call.scalars)
         return resolve(options.constraints, options.subs, sizes, self.signature.optional_dims)
 
     def _compile(
-        self, trace: Trace, call: CheckedCall, target: Target, joined: Groups, any_size: bool
+        self, trace: Trace, call: CheckedCall, target: Target, origin: Origin, shapes: Shapes
     ) -> Version:
-        requests, geometry = self._requests(trace, call), geometry_of(call, trace.returned, target)
         self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(trace.returned.rules)))
-
-        dynamic = self._dynamic_dims(trace, call, joined, any_size) - requests.sizes_used
-        geometry = geometry.joined(joined)
-        revisited = Workload(trace.program, geometry.sizes).revisited
-        promised = self._dynamic_dims(trace, call, joined, any_size=False)
-        scaled = frozenset(dim for dim in dynamic - promised if geometry.sizes[dim] > 1)
-        shapes = shapes_for(geometry, target, dynamic, revisited, any_size, scaled)
-        origin, lowering = self._origin_and_lowering(trace, call, requests, target, joined)
-        origin = origin._replace(scaled=scaled)
+        lowering = self._lowering(trace, call, self._requests(trace, call), target)
         if (tuning := self.options.tuning_for(call, target)) and tuning.choices:
             # The choices were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 return Version(origin, shapes, lowering.with_choices(tuning.choices))
         return Version(origin, shapes, lowering)
 
-    def _origin_and_lowering(
-        self, trace: Trace, call: CheckedCall, requests: Requests, target: Target, joined: Groups
-    ) -> tuple[Origin, Lowering]:
+    def _lowering(self, trace: Trace, call: CheckedCall, requests: Requests, target: Target) -> Lowering:
         spaces = {name: self.signature.memories[name].address_space for name in call.buffers}
         staging = {call.buffers[name]: space == SHARED for name, space in spaces.items() if space}
-        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined)
-        return origin, Lowering(trace.program, requests, staging, target, self.options.reciprocal_division)
-
-    def _dynamic_dims(self, trace: Trace, call: CheckedCall, joined: Groups, any_size: bool) -> set[Dim]:
-        """A narrow dimension that loops take whole, such as a head width, is worth a version each."""
-        rules, asked = trace.returned.rules, with_leading(self.options.dynamic, call.leading)
-        sizes = all_sizes(rules, call.sizes, call.scalars)
-        if unknown := [dim for dim in asked if dim not in sizes and dim not in self.signature.optional_dims]:
-            raise WaveError(
-                f"dynamic names {unknown[0]}, which is no dimension of the kernel",
-                f"Name some of {', '.join(sizes)}.",
-            )
-        held = {dim for dim in Workload(trace.program, sizes).widths() if sizes[dim] <= _WIDEST_SPECIALISED}
-        varying = varying_dims(rules, call.sizes, {*asked, *(call.sizes if any_size else ())})
-        dynamic = (varying - held | set(asked)) - self.options.subs.keys() - fixed_sizes(rules).keys()
-        return dynamic.union(*(group for group in joined if dynamic.intersection(group)))
+        return Lowering(trace.program, requests, staging, target, self.options.reciprocal_division)

@@ -25,15 +25,16 @@ from ..torch_internals import TensorGuards
 from ..tracing.size_rules import sizing_scalars
 from .arguments import Call, CheckedCall, check_call, check_tensor, checked_scalar
 from .constexprs import constexpr_key
+from .dynamic_dims import DynamicDims
 from .joining import alike_dims
 from .kernel import JitKernel
 from .list_launch import Addresses
 from .list_plan import Columns, Item, ListPlan, addresses_of
 from .preparation import geometry_of
 from .runner import remember
-from .shape_classes import alignment_of, class_of, shapes_for
+from .shape_classes import Roles, alignment_of, class_of, shapes_for
 from .traces import Trace, tracing_lock
-from .version import Version
+from .version import Origin, Version
 from .watching.dependencies import Dependencies
 
 _MOST_PLANS = 8  # for one form of call, which tries them in turn
@@ -159,11 +160,11 @@ class ListKernel(JitKernel):
         joined = alike_dims(trace.program, given, requests.dims)  # all, so that more items share a version
         geometry = given.joined(joined)
         sizes = geometry.sizes
-        varying = self._dynamic_dims(trace, call, joined, any_size=True) - requests.sizes_used
+        varying = DynamicDims(self.options, self.signature, trace, call, requests).of_any_size(joined)
         dynamic = frozenset(dim for dim in varying if sizes[dim] > 1)
         revisited = dynamic.intersection(Workload(trace.program, sizes).revisited)
         # However small the tensors, they may lie far apart.
-        alignment = alignment_of(geometry, target, revisited)._replace(small=frozenset())
+        alignment = alignment_of(geometry, target, Roles(revisited))._replace(small=frozenset())
         if alignment.shifted:  # one version serves all such items, whichever of their tensors it is
             alignment = Alignment(frozenset(call.buffers.values()), ceilings=alignment.ceilings)
         return _Draft(call, trace, geometry, requests, joined, dynamic, alignment)
@@ -175,8 +176,9 @@ class ListKernel(JitKernel):
         key = drafts[0].key, target, tuple(map(class_of, sizes.values()))
         if version := self._list_versions.get(key):
             return version
-        shapes = shapes_for(geometry._replace(sizes=sizes), target, dynamic, (), any_stride=True)
-        origin, lowering = self._origin_and_lowering(trace, call, requests, target, joined)
+        shapes = shapes_for(geometry._replace(sizes=sizes), dynamic, any_stride=True)
+        origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined, Roles())
+        lowering = self._lowering(trace, call, requests, target)
         version = Version(origin, ListShapes(**vars(replace(shapes, alignment=alignment))), lowering)
         return remember(self._list_versions, key, version)
 

@@ -34,6 +34,7 @@ _CHECKS: dict[str, Any] = {
     "subs": checked_subs,
     "target": _checked_target,
     "dynamic": spelled_dims,
+    "static": lambda dims: None if dims is None else spelled_dims(dims),
     "reciprocal_division": _checked_flag,
 }
 
@@ -50,6 +51,8 @@ class Options:
     subs: Mapping[str, int] = field(default_factory=dict)
     target: str | None = None
     dynamic: tuple[Dim, ...] = ()
+    static: tuple[Dim, ...] | None = None
+    """None leaves it to the order of the calls which sizes are compiled for."""
     reciprocal_division: bool = False
     tuned: Mapping[Hashable, Tuned] = field(default_factory=dict)
     """By a version's key and its target's name."""
@@ -62,7 +65,10 @@ class Options:
             )
         checked = {name: _CHECKS[name](value) for name, value in given.items()}
         checked["subs"] = {**self.subs, **checked.get("subs", {})}
-        return replace(self, tuned={} if given.keys() & {"constraints", "subs"} else self.tuned, **checked)
+        new = replace(self, tuned={} if given.keys() & {"constraints", "subs"} else self.tuned, **checked)
+        if both := set(new.dynamic) & set(new.static or ()):
+            raise WaveError(f"{min(both)} is both dynamic and static", "Name it in one of the two.")
+        return new
 
     def tuning_for(self, call: CheckedCall, target: Target) -> Tuned | None:
         """A simulator takes the tuning of the chip that it simulates."""

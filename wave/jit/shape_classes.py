@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from ..analysis.workload import Workload
 from ..ir.core import Buffer
 from ..ir.launch import ALIGNMENT
 from ..ir.layout import Dim
-from ..ir.shapes import LONGEST_HELD_ROW, Alignment, Shapes
+from ..ir.shapes import LONGEST_HELD_ROW, Alignment, Shapes, contiguous_strides
+from ..ops.mma import Mma, own_dims
 from ..runtime.geometry import Geometry
 from ..schedule.powers import power_of_two_above
 from ..targets.target import Target
@@ -39,7 +42,31 @@ _SHORT_ROW = 128  # on a CPU: two register tiles
 _MANY_ROWS = 1 << 10  # fewer short rows take less time than the call does
 _SMALL_BYTES = 1 << 31  # a signed 32-bit offset reaches all of a buffer below this
 
+_WORTH_FITTING = 1 << 21  # multiply-adds: a smaller product takes less time than its call
+_SHALLOW, _DEEP_BYTES = 256, 4096  # a CPU takes a depth between these in one step, with sums in registers
+
 Strides = Mapping[Buffer, tuple[int, ...]]
+
+
+class Roles(NamedTuple):
+    """What a version's dynamic dimensions are to the kernel, which decides their ceilings."""
+
+    revisited: Collection[Dim] = ()
+    """The kernel passes more than once along these."""
+    scaled: Collection[Dim] = ()
+    """The schedule may follow the size of these."""
+    product: Mma | None = None
+    """The kernel's product, if all that it has are over the same dimensions."""
+
+
+def roles_in(workload: Workload, dynamic: Collection[Dim], promised: Collection[Dim]) -> Roles:
+    """The `promised` dimensions are those whose one version is to serve the whole class."""
+    is_one_kind = len({frozenset(op.space) for op in workload.mmas}) == 1 and not workload.loops
+    return Roles(
+        [dim for dim in workload.revisited if dim in dynamic],
+        [dim for dim in dynamic if dim not in promised],
+        workload.mmas[0] if is_one_kind else None,
+    )
 
 
 def class_of(size: int) -> _SizeClass:
@@ -51,15 +78,10 @@ def shape_class(sizes: Mapping[Dim, int], strides: Strides) -> Hashable:
     return tuple(map(class_of, sizes.values())), units
 
 
-def alignment_of(
-    geometry: Geometry, target: Target, revisited: Iterable[Dim], scaled: Iterable[Dim] = ()
-) -> Alignment:
-    """Of the dynamic dimensions, the kernel passes more than once along the `revisited`.
-
-    The schedule may follow the size of the `scaled`.
-    """
+def alignment_of(geometry: Geometry, target: Target, roles: Roles) -> Alignment:
     if not target.aligns_vectors:
-        return Alignment(ceilings=_ceilings_beside_short_rows(geometry, scaled))
+        ceilings = _ceilings_of_product(geometry, roles) | _ceilings_beside_short_rows(geometry, roles.scaled)
+        return Alignment(ceilings=frozenset(ceilings.items()))
 
     def in_whole_vectors(buffer: Buffer, lengths: Iterable[int]) -> bool:
         return all(n * buffer.dtype.itemsize % ALIGNMENT == 0 for n in lengths)
@@ -77,8 +99,8 @@ def alignment_of(
             < _SMALL_BYTES
         ):
             small.add(buffer)
-    ceilings = {dim: n for dim in revisited if (n := _ceiling(geometry, dim))}
-    ceilings |= {dim: power_of_two_above(geometry.sizes[dim]) for dim in scaled}
+    ceilings = {dim: n for dim in roles.revisited if (n := _ceiling(geometry, dim))}
+    ceilings |= {dim: power_of_two_above(geometry.sizes[dim]) for dim in roles.scaled}
     return Alignment(
         frozenset(geometry.misalignments),
         frozenset(rows),
@@ -97,7 +119,7 @@ def _ceiling(geometry: Geometry, dim: Dim) -> int | None:
     return max(_LEAST_CEILING * bool(strides), power_of_two_above(size))
 
 
-def _ceilings_beside_short_rows(geometry: Geometry, scaled: Iterable[Dim]) -> frozenset[tuple[Dim, int]]:
+def _ceilings_beside_short_rows(geometry: Geometry, scaled: Iterable[Dim]) -> dict[Dim, int]:
     """Code for long rows would spend most of a short one on its edge.
 
     The other short dimensions get a ceiling too, or the schedule would prefer them, taking them to be long.
@@ -108,17 +130,24 @@ def _ceilings_beside_short_rows(geometry: Geometry, scaled: Iterable[Dim]) -> fr
         for buffer, strides in geometry.strides.items()
         for dim, stride in zip(buffer.dims, strides)
     )
-    return frozenset((dim, power_of_two_above(size)) for dim, size in short.items() if has_rows)
+    return {dim: power_of_two_above(size) for dim, size in short.items() if has_rows}
 
 
-def shapes_for(
-    geometry: Geometry,
-    target: Target,
-    dynamic: Collection[Dim],
-    revisited: Iterable[Dim],
-    any_stride: bool,
-    scaled: Iterable[Dim] = (),
-) -> Shapes:
+def _ceilings_of_product(geometry: Geometry, roles: Roles) -> dict[Dim, int]:
+    """A short side goes along the vectors, so that the larger factor need not be packed."""
+    product, sizes = roles.product, geometry.sizes
+    if product is None or math.prod(sizes[dim] for dim in product.space) < _WORTH_FITTING:
+        return {}
+    scaled = {dim: power_of_two_above(sizes[dim]) for dim in roles.scaled if sizes[dim] > _FEW}
+    sides = [dim for factor in product.inputs for dim in own_dims(product, factor) if dim in scaled]
+    ceilings = {dim: scaled[dim] for dim in sides if scaled[dim] <= _SHORT_ROW}
+    deepest = _DEEP_BYTES // product.inputs[0].dtype.itemsize
+    depths = (dim for dim in product.contracted if dim in scaled and scaled[dim] <= deepest)
+    return ceilings | {dim: max(scaled[dim], _SHALLOW) for dim in depths}
+
+
+def shapes_for(geometry: Geometry, dynamic: Collection[Dim], any_stride: bool) -> Shapes:
+    """They take no alignment for granted."""
     sizes, strides = geometry.sizes, geometry.strides
     classes = {dim: class_of(size) for dim, size in sizes.items() if dim in dynamic and size > 1}
 
@@ -132,8 +161,20 @@ def shapes_for(
         sizes={dim: classes[dim].typical if dim in classes else size for dim, size in sizes.items()},
         dynamic={dim: size_class.largest for dim, size_class in classes.items()},
         strides={buffer: known(buffer) for buffer in strides},
-        alignment=alignment_of(geometry, target, (dim for dim in revisited if dim in classes), scaled),
+        alignment=Alignment(),
     )
+
+
+def planned_shapes(geometry: Geometry, dynamic: Collection[Dim]) -> Shapes:
+    """Under the option `static`. The strides that follow from the static sizes are compiled for too."""
+    shapes = shapes_for(geometry, dynamic, any_stride=True)
+
+    def known(buffer: Buffer) -> tuple[int | None, ...]:
+        packed = contiguous_strides([shapes.static_size(dim) for dim in buffer.dims])
+        axes = zip(geometry.strides[buffer], packed, shapes.strides[buffer])
+        return tuple(given if given == usual else otherwise for given, usual, otherwise in axes)
+
+    return replace(shapes, strides={buffer: known(buffer) for buffer in shapes.strides})
 
 
 def fits(shapes: Shapes, geometry: Geometry) -> bool:

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from ..analysis.workload import Workload
 from ..backends.registry import backend_for
 from ..ir.core import Buffer, Program
-from ..ir.layout import Dim
 from ..ir.printer import show
 from ..ir.shapes import Alignment, Shapes, contiguous_strides
-from ..ops.indexed import Scatter
-from ..ops.memory import Write
 from ..pipeline import Lowered, lower
 from ..runtime.compilation import Admission, Compilation
 from ..runtime.geometry import Geometry, Groups
-from ..schedule.constraints import Choices, Requests
-from ..targets.target import Target
+from ..schedule.constraints import Choices
 from ..tracing.memory import check_constant_bytes, contents_of
 from ..tracing.run import Returned
 from ..tracing.signature import Signature
@@ -30,7 +25,9 @@ from .arguments import CheckedCall
 from .compiled import Compiled
 from .constants import baked, copy_to
 from .dump import dump, dump_folder
+from .lowering import Lowering, emitted
 from .runner import Runner
+from .shape_classes import Roles
 
 
 class Origin(NamedTuple):
@@ -41,47 +38,24 @@ class Origin(NamedTuple):
     constexprs: Mapping[str, Any]
     returned: Returned
     joined: Groups
-    scaled: frozenset[Dim] = frozenset()
-    """The dynamic dimensions that may get a ceiling, and so a sibling, for each power of two."""
-
-
-class Lowering(NamedTuple):
-    """What `lower` takes beside the shapes."""
-
-    trace: Program
-    requests: Requests
-    staging: Mapping[Buffer, bool]
-    target: Target
-    reciprocal_division: bool
-
-    def with_choices(self, choices: Choices) -> Lowering:
-        return self._replace(requests=replace(self.requests, choices=choices))
-
-
-def _filled(trace: Program, launches: Sequence[Lowered]) -> frozenset[Buffer]:
-    """The buffers that are written in order. Passes make some more, and find no need for others."""
-    programs = [trace, *(stage for x in launches if isinstance(stage := x.stages.get("fission"), Program))]
-    ops = (op for program in programs for op in program.body.walk())
-    written = frozenset().union(*(launch.interface.written for launch in launches))
-    return written & {op.buffer for op in ops if isinstance(op, Write) and not isinstance(op, Scatter)}
+    roles: Roles
 
 
 class Version(Compiled):
     def __init__(self, origin: Origin, shapes: Shapes, lowering: Lowering) -> None:
         self.origin, self.shapes, self.lowering = origin, shapes, lowering
-        self.launches = launches = lower(lowering.trace, shapes, *lowering[1:])
         self.bound: Mapping[Buffer, torch.Tensor] = {}
         """The tensors of the constants that the code does not hold."""
         self._siblings: dict[Alignment, Version] = {}
-        target = lowering.target
+        target, code = lowering.target, emitted(lowering, shapes, lambda: self.launches)
         self.compilation = Compilation(
             target,
             origin.returned,
             shapes.alignment,
-            [backend_for(target).launcher(launch.mlir, launch.interface, target) for launch in launches],
-            [buffer for launch in launches for buffer in launch.partials],
-            launches[-1].shapes.sizes,
-            _filled(lowering.trace, launches),
+            [backend_for(target).launcher(mlir, interface, target) for mlir, interface in code.modules],
+            code.partials,
+            code.more_sizes,
+            code.filled,
             origin.joined,
         )
         sizes = {
@@ -93,6 +67,10 @@ class Version(Compiled):
         if folder := dump_folder():
             modules = {prefix: launch.mlir for prefix, launch in self._launches_by_prefix().items()}
             dump(folder, origin.signature.name, target, self.stages, modules)
+
+    @cached_property
+    def launches(self) -> list[Lowered]:
+        return lower(self.lowering.trace, self.shapes, *self.lowering[1:])
 
     @cached_property
     def stages(self) -> Mapping[str, str]:
@@ -125,7 +103,7 @@ class Version(Compiled):
         return Version(self.origin, self.shapes, self.lowering.with_choices(choices))
 
     def aligned_as(self, geometry: Geometry) -> Version:
-        return self._sibling(self._alignment_of(geometry, self._revisited, self.origin.scaled))
+        return self._sibling(self._alignment_of(geometry, self.origin.roles))
 
     def standalone(self) -> Compiled:
         """Bakes the constants, and adds the code for any alignment in place of all of the siblings."""
@@ -135,11 +113,6 @@ class Version(Compiled):
 
     def _runner(self, call: CheckedCall, geometry: Geometry) -> Runner:
         return Runner(self.aligned_as(geometry).compilation, call).with_constants(self.bound)
-
-    @cached_property
-    def _revisited(self) -> list[Dim]:
-        revisited = Workload(self.lowering.trace, self.shapes.sizes).revisited
-        return [dim for dim in revisited if dim in self.shapes.dynamic]
 
     def _with_constants_baked(self) -> Version:
         if not self.bound:

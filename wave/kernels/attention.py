@@ -30,7 +30,7 @@ from .randomness import fresh_seed, survival
 from .views import batch_shape, broadcast, expanded, folded, in_even_shards, is_transposed, same
 
 
-@kernel
+@kernel(static=[])
 def flash_attention(
     query: Memory[..., G, M, D], key: Memory[..., N, D], value: Memory[..., N, E],
     attn_mask: Memory[..., G, M, N] | None = None, seed: Memory[()] | None = None, *, scale: float,

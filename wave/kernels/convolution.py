@@ -25,9 +25,11 @@ from .. import (
 )
 from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
 from .autocast import narrowed
-from .views import gathered, reshaped
+from .views import gathered, is_sharded, reshaped, viewed
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
+
+_SMALL_IMAGE = 16
 
 
 class Axis(NamedTuple):
@@ -53,12 +55,17 @@ def _axes(weight: Memory, layer: tuple[int, ...], moves: tuple[tuple[int, ...], 
     return [Axis(*x) for x in zip(layer[3:], *moves)]
 
 
-@kernel
+@kernel(static=[])
 def convolve(
     input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW], layer: constexpr, moves: constexpr,
-    channels_last: constexpr, bias: Memory[G, F] | None = None,
+    channels_last: constexpr, bias: Memory[G, F] | None = None, image: constexpr = (),
 ) -> Register:  # fmt: skip
-    """`layer` is the shape of `weight`. `moves` has the strides, the dilations and the margins."""
+    """`layer` is the shape of `weight`. `moves` has the strides, the dilations and the margins.
+
+    `image` is the height and the width, if they are to be compiled for.
+    """
+    for name, size in zip("HW", image):
+        dim(name, size)
     down, across = _axes(weight, layer, moves)
     rows, columns = dim("OH", down.outputs(H)), dim("OW", across.outputs(W))
     window = {H: down.position(rows, KH), W: across.position(columns, KW)}
@@ -101,7 +108,7 @@ def _phases(axis: Axis, size: Any) -> Iterator[_Phases]:
             )
 
 
-@kernel
+@kernel(static=[])
 def input_gradient(
     grad: Memory[B, G, F, OH, OW], input: Memory[B, G, C, H, W], weight: Memory[G, F, C, KH, KW],
     layer: constexpr, moves: constexpr, channels_last: constexpr,
@@ -175,14 +182,22 @@ def conv2d(
 
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
     channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)
+    is_pointwise = weight.shape[2:] == stride == (1, 1) and margins == [0, 0]
+    if is_pointwise and input.stride(2) == sizes[1] * input.stride(3) and not is_sharded(input):
+        input = input.flatten(2)[:, :, None]  # one long row fills the vectors better
     grouped = torch.unflatten(input, 1, (groups, channels)), torch.unflatten(weight, 0, outs)
     bias = None if bias is None else gathered(bias, [0]).view(outs)
-    out = convolve(*grouped, (*outs, *weight.shape[1:]), (stride, dilation, (*margins,)), channels_last, bias)
-    return (
-        reshaped(out, 3, [filters]).permute(0, 3, 1, 2)
-        if channels_last
-        else gathered(out, [1, 2]).flatten(1, 2)
-    )
+    moves = stride, dilation, (*margins,)
+    out = convolve(*grouped, (*outs, *weight.shape[1:]), moves, channels_last, bias, _if_small(input))
+    if channels_last:
+        return viewed(reshaped(out, 3, [filters]), (input.shape[0], *sizes, filters)).permute(0, 3, 1, 2)
+    return viewed(gathered(out, [1, 2]).flatten(1, 2), (input.shape[0], filters, *sizes))
+
+
+def _if_small(input: Tensor) -> tuple[int, ...]:
+    """Code for any size would spend much of a small image on its edges, and there are few such sizes."""
+    is_small = not torch.compiler.is_exporting() and max(input.shape[2:]) <= _SMALL_IMAGE
+    return tuple(input.shape[2:]) if is_small else ()
 
 
 def _margins(padding: object, reach: list[int], stride: tuple[int, int]) -> list[int]:

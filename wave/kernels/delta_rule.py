@@ -79,7 +79,7 @@ def _inverse(lower: Register, rows: Any, columns: Any) -> Register:
     return inverse
 
 
-@kernel
+@kernel(static=[])
 def solve_chunks(
     q: Memory[B, T, H, K], k: Memory[B, T, H, K], g: Memory[B, T, H], beta: Memory[B, T, H]
 ) -> tuple[Register, ...]:
@@ -101,7 +101,7 @@ def solve_chunks(
     return tuple(merge(x, (chunk, rows), padded) for x in squares + decays)
 
 
-@kernel
+@kernel(static=[])
 def carry_state(
     q: Memory[B, T, H, K], k: Memory[B, T, H, K], v: Memory[B, T, H, V], solution: Memory[B, H, P, J],
     scores: Memory[B, H, P, J], so_far: Memory[B, H, P], after: Memory[B, H, P], scale: float,

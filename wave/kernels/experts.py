@@ -37,7 +37,7 @@ from .views import gathered
 T, C, E, P, K, F = symbols("T C E P K F")
 
 
-@kernel
+@kernel(static=[])
 def route(
     input: Memory[T, K], router: Memory[E, K], top_k: constexpr, renormalize: constexpr
 ) -> tuple[Register, Register]:
@@ -48,7 +48,7 @@ def route(
     return permute(exp(best - peak) / total, [T, choices]), permute(experts, [T, choices])
 
 
-@kernel
+@kernel(static=[])
 def group_by_expert(experts: Memory[P], top_k: int, count: int) -> tuple[Register, Memory, Register]:
     """Gives each sorted row's token, each pair's row, and where each expert's rows begin."""
     _, pairs = sort(read(experts), dim=P)
@@ -57,7 +57,7 @@ def group_by_expert(experts: Memory[P], top_k: int, count: int) -> tuple[Registe
     return pairs // top_k, rows, sum(read(experts) < index(dim("EDGES", count + 1)), dim=P)
 
 
-@kernel
+@kernel(static=[])
 def gated_products(
     input: Memory[T, K], tokens: Memory[P], offsets: Memory[EDGES], gate: Memory[E, F, K],
     up: Memory[E, F, K], step: constexpr,
@@ -74,7 +74,7 @@ def gated_products(
     return out
 
 
-@kernel
+@kernel(static=[])
 def combine(outputs: Memory[P, K], rows: Memory[T, C], weights: Memory[T, C]) -> Register:
     return sum(read(weights) * read_wide(outputs, at={P: read(rows)}), dim=C).to(outputs.dtype)
 

@@ -15,24 +15,24 @@ from .views import expanded, folded, viewed
 N, K = symbols("N K")
 
 
-def _affine(input: Memory[..., K], weight: Memory[N, K], bias: Memory[N] | None) -> Register:
+def affine(input: Memory[..., K], weight: Memory[N, K], bias: Memory[N] | None) -> Register:
     y = mma(read(input), read(weight), dim=K)
     return y if bias is None else y + read(bias)
 
 
-@kernel
+@kernel(static=[])
 def plain_linear(input: Memory[..., K], weight: Memory[N, K], bias: Memory[N] | None = None) -> Register:
-    return _affine(input, weight, bias).to(input.dtype)
+    return affine(input, weight, bias).to(input.dtype)
 
 
-@kernel
+@kernel(static=[])
 def fused_linear(
     input: Memory[..., K], weight: Memory[N, K], activation: constexpr, bias: Memory[N] | None = None
 ) -> Register:
-    return ACTIVATIONS[activation](_affine(input, weight, bias)).to(input.dtype)
+    return ACTIVATIONS[activation](affine(input, weight, bias)).to(input.dtype)
 
 
-@kernel
+@kernel(static=[])
 def bias_gradient(grad: Memory[..., N]) -> Register:
     """A derived backward would sum it in the launch of the weight's product, which that slows down."""
     return sum(read_wide(grad), dim=...).to(grad.dtype)

@@ -35,7 +35,7 @@ from .views import folded, reshaped
 C, M = symbols("C M")
 
 
-@kernel
+@kernel(static=[])
 def class_losses(
     input: Memory[..., C], target: Memory[...], ignored: int, smoothing: float, is_smoothed: constexpr,
     dtype: constexpr, weight: Memory[C] | None = None,
@@ -50,7 +50,7 @@ def class_losses(
     return where(label == ignored, 0, loss).to(dtype), where(label == ignored, 0, scale).to(row.dtype)
 
 
-@kernel
+@kernel(static=[])
 def probability_losses(
     input: Memory[..., C], target: Memory[..., C], smoothing: float, dtype: constexpr,
     weight: Memory[C] | None = None,
@@ -64,7 +64,7 @@ def _weighted(values: Register, weight: Memory[C] | None) -> Register:
     return values if weight is None else values * read(weight)
 
 
-@kernel
+@kernel(static=[])
 def total_loss(
     losses: Memory[M], mean: constexpr, dtype: constexpr, scales: Memory[M] | None = None
 ) -> Register:

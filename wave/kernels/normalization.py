@@ -42,7 +42,7 @@ def centred(row: Register) -> Register:
     return row - sum(row, dim=N) / N
 
 
-@kernel
+@kernel(static=[])
 def normalize_rows(
     input: Memory[..., N], eps: float, centre: constexpr, weight: Memory[N] | None = None,
     bias: Memory[N] | None = None,

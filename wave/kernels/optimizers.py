@@ -14,7 +14,7 @@ from .common import read_wide
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
-@kernel
+@kernel(static=[])
 def adamw_step(
     params: Memory[...], grads: Memory[...], exp_avgs: Memory[...], exp_avg_sqs: Memory[...],
     max_exp_avg_sqs: Memory[...] | None = None, *, sign: float, beta1: float, beta2: float, decay: float,

@@ -74,7 +74,7 @@ class _Blocks:
         return result
 
 
-@kernel
+@kernel(static=[])
 def packed_attention(
     query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E], query_offsets: Memory[EDGES],
     key_offsets: Memory[EDGES], scale: float, window: constexpr, softcap: constexpr, has_backward: constexpr,
@@ -117,7 +117,7 @@ class _Forward(NamedTuple):
         return weights, d_scores * (1 - scores * scores * self.softcap**-2)
 
 
-@kernel
+@kernel(static=[])
 def row_statistics(
     grad: Memory[T, H, G, E], out: Memory[T, H, G, E], totals: Memory[T, H, G], d_totals: Memory[T, H, G]
 ) -> tuple[Register, Register]:
@@ -127,7 +127,7 @@ def row_statistics(
     return where(total == 0, 0, 1 / total), delta
 
 
-@kernel
+@kernel(static=[])
 def packed_gradients(
     grad: Memory[T, H, G, E], query: Memory[T, H, G, D], key: Memory[N, H, D], value: Memory[N, H, E],
     peak: Memory[T, H, G], inverse_total: Memory[T, H, G], delta: Memory[T, H, G],

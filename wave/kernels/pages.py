@@ -24,7 +24,7 @@ from .online_softmax import D, E, G, H, N, attend, average, group_size, score, s
 B, P, S, PAGES = symbols("B P S PAGES")
 
 
-@kernel
+@kernel(static=[])
 def attend_to_pages(
     query: Memory[B, H, G, D], key_cache: Memory[P, S, H, D], value_cache: Memory[P, S, H, E],
     page_table: Memory[B, PAGES], lengths: Memory[B], scale: float, window: constexpr, softcap: constexpr,

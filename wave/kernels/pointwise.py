@@ -25,7 +25,7 @@ from .views import expanded, folded, is_transposed, viewed
 D, PAIRS = symbols("D PAIRS")
 
 
-@kernel
+@kernel(static=[])
 def gated(gate: Memory[...], up: Memory[...]) -> Register:
     x = read_wide(gate)
     return (x * sigmoid(x) * read_wide(up)).to(gate.dtype)
@@ -44,7 +44,7 @@ def pairs_of(features: Memory[..., D], interleaved: bool) -> tuple[Register, Reg
     return read_wide(sides, at={side: 0}), read_wide(sides, at={side: 1})
 
 
-@kernel
+@kernel(static=[])
 def rotate(
     input: Memory[..., D], cos: Memory[..., PAIRS], sin: Memory[..., PAIRS], interleaved: constexpr,
     backwards: constexpr = False,

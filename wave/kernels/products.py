@@ -42,7 +42,7 @@ _MX_GROUP = 32  # weights for each scale
 _FEW_ROWS = 4  # as many as a CPU's register tile of dot products takes
 
 
-@kernel
+@kernel(static=[])
 def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
     return mma(read(input), read(other), dim=K).to(input.dtype)
 
@@ -76,7 +76,7 @@ def _matrices(
     return a, b, shape
 
 
-@kernel
+@kernel(static=[])
 def grouped_gemm(
     input: Memory[M, K], weight: Memory[E, K, N], offsets: Memory[EDGES], step: constexpr
 ) -> Memory:
@@ -89,7 +89,7 @@ def grouped_gemm(
     return out
 
 
-@kernel
+@kernel(static=[])
 def group_sums(left: Memory[M, K], right: Memory[M, N], offsets: Memory[EDGES]) -> Register:
     """For each group of rows, `left.T @ right`."""
     (first_row, valid), groups = segments(offsets, M), dim("E", EDGES - 1)
@@ -141,7 +141,7 @@ def step_for_groups(rows: int, weight: Tensor) -> int | None:
     return _FEW_ROWS if are_few else None
 
 
-@kernel
+@kernel(static=[])
 def int8_gemm(
     input: Memory[..., M, K], other: Memory[..., K, N], input_zero: i32, other_zero: i32, nonzero: constexpr,
     narrow: constexpr, multiplier: i32, shift: i32, output_zero: i32,
@@ -206,7 +206,7 @@ def _four_bit_linear(
     return (y if bias is None else y + read(bias)).to(input.dtype)
 
 
-@kernel
+@kernel(static=[])
 def int4_gemm(
     input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], group_bytes: constexpr,
     bias: Memory[N] | None = None,
@@ -236,7 +236,7 @@ def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | No
     return viewed(rows, (*input.shape[:-1], width))
 
 
-@kernel
+@kernel(static=[])
 def mxfp4_gemm(
     input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], bias: Memory[N] | None = None
 ) -> Register:

@@ -24,7 +24,7 @@ def survival(seed: Memory, dims: Any, p: Any, dtype: torch.dtype) -> Register:
     return where(rand(read(seed), dims) >= p, (1 / (1 - p)).to(dtype), 0)
 
 
-@kernel
+@kernel(static=[])
 def drop(input: Memory[...], seed: Memory[()], p: float) -> Register:
     return (read_wide(input) * survival(seed, ..., p, working(input.dtype))).to(input.dtype)
 

@@ -35,7 +35,7 @@ from .views import folded, viewed
 (V,) = symbols("V")
 
 
-@kernel
+@kernel(static=[])
 def draw_tokens(
     logits: Memory[..., V], seed: Memory[()], temperature: float, top_p: float, top_k: constexpr,
     has_nucleus: constexpr,

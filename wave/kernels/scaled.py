@@ -31,7 +31,7 @@ _FP8 = f8e4m3, f8e5m2, f8e4m3fnuz, f8e5m2fnuz
 _BLOCK = 128
 
 
-@kernel
+@kernel(static=[])
 def scaled_gemm(
     input: Memory[M, K], mat2: Memory[K, N], scale_a: Memory[A_ROWS, A_BLOCKS],
     scale_b: Memory[B_BLOCKS, B_COLUMNS], rows_per_scale: constexpr, columns_per_scale: constexpr,

@@ -27,7 +27,7 @@ from .common import read_wide, working
 BATCH, W, S, T = symbols("BATCH W S T")
 
 
-@kernel
+@kernel(static=[])
 def scan_channels(
     u: Memory[BATCH, W, T], delta: Memory[BATCH, W, T], a: Memory[W, S], b: Memory[BATCH, S, T],
     c: Memory[BATCH, S, T], skip: Memory[W] | None = None, z: Memory[BATCH, W, T] | None = None,

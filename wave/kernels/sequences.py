@@ -49,25 +49,25 @@ def _rows_at(input: Memory[...], weight: Memory[V, N], padding: int | None) -> R
     return rows if padding is None else where(read(input) == padding, detach(rows), rows)
 
 
-@kernel
+@kernel(static=[])
 def look_up(input: Memory[...], weight: Memory[V, N], padding: constexpr) -> Register:
     return _rows_at(input, weight, padding)
 
 
-@kernel
+@kernel(static=[])
 def look_up_by_frequency(input: Memory[...], weight: Memory[V, N], padding: constexpr) -> Register:
     """The same rows. Each one's gradient is the mean over its occurrences, and not their sum."""
     return _rows_at(input, weight, padding)
 
 
-@kernel
+@kernel(static=[])
 def count_occurrences(input: Memory[...], weight: Memory[V, N]) -> Memory:
     counts = zeros(V, i32)
     atomic_add(1, counts, at={V: read(input)})
     return counts
 
 
-@kernel
+@kernel(static=[])
 def per_occurrence(sums: Memory[V, N], counts: Memory[V]) -> Register:
     return (read_wide(sums) / maximum(read(counts), 1)).to(sums.dtype)
 
@@ -79,7 +79,7 @@ def _mean_gradient(grad: Tensor, input: Tensor, weight: Tensor, padding: int | N
 look_up_by_frequency.register_backward(_mean_gradient, "weight")
 
 
-@kernel
+@kernel(static=[])
 def count_outside(input: Memory[...], size: int) -> Register:
     return sum((read(input) < 0) | (read(input) >= size), dim=...)
 
@@ -109,7 +109,7 @@ def embedding(
     return rows.view(*input.shape, width)
 
 
-@kernel
+@kernel(static=[])
 def cumsum_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Register:
     row = read(input).to(dtype).to(ACCUMULATORS.get(dtype, dtype))
     return running_sum(row, dim=input.dims[place]).to(dtype)
@@ -126,7 +126,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: No
     return viewed(cumsum_along(*around(axis(dim, input), input), dtype), input.shape)
 
 
-@kernel
+@kernel(static=[])
 def topk_along(input: Memory[...], place: constexpr, k: int, largest: constexpr) -> tuple[Register, Register]:
     along, best = input.dims[place], new_dim("K", k)
     order = [best if i == place else x for i, x in enumerate(input.dims)]

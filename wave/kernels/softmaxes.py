@@ -10,7 +10,7 @@ from .common import log_normalizer, read_wide, working
 from .views import around, viewed
 
 
-@kernel
+@kernel(static=[])
 def softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Register:
     row, along = read(input).to(dtype).to(working(dtype)), input.dims[place]
     weights = exp(row - max(row, dim=along))
@@ -18,13 +18,13 @@ def softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Reg
 
 
 @softmax_along.register_backward
-@kernel
+@kernel(static=[])
 def softmax_backward(grad: Memory[...], result: Memory[...], place: constexpr) -> Register:
     dy, weights = read_wide(grad), read_wide(result)
     return (weights * (dy - sum(dy * weights, dim=grad.dims[place]))).to(grad.dtype)
 
 
-@kernel
+@kernel(static=[])
 def log_softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) -> Register:
     row = read(input).to(dtype).to(working(dtype))
     peak, rest = log_normalizer(row, input.dims[place])
@@ -32,7 +32,7 @@ def log_softmax_along(input: Memory[...], place: constexpr, dtype: constexpr) ->
 
 
 @log_softmax_along.register_backward
-@kernel
+@kernel(static=[])
 def log_softmax_backward(grad: Memory[...], result: Memory[...], place: constexpr) -> Register:
     dy = read_wide(grad)
     return (dy - exp(read_wide(result)) * sum(dy, dim=grad.dims[place])).to(grad.dtype)

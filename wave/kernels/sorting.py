@@ -8,7 +8,7 @@ from .arguments import NUMBERS, axis, check, check_choice, refuse
 from .views import around, viewed
 
 
-@kernel
+@kernel(static=[])
 def sort_along(
     input: Memory[...], place: constexpr, descending: constexpr, with_values: constexpr
 ) -> tuple[Register, ...]:

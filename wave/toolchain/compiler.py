@@ -35,7 +35,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 def compile_module(mlir: str, target: Target, meanwhile: Callable[[], object] = lambda: None) -> bytes:
     """`meanwhile` is called while the compiler works, if it has to."""
-    return cached(_key(mlir, target), lambda: run_compiler(mlir, target, meanwhile=meanwhile))
+    # The lines that the ops came from do not change the code. In the library's kernels they are the caller's.
+    key = _key(re.sub(r"(?m)^#at\d+ = loc.*\n| loc\(#at\d+\)$", "", mlir), target)
+    return cached(key, lambda: run_compiler(mlir, target, meanwhile=meanwhile))
 
 
 def dumps(mlir: str, target: Target, flags: Sequence[str], patterns: Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ import wave_dsl as wave
 from wave_dsl.backends.cpu.launch import launcher as cpu_launch
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
-from wave_dsl.jit import preparation
+from wave_dsl.jit import lowering, preparation
 from wave_dsl.passes import launches, part_counts
 from wave_dsl.targets.cpu import missing_features
 
@@ -38,6 +38,7 @@ class Case:
     errors: dict = field(default_factory=dict)
     """For each argument that is written and each result's position, how far a correct run may be off."""
 
+    @mock.patch.object(lowering, "cached", lambda key, make: make())  # some checks alter a pass
     def check(self, target, most=math.inf, is_worth_running=lambda: True):
         """Gives how many schedules passed, up to `most`. It asks `is_worth_running` after each lowering."""
         try:

@@ -172,7 +172,7 @@ class Case:
 
         @contextmanager
         def accelerated():
-            with kernels.accelerate() as report:
+            with kernels.accelerate(force=True) as report:
                 reports.append(report)
                 yield
 

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 
-from ...torch_internals import has_saved_tensor_hooks, import_dynamo
+from ...torch_internals import add_inductor_pass, has_saved_tensor_hooks, import_dynamo
+from .fusion.rewrite import fuse
 from .obstacles import outer_mode, subclass_among
-from .substitutes import SUBSTITUTES, attempt
+from .substitutes import SUBSTITUTES, attempt, why_no_gain
 
 _dynamo = import_dynamo()
+add_inductor_pass(fuse)
 _FUNCTIONS = list(SUBSTITUTES)
 _PLACES = {func: place for place, func in enumerate(_FUNCTIONS)}
 
 
-def send_in_graph(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def send_in_graph(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], force: bool) -> Any:
     """Dynamo traces this."""
     if (
         _is_exporting()
@@ -24,7 +26,7 @@ def send_in_graph(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
         or (torch.is_grad_enabled() and _guarded_saved_tensor_hooks())
     ):
         return func(*args, **kwargs)
-    return _node(_PLACES[func], *args, **kwargs)
+    return _node(_PLACES[func], force, *args, **kwargs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -50,11 +52,11 @@ def _guarded_saved_tensor_hooks() -> bool:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _node(place: int, /, *args: Any, **kwargs: Any) -> Any:
-    return _call(_FUNCTIONS[place], args, kwargs)
+def _node(place: int, force: bool, /, *args: Any, **kwargs: Any) -> Any:
+    return _call(_FUNCTIONS[place], args, kwargs, force)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    result = attempt(func, args, kwargs)
+def _call(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], force: bool) -> Any:
+    result = (not force and why_no_gain(func, args, kwargs)) or attempt(func, args, kwargs)
     return func(*args, **kwargs) if type(result) is str else result

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from ...torch_internals import function_mode_count, has_saved_tensor_hooks, is_recording
+from ..arguments import check_choice
 from .fast_paths import fast_paths_kept
 from .obstacles import PLAIN, TransparentMode, outer_mode, subclass_among
-from .substitutes import SUBSTITUTES, attempt
+from .substitutes import SUBSTITUTES, attempt, why_no_gain
 
 # PyTorch shows a mode this call as a whole, though it is Python that calls functions with substitutes.
 _COMPOSITE = F.multi_head_attention_forward
@@ -39,8 +40,8 @@ class Report:
 
 
 class _Accelerator(TransparentMode):
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, force: bool) -> None:
+        self._report, self._force = report, force
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Every call of PyTorch's passes through here, thousands for each token of a language model."""
@@ -54,12 +55,18 @@ class _Accelerator(TransparentMode):
         if torch.compiler.is_dynamo_compiling():
             from .graphs import send_in_graph  # it imports Dynamo, which takes seconds
 
-            return func(*args, **kwargs) if func is _COMPOSITE else send_in_graph(func, args, kwargs)
+            return (
+                func(*args, **kwargs)
+                if func is _COMPOSITE
+                else send_in_graph(func, args, kwargs, self._force)
+            )
         outcome = _obstacle((*args, *kwargs.values()) if kwargs else args)
+        if outcome is None and func is _COMPOSITE:
+            with self:
+                return _opened(func)(*args, **kwargs)
+        if outcome is None and not self._force:
+            outcome = why_no_gain(func, args, kwargs)
         if outcome is None:
-            if func is _COMPOSITE:
-                with self:
-                    return _opened(func)(*args, **kwargs)
             outcome = attempt(func, args, kwargs)
             if type(outcome) is not str:
                 self._report.wave[func.__name__] += 1
@@ -87,11 +94,12 @@ def _opened(function: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def accelerate() -> Iterator[Report]:
-    """Inside, this thread's calls of PyTorch run in the library where only their speed changes by that.
+def accelerate(*, force: bool = False) -> Iterator[Report]:
+    """Inside, this thread's calls of PyTorch run in the library where that only makes them faster.
 
-    Gives a report of where they went.
+    With `force`, they do so even where PyTorch would be faster. Gives a report of where they went.
     """
+    check_choice("force", force, (False, True))
     report = Report()
-    with fast_paths_kept(), _Accelerator(report):
+    with fast_paths_kept(), _Accelerator(report, force):
         yield report

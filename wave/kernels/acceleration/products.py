@@ -1,4 +1,4 @@
-"""Substitutes for the matrix products and the convolution."""
+"""Substitutes for the matrix products."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -7,20 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_internals import conv_backend, conv_memory_format, is_any_autocast_enabled, untracked_view
-from .. import convolution, layers, products
-from ..arguments import FLOATS, pair
+from ...torch_internals import is_any_autocast_enabled, untracked_view
+from .. import layers, products
+from ..arguments import FLOATS, refuse
 from ..autocast import narrowed
-from ..views import batch_shape
+from ..views import batch_shape, expanded
+from .fusion import ops
 from .gradients import suits_the_library, without_base
 from .obstacles import (
+    PLAIN,
     Declined,
     allows_less_precision,
-    is_finite,
-    is_readable,
     needs_gradient,
     require_full_precision,
-    require_no_gradient,
 )
 
 
@@ -42,12 +41,24 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dim() != 2:
         raise Declined("`weight` is not a matrix")
     if not is_recorded:
-        return layers.linear(input, weight, bias)
+        return _linear(input, weight, bias)
     input, weight, bias = narrowed(input, weight, bias)
     if input.dim() == 2:
         return _product(input, weight.T, bias)
     rows, shape = _product(_rows(input), weight.T, bias), (*input.shape[:-1], weight.shape[0])
     return rows.view(shape) if bias is not None and input.is_contiguous() else untracked_view(rows, shape)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if type(input) in PLAIN:
+        return layers.linear(input, weight, bias)
+    input, weight, bias = narrowed(input, weight, bias)
+    bias = None if bias is None else expanded("bias", bias, weight.shape[:1])
+    return ops.linear(_rows(input), weight, bias).view(*input.shape[:-1], weight.shape[0])
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return products.matmul(a, b) if type(a) in PLAIN else ops.matmul(*narrowed(a, b))
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
@@ -73,8 +84,10 @@ def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
         raise Declined("PyTorch has no product of integers on a GPU")
     if min(input.dim(), other.dim()) < 2 and is_any_autocast_enabled():
         raise Declined("it is a product with a vector, under autocast")
-    if out is not None or not needs_gradient(input, other):
-        return products.matmul(input, other, out=out)
+    refuse(out=out)
+    if not needs_gradient(input, other):
+        is_layer = type(input) not in PLAIN and input.dim() > other.dim() == 2 and input.is_floating_point()
+        return _linear(input, other.T, None) if is_layer else _matmul(input, other)
     return _recorded_matmul(*narrowed(input, other))
 
 
@@ -111,7 +124,7 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    return layers.linear(a, b.T, bias) if a.dim() == 2 else products.matmul(a, b)
+    return _linear(a, b.T, bias) if a.dim() == 2 else _matmul(a, b)
 
 
 class _Product(torch.autograd.Function):
@@ -145,34 +158,3 @@ class _Product(torch.autograd.Function):
             gradient(a.mT, grad, ctx.by_column[1]) if of_b else None,
             (layers.bias_gradient(grad) if is_ours else grad.sum(0)) if of_bias else None,
         )
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Tensor:
-    require_no_gradient(input, weight, bias)
-    require_full_precision(input, "conv")
-    if not input.numel():
-        raise Declined("`input` is empty")
-    if input.dim() == 3:
-        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
-    input, weight, bias = narrowed(input, weight, bias)
-    if is_readable(weight) and not is_finite(weight):
-        raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
-    result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    # The layout of PyTorch's result depends on the kernel that it would pick.
-    steps, gaps = pair("stride", stride, 1), pair("dilation", dilation, 1)
-    if isinstance(padding, str):
-        padding = [(taps - 1) * gap * (padding == "same") for taps, gap in zip(weight.shape[2:], gaps)]
-    backend = conv_backend(
-        input, weight, bias, steps, pair("padding", padding, 0), gaps, False, (0, 0), groups
-    )
-    layout = conv_memory_format(input, weight, backend)
-    # One channel is contiguous in either layout. `to` sets its stride, which the next layer goes by.
-    return result.contiguous(memory_format=layout).to(memory_format=layout)

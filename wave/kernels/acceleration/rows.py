@@ -11,11 +11,12 @@ from ... import bf16, f16, f32, i64
 from ...torch_internals import has_kernel_for, is_any_autocast_enabled, log_softmax_backward, softmax_backward
 from .. import losses, normalization, softmaxes
 from ..arguments import axis
-from ..autocast import widened
+from ..autocast import is_cast, widened
 from ..common import working
 from ..views import around
+from .fusion import ops
 from .gradients import suits_the_library, with_fallback, without_base
-from .obstacles import Declined, is_finite, is_readable, needs_gradient
+from .obstacles import PLAIN, Declined, is_finite, is_readable, needs_gradient
 
 _AUTOCAST_WIDENS_RMS_NORM = has_kernel_for("aten::rms_norm", "AutocastCUDA")
 
@@ -30,6 +31,8 @@ class Softmax(NamedTuple):
     def method(self, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         if needs_gradient(input):
             return _Softmax.apply(input, self, dim, dtype)  # type: ignore[no-untyped-call]
+        if self is softmax and type(input) not in PLAIN and axis(dim, input) == input.dim() - 1:
+            return ops.softmax(input, f32 if dtype is None and not input.is_cpu and is_cast(input) else dtype)
         return self.forward(input, dim, dtype=dtype)
 
     def functional(

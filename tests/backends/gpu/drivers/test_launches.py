@@ -240,7 +240,7 @@ def test_an_unmodified_layer_trains_under_accelerate(machine):
     def gradients():
         return torch.autograd.grad(layer(x).sin().sum(), [*layer.parameters()])
 
-    with kernels.accelerate() as report:
+    with kernels.accelerate(force=True) as report:
         got = gradients()
     assert report.wave == {"linear": 4, "layer_norm": 2, "scaled_dot_product_attention": 1}
     assert_close(got, gradients(), rtol=1e-4, atol=1e-4)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
-from ....ir.launch import Interface, ceil_div, round_up
+from ....ir.launch import Interface, Spread, ceil_div, round_up
 from ....ir.layout import Dim
 
 _WORTH_A_TEAM = 20_000  # cycles; waking the other threads costs about half of this
 _WORTH_A_WORKGROUP = 20_000  # cycles; drawing one, and packing its operands again, must be small beside this
 _WORKGROUPS_PER_THREAD = 32  # so that the last to finish keeps the others waiting only briefly
-_EVEN_ENOUGH = 0.9  # the share of the threads' time that is used, if all workgroups take as long
+_EVEN, _EVEN_ENOUGH = 0.97, 0.92  # shares of the threads' time: not worth evening, and not worth a cut
 
 
 class Grid(NamedTuple):
@@ -37,13 +39,45 @@ def divide(interface: Interface, sizes: Mapping[Dim, int], threads: int) -> Grid
         for dim, wave, _, _ in free:
             parts = ceil_div(wanted, count())
             tiles[dim] = round_up(ceil_div(sizes[dim], parts), wave)
-        # Cutting through a wave's tile costs reuse, so that is done only to give each thread its share.
-        while count() < _EVEN_ENOUGH * round_up(count(), threads):
-            divisible = [spread for spread in free if tiles[spread.dim] > spread.granule]
-            if not divisible:
-                break
-            dim, _, granule, _ = max(divisible, key=lambda spread: min(tiles[spread.dim], sizes[spread.dim]))
-            smaller = round_up(ceil_div(sizes[dim], ceil_div(sizes[dim], tiles[dim]) + 1), granule)
-            tiles[dim] = min(smaller, tiles[dim] - granule)
+        tiles = _balanced(tiles, free, sizes, threads)
     # OpenMP ends the threads that a smaller team leaves over, so it is one thread or all.
     return Grid(tiles, count(), threads if count() > 1 else 1)
+
+
+def _balanced(
+    tiles: dict[Dim, int], free: Sequence[Spread], sizes: Mapping[Dim, int], threads: int
+) -> dict[Dim, int]:
+    """Cutting through a wave's tile costs reuse, so that is done only to give each thread its share."""
+
+    def used(tiles: Mapping[Dim, int]) -> float:
+        return _share_used(tiles, sizes, threads)
+
+    def cut(spread: Spread, more: int) -> int:
+        dim = spread.dim
+        return int(round_up(ceil_div(sizes[dim], ceil_div(sizes[dim], tiles[dim]) + more), spread.granule))
+
+    if used(tiles) < _EVEN:
+        tiles = max(tiles, tiles | {x.dim: cut(x, 0) for x in free}, key=used)
+    while used(tiles) < _EVEN_ENOUGH:
+        longest_first = sorted(free, key=lambda x: -min(tiles[x.dim], sizes[x.dim]))
+        cuts = [
+            {x.dim: min(cut(x, 1), tiles[x.dim] - x.granule)}
+            for x in longest_first
+            if tiles[x.dim] > x.granule
+        ]
+        if not cuts:
+            break
+        options = [tiles | x for x in cuts]
+        tiles = next((x for x in options if used(x) >= _EVEN_ENOUGH), options[0])
+    return tiles
+
+
+def _share_used(tiles: Mapping[Dim, int], sizes: Mapping[Dim, int], threads: int) -> float:
+    """Of the threads' time, if each draws the next workgroup when it is free. The last tiles are shorter."""
+    starts = {dim: range(0, sizes[dim], max(tile, 1)) for dim, tile in tiles.items()}
+    if not 0 < math.prod(map(len, starts.values())) < threads / (1 - _EVEN):
+        return 1
+    busy = [0] * threads
+    for extents in product(*([min(tiles[dim], sizes[dim] - x) for x in own] for dim, own in starts.items())):
+        heapq.heapreplace(busy, busy[0] + math.prod(extents))
+    return sum(busy) / threads / max(busy)

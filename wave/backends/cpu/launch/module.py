@@ -17,13 +17,14 @@ class _Device:
     """IREE's synchronous CPU device. The kernel brings its own threads."""
 
     def __init__(self) -> None:
-        import iree.runtime as api  # most of a second, so not before it is needed
+        # The native module alone. The package `iree.runtime` takes half a second, for NumPy's extra dtypes.
+        from iree._runtime.libs import _runtime as api
 
         # A kernel that a global keeps alive to the end is no leak, and must not be reported as one.
-        api._binding.disable_leak_checker()
+        api.disable_leak_checker()
         self.api = api
         self.instance = api.VmInstance()
-        self.device = api.get_device("local-sync")
+        self.device = api.get_cached_hal_driver("local-sync").create_default_device()
         self.hal = api.create_hal_module(self.instance, self.device)
         self.access = int(api.MemoryAccess.READ | api.MemoryAccess.WRITE | api.MemoryAccess.UNALIGNED)
 

@@ -10,7 +10,7 @@ from ....analysis.footprint import footprint
 from ....analysis.sites import Site, sites
 from ....analysis.workload import Workload
 from ....ir.core import Op, Program, without
-from ....ir.launch import ceil_div
+from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Dim
 from ....ops.memory import Read, Write
 from ....ops.mma import Mma, own_dims
@@ -61,7 +61,12 @@ def _site_cycles(plan: CpuPlan, site: Site, is_factor: bool) -> float:
     if vector_dim is None:
         return float(points * instructions * _INSTRUCTION)
     extent = max(1, extents[vector_dim])
-    per_point = instructions * _INSTRUCTION * ceil_div(extent, plan.width) / extent
+    vectors = ceil_div(extent, plan.width) / extent
+    if isinstance(op, Mma) and vector_dim in op.dims:
+        # A narrower register tile at the edge waits for its loads, and saves only half of what it leaves out.
+        size, panel = max(1, sizes[vector_dim]), contraction_tile(plan, op, extents)[vector_dim]
+        vectors = max(vectors, (round_up(size, plan.width) + round_up(size, panel)) / 2 / plan.width / size)
+    per_point = instructions * _INSTRUCTION * vectors
     if isinstance(op, Contraction) and vector_dim in op.contracted:
         per_point += _HORIZONTAL_STEP / max(1, math.prod(extents[dim] for dim in op.contracted))
     if isinstance(op, Mma):

@@ -1,0 +1,142 @@
+"""The fixed rule that leaves with PyTorch the calls which the library would not make faster.
+
+It goes by the machine, the dtype and the sizes, and never by a timing, so that results repeat. Each function
+here takes the arguments of PyTorch's, and gives None or the reason. `benchmarks/gains.py` checks the limits.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import bf16, f16, f32, f64
+from ..autocast import is_cast
+from .obstacles import PLAIN, needs_gradient
+
+_SMALL = "it is too small to repay a call"
+_SLOWER = "the library is no faster here"
+_FUSED = "torch.compile fuses it with its neighbours"
+
+_CPU = torch.cpu.get_capabilities()
+_IS_X86 = _CPU["architecture"] == "x86_64"
+# PyTorch's BLAS is made for Intel's CPUs, and the library has no instructions for their AMX.
+_FASTER_DTYPES = (f32, f64, bf16, f16) if "AMD" in str(_CPU["cpu_name"]) else ()
+
+_TYPICAL = 256  # what a size that a graph leaves open counts as, since asking would tie the graph to it
+_NARROW = 16  # a product's side or depth that is shorter fills no vectors
+_LARGE_IMAGE = 512  # pixels: in fewer, the vectors at an image's end are a large part
+_LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
+
+# The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
+_PRODUCT = 3 << 20 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1 << 24
+_SCORES = 1 << 22
+
+# The least elements.
+_STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
+_ROWS, _LONG_ROWS, _GPU_ROWS = 400_000, 1 << 22, 1 << 24
+_IMAGES = 1 << 16
+
+
+def _sizes(x: Tensor) -> Sequence[int]:
+    return x.shape if type(x) in PLAIN else [n if isinstance(n, int) else _TYPICAL for n in x.shape]
+
+
+def _off_x86(x: Tensor) -> str | None:
+    return _SLOWER if not x.is_cpu else None if _IS_X86 else "the library has not been timed on this CPU"
+
+
+def _of_product(x: Tensor, rows: int, columns: int, depth: int, is_streamed: bool = False) -> str | None:
+    """`is_streamed` says that a factor is so large that the time to read it repays a call."""
+    if not is_streamed and rows * columns * depth < _PRODUCT:
+        return _SMALL
+    dtype = torch.get_autocast_dtype("cpu") if is_cast(x) else x.dtype
+    is_narrow = max(rows, columns) < _NARROW or depth < _NARROW
+    return _off_x86(x) or (None if dtype in _FASTER_DTYPES and not is_narrow else _SLOWER)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
+    (*rows, depth), columns = _sizes(input), _sizes(weight)[0]
+    least = _STREAMED_ROWS if type(weight) not in PLAIN or weight.is_contiguous() else _STREAMED_COLUMNS
+    return _of_product(input, prod(rows), columns, depth, columns * depth >= least)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> str | None:
+    return matmul(mat1, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor, **_: Any) -> str | None:
+    return matmul(input, mat2)
+
+
+def matmul(input: Tensor, other: Tensor, **_: Any) -> str | None:
+    *batch, rows, depth = 1, *_sizes(input)
+    if other.dim() <= 2:
+        columns = prod(_sizes(other)[1:])
+        return _of_product(input, prod(batch) * rows, columns, depth, columns * depth >= _STREAMED_COLUMNS)
+    *others, _depth, columns = _sizes(other)
+    count = max(prod(batch), prod(others))
+    if count * rows * columns * depth < 2 * _PRODUCT:
+        return _SMALL
+    return _SLOWER if min(rows, columns) < _NARROW else _of_product(input, count * rows, columns, depth)
+
+
+def attention(query: Tensor, key: Tensor, *_: Any, **__: Any) -> str | None:
+    *heads, queries, width = _sizes(query)
+    if prod(heads) * max(queries, 2) * _sizes(key)[-2] * width < _SCORES:
+        return _SMALL
+    return _off_x86(query)
+
+
+def rows(input: Tensor, *_: Any, **__: Any) -> str | None:
+    sizes = _sizes(input)
+    if not input.is_cpu:
+        return _FUSED if type(input) not in PLAIN else _SMALL if prod(sizes) < _GPU_ROWS else None
+    is_small = prod(sizes) < (_LONG_ROWS if sizes and sizes[-1] > _LONG_ROW else _ROWS)
+    return _SMALL if is_small else _off_x86(input)
+
+
+def norm(input: Tensor, *_: Any, **__: Any) -> str | None:
+    return rows(input) if type(input) in PLAIN else _FUSED
+
+
+def cumsum(input: Tensor, dim: int, **_: Any) -> str | None:
+    return _SLOWER if input.is_cpu or input.numel() == input.shape[dim] else rows(input)
+
+
+def never(*_: Any, **__: Any) -> str | None:
+    return _SLOWER
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> str | None:
+    *batch, _, height, width = _sizes(input)
+    filters, channels, *taps = _sizes(weight)
+    if reason := _off_x86(input):
+        return reason
+    if (
+        taps != [1, 1]
+        or groups != 1
+        or stride not in (1, (1, 1), [1, 1])
+        or needs_gradient(input, weight, bias)
+    ):
+        return _SLOWER
+    if type(input) in PLAIN and not (input.is_contiguous() and height * width >= _LARGE_IMAGE):
+        return _SLOWER
+    return _of_product(input, prod(batch) * height * width, filters, channels)
+
+
+def max_pool2d(input: Tensor, *_: Any, **__: Any) -> str | None:
+    if type(input) not in PLAIN:
+        return _FUSED
+    return _off_x86(input) or (
+        _SMALL if input.numel() < _IMAGES else None if input.is_contiguous() else _SLOWER
+    )

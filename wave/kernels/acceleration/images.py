@@ -1,0 +1,71 @@
+"""Substitutes for convolution and pooling."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...torch_internals import conv_backend, conv_memory_format
+from .. import convolution, pooling
+from ..arguments import FLOATS, check, pair
+from ..autocast import narrowed
+from .obstacles import PLAIN, Declined, is_finite, is_readable, require_full_precision, require_no_gradient
+from .products import linear
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    require_no_gradient(input, weight, bias)
+    require_full_precision(input, "conv")
+    if not input.numel():
+        raise Declined("`input` is empty")
+    if input.dim() == 3:
+        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+    input, weight, bias = narrowed(input, weight, bias)
+    steps, gaps = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    reach = [(taps - 1) * gap * (padding == "same") for taps, gap in zip(weight.shape[2:], gaps)]
+    margins = pair("padding", reach if isinstance(padding, str) else padding, 0)
+    is_pointwise = weight.shape[2:] == (1, 1) and margins == (0, 0)
+    if not is_pointwise and is_readable(weight) and not is_finite(weight):
+        raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
+    result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    if type(input) not in PLAIN and is_pointwise and steps == (1, 1) and groups == 1:
+        # Inductor keeps images channels-last, where this is a linear layer. The first result goes unused.
+        rows = linear(input.permute(0, 2, 3, 1).contiguous(), weight.flatten(1), bias)
+        result = rows.permute(0, 3, 1, 2)
+    # The layout of PyTorch's result depends on the kernel that it would pick.
+    backend = conv_backend(input, weight, bias, steps, margins, gaps, False, (0, 0), groups)
+    layout = conv_memory_format(input, weight, backend)
+    # One channel is contiguous in either layout. `to` sets its stride, which the next layer goes by.
+    return result.contiguous(memory_format=layout).to(memory_format=layout)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    require_no_gradient(input)
+    check("input", input, FLOATS, ("batch", "channels", "height", "width"))
+    if ceil_mode is not False or return_indices is not False:
+        raise Declined("`ceil_mode` and `return_indices` are not supported")
+    if not input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
+        raise Declined("PyTorch may keep the input's channels-last layout")
+    taps = pair("kernel_size", kernel_size, 1)
+    steps, margins = taps if stride is None else pair("stride", stride, 1), pair("padding", padding, 0)
+    window = tuple(zip(taps, steps, pair("dilation", dilation, 1), (2 * x for x in margins)))
+    for axis, size in zip((convolution.Axis(*x) for x in window), input.shape[2:]):
+        if axis.margin > axis.taps or min(size, axis.outputs(size)) < 1:
+            raise Declined("the window does not fit the padding or the input")
+    return pooling.max_pool(input, window)
