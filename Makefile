@@ -91,10 +91,11 @@ bench-hunt: $(READY)
 bench-accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
 
-# It downloads SmolLM2-135M-Instruct from Hugging Face.
+# It downloads five models from Hugging Face, 850 MB in all.
 bench-models: $(READY)
 	$(BIN)/python examples/smollm.py
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/gains.py
 
 # It needs no GPU, but llvm-mca 17 or later on the PATH.
 bench-gpu: $(READY)

@@ -1,59 +1,79 @@
-"""Whole models: SmolLM2's prefill and decoding under `accelerate`, and a transformer's training step."""
+"""Unmodified models with and without `accelerate`, their first results, and a transformer's training step."""
 
 import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from statistics import geometric_mean
 
 import example_cases  # noqa: F401 (it puts examples/ on the path)
 import torch
-from smollm import load_model
+import transformers
+from model_cases import TASKS, Task
 from transformer import PYTORCH, Transformer, trainer
 
 from wave_dsl import kernels
 from wave_dsl.testing import bench
 
-PROMPT, DECODED = 1024, 16
+PEERS = {"Wave": "eager", "Wave and torch.compile": "torch.compile"}
 
 
-def show(name: str, sides: Mapping[str, Callable[[], object]], rounds: int, per_call: int = 1) -> None:
-    times = {side: seconds / per_call for side, seconds in bench(sides, rounds).items()}
-    peer = min(times["eager"], times["torch.compile"])
+def show(
+    name: str, sides: Mapping[str, Callable[[], object]], rounds: int, steps: int = 1
+) -> dict[str, float]:
+    times = bench(sides, rounds, turn=0.4)
+    ratios = {side: times[peer] / times[side] for side, peer in PEERS.items() if side in sides}
     print(name)
     for side, seconds in times.items():
-        print(f"  {side:28} {seconds * 1e3:8.1f} ms   {peer / seconds:.2f}x", flush=True)
+        ratio = f"{ratios[side]:.2f}x" if side in ratios else ""
+        print(f"  {side:24} {seconds / steps * 1e3:8.1f} ms   {ratio}", flush=True)
+    return ratios
 
 
-def language_model(rounds: int) -> None:
-    model, other = load_model(), load_model()
-    ways = {
-        "Wave": (model, kernels.accelerate),
-        "Wave and torch.compile": (torch.compile(model), kernels.accelerate),
-        "eager": (other, nullcontext),
-        "torch.compile": (torch.compile(other), nullcontext),
-    }
-    tokens = torch.randint(model.config.vocab_size, (1, PROMPT + DECODED))
+def sides_of(task: Task, compiles: bool) -> dict[str, Callable[[], torch.Tensor]]:
+    model = task.load()
+    run = task.prepare(model)
 
-    def prefill(run, context):
-        with context():
-            return run(tokens[:, :PROMPT], logits_to_keep=1).logits
+    def side(form, block):
+        with block(), torch.set_grad_enabled(task.trains):
+            return run(form)
 
-    def decode(run, context):
-        with context():
-            steps = [run(token[None], cache=cache) for token in tokens[0, PROMPT:, None]]
-        cache.crop(-DECODED)
-        return torch.cat([step.logits for step in steps])
+    forms = {"Wave": model} | ({"Wave and torch.compile": torch.compile(model)} if compiles else {})
+    sides = {PEERS[name]: partial(side, form, nullcontext) for name, form in forms.items()}
+    return sides | {name: partial(side, form, kernels.accelerate) for name, form in forms.items()}
 
-    cache = model(tokens[:, :PROMPT], logits_to_keep=1).cache
-    for name, task, per_call in [
-        (f"SmolLM2-135M, prefill of {PROMPT} tokens", prefill, 1),
-        (f"SmolLM2-135M, each of {DECODED} tokens after those", decode, DECODED),
-    ]:
-        sides = {side: partial(task, *way) for side, way in ways.items()}
+
+def unmodified(names: list[str], rounds: int, compiles: bool) -> None:
+    ratios = []
+    for name in names:
+        torch.compiler.reset()  # or one model's sizes would make the next graph dynamic
+        sides = sides_of(TASKS[name], compiles)
         want = sides["eager"]()
         for side, call in sides.items():
             assert (call() - want).abs().max() <= 1e-4 * want.abs().max(), f"{side} is wrong"
-        show(name, sides, rounds, per_call)
+        ratios.append(show(name, sides, rounds, TASKS[name].steps))
+    for side in ratios[0]:
+        print(f"Geometric mean of {side}: {geometric_mean(x[side] for x in ratios):.2f}x")
+
+
+def first_results(names: list[str]) -> None:
+    """Each in a process of its own, from the call to its result."""
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, __file__, "--only", name, "--first"]
+            eager, cold, warm = (
+                float(subprocess.check_output([*command, side], env=os.environ | {"WAVE_CACHE_DIR": folder}))
+                for side in ("eager", "Wave", "Wave")
+            )
+        print(
+            f"{name:44} eager {eager:5.2f} s, empty cache {cold:5.2f} s, next process {warm:5.2f} s",
+            flush=True,
+        )
 
 
 def training(rounds: int) -> None:
@@ -71,17 +91,27 @@ def training(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", choices=["llm", "training"])
+    parser.add_argument("part", nargs="?", choices=["eager", "compiled", "first", "training"])
+    parser.add_argument("--only", default="", help="a part of the models' names")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--first", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} thread(s), f32")
-    print("A ratio is the time of the faster of eager and torch.compile over this side's.")
+    names = [name for name in TASKS if options.only in name]
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    if options.only != "llm":
+    if options.first:
+        call, start = sides_of(TASKS[names[0]], compiles=False)[options.first], time.perf_counter()
+        call()
+        return print(time.perf_counter() - start)
+    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} thread(s), f32")
+    print("A ratio is the time without Wave over that with it.")
+    if options.part in (None, "eager", "compiled"):
+        unmodified(names, options.rounds, compiles=options.part != "eager")
+    if options.part in (None, "first"):
+        first_results(names)
+    if options.part in (None, "training"):
         training(options.rounds)
-    if options.only != "training":
-        with torch.no_grad():
-            language_model(options.rounds)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from .options import Options
 from .preparation import geometry_of
 from .runner import Runner, remember
 from .shape_classes import alignment_of, fits, planned_shapes, roles_in, shapes_for
-from .shortcut import NO_MATCH, Shortcut
+from .shortcut import NO_MATCH, PLAIN, Shortcut
 from .traces import Trace, trace_call, tracing_lock
 from .version import Origin, Version
 
@@ -61,10 +61,15 @@ class JitKernel:
     def run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str | None = None) -> Any:
         """Makes a call on plain tensors, unseen by autograd. Gives `NotImplemented` for meta tensors."""
         target = target or self.options.target_name()
-        form, values = (target, torch.get_num_threads(), len(args), tuple(kwargs) if kwargs else ()), args
+        values = (*args, *kwargs.values()) if kwargs else args
+        # A model has many layers, and their sizes tell most apart.
+        form = (
+            target,
+            torch.get_num_threads(),
+            *kwargs,
+            *[x.numel() if type(x) in PLAIN else None for x in values],
+        )
         if not is_tracing():
-            if kwargs:
-                values += tuple(kwargs.values())
             for shortcut in self._shortcuts.get(form, ()):
                 if (result := shortcut.run(values)) is not NO_MATCH:
                     return result
@@ -77,7 +82,7 @@ class JitKernel:
         if ready is None or not ready.trace.guards.hold():
             with tracing_lock():
                 ready = self._prepare(call, target, ready)
-                self._shortcuts[form] = self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1]
+                remember(self._shortcuts, form, self._shortcuts.get(form, ())[: _MOST_SHORTCUTS - 1])
         if len(self._shortcuts.get(form, ())) < _MOST_SHORTCUTS:
             self._add_shortcut(form, [*self.signature.names[: len(args)], *kwargs], call, target, ready)
         return ready.runner.run_call(call)
@@ -114,7 +119,7 @@ class JitKernel:
             with tracing_lock():
                 if self._ready.get(self._runner_key(call, target)) is ready:  # and was not just replaced
                     shortcut = Shortcut(names, call, self._sizing, *ready)
-                    self._shortcuts[form] = (shortcut, *self._shortcuts.get(form, ()))
+                    remember(self._shortcuts, form, (shortcut, *self._shortcuts.get(form, ())))
 
     def _runner_key(self, call: Call, target: str | None) -> Hashable:
         return call.key, target, torch.get_num_threads(), *map(call.scalars.get, self._sizing)

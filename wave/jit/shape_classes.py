@@ -166,13 +166,13 @@ def shapes_for(geometry: Geometry, dynamic: Collection[Dim], any_stride: bool) -
 
 
 def planned_shapes(geometry: Geometry, dynamic: Collection[Dim]) -> Shapes:
-    """Under the option `static`. The strides that follow from the static sizes are compiled for too."""
+    """Under the option `static`. Strides of 0, and those that follow from the static sizes, are known too."""
     shapes = shapes_for(geometry, dynamic, any_stride=True)
 
     def known(buffer: Buffer) -> tuple[int | None, ...]:
         packed = contiguous_strides([shapes.static_size(dim) for dim in buffer.dims])
         axes = zip(geometry.strides[buffer], packed, shapes.strides[buffer])
-        return tuple(given if given == usual else otherwise for given, usual, otherwise in axes)
+        return tuple(given if given in (usual, 0) else otherwise for given, usual, otherwise in axes)
 
     return replace(shapes, strides={buffer: known(buffer) for buffer in shapes.strides})
 

@@ -16,7 +16,7 @@ from .constexprs import constexpr_key, has_fixed_key
 from .runner import Runner
 from .traces import Trace
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 NO_MATCH = object()
 
@@ -67,7 +67,7 @@ class Shortcut:
             and trace.guards.are_complete
             and all(name in names or _is_watched(name, x, trace) for name, x in call.constexprs.items())
             and 0 < len(call.tensors) == len(set(map(id, call.tensors.values())))  # the guard refuses repeats
-            and all(name in names and type(x) in _PLAIN and x.data_ptr() for name, x in call.tensors.items())
+            and all(name in names and type(x) in PLAIN and x.data_ptr() for name, x in call.tensors.items())
             and not (
                 runner.needs_alignment
                 and any(x.untyped_storage().data_ptr() % ALIGNMENT for x in call.tensors.values())

@@ -74,6 +74,13 @@ def convolve(
     return permute(y if bias is None else y + read(bias), order).to(input.dtype)
 
 
+@kernel(static=[])
+def mix_channels(input: Memory[B, C, W], weight: Memory[F, C], bias: Memory[F] | None = None) -> Register:
+    """A 1x1 convolution, with an image as one row. One version serves many shapes of `weight`."""
+    y = mma(read(weight), read(input), dim=C)
+    return permute(y if bias is None else y + read(bias), (B, F, W)).to(input.dtype)
+
+
 class _Phases(NamedTuple):
     """Along one axis, some of the input's positions, and the taps and outputs that each has met in."""
 

@@ -32,6 +32,7 @@ _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
 _PRODUCT = 3 << 20 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1 << 24
 _SCORES = 1 << 22
+_CONVOLUTION = 1 << 27  # PyTorch's is as fast but for its copies, so the call must be a small part
 
 # The least elements.
 _STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
@@ -131,7 +132,12 @@ def conv2d(
         return _SLOWER
     if type(input) in PLAIN and not (input.is_contiguous() and height * width >= _LARGE_IMAGE):
         return _SLOWER
-    return _of_product(input, prod(batch) * height * width, filters, channels)
+    pixels = prod(batch) * height * width
+    return (
+        _SMALL
+        if pixels * filters * channels < _CONVOLUTION
+        else _of_product(input, pixels, filters, channels)
+    )
 
 
 def max_pool2d(input: Tensor, *_: Any, **__: Any) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...torch_internals import conv_backend, conv_memory_format
+from ...torch_internals import conv_backend, conv_memory_format, is_any_autocast_enabled, untracked_view
 from .. import convolution, pooling
 from ..arguments import FLOATS, check, pair
 from ..autocast import narrowed
@@ -24,6 +24,9 @@ def conv2d(
 ) -> Tensor:
     require_no_gradient(input, weight, bias)
     require_full_precision(input, "conv")
+    if _only_mixes_channels(input, weight, bias, (stride, padding, dilation, groups)):
+        mixed = convolution.mix_channels(input.flatten(2), weight.flatten(1), bias)
+        return untracked_view(mixed, (*mixed.shape[:2], *input.shape[2:]))
     if not input.numel():
         raise Declined("`input` is empty")
     if input.dim() == 3:
@@ -45,6 +48,24 @@ def conv2d(
     layout = conv_memory_format(input, weight, backend)
     # One channel is contiguous in either layout. `to` sets its stride, which the next layer goes by.
     return result.contiguous(memory_format=layout).to(memory_format=layout)
+
+
+def _only_mixes_channels(
+    input: Tensor, weight: Tensor, bias: Tensor | None, moves: tuple[object, ...]
+) -> bool:
+    """Whether this is a module's 1x1 convolution of contiguous images, which needs no slower checks."""
+    return (
+        type(input) in PLAIN
+        and moves == ((1, 1), (0, 0), (1, 1), 1)
+        and weight.shape[2:] == (1, 1)
+        and weight.stride()[1:] == (1, 1, 1)
+        and input.dim() == 4
+        and input.is_contiguous()
+        and min(*input.shape[1:], *weight.shape[:2]) > 1  # or the layout would be in doubt
+        and input.dtype is weight.dtype in FLOATS
+        and (bias is None or bias.dtype is input.dtype)
+        and not is_any_autocast_enabled()
+    )
 
 
 def max_pool2d(

@@ -28,6 +28,7 @@ from .register_tiles import MOST_VECTORS, contraction_tile, pointwise_tile, resi
 
 FEW_ROWS = 16
 """A product with no more is bound by reading its other operand."""
+_FEW_COLUMNS = 128  # with more, a broadcast element has work enough to hide its wait
 _FULL = 0.8  # of a dot-product instruction's terms: with more padding, another dimension is preferred
 _BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
 _CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
@@ -158,6 +159,34 @@ class CpuPlan(Plan):
         dim = min(rows, key=read.dims.index)
         row_bytes = _bytes(read, {**extents, dim: 1})
         return Stream(read, dim, round_up(ceil_div(_BYTES_AHEAD, row_bytes), tile[dim]))
+
+    def streamed_rows(
+        self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]
+    ) -> Stream | None:
+        """Finds a large operand that is broadcast to so few vectors that it would be waited for."""
+        vector_dim = self.vector_dim_of(op)
+        if (
+            not isinstance(op, Mma)
+            or vector_dim not in op.dims
+            or self.shapes.largest(vector_dim) > _FEW_COLUMNS
+        ):
+            return None
+        for read in reads:
+            is_large = _bytes(read, self.shapes.sizes) > self.target.l2_bytes
+            if is_large and type(read) is Read and footprint(read, self.shapes).unit_dim in op.contracted:
+                tile = contraction_tile(self, op, extents)
+                rows = [dim for dim in read.dims if dim in op.dims and tile[dim] > 1]
+                if len(rows) == 1 and vector_dim not in read.dims:
+                    return Stream(read, rows[0], tile[rows[0]])
+        return None
+
+    def is_read_once(self, read: Read, space: Sequence[Dim]) -> bool:
+        """Whether a nest over `space` finds each of the read's elements beyond L2, as it never comes back."""
+        if type(read) is not Read or set(read.dims) != set(space):
+            return False
+        strides = zip(read.buffer.dims, self.shapes.strides.get(read.buffer, ()))
+        is_broadcast = any(stride == 0 and self.shapes.sizes[dim] > 1 for dim, stride in strides)
+        return not is_broadcast and _bytes(read, self.shapes.sizes) > self.target.l2_bytes
 
     def rows_inside(self, products: Sequence[Mma], extents: Mapping[Dim, int]) -> Dim | None:
         """Where the rows fit L2 and the panels do not, each panel meets all rows before the next is read."""

@@ -33,7 +33,7 @@ from ..schedule.plan import CpuPlan, counting_elements
 from .bins import Bins, worth_bins
 from .dots import DotLoops
 from .interior import Interior
-from .prefetch import prefetch
+from .prefetch import prefetch, prefetch_next_rows
 from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
@@ -122,10 +122,14 @@ class _CpuNest(Nest):
 
     def inner_loops(self, op: Contraction, shape: TileShape, outer: Spans) -> InnerLoops:
         stream = self.plan.streamed(op, self._reads(op.operands), self.extents)
+        rows = self.plan.streamed_rows(op, self._reads(op.operands), self.extents)
 
         def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
             if stream is not None:
                 self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
+            if rows is not None and view.spans.keys() >= set(rows.read.dims):
+                storage = self.state.memories.tensor(rows.read.buffer).moved(self.state.tiles)
+                prefetch_next_rows(self.builder, storage, view.spans, rows.dim)
             return self.evaluate(roots, view)
 
         return (DotLoops if isinstance(op, DotMma) else InnerLoops)(self.state, op, shape, outer, evaluate)
@@ -182,6 +186,11 @@ class _CpuNest(Nest):
         if self.target and axes and not all(self.plan.fits_l2(x, self.extents) for x in self._products()):
             # The result has left the cache since the last step, and comes back while the inner loop runs.
             prefetch(self.builder, self.target, spans, axes[-1].dim, 0)
+        if axes and self._products():
+            # What joins the result, such as a residual, arrives meanwhile too.
+            for source in self._reads(self.values):
+                if self.plan.is_read_once(source, self.space):
+                    self._prefetch(source, spans, axes[-1].dim, 0)
 
     def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         tiles = super().evaluate(roots, view)

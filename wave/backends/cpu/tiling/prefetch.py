@@ -14,6 +14,14 @@ from ....tiling.sweep import Spans
 from ..ops import Prefetch
 
 
+def prefetch_next_rows(builder: Builder, storage: Storage, spans: Spans, dim: Dim) -> None:
+    """While a register tile goes along its rows, goes as far through the next ones, as if they were one."""
+    along, rows = storage.unit_dim, spans[dim].size
+    if along is not None:
+        offset = storage.offset(spans) + rows * storage.strides[dim] + (rows - 1) * spans[along].offset
+        builder.add(Prefetch(NO_VALUE, (as_op(builder, offset),), storage.buffer))
+
+
 def prefetch(builder: Builder, storage: Storage, spans: Spans, dim: Dim, ahead: int) -> None:
     """Fetches the register tile that is `ahead` positions on along `dim`. Edges are left out."""
     along = storage.unit_dim
