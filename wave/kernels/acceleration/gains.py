@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ... import bf16, f16, f32, f64
+from ..arguments import pair
 from ..autocast import is_cast
-from .obstacles import PLAIN, needs_gradient
+from .obstacles import PLAIN
 
 _SMALL = "it is too small to repay a call"
 _SLOWER = "the library is no faster here"
@@ -21,6 +22,7 @@ _FUSED = "torch.compile fuses it with its neighbours"
 
 _CPU = torch.cpu.get_capabilities()
 _IS_X86 = _CPU["architecture"] == "x86_64"
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # PyTorch's BLAS is made for Intel's CPUs, and the library has no instructions for their AMX.
 _FASTER_DTYPES = (f32, f64, bf16, f16) if "AMD" in str(_CPU["cpu_name"]) else ()
 
@@ -30,9 +32,8 @@ _LARGE_IMAGE = 512  # pixels: in fewer, the vectors at an image's end are a larg
 _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
-_PRODUCT = 3 << 20 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1 << 24
+_PRODUCT, _CONVOLUTION = (3 << 20, 1 << 25) if _HAS_AVX512 else (1 << 24, 1 << 27)
 _SCORES = 1 << 22
-_CONVOLUTION = 1 << 27  # PyTorch's is as fast but for its copies, so the call must be a small part
 
 # The least elements.
 _STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
@@ -123,16 +124,14 @@ def conv2d(
     filters, channels, *taps = _sizes(weight)
     if reason := _off_x86(input):
         return reason
-    if (
-        taps != [1, 1]
-        or groups != 1
-        or stride not in (1, (1, 1), [1, 1])
-        or needs_gradient(input, weight, bias)
+    if taps != [1, 1] or groups != 1 or pair("padding", padding, 0) != (0, 0):
+        return _SLOWER
+    skipped = prod(pair("stride", stride, 1))
+    if type(input) in PLAIN and not (
+        skipped == 1 and input.is_contiguous() and height * width >= _LARGE_IMAGE
     ):
         return _SLOWER
-    if type(input) in PLAIN and not (input.is_contiguous() and height * width >= _LARGE_IMAGE):
-        return _SLOWER
-    pixels = prod(batch) * height * width
+    pixels = prod(batch) * height * width // skipped
     return (
         _SMALL
         if pixels * filters * channels < _CONVOLUTION

@@ -39,10 +39,10 @@ def conv2d(
     if not is_pointwise and is_readable(weight) and not is_finite(weight):
         raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
     result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if type(input) not in PLAIN and is_pointwise and steps == (1, 1) and groups == 1:
+    if type(input) not in PLAIN and is_pointwise and groups == 1:
         # Inductor keeps images channels-last, where this is a linear layer. The first result goes unused.
-        rows = linear(input.permute(0, 2, 3, 1).contiguous(), weight.flatten(1), bias)
-        result = rows.permute(0, 3, 1, 2)
+        pixels = input[:, :, :: steps[0], :: steps[1]].permute(0, 2, 3, 1).contiguous()
+        result = linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
     # The layout of PyTorch's result depends on the kernel that it would pick.
     backend = conv_backend(input, weight, bias, steps, margins, gaps, False, (0, 0), groups)
     layout = conv_memory_format(input, weight, backend)
