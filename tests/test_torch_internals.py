@@ -61,9 +61,16 @@ def members_defined(source):
 
 def test_no_other_module_uses_a_private_name():
     sources = {file: file.read_text() for file in SOURCE.parent.rglob("*.py") if file != SOURCE}
-    not_pytorchs = {"_replace", "_asdict", "_fields", "_getframe", "_binding"}  # Python's, and IREE's
+    not_pytorchs = {
+        "_replace",
+        "_asdict",
+        "_fields",
+        "_getframe",
+        "iree._runtime.libs._runtime",
+    }  # Python's, and IREE's
     ours = not_pytorchs.union(*map(members_defined, sources.values()))
-    assert [(file.name, name) for file, text in sources.items() for name in private_uses(text, ours)] == []
+    found = [(file.name, name) for file, text in sources.items() for name in private_uses(text, ours)]
+    assert [x for x in found if x[1] not in not_pytorchs] == []
 
 
 @pytest.mark.parametrize(
@@ -327,6 +334,16 @@ def test_dynamo():
     function(X)
     ((pair, _),) = seen
     assert isinstance(pair, dynamo.TupleVariable) and isinstance(pair.items[1], dynamo.ConstantVariable)
+
+
+def test_an_added_pass_sees_inductors_graph(monkeypatch):
+    from torch._inductor.fx_passes import post_grad  # slow to import
+
+    seen = []
+    monkeypatch.setattr(post_grad, "pass_patterns", [*post_grad.pass_patterns])
+    internals.add_inductor_pass(lambda graph: seen.extend(node.target for node in graph.nodes))
+    torch.compile(lambda x: x.view(3, 2), options={"fx_graph_cache": False})(X)
+    assert torch.ops.aten.reshape.default in seen
 
 
 def test_a_wrapper_subclass_sees_the_ops_behind_copies_and_views():

@@ -46,7 +46,7 @@ def test_generated_programs_behave_the_same(target, device, count, monkeypatch):
 )
 def test_a_planted_difference_is_found_and_shrunk(function, planted, symptom, monkeypatch):
     monkeypatch.setenv("WAVE_TARGET", "interpret")
-    monkeypatch.setitem(SUBSTITUTES, function, planted)
+    monkeypatch.setitem(SUBSTITUTES, function, SUBSTITUTES[function]._replace(run=planted))
     programs = (x for x in eager_programs(range(1000)) if f"F.{function.__name__}(" in str(x))
     failing = next(x for x in programs if run_nn.fault_of(str(x), "cpu"))
     small = run_nn.shrunk(failing, "cpu")
@@ -68,5 +68,6 @@ OPTIONS = {"wrapper": "compile"}
 def test_a_compiled_result_may_have_inductors_layout_and_no_third(monkeypatch):
     monkeypatch.setenv("WAVE_TARGET", "interpret")
     assert run_nn.fault_of(TRACED_WITH_OTHER_STRIDES, "cpu") is None
-    monkeypatch.setitem(SUBSTITUTES, F.conv2d, lambda *args: F.conv2d(*args).repeat(1, 1, 1, 2)[..., :1])
+    planted = SUBSTITUTES[F.conv2d]._replace(run=lambda *args: F.conv2d(*args).repeat(1, 1, 1, 2)[..., :1])
+    monkeypatch.setitem(SUBSTITUTES, F.conv2d, planted)
     assert "results[0] is" in str(run_nn.fault_of(TRACED_WITH_OTHER_STRIDES, "cpu"))

@@ -6,6 +6,7 @@ import torch
 import wave_dsl as wave
 from wave_dsl import Memory
 from wave_dsl.jit.arguments import check_call
+from wave_dsl.kernels.layers import plain_linear
 
 M, N, BLOCK = wave.symbols("M N BLOCK")
 
@@ -36,6 +37,68 @@ def test_dynamic_asks_for_any_size_at_once(scale):
     version = kernel.compile(torch.empty(20, 30))
     assert dynamic_dims(version) == {"M"}
     assert kernel.compile(torch.empty(900, 30)) is version
+
+
+def test_static_names_the_only_sizes_that_are_compiled_for(scale):
+    kernel = scale.with_options(static=[N])
+    version = kernel.compile(torch.empty(20, 30))
+    assert dynamic_dims(version) == {"M"} and kernel.compile(torch.empty(900, 30)) is version
+    assert dynamic_dims(kernel.compile(torch.empty(20, 31))) == {"M"}
+    assert dynamic_dims(scale.with_options(static=[]).compile(torch.empty(20, 30))) == {"M", "N"}
+    assert not dynamic_dims(kernel.with_options(static=None).compile(torch.empty(20, 30)))
+
+
+@pytest.mark.parametrize(
+    "options,words",
+    [
+        ({"static": [BLOCK]}, "static names BLOCK"),
+        ({"static": [M], "dynamic": [M]}, "both dynamic and static"),
+    ],
+)
+def test_a_mistake_in_static_is_refused(scale, options, words):
+    with pytest.raises(wave.WaveError, match=words):
+        scale.with_options(**options)(torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("static", [[], [N]])
+def test_under_static_the_order_of_calls_decides_nothing(static):
+    @wave.kernel(static=static)
+    def gram(x: Memory[M, N]):
+        return wave.mma(wave.read(x), wave.read(x, at={M: wave.index(wave.dim("other", M))}), dim=N)
+
+    whole = torch.empty(300, 600)
+    calls = [
+        whole,
+        whole[:40],
+        whole[:, :300],
+        whole[:, :300].clone(),
+        whole[:1].expand(300, -1),
+        whole[:200],
+    ]
+
+    def versions(calls):
+        kernel = gram.with_options()
+        return [kernel.compile(x).mlir for x in calls]
+
+    assert versions(calls) == versions(calls[::-1])[::-1]
+
+
+def test_a_product_of_any_size_is_fitted_to_few_rows_and_a_shallow_depth():
+    def ceilings(rows, depth):
+        version = plain_linear.compile(torch.empty(rows, depth), torch.empty(512, depth))
+        return dict(version._jit.shapes.alignment.ceilings)
+
+    assert ceilings(24, 384) == {"...0": 32, "K": 512}
+    assert ceilings(500, 2000) == ceilings(24, 20) == {}
+
+
+def test_a_size_that_dim_fixes_fixes_what_is_made_of_it():
+    @wave.kernel(static=[])
+    def pairs(x: Memory[M, N]):
+        wave.dim("N", 40)
+        return wave.read(x, at={N: 2 * wave.index(wave.dim("half", N // 2))})
+
+    assert dynamic_dims(pairs.compile(torch.empty(30, 40))) == {"M"}
 
 
 def test_each_class_of_size_stride_and_dtype_has_a_version_of_its_own(scale, lowerings):

@@ -65,7 +65,11 @@ CALLS = {
     "rms_norm": [lambda: nn.RMSNorm(4)(X), lambda: torch.rms_norm(X, [4])],
     "cross_entropy": [lambda: nn.CrossEntropyLoss()(X[0], torch.tensor([0, 3, 1]))],
     "embedding": [lambda: F.embedding(torch.tensor([2, 0]), X[0])],
-    "conv2d": [lambda: F.conv2d(X, X.view(3, 2, 2, 2), padding=1)],
+    "conv2d": [
+        lambda: F.conv2d(X, X.view(3, 2, 2, 2), padding=1),
+        lambda: F.conv2d(X[None], X.view(12, 2, 1, 1), X[0].flatten(), (1, 1), (0, 0), (1, 1)),
+    ],
+    "max_pool2d": [lambda: nn.MaxPool2d(3, 2, 1)(X[None]), lambda: F.max_pool2d(X[None], (1, 2), dilation=2)],
     "cumsum": [lambda: X.cumsum(1)],
     "topk": [lambda: tuple(X.topk(2))],
 }
@@ -157,7 +161,8 @@ def test_a_compiled_model_is_one_graph_with_the_kernels_in_it():
         torch.profiler.profile() as seen,
     ):
         compiled(X)
-    assert sum(event.name == "wave::call_1" for event in seen.events()) >= 3
+    names = [event.name for event in seen.events()]
+    assert [names.count(f"wave::{op}") for op in ("matmul", "softmax", "call_1")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("is_training", [False, True])

@@ -17,7 +17,7 @@ def test_only_the_public_language_is_imported():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level > len(file.relative_to(folder).parts):
                 if node.module == "torch_internals":
-                    assert file.parent.name == "acceleration" or file.stem in ("autocast", "layers"), file
+                    assert "acceleration" in file.parts or file.stem in ("autocast", "layers"), file
                     continue
                 assert node.module is None and {name.name for name in node.names} <= set(wave.__all__), file
             elif isinstance(node, ast.Import | ast.ImportFrom):

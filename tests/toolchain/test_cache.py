@@ -1,5 +1,6 @@
 """The compile cache on disk."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -7,14 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+import torch
 
+import wave_dsl as wave
+from wave_dsl.jit import lowering
 from wave_dsl.targets.cpu import cpu_target
 from wave_dsl.toolchain import cache, compiler
 
 SCRIPT = """
 import sys, torch, wave_dsl as wave
 if sys.argv[1] == "warm":
-    wave.toolchain.compiler.run_compiler = None
+    wave.toolchain.compiler.run_compiler = wave.jit.version.lower = None
 (N,) = wave.symbols("N")
 @wave.kernel
 def double(x: wave.Memory[N]):
@@ -29,9 +33,62 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache" / "modules"
 
 
-def test_a_second_process_does_not_compile():
+def test_a_second_process_neither_lowers_nor_compiles():
     for start in ("cold", "warm"):
         assert subprocess.check_output([sys.executable, "-Pc", SCRIPT, start]) == b"[2.0, 2.0, 2.0]\n"
+
+
+RESTART = """
+import sys, torch
+from wave_dsl import kernels, toolchain
+if sys.argv[1] == "-1":
+    toolchain.compiler.run_compiler = None
+    linear = lambda *arguments: kernels.linear(*arguments)  # called from another line
+else:
+    linear = kernels.linear
+torch.manual_seed(0)
+weight, inputs = torch.randn(40, 300), [torch.randn(rows, 300) for rows in (20, 31, 50)]
+order = slice(None, None, int(sys.argv[1]))
+print([linear(x, weight).tolist() for x in inputs[order]][order])
+"""
+
+
+def test_a_restart_in_another_order_compiles_nothing_and_gives_the_same_bits():
+    first, second = (
+        subprocess.check_output([sys.executable, "-Pc", RESTART, order]) for order in ("1", "-1")
+    )
+    assert first == second
+
+
+def test_whatever_lowering_depends_on_is_in_its_key(monkeypatch, lowerings):
+    monkeypatch.setattr(lowering, "cached", cache.cached)
+    N, T = wave.symbols("N T")
+
+    def lower(factor=2.0, x=torch.ones(100), table=(1, 2), **options):  # noqa: B008
+        @wave.kernel(**options)
+        def scale(x: wave.Memory[N]):
+            return wave.read(x) / factor + wave.sum(wave.read(wave.constant(torch.tensor(table), T)), dim=T)
+
+        scale.compile(x)
+
+    variations = [
+        {},
+        *({"factor": factor} for factor in (0.0, -0.0)),
+        *({"x": x} for x in (torch.ones(101), torch.ones(200)[::2], torch.ones(100).half())),
+        {"table": (1, 3)},
+        {"constraints": [wave.WorkgroupConstraint(N, 8)]},
+        {"dynamic": [N]},
+        {"reciprocal_division": True},
+        {"target": "cuda:sm_80"},
+    ]
+    for variation in variations * 2:
+        lower(**variation)
+    assert len(lowerings) == len(variations)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1000)
+    lower()
+    monkeypatch.setattr(lowering, "_SOURCE", hashlib.sha256(b"the next release"))
+    lower()
+    assert len(lowerings) == len(variations) + 2
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: data.upper()])

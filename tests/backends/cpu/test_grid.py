@@ -15,6 +15,15 @@ def divided(grid, m, n, threads):
     return divide(interface, {"M": m, "N": n}, threads)
 
 
+def longest_share(tiles, m, n, threads):
+    """Of the elements, if whichever thread is free takes the next workgroup."""
+    shares = [0] * threads
+    for row in range(0, m, tiles["M"]):
+        for column in range(0, n, tiles["N"]):
+            shares[shares.index(min(shares))] += min(tiles["M"], m - row) * min(tiles["N"], n - column)
+    return max(shares)
+
+
 @pytest.mark.parametrize("threads", [2, 7, 64])
 @pytest.mark.parametrize("m,n", [(1000, 1000), (1, 100_000), (5000, 65)])
 def test_whole_granules_cover_the_sizes_and_keep_every_thread_busy(m, n, threads):
@@ -22,7 +31,14 @@ def test_whole_granules_cover_the_sizes_and_keep_every_thread_busy(m, n, threads
     assert tiles["M"] % 24 == tiles["N"] % 64 == 0
     assert workgroups == math.ceil(m / tiles["M"]) * math.ceil(n / tiles["N"])
     assert workers == threads
-    assert workgroups >= 0.9 * threads * math.ceil(workgroups / threads)
+    finest = longest_share({"M": 24, "N": 64}, m, n, threads)
+    assert longest_share(tiles, m, n, threads) <= max(m * n / threads / 0.9, finest)
+
+
+@pytest.mark.parametrize("m,n", [(24, 192), (1000, 192), (100, 100), (200, 129)])
+def test_two_tiles_of_unequal_size_do_not_count_as_even(m, n):
+    tiles, *_ = divided([Spread("M", 1056, 6), Spread("N", 128, 32)], m * 10, n, 2)
+    assert longest_share(tiles, m * 10, n, 2) <= m * 10 * n / 2 / 0.9
 
 
 @pytest.mark.parametrize("size,threads", [(100, 8), (5000, 1)], ids=["little work", "one thread"])

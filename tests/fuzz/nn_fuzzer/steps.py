@@ -97,7 +97,15 @@ def convolution(d, x):
     weight = d.floats((filters, channels // max(groups, 1), *taps), x, grad=10)
     bias = d.floats((filters,), x, grad=10) if d.chance(50) else None
     stride, padding, dilation = d.choose([1, 1, 2]), d.choose([0, 1, 1, "same", "valid"]), d.choose([1, 1, 2])
+    if d.chance(40):  # as a module passes them
+        stride, padding, dilation = ((n, n) if isinstance(n, int) else n for n in (stride, padding, dilation))
     return f"F.conv2d({x}, {weight}, {bias}, {stride}, {padding!r}, {dilation}, {groups})"
+
+
+def pooling(d, x):
+    taps, stride = d.choose([1, 2, 3, (2, 3)]), d.choose([None, 1, 2, (1, 3)])
+    padding, dilation = d.choose([0, 0, 1, 2]), d.choose([1, 1, 2])
+    return f"F.max_pool2d({x}, {taps}, {stride}, {padding}, {dilation}, {d.chance(10)})"
 
 
 def cumsum(d, x):
@@ -151,6 +159,7 @@ def in_place(d, x):
 
 STEPS = {
     linear: 5, matmul: 5, fixed_rank_product: 2, softmax: 4, norm: 6, attention: 7, cross_entropy: 3,
-    embedding: 1, convolution: 3, cumsum: 1, topk: 1, transformer: 2, view: 5, pointwise: 4, in_place: 7,
+    embedding: 1, convolution: 3, pooling: 1, cumsum: 1, topk: 1, transformer: 2, view: 5, pointwise: 4,
+    in_place: 7,
 }  # fmt: skip
 """With how often each is drawn."""

@@ -18,6 +18,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 VIEWS = (aten.reshape.default, aten.permute.default, aten.clone.default)
 """A copy counts, since it changes no value."""
+_CONSTANTS = (aten.full.default, aten.scalar_tensor.default)
 _LONGEST = 64  # steps
 _POWERS = (2, 3)  # PyTorch multiplies these out too
 
@@ -138,7 +139,7 @@ class _Follower:
         is_condition = user.target is aten.where.self and argument is user.args[0]
         if value.dtype not in ({i1} if is_condition else self._dtypes):
             return None
-        if argument.target is aten.full.default and type(number := argument.args[1]) in (int, float):
+        if argument.target in _CONSTANTS and type(number := argument.args[-1]) in (int, float):
             return None if is_condition else self._rounded(self._step("number", number), value.dtype)
         chain = self.chain
         may_be_product = len(chain.products) == 1 and are_equal(value.shape, value_of(user).shape)
