@@ -61,7 +61,7 @@ class Roles(NamedTuple):
 
 def roles_in(workload: Workload, dynamic: Collection[Dim], promised: Collection[Dim]) -> Roles:
     """The `promised` dimensions are those whose one version is to serve the whole class."""
-    is_one_kind = len({frozenset(op.space) for op in workload.mmas}) == 1 and not workload.loops
+    is_one_kind = len({frozenset(op.space) for op in workload.mmas}) == 1
     return Roles(
         [dim for dim in workload.revisited if dim in dynamic],
         [dim for dim in dynamic if dim not in promised],
@@ -138,7 +138,7 @@ def _ceilings_of_product(geometry: Geometry, roles: Roles) -> dict[Dim, int]:
     product, sizes = roles.product, geometry.sizes
     if product is None or math.prod(sizes[dim] for dim in product.space) < _WORTH_FITTING:
         return {}
-    scaled = {dim: power_of_two_above(sizes[dim]) for dim in roles.scaled if sizes[dim] > _FEW}
+    scaled = {dim: power_of_two_above(sizes[dim]) for dim in roles.scaled if sizes[dim] > _FEW // 2}
     sides = [dim for factor in product.inputs for dim in own_dims(product, factor) if dim in scaled]
     ceilings = {dim: scaled[dim] for dim in sides if scaled[dim] <= _SHORT_ROW}
     deepest = _DEEP_BYTES // product.inputs[0].dtype.itemsize

@@ -25,7 +25,8 @@ from .. import (
 )
 from .arguments import FLOATS, check, check_choice, check_optional, integer, pair
 from .autocast import narrowed
-from .views import gathered, is_sharded, reshaped, viewed
+from .layers import linear
+from .views import gathered, is_sharded, reshaped
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 
@@ -189,16 +190,19 @@ def conv2d(
 
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
     channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)
-    is_pointwise = weight.shape[2:] == stride == (1, 1) and margins == [0, 0]
-    if is_pointwise and input.stride(2) == sizes[1] * input.stride(3) and not is_sharded(input):
-        input = input.flatten(2)[:, :, None]  # one long row fills the vectors better
+    is_pointwise = weight.shape[2:] == stride == (1, 1) and margins == [0, 0] and groups == 1
+    if is_pointwise and not is_sharded(input):
+        if channels_last:
+            return linear(input.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        if input.stride(2) == sizes[1] * input.stride(3):
+            return torch.unflatten(mix_channels(input.flatten(2), weight.flatten(1), bias), 2, sizes)
     grouped = torch.unflatten(input, 1, (groups, channels)), torch.unflatten(weight, 0, outs)
     bias = None if bias is None else gathered(bias, [0]).view(outs)
     moves = stride, dilation, (*margins,)
     out = convolve(*grouped, (*outs, *weight.shape[1:]), moves, channels_last, bias, _if_small(input))
     if channels_last:
-        return viewed(reshaped(out, 3, [filters]), (input.shape[0], *sizes, filters)).permute(0, 3, 1, 2)
-    return viewed(gathered(out, [1, 2]).flatten(1, 2), (input.shape[0], filters, *sizes))
+        return reshaped(out, 3, [filters]).permute(0, 3, 1, 2)
+    return gathered(out, [1, 2]).flatten(1, 2)
 
 
 def _if_small(input: Tensor) -> tuple[int, ...]:

@@ -206,7 +206,7 @@ def _four_bit_linear(
     return (y if bias is None else y + read(bias)).to(input.dtype)
 
 
-@kernel(static=[])
+@kernel(static=[N, K, BYTES, GROUPS])
 def int4_gemm(
     input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], group_bytes: constexpr,
     bias: Memory[N] | None = None,
@@ -236,7 +236,7 @@ def int4_linear(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | No
     return viewed(rows, (*input.shape[:-1], width))
 
 
-@kernel(static=[])
+@kernel(static=[N, K, BYTES, GROUPS])
 def mxfp4_gemm(
     input: Memory[..., K], weight: Memory[N, BYTES], scales: Memory[N, GROUPS], bias: Memory[N] | None = None
 ) -> Register:

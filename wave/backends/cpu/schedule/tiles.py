@@ -35,6 +35,7 @@ _REGISTER_TILES_IN_A_STEP = 24  # where a product's result feeds the next op fro
 _LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
 _FEWEST_PANELS = 4  # that meet the same rows: with fewer, fetching the rows would take as long
 _SLIDING_VECTORS, _SLIDING_ROWS = 16, 56  # a tile's margins are then a small part, and it fits L2
+_TURNED_DEPTH, _TURNED_HEIGHT = 256, 22 * _ROW_GRANULE
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -82,6 +83,9 @@ class _PreferredTiles:
             min(self.target.l2_bytes // _L2_BYTES_PER_ROW_GRANULE, _MOST_ROW_GRANULES) * _ROW_GRANULE
         )
         """The rows that share a packed panel."""
+        if self._has_deep_columns():
+            # They are copied into rows, which only a wide tile repays. Shallow panels leave L2 room for that.
+            self.depth, self.height = min(self.depth, _TURNED_DEPTH), _TURNED_HEIGHT
 
     def wave(self, dim: Dim) -> int:
         if dim in self.draft.segmented:
@@ -136,6 +140,15 @@ class _PreferredTiles:
     def granule(self, dim: Dim, wave: int) -> int:
         along_vectors = self.draft.vector_dims[:1] == (dim,)
         return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
+
+    def _has_deep_columns(self) -> bool:
+        """Whether the product broadcasts a factor that is stored across its depth, as a gradient's does."""
+        if len(self.workload.mmas) != 1 or self.draft.dot(product := self.workload.mmas[0]):
+            return False
+        vector_dim = self.draft.vector_dim_of(product)
+        rows = (x for x in product.inputs if type(x) is Read and vector_dim not in x.dims)
+        is_turned = any(footprint(x, self.draft.shapes).unit_dim in product.dims for x in rows)
+        return is_turned and self.workload.points(product.contracted) > 2 * _TURNED_DEPTH
 
     def _sliding_wave(self, dim: Dim) -> int | None:
         """Where windows slide, each tile copies its margins too, and the copy should stay in the cache."""
