@@ -48,11 +48,10 @@ def cases() -> dict[str, Callable[[], Any]]:
 
 
 def for_any_size(make: Callable[[], Any]) -> Any:
-    """From here on, the process compiles what it would for a kernel's second shape."""
-    from wave_dsl.jit.kernel import JitKernel
+    """From here on, the process compiles what it would for the library's second shape."""
+    from wave_dsl.targets.gpu import GpuTarget
 
-    compile_version = JitKernel._compile
-    JitKernel._compile = lambda *arguments, any_size: compile_version(*arguments, any_size=True)
+    GpuTarget.prefers_exact_sizes = False
     return make()._replace(triton={})
 
 

@@ -48,6 +48,12 @@ def test_static_names_the_only_sizes_that_are_compiled_for(scale):
     assert not dynamic_dims(kernel.with_options(static=None).compile(torch.empty(20, 30)))
 
 
+def test_under_static_a_gpu_still_begins_with_exact_sizes(scale):
+    kernel = scale.with_options(static=[N], target="cuda:sm_80")
+    versions = [kernel.compile(torch.empty(shape)) for shape in [(20, 30), (21, 30), (22, 31)]]
+    assert [*map(dynamic_dims, versions)] == [set(), {"M"}, {"M"}]
+
+
 @pytest.mark.parametrize(
     "options,words",
     [

@@ -153,7 +153,7 @@ def kernel(constraints: Any = (), **options: Any) -> Any:
     """Makes a Kernel of a function: `@wave.kernel`, or `@wave.kernel([constraints], subs={...})`.
 
     `target` names where it runs, and `dynamic` the dimensions to compile for any size at once.
-    With `static`, its dimensions are compiled for each size, and all others for any size at once.
+    With `static`, its dimensions are compiled for each size, and on a CPU all others for any size at once.
     `reciprocal_division` lets a division by a scalar or broadcast divisor become a multiplication.
     """
     bare = callable(constraints)

@@ -34,6 +34,10 @@ class DynamicDims:
                     f"Name some of {', '.join(self._sizes)}.",
                 )
 
+    def named(self) -> set[Dim]:
+        """Those of which the user has said something, and which may so not be joined with others."""
+        return self._requests.dims | self._static | self.promised(())
+
     def promised(self, joined: Groups) -> set[Dim]:
         """Those that `dynamic` names or a scalar argument sizes, and those that are made of them."""
         return self._following(self._asked, joined)

@@ -145,31 +145,30 @@ class JitKernel:
         versions = self._versions.setdefault((call.version_key, target, trace.fingerprint), [])
         given, requests = geometry_of(call, trace.returned, target), self._requests(trace, call)
         dims = DynamicDims(self.options, self.signature, trace, call, requests)
-        joined = worth_joining(alike_dims(trace.program, given, requests.dims | dims.promised(())), given)
-        is_planned = self.options.static is not None
+        joined = worth_joining(alike_dims(trace.program, given, dims.named()), given)
+        is_planned = self.options.static is not None and not target.prefers_exact_sizes
+
+        def shapes_now(joined: Groups) -> Shapes:
+            if is_planned:
+                return planned_shapes(given.joined(joined), dims.of_any_size(joined))
+            dynamic = dims.of_any_size(joined) if versions else dims.at_first(joined)
+            return shapes_for(given.joined(joined), dynamic, any_stride=bool(versions))
 
         def serving(joined: Groups) -> Version | None:
-            alike, geometry = (x for x in versions if x.origin.joined == joined), given.joined(joined)
+            alike = (x for x in versions if x.origin.joined == joined)
             if is_planned:
-                wanted = planned_shapes(geometry, dims.of_any_size(joined))
+                wanted = shapes_now(joined)
                 return next((x for x in alike if replace(x.shapes, alignment=Alignment()) == wanted), None)
-            return next((x for x in alike if fits(x.shapes, geometry)), None)
+            return next((x for x in alike if fits(x.shapes, given.joined(joined))), None)
 
         if is_kept and joined:
-            found = serving(joined)
-            is_exact = (
-                not found.shapes.dynamic if found else not (versions or is_planned or dims.promised(()))
-            )
+            found, is_general = serving(joined), versions or is_planned or dims.promised(())
+            is_exact = not found.shapes.dynamic if found else not is_general
             # Saving packs the constants, which would change how their dimensions join.
             joined = joined if is_exact and not trace.returned.bound else ()
         geometry = given.joined(joined)
         if (version := serving(joined)) is None:
-            dynamic = dims.of_any_size(joined) if versions or is_planned else dims.at_first(joined)
-            shapes = (
-                planned_shapes(geometry, dynamic)
-                if is_planned
-                else shapes_for(geometry, dynamic, bool(versions))
-            )
+            shapes = shapes_now(joined)
             roles = roles_in(Workload(trace.program, shapes.sizes), shapes.dynamic, dims.promised(joined))
             alignment = alignment_of(geometry, target, roles)
             origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined, roles)

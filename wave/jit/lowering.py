@@ -6,7 +6,7 @@ import hashlib
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,6 +102,6 @@ def _spelled(value: object) -> str:
         if isinstance(x, set | frozenset):
             return listed(x, sorted(map(spell, x)))
         assert is_dataclass(x), f"a {type(x).__name__} has no spelling"
-        return listed(x, (getattr(x, name) for name in x.__dataclass_fields__))
+        return listed(x, (getattr(x, field.name) for field in fields(x)))
 
     return "\n".join([spell(value), *lines])

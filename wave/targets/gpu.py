@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from ..ir.dtypes import DType
 from ..ir.launch import MAP_BYTES, Interface
@@ -91,6 +91,7 @@ class GpuTarget(Target):
     has_untyped_memory: bool = True
     """Whether buffers of different dtypes can take turns in the same shared memory."""
     aligns_vectors: bool = True
+    prefers_exact_sizes: ClassVar[bool] = True  # on an H100, short attention of any size is 0.6 times as fast
     lacks: frozenset[DType] = frozenset()
 
     atomic_bytes: tuple[int, ...] = (4, 8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..ir.dtypes import DType
 
@@ -28,6 +29,9 @@ class Target:
     """Whether a launch copies CPU tensors to the device and back, because PyTorch has none there."""
     reads_host_memory: bool = False
     """Whether a kernel reads a CPU tensor in place, at no cost."""
+
+    prefers_exact_sizes: ClassVar[bool] = False
+    """Whether a kernel's first call is compiled for its sizes even under the option `static`."""
 
     def multiplies(self, a: DType, b: DType, total: DType) -> bool:
         """Whether a matrix instruction takes factors of dtypes `a` and `b`, and adds up in `total`."""
