@@ -15,6 +15,8 @@ from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch.testing import assert_close
 
 from wave_dsl import kernels
+from wave_dsl.kernels.acceleration import gains
+from wave_dsl.kernels.acceleration.fusion import ops
 from wave_dsl.kernels.acceleration.fusion.rewrite import fuse
 
 SHAPES = {"x": (2, 5, 8), "w": (8, 8), "u": (8, 8), "b": (8,), "q": (2, 3, 5, 4), "image": (2, 8, 3, 5)}
@@ -119,6 +121,7 @@ LEFT_APART = {
     "it meets its own transpose": lambda w: (lambda y: y + y.T)(F.linear(w, w)),
     "a sum has a factor": lambda x, w: torch.add(x @ w, x, alpha=3),
     "a quotient is rounded": lambda x, w: torch.div(x @ w, x, rounding_mode="floor"),
+    "it is empty": lambda x, w, b: (x[:0] @ w) * b,
     "it becomes an integer": lambda x, w: (x @ w).long(),
     "the weights are returned": lambda q: (lambda p: (p, p @ q))((q @ q.mT).softmax(-1)),
     "softmax is over the queries": lambda q: (q @ q.mT).mT.softmax(-1) @ q,
@@ -132,6 +135,15 @@ LEFT_APART = {
 @pytest.mark.parametrize("name", LEFT_APART)
 def test_what_a_kernel_cannot_take_stays_apart(name, target):
     assert not ops_left(LEFT_APART[name]).keys() & {"fused_linear", "fused_attention"}
+
+
+def test_a_number_that_overflows_stays_with_inductor(target):
+    assert "fused_linear" not in ops_left(lambda x, w: x @ w - 1e39, torch.float32)
+
+
+def test_fused_attention_of_any_size_gives_zeros_for_no_keys(target):
+    q, none = torch.ones(2, 3, 4), torch.ones(2, 0, 4)
+    assert torch.equal(ops.fused_attention('[["product", 0]]', q, none.mT, none, []), torch.zeros(2, 3, 4))
 
 
 def test_a_backward_graph_is_fused_too(target):
@@ -189,3 +201,22 @@ def test_inductor_runs_the_fused_ops(run_on):
             got = fast(*inputs)
     assert_close(got, model(*inputs))
     assert {"wave::fused_linear", "wave::fused_attention"} <= {event.name for event in seen.events()}
+
+
+@pytest.mark.slow
+def test_a_convolution_after_a_fused_one_keeps_its_layout(run_on, monkeypatch):
+    run_on("cpu")
+    monkeypatch.setattr(gains, "_CONVOLUTION", 0)
+    monkeypatch.setattr(gains, "_of_product", lambda *_: None)
+
+    def model(image, w):
+        depthwise = F.conv2d(F.conv2d(image, w[..., None, None]).relu(), w.view(8, 1, 2, 4), groups=8)
+        return depthwise.as_strided((4, 4), (3, 1)) * 1, torch.view_as_complex(depthwise).abs()
+
+    inputs, fast = inputs_of(model, torch.float32), torch.compile(model, fullgraph=True)
+    with kernels.accelerate():
+        fast(*inputs)
+        with torch.profiler.profile() as seen:
+            got = fast(*inputs)
+    assert_close(got, model(*inputs))
+    assert {"wave::fused_linear", "aten::convolution"} <= {event.name for event in seen.events()}

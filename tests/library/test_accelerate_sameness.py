@@ -142,6 +142,7 @@ def test_a_norm_of_an_image_keeps_pytorchs_layout(width):
 
 def test_a_sum_over_nothing_is_pytorchs():
     same(lambda: F.conv2d(draw(1, 0, 2, 2), draw(2, 0, 1, 1)))
+    same(lambda: F.max_pool2d(draw(1, 2, 2, 2), True), fails=True)
     same(lambda: F.cross_entropy(draw(0), draw(0)))
     same(lambda: F.linear(draw(2, 0), draw(3, 0), draw(3)))
     same(lambda: draw(2, 2, 0) @ draw(2, 0, 3))

@@ -210,3 +210,22 @@ def test_an_exported_norm_takes_any_width(run_on):
     program = torch.export.export(Model(), (torch.randn(2, 5),), dynamic_shapes=({1: torch.export.Dim("n")},))
     x = torch.randn(2, 7)
     assert_close(program.module()(x), F.layer_norm(x, [7]))
+
+
+def test_one_graph_of_conv2d_takes_small_images_of_any_size(run_on):
+    run_on("interpret")
+    weight = torch.randn(4, 3, 3, 3)
+    convolve = torch.compile(
+        lambda x: kernels.conv2d(x, weight), backend="aot_eager", dynamic=True, fullgraph=True
+    )
+    convolve(torch.randn(2, 3, 7, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(convolve(x := torch.randn(2, 3, 9, 6)), F.conv2d(x, weight))
+
+
+def test_an_exported_pointwise_conv2d_takes_another_layout(run_on):
+    run_on("interpret")
+    x, layer = torch.randn(2, 3, 8, 9), torch.nn.Conv2d(3, 4, 1, bias=False).requires_grad_(False)
+    layer.forward = lambda x: kernels.conv2d(x, layer.weight)
+    program = torch.export.export(layer, (x.to(memory_format=torch.channels_last),))
+    assert_close(program.module()(x), F.conv2d(x, layer.weight))

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
 
@@ -77,6 +78,7 @@ def test_whatever_lowering_depends_on_is_in_its_key(monkeypatch, lowerings):
         *({"x": x} for x in (torch.ones(101), torch.ones(200)[::2], torch.ones(100).half())),
         {"table": (1, 3)},
         {"constraints": [wave.WorkgroupConstraint(N, 8)]},
+        {"constraints": [wave.WorkgroupConstraint(N, 8, axis=numpy.int64(0))]},
         {"dynamic": [N]},
         {"reciprocal_division": True},
         {"target": "cuda:sm_80"},

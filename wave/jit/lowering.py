@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def _spelled(value: object) -> str:
         return f"{type(x).__name__}({','.join(map(spell, parts))})"
 
     def spell(x: Any) -> str:
-        if x is None or isinstance(x, str | int | torch.dtype | Enum):
+        if x is None or isinstance(x, str | Integral | torch.dtype | Enum):
             return repr(x)
         if isinstance(x, tuple | list):
             return listed(x, x)

@@ -191,7 +191,8 @@ def conv2d(
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
     channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)
     is_pointwise = weight.shape[2:] == stride == (1, 1) and margins == [0, 0] and groups == 1
-    if is_pointwise and not is_sharded(input):
+    # An exported program may meet other strides, for which these views would not hold.
+    if is_pointwise and not (is_sharded(input) or torch.compiler.is_exporting()):
         if channels_last:
             return linear(input.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
         if input.stride(2) == sizes[1] * input.stride(3):
@@ -207,8 +208,13 @@ def conv2d(
 
 def _if_small(input: Tensor) -> tuple[int, ...]:
     """Code for any size would spend much of a small image on its edges, and there are few such sizes."""
-    is_small = not torch.compiler.is_exporting() and max(input.shape[2:]) <= _SMALL_IMAGE
-    return tuple(input.shape[2:]) if is_small else ()
+    sizes = tuple(input.shape[2:])
+    if torch.compiler.is_compiling() or not all(isinstance(n, int) for n in sizes):
+        from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+        if not all(has_static_value(n) for n in sizes):  # one graph must take any size
+            return ()
+    return tuple(map(int, sizes)) if max(sizes) <= _SMALL_IMAGE else ()
 
 
 def _margins(padding: object, reach: list[int], stride: tuple[int, int]) -> list[int]:

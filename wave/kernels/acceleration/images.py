@@ -83,6 +83,9 @@ def max_pool2d(
         raise Declined("`ceil_mode` and `return_indices` are not supported")
     if not input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
         raise Declined("PyTorch may keep the input's channels-last layout")
+    moves = [x if isinstance(x, Sequence) else [x] for x in (kernel_size, stride, padding, dilation)]
+    if any(isinstance(n, bool) for each in moves for n in each):
+        raise Declined("a size is a bool")
     taps = pair("kernel_size", kernel_size, 1)
     steps, margins = taps if stride is None else pair("stride", stride, 1), pair("padding", padding, 0)
     window = tuple(zip(taps, steps, pair("dilation", dilation, 1), (2 * x for x in margins)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import torch
@@ -131,7 +132,7 @@ class _Follower:
 
     def _place_of(self, argument: Any, user: Node, axis: int) -> int | None:
         if type(argument) in (int, float):
-            return self._step("number", float(argument))
+            return self._number(argument)
         if argument in self._held:
             return self._held[argument][0]
         if not isinstance(argument, Node) or not isinstance(value := argument.meta.get("val"), Tensor):
@@ -139,8 +140,9 @@ class _Follower:
         is_condition = user.target is aten.where.self and argument is user.args[0]
         if value.dtype not in ({i1} if is_condition else self._dtypes):
             return None
-        if argument.target in _CONSTANTS and type(number := argument.args[-1]) in (int, float):
-            return None if is_condition else self._rounded(self._step("number", number), value.dtype)
+        if argument.target in _CONSTANTS and isinstance(number := argument.args[-1], int | float):
+            place = None if is_condition else self._number(number)
+            return None if place is None else self._rounded(place, value.dtype)
         chain = self.chain
         may_be_product = len(chain.products) == 1 and are_equal(value.shape, value_of(user).shape)
         if may_be_product and (second := self._partner(argument, axis)):
@@ -152,6 +154,11 @@ class _Follower:
             return None
         chain.operands.append((argument, axis - value_of(user).dim()))
         return self._step("operand", len(chain.operands) - 1)
+
+    def _number(self, number: float) -> int | None:
+        """A kernel refuses one that its dtype cannot hold."""
+        largest = max(torch.finfo(dtype).max for dtype in self._dtypes if dtype.is_floating_point)
+        return None if largest < abs(number) < inf else self._step("number", float(number))
 
     def _rounded(self, place: int, dtype: torch.dtype) -> int:
         return self._step("round", place, str(dtype).removeprefix("torch."))

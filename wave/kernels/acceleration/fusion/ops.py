@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .... import Memory, Register, constexpr, exp, kernel, max, mma, read, sum, symbols
 from ... import layers, products, softmaxes
+from ...online_softmax import average
 from ...views import batch_shape
 from .formulas import evaluate, from_text
 
@@ -41,7 +42,7 @@ def attention_with_formula(
 ) -> Register:  # fmt: skip
     scores = evaluate(formula, [mma(read(query), read(key), dim=K)], (a, b, c, d, e, f))
     weights = exp(scores - max(scores, dim=N))
-    return (mma(weights.to(value.dtype), read(value), dim=N) / sum(weights, dim=N)).to(value.dtype)
+    return average(sum(weights, dim=N), mma(weights.to(value.dtype), read(value), dim=N)).to(value.dtype)
 
 
 # Inductor's cache goes by a graph's ops, and must not hand out what other rules once made of them.

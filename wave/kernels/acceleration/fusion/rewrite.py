@@ -1,6 +1,8 @@
 """The pass that Inductor runs on each graph, forward or backward."""
 
 from collections.abc import Iterable
+from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ _PRODUCTS = (ops.linear, ops.fused_linear)
 
 def fuse(graph: Graph) -> None:
     for node in [x for x in graph.nodes if x.target in (ops.linear, ops.matmul)]:
-        if node.users:  # or else it has become part of an earlier one
+        # One with no users has become part of an earlier one.
+        if node.users and not are_equal([value_of(node).numel()], [0]):
             (_fuse_linear if node.target is ops.linear else _fuse_attention)(node)
 
 
@@ -112,7 +115,7 @@ def _as_rows(operand: Node, axis: int, input: Node, columns: Any) -> Node:
     order = sorted(range(rank), key=lambda dim: dim == rank + axis)
     moved = _call(graph, aten.permute.default, operand, order)
     if not value_of(moved).is_contiguous():
-        moved = _call(graph, aten.clone.default, moved, memory_format=torch.contiguous_format)
+        moved = _contiguous(moved)
     width = columns if isinstance(columns, int) else _call(graph, aten.sym_size.int, moved, rank - 1)
     return _call(graph, aten.reshape.default, moved, [-1, width])
 
@@ -122,10 +125,15 @@ def _replace(chain: Chain, rows: Node) -> None:
     for view in chain.views:
         if view.target is not aten.clone.default:
             result = _call(graph, view.target, result, *view.args[1:])
-    # A convolution takes any layout. Other users may count on the old strides.
-    end.replace_all_uses_with(result, lambda user: user.target is aten.convolution.default)
     if not are_equal(value_of(result).stride(), value_of(end).stride()):
-        result = _call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
+        for user in [*end.users]:
+            if user.target is aten.convolution.default and value_of(user).is_contiguous():
+                # It takes any layout, and hands that on. The copy after it costs nothing, unlike one before.
+                user.replace_input_with(end, result)
+                with graph.inserting_after(user):
+                    copy = _contiguous(user)
+                user.replace_all_uses_with(copy, partial(is_not, copy))
+        result = _contiguous(result)  # other users may count on the old strides
     end.replace_all_uses_with(result)
     _erase_unused([end])
 
@@ -172,6 +180,10 @@ def _keeps_weights(node: Node, dtype: torch.dtype) -> bool:
     if node.target is prims.convert_element_type.default:
         return value_of(node).dtype == dtype and dtype.is_floating_point
     return node.target in (aten.clone.default, aten.reshape.default)
+
+
+def _contiguous(node: Node) -> Node:
+    return _call(node.graph, aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
 def _sole_user(node: Node) -> Node | None:
