@@ -45,6 +45,22 @@ def test_the_rule(function, shapes, more, reason):
     assert why_no_gain(function, (*map(torch.empty, shapes), *more), {}) == reason
 
 
+@pytest.mark.parametrize(
+    "function,shapes,more",
+    [
+        (F.linear, [(1, 576), (1536, 576)], ()),
+        (attend, [(1, 12, 128, 32)] * 3, ()),
+        (F.softmax, [(1000, 768)], (-1,)),
+        (F.layer_norm, [(10000, 768)], ([768],)),
+    ],
+)
+def test_training_takes_more_to_gain(function, shapes, more):
+    arguments = *(torch.empty(shape, requires_grad=True) for shape in shapes), *more
+    assert why_no_gain(function, arguments, {}) in (SMALL, SLOWER)
+    with torch.no_grad():
+        assert why_no_gain(function, arguments, {}) is None
+
+
 def test_a_small_call_stays_with_pytorch_unless_it_is_forced(run_on):
     run_on("interpret")
     x = torch.randn(3, 4)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import bf16, f16, f32, f64
 from ..arguments import pair
 from ..autocast import is_cast
-from .obstacles import PLAIN
+from .obstacles import PLAIN, needs_gradient
 
 _SMALL = "it is too small to repay a call"
 _SLOWER = "the library is no faster here"
@@ -33,11 +33,11 @@ _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
 _PRODUCT, _CONVOLUTION = (3 << 20, 1 << 25) if _HAS_AVX512 else (1 << 24, 1 << 27)
-_SCORES = 1 << 22
+_SCORES, _TRAINED_SCORES = 1 << 22, 1 << 25
 
 # The least elements.
 _STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
-_ROWS, _LONG_ROWS, _GPU_ROWS = 400_000, 1 << 22, 1 << 24
+_ROWS, _MORE_ROWS, _GPU_ROWS = 400_000, 1 << 22, 1 << 24
 _IMAGES = 1 << 16
 
 
@@ -51,7 +51,7 @@ def _off_x86(x: Tensor) -> str | None:
 
 def _of_product(x: Tensor, rows: int, columns: int, depth: int, is_streamed: bool = False) -> str | None:
     """`is_streamed` says that a factor is so large that the time to read it repays a call."""
-    if not is_streamed and rows * columns * depth < _PRODUCT:
+    if rows * columns * depth < _PRODUCT and not is_streamed:
         return _SMALL
     dtype = torch.get_autocast_dtype("cpu") if is_cast(x) else x.dtype
     is_narrow = max(rows, columns) < _NARROW or depth < _NARROW
@@ -61,7 +61,9 @@ def _of_product(x: Tensor, rows: int, columns: int, depth: int, is_streamed: boo
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> str | None:
     (*rows, depth), columns = _sizes(input), _sizes(weight)[0]
     least = _STREAMED_ROWS if type(weight) not in PLAIN or weight.is_contiguous() else _STREAMED_COLUMNS
-    return _of_product(input, prod(rows), columns, depth, columns * depth >= least)
+    return _of_product(
+        input, prod(rows), columns, depth, columns * depth >= least and not needs_gradient(weight)
+    )
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> str | None:
@@ -76,7 +78,8 @@ def matmul(input: Tensor, other: Tensor, **_: Any) -> str | None:
     *batch, rows, depth = 1, *_sizes(input)
     if other.dim() <= 2:
         columns = prod(_sizes(other)[1:])
-        return _of_product(input, prod(batch) * rows, columns, depth, columns * depth >= _STREAMED_COLUMNS)
+        is_streamed = columns * depth >= _STREAMED_COLUMNS and not needs_gradient(other)
+        return _of_product(input, prod(batch) * rows, columns, depth, is_streamed)
     *others, _depth, columns = _sizes(other)
     count = max(prod(batch), prod(others))
     if count * rows * columns * depth < 2 * _PRODUCT:
@@ -86,7 +89,8 @@ def matmul(input: Tensor, other: Tensor, **_: Any) -> str | None:
 
 def attention(query: Tensor, key: Tensor, *_: Any, **__: Any) -> str | None:
     *heads, queries, width = _sizes(query)
-    if prod(heads) * max(queries, 2) * _sizes(key)[-2] * width < _SCORES:
+    least = _TRAINED_SCORES if needs_gradient(query, key) else _SCORES
+    if prod(heads) * max(queries, 2) * _sizes(key)[-2] * width < least:
         return _SMALL
     return _off_x86(query)
 
@@ -95,12 +99,18 @@ def rows(input: Tensor, *_: Any, **__: Any) -> str | None:
     sizes = _sizes(input)
     if not input.is_cpu:
         return _FUSED if type(input) not in PLAIN else _SMALL if prod(sizes) < _GPU_ROWS else None
-    is_small = prod(sizes) < (_LONG_ROWS if sizes and sizes[-1] > _LONG_ROW else _ROWS)
-    return _SMALL if is_small else _off_x86(input)
+    gains_less = needs_gradient(input) or (sizes and sizes[-1] > _LONG_ROW)
+    return _SMALL if prod(sizes) < (_MORE_ROWS if gains_less else _ROWS) else _off_x86(input)
 
 
-def norm(input: Tensor, *_: Any, **__: Any) -> str | None:
+def rms_norm(input: Tensor, *_: Any, **__: Any) -> str | None:
     return rows(input) if type(input) in PLAIN else _FUSED
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, *_: Any, **__: Any
+) -> str | None:
+    return rms_norm(input) or (_SLOWER if input.is_cpu and needs_gradient(input, weight) else None)
 
 
 def cumsum(input: Tensor, dim: int, **_: Any) -> str | None:
