@@ -115,7 +115,9 @@ def layer_norm(
 
 
 def cumsum(input: Tensor, dim: int, **_: Any) -> str | None:
-    return _SLOWER if input.is_cpu or input.numel() == input.shape[dim] else rows(input)
+    if input.is_cpu:
+        return _SLOWER
+    return rows(input) or (_SLOWER if input.numel() == input.shape[dim] else None)
 
 
 def never(*_: Any, **__: Any) -> str | None:
