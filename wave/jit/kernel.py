@@ -172,7 +172,8 @@ class JitKernel:
             roles = roles_in(Workload(trace.program, shapes.sizes), shapes.dynamic, dims.promised(joined))
             alignment = alignment_of(geometry, target, roles)
             origin = Origin(self.signature, call.buffers, call.constexprs, trace.returned, joined, roles)
-            version = self._compile(trace, call, target, origin, replace(shapes, alignment=alignment))
+            lowering = self._lowering(trace, call, requests, target)
+            version = self._compile(call, origin, replace(shapes, alignment=alignment), lowering)
             versions.append(version)
         return version.aligned_as(geometry)
 
@@ -180,12 +181,9 @@ class JitKernel:
         options, sizes = self.options, all_sizes(trace.returned.rules, call.sizes, call.scalars)
         return resolve(options.constraints, options.subs, sizes, self.signature.optional_dims)
 
-    def _compile(
-        self, trace: Trace, call: CheckedCall, target: Target, origin: Origin, shapes: Shapes
-    ) -> Version:
-        self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(trace.returned.rules)))
-        lowering = self._lowering(trace, call, self._requests(trace, call), target)
-        if (tuning := self.options.tuning_for(call, target)) and tuning.choices:
+    def _compile(self, call: CheckedCall, origin: Origin, shapes: Shapes, lowering: Lowering) -> Version:
+        self._sizing = tuple(dict.fromkeys(self._sizing + sizing_scalars(origin.returned.rules)))
+        if (tuning := self.options.tuning_for(call, lowering.target)) and tuning.choices:
             # The choices were found for other sizes of this class, and may be too large for these.
             with contextlib.suppress(WaveError):
                 return Version(origin, shapes, lowering.with_choices(tuning.choices))

@@ -8,7 +8,7 @@ import torch
 from ...torch_internals import add_inductor_pass, has_saved_tensor_hooks, import_dynamo
 from .fusion.rewrite import fuse
 from .obstacles import outer_mode, subclass_among
-from .substitutes import SUBSTITUTES, attempt, why_no_gain
+from .substitutes import SUBSTITUTES, attempt
 
 _dynamo = import_dynamo()
 add_inductor_pass(fuse)
@@ -58,5 +58,5 @@ def _node(place: int, force: bool, /, *args: Any, **kwargs: Any) -> Any:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], force: bool) -> Any:
-    result = (not force and why_no_gain(func, args, kwargs)) or attempt(func, args, kwargs)
+    result = attempt(func, args, kwargs, force)
     return func(*args, **kwargs) if type(result) is str else result

@@ -13,7 +13,7 @@ from ...torch_internals import function_mode_count, has_saved_tensor_hooks, is_r
 from ..arguments import check_choice
 from .fast_paths import fast_paths_kept
 from .obstacles import PLAIN, TransparentMode, outer_mode, subclass_among
-from .substitutes import SUBSTITUTES, attempt, why_no_gain
+from .substitutes import SUBSTITUTES, attempt
 
 # PyTorch shows a mode this call as a whole, though it is Python that calls functions with substitutes.
 _COMPOSITE = F.multi_head_attention_forward
@@ -61,13 +61,11 @@ class _Accelerator(TransparentMode):
                 else send_in_graph(func, args, kwargs, self._force)
             )
         outcome = _obstacle((*args, *kwargs.values()) if kwargs else args)
-        if outcome is None and func is _COMPOSITE:
-            with self:
-                return _opened(func)(*args, **kwargs)
-        if outcome is None and not self._force:
-            outcome = why_no_gain(func, args, kwargs)
         if outcome is None:
-            outcome = attempt(func, args, kwargs)
+            if func is _COMPOSITE:
+                with self:
+                    return _opened(func)(*args, **kwargs)
+            outcome = attempt(func, args, kwargs, self._force)
             if type(outcome) is not str:
                 self._report.wave[func.__name__] += 1
                 return outcome

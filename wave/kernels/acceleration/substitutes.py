@@ -55,9 +55,9 @@ def why_no_gain(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
         return "its arguments are not of the usual kind"
 
 
-def attempt(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def attempt(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], force: bool) -> Any:
     """The substitute's result, or else a string that says why the call stays with PyTorch."""
-    if reason := unusual_setting():
+    if reason := (not force and why_no_gain(func, args, kwargs)) or unusual_setting():
         return reason
     try:
         result = SUBSTITUTES[func].run(*args, **kwargs)

@@ -35,7 +35,7 @@ _REGISTER_TILES_IN_A_STEP = 24  # where a product's result feeds the next op fro
 _LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
 _FEWEST_PANELS = 4  # that meet the same rows: with fewer, fetching the rows would take as long
 _SLIDING_VECTORS, _SLIDING_ROWS = 16, 56  # a tile's margins are then a small part, and it fits L2
-_TURNED_DEPTH, _TURNED_HEIGHT = 256, 22 * _ROW_GRANULE
+_TURNED_DEPTH, _TURNED_HEIGHT = 256, 22 * _ROW_GRANULE  # the tile of a factor that is copied into rows
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 

@@ -121,8 +121,9 @@ class _CpuNest(Nest):
         return counting_elements(self.plan.pointwise_shape(nest, in_words(self.extents, word), panel), word)
 
     def inner_loops(self, op: Contraction, shape: TileShape, outer: Spans) -> InnerLoops:
-        stream = self.plan.streamed(op, self._reads(op.operands), self.extents)
-        rows = self.plan.streamed_rows(op, self._reads(op.operands), self.extents)
+        reads = self._reads(op.operands)
+        stream = self.plan.streamed(op, reads, self.extents)
+        rows = self.plan.streamed_rows(op, reads, self.extents)
 
         def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
             if stream is not None:
