@@ -94,7 +94,10 @@ def test_a_product_of_any_size_is_fitted_to_few_rows_and_a_shallow_depth():
         version = plain_linear.compile(torch.empty(rows, depth), torch.empty(512, depth))
         return dict(version._jit.shapes.alignment.ceilings)
 
-    assert ceilings(24, 384) == {"...0": 32, "K": 512}
+    assert ceilings(25, 384) == {"...0": 32, "K": 512}
+    assert [ceilings(n, 1024).get("...0") for n in (4, 5, 8, 9, 17, 33, 65, 129)] == [
+        None, 6, 8, 12, 24, 48, 96, None,
+    ]  # fmt: skip
     assert ceilings(500, 2000) == ceilings(24, 20) == {}
 
 

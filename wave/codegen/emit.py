@@ -53,6 +53,8 @@ class Access(NamedTuple):
 class Emitter(ABC):
     """A back end's subclass spells accesses to memory, and its own ops."""
 
+    loop_attributes = ""
+
     def __init__(self, out: Writer, program: Program, counter: DType = i64) -> None:
         """Loops count in `counter`."""
         self.out, self.counter = out, counter
@@ -157,7 +159,7 @@ class Emitter(ABC):
             if inits:
                 out.line(f"scf.yield {', '.join(self.values[x].name for x in loop.body.yields)} : {types}")
         out.location = loop.location
-        return out.line("}")
+        return out.line("}" + self.loop_attributes)
 
     def _loop_with_exit(self, loop: Reduction, start: Expr, stop: Expr, *inits: Expr) -> None:
         """What follows the `While` is under an `scf.if`, whose other branch moves the position to the end."""

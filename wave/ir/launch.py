@@ -20,11 +20,17 @@ MAP_BYTES = 128
 """Of a tensor map, as NVIDIA's driver encodes it."""
 
 HEADER_BYTES = 2 * CACHE_LINE
-"""A launch's workspace holds, in this header, the two counters from which workers draw workgroups
-and their own numbers; then the parameters, eight bytes each; then each worker's scratch."""
+"""A launch's workspace holds this header; then the parameters, eight bytes each; then each worker's
+queue of workgroups; then each worker's scratch. Early saved kernels draw workgroups from its first word."""
+
+WORKER_COUNTER_AT = 8
+"""The offset in that header of the counter from which threads that have no number draw one."""
 
 CALLER_FLUSHES_AT = CACHE_LINE
 """The offset in that header of a word that is 1 if the calling thread flushes subnormals, else 0."""
+
+THREAD_NUMBER_AT = CACHE_LINE + 8
+"""The offset in that header of the address of `omp_get_thread_num`, or of 0."""
 
 
 class Source(NamedTuple):
@@ -182,6 +188,11 @@ class Interface:
             *(Source("address", b.name) for b in (*self.tensors, *self.constants)),
         ]
         return {source: HEADER_BYTES + 8 * i for i, source in enumerate([*own, *self.parameters])}
+
+    @property
+    def queues_offset(self) -> int:
+        """A queue takes a cache line, which begins with its next workgroup and its end."""
+        return int(round_up(max(self.workspace_offsets().values()) + 8, CACHE_LINE))
 
     def words(self) -> dict[Source, range]:
         """The 32-bit words in which each parameter reaches a GPU."""

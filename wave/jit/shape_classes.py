@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..analysis.workload import Workload
 from ..ir.core import Buffer
-from ..ir.launch import ALIGNMENT
+from ..ir.launch import ALIGNMENT, round_up
 from ..ir.layout import Dim
 from ..ir.shapes import LONGEST_HELD_ROW, Alignment, Shapes, contiguous_strides
 from ..ops.mma import Mma, own_dims
@@ -138,12 +138,19 @@ def _ceilings_of_product(geometry: Geometry, roles: Roles) -> dict[Dim, int]:
     product, sizes = roles.product, geometry.sizes
     if product is None or math.prod(sizes[dim] for dim in product.space) < _WORTH_FITTING:
         return {}
-    scaled = {dim: power_of_two_above(sizes[dim]) for dim in roles.scaled if sizes[dim] > _FEW // 2}
+    scaled = {dim: sizes[dim] for dim in roles.scaled if sizes[dim] > class_of(_FEW).typical}
     sides = [dim for factor in product.inputs for dim in own_dims(product, factor) if dim in scaled]
-    ceilings = {dim: scaled[dim] for dim in sides if scaled[dim] <= _SHORT_ROW}
+    ceilings = {dim: _half_power_above(scaled[dim]) for dim in sides if scaled[dim] <= _SHORT_ROW}
     deepest = _DEEP_BYTES // product.inputs[0].dtype.itemsize
     depths = (dim for dim in product.contracted if dim in scaled and scaled[dim] <= deepest)
-    return ceilings | {dim: max(scaled[dim], _SHALLOW) for dim in depths}
+    return ceilings | {
+        dim: max(power_of_two_above(scaled[dim]), _SHALLOW) for dim in depths if scaled[dim] > _FEW // 2
+    }
+
+
+def _half_power_above(size: int) -> int:
+    """The least of 6, 8, 12, 16, 24 and so on that holds `size`."""
+    return int(round_up(size, power_of_two_above(size) // 4))
 
 
 def shapes_for(geometry: Geometry, dynamic: Collection[Dim], any_stride: bool) -> Shapes:

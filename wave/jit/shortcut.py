@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import itemgetter
+from collections.abc import Callable, Sequence
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -37,13 +37,14 @@ class Shortcut:
             (names.index(name), name, first_at.setdefault(address, name), address & low_bits, byte_span(x))
             for (name, x), address in zip(call.tensors.items(), map(torch.Tensor.data_ptr, tensors))
         ]
-        first, *rest = map(names.index, call.tensors)
-        # With one index, itemgetter would give no tuple.
-        self._pick = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+        self._pick = _picker([*map(names.index, call.tensors)])
         self._scalars, self._sizing = call.scalars, sizing
         self._given = [
             (i, x, call.signature.scalars[x].dtype) for i, x in enumerate(names) if x in call.scalars
         ]
+        self._pick_scalars = _picker([place for place, _, _ in self._given])
+        self._usual = [call.scalars[name] for _, name, _ in self._given]
+        """The very numbers that a call most likely passes again, which need no check then."""
         others = {
             i: call.constexprs.get(x)
             for i, x in enumerate(names)
@@ -97,7 +98,7 @@ class Shortcut:
             if low_bits and (address & low_bits != misalignment or start & low_bits):
                 return NO_MATCH
         scalars = self._scalars
-        if self._given:
+        if self._given and not all(map(is_, self._pick_scalars(values), self._usual)):
             scalars = scalars | {
                 name: checked_scalar(name, values[i], dtype) for i, name, dtype in self._given
             }
@@ -106,6 +107,12 @@ class Shortcut:
         if not (self._is_current() or self.trace.guards.hold()):
             return NO_MATCH
         return self._runner.run(named, scalars)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """With fewer than two indices, itemgetter would give no tuple."""
+    first = min(places, default=0)
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(first, first + len(places)))
 
 
 def _is_watched(name: str, constexpr: object, trace: Trace) -> bool:

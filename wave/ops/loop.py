@@ -40,6 +40,8 @@ class Reduction(RegionOp):
     """None leaves the step to the schedule."""
     is_edge: bool = False
     """Whether it takes the one ragged tile that a loop over whole tiles leaves, if there is one."""
+    is_one_tile: bool = False
+    """Whether its range is no longer than its step, and is taken as one tile wherever it begins."""
     reverse: bool = False
     """Whether it takes the last tile first. Tiling turns that into arithmetic on the position."""
     start, stop = Operand(), Operand()
@@ -60,7 +62,11 @@ class Reduction(RegionOp):
     @property
     def runs_at_most_once(self) -> bool:
         start, stop = map(constant_value, self.controls)
-        return self.is_edge or (start is not None and stop is not None and stop - start <= (self.step or 1))
+        return (
+            self.is_edge
+            or self.is_one_tile
+            or (start is not None and stop is not None and stop - start <= (self.step or 1))
+        )
 
     @property
     def stops_with_dim(self) -> bool:

@@ -48,7 +48,11 @@ class _Sum(NamedTuple):
 
 class _SumPass(PlannedPass[Plan]):
     def iterations(self, loop: Reduction) -> int:
-        return 1 if loop.is_edge else ceil_div(self.plan.shapes.largest(loop.body.dim or ""), loop.step or 1)
+        return (
+            1
+            if loop.is_edge or loop.is_one_tile
+            else ceil_div(self.plan.shapes.largest(loop.body.dim or ""), loop.step or 1)
+        )
 
     def long_sums(self, loop: Reduction, iterations: int) -> dict[int, _Sum]:
         """By `res_idx`, the sums for which so many iterations are too many."""

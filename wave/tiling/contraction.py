@@ -49,8 +49,7 @@ class InnerLoops:
         self.function = combining_function(op)
         self.across = tuple(dim for dim in op.contracted if shape.unit.extent(dim) > 1)
         """The contracted dimensions along which vectors or threads lie. Each of those accumulates apart."""
-        # Pieces come in the order of the dimensions. Row by row, a broadcast value lives only briefly.
-        dims = sorted(op.dims, key=lambda dim: dim == shape.unit.vector_dim)
+        dims = self.piece_order()
         sizes = {dim: outer[dim].size for dim in dims} | {dim: self.accumulators(dim) for dim in self.across}
         self.accumulator = Type.laid_out(shape.unit.tiled(sizes), op.dtype)
         neutral = self.builder.add(constant(identity(self.function, op.dtype), op.dtype))
@@ -65,6 +64,10 @@ class InnerLoops:
         axes = self.state.axes(self.shape, sorted(op.contracted, key=extents.__getitem__), shrinks=False)
         total = self.total(axes, start)
         return self._combined(total, *given) if given else total
+
+    def piece_order(self) -> list[Dim]:
+        """The result's dimensions, outermost first. Row by row, a broadcast value lives only briefly."""
+        return sorted(self.op.dims, key=lambda dim: dim == self.shape.unit.vector_dim)
 
     def accumulators(self, dim: Dim) -> int:
         """How many there are side by side along one of `across`."""

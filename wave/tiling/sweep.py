@@ -11,7 +11,7 @@ from ..ir.dtypes import DType, Number, i1
 from ..ir.launch import round_up
 from ..ir.layout import Digit, Dim, Layout, Owner
 from ..ops.elementwise import Elementwise
-from ..ops.integers import Int, as_int, as_op, least
+from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import constant
 from ..ops.loop import add_loop, add_results
 from ..ops.registers import Below
@@ -44,6 +44,8 @@ class Axis(NamedTuple):
     ragged: bool
     shrinks_to: int | None
     """An edge of known length may use a smaller register tile, a multiple of this."""
+    ends_shorter: bool = False
+    """Whether the last few steps are each one position shorter, so that none of them is mostly padding."""
 
 
 Spans = Mapping[Dim, Span]
@@ -100,7 +102,7 @@ def counted_loop(
     return add_results(builder, loop)
 
 
-def only_if(builder: Builder, count: Int, work: Callable[[], None]) -> None:
+def only_if(builder: Builder, count: Int, work: Callable[[], object]) -> None:
     """Adds work that is done `count` times, which is 0 or 1."""
 
     def body(*_: object) -> Sequence[Op]:
@@ -121,14 +123,15 @@ def sweep(
     """Calls `body` for the interior and once for each axis's edge, so code grows linearly with rank."""
     if not axes:
         return body(spans, init_args)
-    (dim, size, begin, end, ragged, shrinks_to), inner = axes[0], axes[1:]
+    (dim, size, begin, end, ragged, shrinks_to, ends_shorter), inner = axes[0], axes[1:]
+    edge_size = size - ends_shorter
 
     def whole_step(offset: Int, carried: Sequence[Op]) -> Sequence[Op]:
         return sweep(builder, inner, {**spans, dim: Span(offset, size, size)}, carried, body, interior)
 
     def edge_step(offset: Int, carried: Sequence[Op]) -> Sequence[Op]:
-        limit = least(end - offset, size)
-        shrunk = round_up(limit, shrinks_to) if shrinks_to and isinstance(limit, int) else size
+        limit = least(end - offset, edge_size)
+        shrunk = round_up(limit, shrinks_to) if shrinks_to and isinstance(limit, int) else edge_size
         # With no whole step before it, this edge is all there is, and its inner loops are the hot ones.
         alone = interior and isinstance(limit, int) and offset == begin
         return sweep(builder, inner, {**spans, dim: Span(offset, shrunk, limit)}, carried, body, alone)
@@ -136,7 +139,13 @@ def sweep(
     if not ragged:
         return counted_loop(builder, begin, end, size, init_args, whole_step)
     if not interior:
+        edge_size = size
         return counted_loop(builder, begin, end, size, init_args, edge_step)
-    edge = begin + (end - begin) // size * size
+    if ends_shorter:
+        # 56 is 6 * 6 + 4 * 5. A length that is no such sum takes only short steps, and no more of them.
+        missing = round_up(end - begin, size) - (end - begin)
+        edge = greatest(end - missing * edge_size, begin)
+    else:
+        edge = begin + (end - begin) // size * size
     init_args = counted_loop(builder, begin, edge, size, init_args, whole_step)
-    return counted_loop(builder, edge, end, size, init_args, edge_step)
+    return counted_loop(builder, edge, end, edge_size, init_args, edge_step)

@@ -259,7 +259,7 @@ class Tiler:
         assert dim is not None and step is not None
         (start, stop), multiples = (as_int(builder, bound) for bound in bounds), state.memories.multiples
         multiple = math.gcd(step, multiples.of(start), multiples.of(stop))
-        is_aligned = multiples.divides(step, start)
+        is_aligned = loop.is_one_tile or multiples.divides(step, start)
         first = as_op(builder, start if is_aligned else start // step * step)
 
         def enter(position: Op) -> None:

@@ -34,7 +34,7 @@ def test_indirect_jumps_suit_branch_target_protection():
 
     mlir, flags = copy.compile(torch.empty(8)).mlir, ["--iree-hal-dump-executable-intermediates-to={folder}"]
     (whole_module,) = dumps(mlir, cpu_target("neoverse-n1"), flags, ["*.s"])
-    assert re.findall(r"\bbr\s+(\w+)", whole_module) == ["x16"]
+    assert re.findall(r"\bbr\s+(\w+)", whole_module) == ["x16", "x16"]
 
 
 def test_a_fused_sum_keeps_its_accumulators_order_of_dimensions():

@@ -74,7 +74,7 @@ def test_rows_of_a_depthwise_convolution_share_a_register_tile(stages, find):
         return wave.mma(window, read(weight), dim=(S, T))
 
     program = stages(depthwise, torch.empty(96, 62, 70), torch.empty(96, 7, 7))["sink"]
-    assert {len(x.init_args) for x in find(program, Reduction)} == {0, 14}
+    assert {len(x.init_args) for x in find(program, Reduction)} == {0, 13, 14}
 
 
 def test_a_long_scan_that_is_only_written_takes_no_scratch():
@@ -114,3 +114,23 @@ def test_short_rows_of_any_size_have_a_ceiling():
         65536,
         65536,
     ]
+
+
+@pytest.mark.parametrize("step", [None, 16])
+def test_a_short_segment_is_one_tile_unless_the_step_is_given(step, stages, find):
+    @wave.kernel(target="cpu")
+    def sums(x: Memory[T, D], starts: Memory[S], stops: Memory[S]):
+        empty = [Register[S, D, f32](0)]
+
+        @wave.reduction(T, init_args=empty, start=read(starts), stop=read(stops), step=step)
+        def total(so_far):
+            return wave.sum(read(x), so_far, dim=T)
+
+        return total[0]
+
+    x, starts = torch.randint(9, (3000, 20)).float(), torch.tensor([-5, 0, 1000, 1023, 2990]).repeat(60)
+    stops = starts + torch.arange(-2, 58).repeat_interleave(5)
+    want = [x[max(a, 0) : max(b, 0)].sum(0) for a, b in zip(starts, stops)]
+    assert torch.equal(sums(x, starts, stops), torch.stack(want))
+    loops = find(stages(sums, x, starts, stops)["bounds"], Reduction)
+    assert any(loop.is_one_tile for loop in loops) == (step is None)

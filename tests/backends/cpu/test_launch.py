@@ -9,7 +9,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory
-from wave_dsl.backends.cpu.launch import threads
+from wave_dsl.backends.cpu.launch import launcher, threads
 from wave_dsl.targets.cpu import cpu_target
 
 M, N = wave.symbols("M N")
@@ -92,3 +92,16 @@ def test_a_used_kernel_can_be_copied_and_pickled():
     assert pickle.loads(pickle.dumps(shift)) is shift
     again = pickle.loads(pickle.dumps(tiled))
     assert "workgroup tile 7" in again.compile(X, 1.0, X.clone()).stages["schedule"]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_one_thread_takes_the_queues_of_all_that_do_not_come(workers, monkeypatch, set_threads):
+    @wave.kernel
+    def count(out: Memory[M, N]):
+        wave.write(wave.read(out) + 1, out)
+
+    set_threads(workers)
+    monkeypatch.setattr(launcher, "team_address", lambda: 0)
+    monkeypatch.setattr(launcher, "on_plain_threads", lambda work, _: work())
+    count(out := X.clone())
+    assert torch.equal(out, X + 1)

@@ -82,6 +82,20 @@ class Dot(Op):
     a, b, accumulator = Operand(), Operand(), Operand()
 
 
+class IsNew(Op):
+    """1 unless this worker's last number here, in this launch, was the same. It is not negative."""
+
+    number = Operand()
+    has_effect: ClassVar[bool] = True
+
+
+class Pinned(Op):
+    """Its operand, which the compiler must compute before any load that follows."""
+
+    has_effect: ClassVar[bool] = True
+    is_hint: ClassVar[bool] = True
+
+
 ENTRIES = "entries"
 """The dimension of a register tile along which a `Lookup` picks."""
 

@@ -36,6 +36,7 @@ from .passes.edges import read_in_stretches
 from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
 from .passes.packing import pack_operands
+from .passes.pinning import pin_accumulators
 from .passes.row_sweeps import sweep_rows
 from .passes.staging import stage_values
 from .passes.sweeps import sweep_product
@@ -88,13 +89,15 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         stages.run("lookups", use_lookups, self.target)
         stages.run("canonicalize_pieces", canonicalize)
         stages.run("sink", sink_loads)
+        stages.run("pin", pin_accumulators, self.target)
         interface = interface_of(
             stages.program, plan, memories.workspace, threads=1, shared={}, work=work, has_bins=has_bins
         )
         streams = find_streams(stages.program, plan, work)
-        return Code(
-            plan, interface, emit_module(stages.program, interface, self.target, streams, plan.unshared)
+        mlir = emit_module(
+            stages.program, interface, self.target, streams, plan.unshared, bool(plan.segmented)
         )
+        return Code(plan, interface, mlir)
 
     def resources(self, interface: Interface, sizes: Mapping[Dim, int]) -> Resources:
         tiles, workgroups, workers = divide(interface, sizes, torch.get_num_threads())

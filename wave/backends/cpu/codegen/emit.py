@@ -2,7 +2,7 @@
 
 IREE dispatches `@kernel` once, on the calling thread, with the workspace, which holds the tensors'
 addresses and the entry point of a thread team. The team runs `@worker`, and each worker draws
-workgroups from a counter until none is left, so a slow core or a light tile leaves nobody idle.
+workgroups until none is left.
 Only IREE knows where the module's constants are, so `@kernel` adds their addresses first.
 """
 
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from ....codegen.emit import Access, Emitter
 from ....codegen.llvm_atomics import LlvmAtomics, Spelling
+from ....codegen.math.expr import Expr
 from ....codegen.mlir import Value, Writer, quoted
 from ....codegen.module import module_text
 from ....ir.core import Buffer, Op, Program
@@ -20,15 +21,13 @@ from ....ir.dtypes import DType, i64
 from ....ir.launch import CALLER_FLUSHES_AT, Interface, Source
 from ....ops.leaves import Parameter, WorkerId, WorkgroupId
 from ....targets.cpu import CpuTarget
-from ..ops import Dot, Lookup, MayHaveFlushed, Prefetch, Watch, Words
-from . import memory, words, x86
+from ..ops import Dot, IsNew, Lookup, MayHaveFlushed, Pinned, Prefetch, Watch, Words
+from . import memory, team, words, x86
 from .exponent_watch import ExponentWatch
 from .lookup import lookup
 from .streaming import StreamingStores, Streams
 
 _WORDS = "memref<?xi64>"
-_TEAM_ARGUMENTS = "!llvm.ptr, !llvm.ptr, i32, i32, i64"
-_PRIVATE = 'no_inline, sym_visibility = "private"'
 _UNBOUNDED = 1 << 60  # a memref's length only has to be an upper bound
 
 
@@ -41,11 +40,18 @@ class _CpuEmitter(Emitter):
         target: CpuTarget,
         streams: Streams | None,
         unshared: Container[Buffer],
+        has_segments: bool,
     ) -> None:
         super().__init__(out, program)
         self.target, self.unshared = target, unshared
+        if has_segments:
+            # Unrolled, a loop whose length varies has several branches to guess wrong.
+            self.loop_attributes = (
+                " {llvm.loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>}"
+            )
         is_watched = any(isinstance(op, Watch | MayHaveFlushed) for op in program.body.walk())
         self.watch = ExponentWatch(out) if is_watched else None
+        self.last_numbers = {op: self._on_stack(-1) for op in program.body.walk() if isinstance(op, IsNew)}
         self.offsets = interface.workspace_offsets()
         self.ids: dict[type[Op], Value] = {}
         self.bases = {buffer: out.name() for buffer in interface.bindings}
@@ -84,6 +90,12 @@ class _CpuEmitter(Emitter):
                 return words.words(self.out, operands)
             case Dot():
                 return words.dot(self.out, op.instruction, *operands)
+            case IsNew():
+                return self._is_new(self.last_numbers[op], *operands)
+            case Pinned():
+                (x,) = operands
+                text = f'llvm.inline_asm has_side_effects "", "=v,0" {x} : ({x.type}) -> {x.type}'
+                return self.out.op(text, x.dtype, x.width)
             case Lookup():
                 return lookup(
                     self.out, self.target.lookups[op.dtype.itemsize, op.type.layout.width], *operands
@@ -102,12 +114,16 @@ class _CpuEmitter(Emitter):
         offset = self.out.constant(self.offsets[source] // dtype.itemsize, i64)
         return memory.load(self.out, "%workspace", Access(dtype, 1, offset, 1, None))
 
-    def draw(self, counter: int) -> Value:
-        out = self.out
-        pointer = memory.element(out, "%workspace", i64, out.constant(counter, i64))
-        return out.op(
-            f"llvm.atomicrmw add {pointer}, {out.constant(1, i64)} monotonic : !llvm.ptr, i64", i64, 1
-        )
+    def _on_stack(self, first: int) -> str:
+        out, place = self.out, self.out.name()
+        out.line(f"{place} = llvm.alloca {out.constant(1, i64)} x i64 : (i64) -> !llvm.ptr")
+        out.line(f"llvm.store {out.constant(first, i64)}, {place} : i64, !llvm.ptr")
+        return place
+
+    def _is_new(self, place: str, number: Value) -> Value:
+        last = Expr(self.out, self.out.op(f"llvm.load {place} : !llvm.ptr -> i64", i64, 1))
+        self.out.line(f"llvm.store {number}, {place} : i64, !llvm.ptr")
+        return last.compare("ne", Expr(self.out, number)).convert("arith.extui", i64).value
 
     def _base(self, buffer: Buffer) -> str:
         return "%workspace" if buffer.is_scratch else self.bases[buffer]
@@ -119,13 +135,14 @@ def emit_module(
     target: CpuTarget,
     streams: Streams | None = None,
     unshared: Container[Buffer] = (),
+    has_segments: bool = False,
 ) -> str:
     out = Writer()
     out.overrides = x86.overrides(target.features)
     constants = [(f"%constant{i}", buffer) for i, buffer in enumerate(interface.constants)]
     functions = [
-        *_worker(_CpuEmitter(out, program, interface, target, streams, unshared), program),
-        *_start_team(target),
+        *_worker(_CpuEmitter(out, program, interface, target, streams, unshared, has_segments), program),
+        *team.functions(interface, target),
         *_entry(interface, constants, target),
     ]
     names = {"%binding": "the workspace"} | {binding: buffer.name for binding, buffer in constants}
@@ -135,11 +152,11 @@ def emit_module(
 def _worker(emitter: _CpuEmitter, program: Program) -> list[str]:
     out = emitter.out
     with _in_ieee_mode(out, emitter.target):
-        count = emitter.parameter(Source("workgroups"), i64)
-        emitter.ids = {WorkerId: emitter.draw(1), WorkgroupId: Value("%workgroup", i64, 1)}
+        worker = out.op("llvm.call @worker_number(%workspace) : (!llvm.ptr) -> i64", i64, 1)
+        emitter.ids = {WorkerId: worker, WorkgroupId: Value("%workgroup", i64, 1)}
         with out.region("scf.while : () -> i64 {"):
-            drawn = emitter.draw(0)
-            out.line(f"%more = arith.cmpi slt, {drawn}, {count} : i64")
+            drawn = out.op(f"llvm.call @draw(%workspace, {worker}) : (!llvm.ptr, i64) -> i64", i64, 1)
+            out.line(f"%more = arith.cmpi ne, {drawn}, {out.constant(team.NONE_LEFT, i64)} : i64")
             out.line(f"scf.condition(%more) {drawn} : i64")
         with out.region("} do { ^next(%workgroup: i64):"):
             if emitter.watch:
@@ -150,7 +167,7 @@ def _worker(emitter: _CpuEmitter, program: Program) -> list[str]:
         out.line("}")
         if emitter.streaming:
             emitter.streaming.finish()
-    head = f"llvm.func internal @worker(%workspace: !llvm.ptr) attributes {{{_PRIVATE}}} {{"
+    head = f"llvm.func internal @worker(%workspace: !llvm.ptr) attributes {{{team.PRIVATE}}} {{"
     return [head, *(f"  {line}" for line in (*out.body(), "llvm.return")), "}"]
 
 
@@ -170,18 +187,6 @@ def _read_mode(target: CpuTarget) -> str:
 def _write_mode(target: CpuTarget, mode: str) -> str:
     text = quoted(target.assembly.write_float_mode)
     return f'llvm.inline_asm has_side_effects {text}, "r,~{{memory}}" {mode} : (i64) -> ()'
-
-
-def _start_team(target: CpuTarget) -> list[str]:
-    """Calls its last argument on the others. It is assembly because IREE rejects an indirect call."""
-    arguments = ", ".join(f"%argument{i}: {type}" for i, type in enumerate(_TEAM_ARGUMENTS.split(", ")))
-    naked, jump = f'{_PRIVATE}, passthrough = ["naked"]', quoted(target.assembly.jump_to_fifth_argument)
-    return [
-        f"llvm.func internal @start_team({arguments}) attributes {{{naked}}} {{",
-        f'  llvm.inline_asm has_side_effects {jump}, "" : () -> ()',
-        "  llvm.unreachable",
-        "}",
-    ]
 
 
 def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]], target: CpuTarget) -> list[str]:
@@ -222,7 +227,7 @@ def _entry(interface: Interface, constants: Sequence[tuple[str, Buffer]], target
         "  %callers_mode = arith.ori %ieee_mode, %added_bits : i64",
         f"  %irees_mode = {_read_mode(target)}",
         f"  {_write_mode(target, '%callers_mode')}",
-        f"  llvm.call @start_team(%work, %workspace, %threads, %flags, %team) : ({_TEAM_ARGUMENTS}) -> ()",
+        f"  %void = llvm.call @start_team(%work, %workspace, %threads, %flags, %team) : {team.CALL_TYPE}",
         f"  {_write_mode(target, '%irees_mode')}",
         "}",
         "return",

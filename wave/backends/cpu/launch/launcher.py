@@ -5,19 +5,28 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 
 from ....ir.core import Buffer
 from ....ir.dtypes import Number
-from ....ir.launch import CACHE_LINE, CALLER_FLUSHES_AT, HEADER_BYTES, Interface, Source, round_up
+from ....ir.launch import (
+    CACHE_LINE,
+    CALLER_FLUSHES_AT,
+    HEADER_BYTES,
+    THREAD_NUMBER_AT,
+    Interface,
+    Source,
+    ceil_div,
+)
 from ....runtime.geometry import Geometry, allocate, pack_scalar
 from ....runtime.launcher import Launch, Launcher
 from ....targets.cpu import CpuTarget
 from ....targets.detection import check_on_host
-from .grid import divide
+from .grid import Grid, divide
 from .module import Module, Workspace, load_module
-from .threads import flushes_subnormals, on_plain_threads, team_address
+from .threads import flushes_subnormals, on_plain_threads, openmp_address, team_address
 
 _LARGEST_KEPT_WORKSPACE = 64 << 20  # a larger one is rare, and would hold its memory for good
 _COMPILES_AT_ONCE = 4  # each is a process of some hundred MiB
@@ -57,10 +66,18 @@ class CpuLauncher(Launcher):
         return module
 
 
+def _queues(grid: Grid) -> bytes:
+    ends = (ceil_div(i * grid.workgroups, grid.workers) for i in range(grid.workers + 1))
+    return b"".join(struct.pack("2q", *queue).ljust(CACHE_LINE, b"\0") for queue in pairwise(ends))
+
+
 class CpuLaunch:
     def __init__(self, module: Module, interface: Interface, geometry: Geometry, threads: int) -> None:
         grid, offsets = divide(interface, geometry.sizes, threads), interface.workspace_offsets()
-        scratch, share = round_up(max(offsets.values()) + 8, CACHE_LINE), geometry.scratch_bytes(interface)
+        scratch, share = (
+            interface.queues_offset + grid.workers * CACHE_LINE,
+            geometry.scratch_bytes(interface),
+        )
         values = geometry.values() | {
             Source("workgroups"): grid.workgroups,
             Source("workers"): grid.workers,
@@ -69,9 +86,11 @@ class CpuLaunch:
             **{Source("tile", dim): tile for dim, tile in grid.tiles.items()},
         }
         self._module, self._device, self._bytes = module, geometry.device, scratch + grid.workers * share
-        self._header = bytes(HEADER_BYTES) + struct.pack(
-            f"{len(offsets)}q", *(values.get(source, 0) for source in offsets)
+        parameters = struct.pack(f"{len(offsets)}q", *(values.get(source, 0) for source in offsets))
+        self._header = (bytes(HEADER_BYTES) + parameters).ljust(interface.queues_offset, b"\0") + _queues(
+            grid
         )
+        self._thread_number = struct.pack("Q", openmp_address("omp_get_thread_num"))
         self._workers = grid.workers
         self._uses_team = grid.workers > 1 and not module.leaks_float_mode
         self._team = offsets[Source("team")]
@@ -91,8 +110,9 @@ class CpuLaunch:
             workspace = Workspace(allocate(self._bytes, self._device))
         data, team = workspace.data, team_address() if self._uses_team else 0
         data[: len(self._header)] = self._header
-        if team and flushes_subnormals():
-            data[CALLER_FLUSHES_AT] = 1
+        if team:
+            data[THREAD_NUMBER_AT : THREAD_NUMBER_AT + 8] = self._thread_number
+            data[CALLER_FLUSHES_AT] = flushes_subnormals()
         self._pack_addresses(data, self._team, team, *[tensors[name].data_ptr() for name in self._names])
         for name, dtype, offset in self._scalars:
             pack_scalar(data, offset, scalars[name], dtype)

@@ -21,13 +21,13 @@ _SUBNORMAL = sys.float_info.min / 2
 
 def team_address() -> int:
     """The address of `GOMP_parallel`; 0 where it is missing or, after a `fork`, would hang."""
-    return _openmp_address() if os.getpid() == _first_process else 0
+    return openmp_address("GOMP_parallel") if os.getpid() == _first_process else 0
 
 
 @cache
-def _openmp_address() -> int:
+def openmp_address(name: str) -> int:
     # Looking through PyTorch's extension finds the OpenMP library that PyTorch itself is linked to.
-    function = getattr(ctypes.CDLL(EXTENSION_FILE), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(EXTENSION_FILE), name, None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -85,8 +85,11 @@ class _Pack(PlannedPass[CpuPlan]):
             )
             uses = 1 if overlaps else uses
             reordered = (vector_dim in op.dims or is_watched) and uses >= _USES_THAT_REPAY_A_COPY
+            is_only_widened = instructions(values) <= 1 and uses < _USES_THAT_REPAY_A_COPY
             wanted = (
-                (computed and uses > 1) or reordered or any(plan.is_strided(x, vector_dim) for x in reads)
+                (computed and uses > 1 and not is_only_widened)
+                or reordered
+                or any(plan.is_strided(x, vector_dim) for x in reads)
             )
         else:
             wanted = computed or transposes  # or it would be computed one scalar at a time

@@ -32,6 +32,7 @@ def make_cpu_plan(
     asked = [dim for dim, shape in vector_shapes.items() if shape > 1]
     width = _native_width(program, workload, target)
     width = min([width, *(power_of_two_below(vector_shapes[dim]) for dim in asked)])
+    stepped = [loop.body.dim or "" for loop in workload.loops if loop.step]
     draft = CpuPlan(
         target=target,
         shapes=shapes,
@@ -42,6 +43,7 @@ def make_cpu_plan(
         resident=frozenset(),
         staging=staging,
         segmented=without(workload.segmented, asked),
+        loosely_stepped=without(workload.looped, [*requests.steps, *stepped]),
     )
 
     def best(draft: CpuPlan, order: list[Dim], places: int) -> CpuPlan:

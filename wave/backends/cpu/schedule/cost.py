@@ -95,7 +95,7 @@ def _per_multiply_add(plan: CpuPlan, op: Mma, extents: Mapping[Dim, int]) -> flo
         loads *= window.span(tile.__getitem__) / (tile[window.fine] * tile[window.coarse])
     groups = [own_dims(op, operand) for operand in op.operands]
     if vector_dim in op.contracted:
-        is_hindered = all(math.prod(extents[dim] for dim in group) > FEW_ROWS for group in groups)
+        is_hindered = all(math.prod(extents[dim] for dim in group) >= FEW_ROWS for group in groups)
     else:
         large = [dim for dim, largest in plan.shapes.dynamic.items() if largest > FEW_ROWS]
         unsure = ([dim for dim in group if dim in large] for group in groups)

@@ -54,6 +54,8 @@ class CpuPlan(Plan):
     """The vector dimension of an elementwise kernel whose wave tile stays in registers, for one pass."""
     segmented: tuple[Dim, ...] = ()
     """Rows that are taken one at a time, since each has a range of its own in a loop."""
+    loosely_stepped: tuple[Dim, ...] = ()
+    """The looped dimensions whose step only the schedule chose, so that any other would do."""
     unshared: frozenset[Buffer] = frozenset()
     """Memories of which no two workgroups update the same element."""
     outer_products: bool = False

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ....analysis.windows import Window, folded_windows, sliding_windows
-from ....ir.core import without
+from ....ir.core import postorder, union, without
 from ....ir.launch import ceil_div, round_up
 from ....ir.layout import Dim
+from ....ops.elementwise import POINTWISE, pointwise_cost
+from ....ops.memory import Stage
 from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
+from ....ops.summation import LONGEST_SUM_CHAIN
 from ....schedule.powers import power_of_two_above, power_of_two_below
 from ....targets.cpu import CpuTarget
 from ..ops import in_words, word_of
@@ -20,13 +23,17 @@ if TYPE_CHECKING:
     from .plan import CpuPlan
 
 MOST_VECTORS = 8
-"""The most vectors along one dimension of a register tile. Counts are powers of two, so each divides this."""
+"""The most vectors along one dimension of a register tile. Most counts are powers of two, which divide it."""
+
+SHORT_SEGMENT = LONGEST_SUM_CHAIN * 3 // 2
+"""The most rows that one chain of additions takes."""
 
 _INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
-_MOST_DOT_ROWS = 4  # of each operand: a square of 4 by 4 dot products already hides its loads
+_LEAST_DOT_ROWS, _DOT_ROWS = 3, 4  # of the longer side: so many hide the loads of the shorter one
 _MOST_ROWS = 8  # each needs an address register
 _MOST_SLIDING_ROWS = 14  # more would save few loads, and idle at a small image's edge
 _LEAST_ROWS = 4  # with fewer, each multiply-add would wait for the last
+_CHEAP_TERM = 8  # instructions: a costlier one hides its loads
 _FULL_ENOUGH = 0.9  # the share of the computed rows that are no padding
 
 
@@ -88,10 +95,17 @@ def contraction_tile(plan: CpuPlan, op: Contraction, extents: Mapping[Dim, int])
         _sliding(tile, window)
     elif isinstance(op, Mma):
         (_dot_products if across else _outer_product)(tile, op)
+    elif shared := sharing_dims(plan, op):
+        _pairs(tile, shared)
     else:
         tile.set_vectors((_INDEPENDENT_CHAINS if across else MOST_VECTORS) // tile.rows)
         unrolled = tile.longest(op.contracted)
-        if unrolled is not None and not across:
+        # Where lengths vary, a second loop for the last rows is one more branch to guess wrong.
+        if (
+            unrolled is not None
+            and not across
+            and not (plan.segmented and extents[unrolled] <= SHORT_SEGMENT)
+        ):
             tile.sizes[unrolled] = max(1, _INDEPENDENT_CHAINS // (tile.rows * tile.vectors))
     return tile.sizes
 
@@ -107,6 +121,18 @@ def sliding_window(plan: CpuPlan, op: Contraction) -> Window | None:
         if x.coarse != vector_dim and x.fine not in plan.shapes.dynamic and plan.shapes.sizes[x.fine] < most
     )
     return next(found, None)
+
+
+def sharing_dims(plan: CpuPlan, op: Contraction) -> list[Dim]:
+    """Where a cheap term pairs each row of one value with each of another, the rows that share vectors."""
+    vector_dim, space = plan.vector_dim_of(op), {dim for dim in op.space if plan.shapes.largest(dim) > 1}
+    term = postorder(op.inputs, lambda x: type(x) is not Stage and not isinstance(x, POINTWISE))
+    leaves = [x for x in term if type(x) is not Stage and not isinstance(x, POINTWISE)]
+    if sum(map(pointwise_cost, term)) > _CHEAP_TERM or any(space <= set(x.dims) for x in leaves):
+        return []
+    folded = [x.dims for x in leaves if not set(op.contracted).isdisjoint(x.dims)]
+    rows = (dim for dim in op.dims if dim in space and dim in union(*folded))
+    return [dim for dim in rows if any(vector_dim in dims and dim not in dims for dims in folded)]
 
 
 def pointwise_tile(
@@ -139,6 +165,15 @@ def _sliding(tile: _Tile, window: Window) -> None:
         tile.set_rows(window.coarse, min(room // (tile.vectors * tile.rows // taps), _MOST_SLIDING_ROWS))
 
 
+def _pairs(tile: _Tile, shared: Sequence[Dim]) -> None:
+    """As in a product, but half of the registers are left for the terms."""
+    accumulators = tile.plan.target.vector_registers // 2
+    tile.set_rows(first := tile.longest(shared), min(_DOT_ROWS, accumulators // tile.rows // tile.vectors))
+    room = accumulators // tile.rows // tile.vectors
+    tile.set_rows(tile.longest(without(shared, [first or ""])), min(_DOT_ROWS, room))
+    tile.set_vectors(min(accumulators // tile.rows, _INDEPENDENT_CHAINS))
+
+
 def _outer_product(tile: _Tile, op: Mma) -> None:
     """Each step broadcasts one operand's rows against the other's vectors."""
     # Among equals, the last window's positions are the nearest to each other in memory.
@@ -147,6 +182,11 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
     target, row_dim = tile.plan.target, tile.longest(candidates)
     rows = tile.rows * (tile.extents[row_dim] if row_dim else 1)
     tile.set_vectors(max(panel_vectors(target), MOST_VECTORS // max(rows, 1)))
+    if tile.vector_dim and tile.vector_dim not in tile.plan.resident and rows >= _LEAST_ROWS:
+        # Three vectors take 48 or 96 columns with no narrow edge.
+        needed = ceil_div(tile.extents[tile.vector_dim], tile.plan.width)
+        if needed == 3 or (needed == 6 and tile.vectors == 4):
+            tile.sizes[tile.vector_dim] = 3 * tile.plan.width
     most = panel_rows(target, tile.vectors) // tile.rows
     other = tile.longest(without(row_dims(op, tile.vector_dim), (row_dim or "",)))
     if row_dim and other and most and tile.extents[row_dim] % most:
@@ -167,8 +207,13 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
 def _dot_products(tile: _Tile, op: Mma) -> None:
     """The contracted dimension lies along the vectors, and each result ends in a horizontal sum."""
     accumulators = tile.plan.target.vector_registers * 3 // 4
-    for operand in op.operands:
-        tile.set_rows(tile.longest(own_dims(op, operand)), min(_MOST_DOT_ROWS, accumulators // tile.rows))
+    dims = [dim for operand in op.operands if (dim := tile.longest(own_dims(op, operand)))]
+    dims.sort(key=tile.extents.__getitem__)
+    # The more of the shorter side a tile has, the fewer times it reads the longer one.
+    most = accumulators // _LEAST_DOT_ROWS if len(dims) > 1 else _DOT_ROWS
+    for dim in dims:
+        tile.set_rows(dim, min(most, accumulators // tile.rows))
+        most = _DOT_ROWS
     # The halves of a byte, say: side by side they share a load, and their shifts are constants.
     pair = next((dim for dim in op.contracted if tile.plan.shapes.static_size(dim) == 2), None)
     tile.set_vectors(MOST_VECTORS // tile.rows)

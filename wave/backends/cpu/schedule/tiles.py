@@ -18,13 +18,14 @@ from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
 from ....schedule.constraints import Requests, tiles_of
 from .plan import FEW_ROWS, CpuPlan
-from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims, sliding_window
+from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims, sharing_dims, sliding_window
 
 _ROW_GRANULE = 24  # a multiple of the usual row counts of a register tile
 _LEAST_DEPTH = 16  # of a product's step: in a shallower one, loading the accumulators would dominate
 _MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES = 4, 8  # more would leave too few registers for the arithmetic
 _MOST_RESIDENT_VECTORS = 4  # along one dimension, in a kernel with no product
 _TRANSPOSED_TILE = 64  # a square of this side fills whole cache lines both ways, and fits L1
+_PAIRED_ROWS = 256  # that meet the same vectors of another value, which repays transposing those
 _REUSED_DEPTH = 128  # the step of a reduction whose operands are used again, and should stay in L1
 _WORTH_SHARING, _SHARING_ROWS = 8, 16  # instructions for each element, and the rows that then share them
 _SEGMENT_STEP = 1024  # it cuts few segments in two, and keeps a long sum's parts few
@@ -36,6 +37,7 @@ _LEAST_SHRUNK_ROWS = 8  # fewer would not fill a register tile
 _FEWEST_PANELS = 4  # that meet the same rows: with fewer, fetching the rows would take as long
 _SLIDING_VECTORS, _SLIDING_ROWS = 16, 56  # a tile's margins are then a small part, and it fits L2
 _TURNED_DEPTH, _TURNED_HEIGHT = 256, 22 * _ROW_GRANULE  # the tile of a factor that is copied into rows
+_AMPLE_TILES = 256  # for any number of threads
 _STREAMS = 16  # rows read side by side that a hardware prefetcher still follows
 
 
@@ -49,8 +51,12 @@ def with_tiles(draft: CpuPlan, workload: Workload, requests: Requests, spread: S
     waves = {dim: min(preferred.wave(dim), workgroups.get(dim, LARGEST_TILE)) for dim in spread}
     waves = {dim: asked.get(dim, wave) for dim, wave in waves.items()}
     _shrink_to_cache(draft, workload, waves, steps, [dim for dim in spread if dim not in asked])
+    # Where there are tiles enough, a dimension that one covers is never cut, so that its edge is known.
+    is_ample = math.prod(ceil_div(workload.sizes[dim], waves[dim]) for dim in spread) >= _AMPLE_TILES
+    whole = {dim: n for dim, n in waves.items() if is_ample and n == draft.shapes.static_size(dim)}
     grid = tuple(
-        Spread(dim, waves[dim], preferred.granule(dim, waves[dim]), workgroups.get(dim)) for dim in spread
+        Spread(dim, n, whole.get(dim) or preferred.granule(dim, n), workgroups.get(dim))
+        for dim, n in waves.items()
     )
     return _with_residents(replace(draft, grid=grid, steps=steps), workload)
 
@@ -200,7 +206,10 @@ class _PreferredTiles:
                 )
                 return self._columns_in_l2(product) if is_deep else self.panel
             if self._is_streamed(product):
-                return self.target.l1_bytes // 2 // self.element_bytes
+                # The sums stay in L1 from step to step.
+                column = self.element_bytes * max(self.workload.points((*rows,)), 1)
+                columns = self.target.l1_bytes // 2 // column
+                return int(round_up(columns, MOST_VECTORS * self.draft.width))
             return self.target.l2_bytes // 2 // self.depth // self.element_bytes
         return self._share(dim, rows, self.height) if dim in rows else 1
 
@@ -232,7 +241,10 @@ class _PreferredTiles:
         if dim == self.draft.streamed_along:
             return _MOST_RESIDENT_VECTORS * self.draft.width
         if (dim,) == leading:
-            return self.target.l1_bytes // 8 // self.element_bytes
+            is_paired = any(sharing_dims(self.draft, op) for op in self.workload.contractions)
+            return self.panel if is_paired else self.target.l1_bytes // 8 // self.element_bytes
+        if any(dim in sharing_dims(self.draft, op) for op in self.workload.contractions):
+            return _PAIRED_ROWS
         if dim in transposed:
             return _TRANSPOSED_TILE
         # What is costly and the same for every row is computed once for a tile of them.

@@ -1,4 +1,4 @@
-"""The inner loops of a product by dot-product instructions."""
+"""A CPU's inner loops, and those of a product by dot-product instructions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,14 @@ from .storage import view_in_words
 _LONGEST_CHAIN_OF_WORDS = 4096  # their 16-bit factors' own rounding is far larger
 
 
-class DotLoops(InnerLoops):
+class CpuLoops(InnerLoops):
+    def piece_order(self) -> list[Dim]:
+        """Where both sides are vectors, those of the side with fewer stay in registers."""
+        dims = super().piece_order()
+        return sorted(dims, key=lambda dim: -self.outer[dim].size) if self.across else dims
+
+
+class DotLoops(CpuLoops):
     op: DotMma
     _is_redone = False
 

@@ -9,37 +9,41 @@ from typing import Any
 
 from ....analysis.footprint import footprint
 from ....ir.builder import Builder
-from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, without
+from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, union, without
+from ....ir.dtypes import i64
 from ....ir.launch import round_up
 from ....ir.layout import Dim
 from ....ops.atomics import BITS
-from ....ops.elementwise import Broadcast, cast, elementwise
+from ....ops.elementwise import POINTWISE, Broadcast, cast, elementwise
 from ....ops.indexed import Gather, Scatter, Take
-from ....ops.integers import Int, greatest, least
-from ....ops.leaves import Index, constant
+from ....ops.integers import Int, as_int, as_op, greatest, least
+from ....ops.leaves import Constant, Index, Parameter, constant
 from ....ops.memory import Read, Stage, read
 from ....ops.mma import Mma
 from ....ops.reduce import Contraction, Reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
+from ....tiling.lists import ListShapes
 from ....tiling.nest import Nest, Tiles, Wanted
 from ....tiling.storage import Memories, Storage
 from ....tiling.sweep import Axis, Body, Span, Spans, Tile, View, only_if, sweep, without_padding
 from ....tiling.tile import Tiler
 from ....tiling.trees import instructions
-from ..ops import ENTRIES, DotMma, Lookup, Watch, Words, in_words
+from ..ops import ENTRIES, DotMma, IsNew, Lookup, Watch, Words, in_words
 from ..schedule.plan import CpuPlan, counting_elements
 from .bins import Bins, worth_bins
-from .dots import DotLoops
+from .dots import CpuLoops, DotLoops
 from .interior import Interior
 from .prefetch import prefetch, prefetch_next_rows
 from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
 _STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
+_LEAST_SHORTENED = 4  # rows of a product's register tile
 _CHEAPER_AS_SCALARS = 6  # instructions per element
 _HIDES_A_PREFETCH = 8  # instructions per element
+_PLAIN = (*POINTWISE, Read, Index, Constant, Parameter)
 
 
 def tile(program: Program, plan: CpuPlan) -> tuple[Program, Memories]:
@@ -47,6 +51,10 @@ def tile(program: Program, plan: CpuPlan) -> tuple[Program, Memories]:
     unfetched = plan.prefetched(buffer for buffer in program.buffers() if buffer not in indexed)
     memories = CpuMemories(Builder(program.written(), program.location), plan)
     return _CpuTiler(program, memories, partial(_CpuNest, unfetched)).run(), memories
+
+
+def _may_end_shorter(rows: Axis) -> bool:
+    return rows.shrinks_to == 1 and rows.size >= _LEAST_SHORTENED and not isinstance(rows.end, int)
 
 
 class _CpuTiler(Tiler):
@@ -82,6 +90,32 @@ class _CpuTiler(Tiler):
         if dim := self.plan.streamed_along:
             self._prefetch_streams(dim)
         super().kernel_body()
+
+    def stage(self, op: Stage) -> None:
+        """What a worker staged for its last wave tile may serve again, as a convolution's weights do."""
+        state, builder = self.state, self.builder
+        dims = union(op.dims, *([*x.strides] for x in self.plan.windows if x.name in op.dims))
+        cut = (dim for dim, wave in self.plan.waves.items() if self.plan.shapes.largest(dim) > wave)
+        if set(cut) <= set(dims) or not self._follows_from_its_tile(op):
+            return super().stage(op)
+        storage = state.memories.allocate_stage(op, state.steps)
+        number: Int = 0
+        for dim in (dim for dim in self.plan.waves if dim in dims):
+            number = number * state.memories.size(dim) + state.tiles[dim].origin
+        is_new = as_int(builder, builder.add(IsNew(Type((), i64), (as_op(builder, number),))))
+        with state.memories.scope():
+            only_if(builder, is_new, partial(self.store, op.source, storage))
+        state.stored[op] = storage
+        return None
+
+    def _follows_from_its_tile(self, op: Stage) -> bool:
+        """Whether it is the same all through a launch, and filling it does nothing else."""
+        if op.deferred or op not in self.program.body.ops or isinstance(self.plan.shapes, ListShapes):
+            return False
+        sources = postorder([op.source], lambda _: False)
+        return self.program.written().isdisjoint(x.reads for x in sources) and all(
+            x.watched_side is None if isinstance(x, Words) else isinstance(x, _PLAIN) for x in sources
+        )
 
     def is_cheap_to_stage(self, scan: Stage) -> bool:
         """A scan takes one vector at a time, and what follows it is faster with several under way."""
@@ -133,7 +167,7 @@ class _CpuNest(Nest):
                 prefetch_next_rows(self.builder, storage, view.spans, rows.dim)
             return self.evaluate(roots, view)
 
-        return (DotLoops if isinstance(op, DotMma) else InnerLoops)(self.state, op, shape, outer, evaluate)
+        return (DotLoops if isinstance(op, DotMma) else CpuLoops)(self.state, op, shape, outer, evaluate)
 
     def positions(self, type: Type, first: Op) -> Op:
         return self.builder.add(elementwise("add", self.builder.add(Index(type, ())), first))
@@ -143,6 +177,8 @@ class _CpuNest(Nest):
 
     def store_steps(self, axes: Sequence[Axis], held: Spans, body: Body) -> None:
         """A row takes its ends a vector at a time, where they may be much shorter than a register tile."""
+        if self._products():
+            axes = [x._replace(ends_shorter=_may_end_shorter(x)) for x in axes]
         is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))
         if not (is_plain and axes and axes[-1].dim == self.shape.unit.vector_dim):
             return super().store_steps(axes, held, body)
