@@ -1,10 +1,11 @@
 """Dividing a launch among threads."""
 
 import math
+from itertools import pairwise, product
 
 import pytest
 
-from wave_dsl.backends.cpu.launch.grid import divide
+from wave_dsl.backends.cpu.launch.grid import divide, queue_ends
 from wave_dsl.ir.launch import Interface, Spread
 
 FREE = [Spread("M", 96, 24), Spread("N", 128, 64)]
@@ -16,11 +17,13 @@ def divided(grid, m, n, threads):
 
 
 def longest_share(tiles, m, n, threads):
-    """Of the elements, if whichever thread is free takes the next workgroup."""
-    shares = [0] * threads
-    for row in range(0, m, tiles["M"]):
-        for column in range(0, n, tiles["N"]):
-            shares[shares.index(min(shares))] += min(tiles["M"], m - row) * min(tiles["N"], n - column)
+    """Of the elements, if whichever thread is free takes its own next workgroup, or else a neighbour's."""
+    corners = product(range(0, m, tiles["M"]), range(0, n, tiles["N"]))
+    works = [min(tiles["M"], m - row) * min(tiles["N"], n - column) for row, column in corners]
+    shares, queues = [0] * threads, [works[a:b] for a, b in pairwise(queue_ends(len(works), threads))]
+    while any(queues):
+        free = shares.index(min(shares))
+        shares[free] += next(filter(None, queues[free:] + queues)).pop(0)
     return max(shares)
 
 
@@ -35,7 +38,7 @@ def test_whole_granules_cover_the_sizes_and_keep_every_thread_busy(m, n, threads
     assert longest_share(tiles, m, n, threads) <= max(m * n / threads / 0.9, finest)
 
 
-@pytest.mark.parametrize("m,n", [(24, 192), (1000, 192), (100, 100), (200, 129)])
+@pytest.mark.parametrize("m,n", [(24, 192), (1000, 192), (100, 100), (200, 129), (157, 256)])
 def test_two_tiles_of_unequal_size_do_not_count_as_even(m, n):
     tiles, *_ = divided([Spread("M", 1056, 6), Spread("N", 128, 32)], m * 10, n, 2)
     assert longest_share(tiles, m * 10, n, 2) <= m * 10 * n / 2 / 0.9

@@ -33,6 +33,7 @@ from .launch.launcher import CpuLauncher
 from .passes.bounds import lower_and_peel_bounds
 from .passes.dots import use_dots
 from .passes.edges import read_in_stretches
+from .passes.expanded import unexpand_reads
 from .passes.lookups import use_lookups
 from .passes.nonpositive_exponents import mark_nonpositive_exponents
 from .passes.packing import pack_operands
@@ -60,6 +61,7 @@ class CpuBackend(Backend[CpuTarget, CpuPlan]):
         return next(filter(None, found), None) or super().split(program, shapes, requests)
 
     def simplify_positions(self, stages: Stages, shapes: Shapes) -> None:
+        stages.run("expanded", unexpand_reads, shapes)
         stages.run("edges", read_in_stretches, shapes)
 
     def plan(

@@ -29,7 +29,6 @@ _FASTER_DTYPES = (f32, f64, bf16, f16) if "AMD" in str(_CPU["cpu_name"]) else ()
 _TYPICAL = 256  # what a size that a graph leaves open counts as, since asking would tie the graph to it
 _NARROW = 16  # a product's side or depth that is shorter fills no vectors
 _LARGE_IMAGE = 512  # pixels: in fewer, the vectors at an image's end are a large part
-_CACHED_RESULT = 1 << 20  # elements: Inductor adds a larger residual in place, faster than a product reads it
 _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
@@ -145,8 +144,6 @@ def conv2d(
     ):
         return _SLOWER
     pixels = prod(batch) * height * width // skipped
-    if type(input) not in PLAIN and pixels * filters > _CACHED_RESULT:
-        return _SLOWER
     return (
         _SMALL
         if pixels * filters * channels < _CONVOLUTION

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from ....ir.launch import Interface, Spread, ceil_div, round_up
@@ -72,12 +73,22 @@ def _balanced(
     return tiles
 
 
+def queue_ends(workgroups: int, workers: int) -> list[int]:
+    """Each worker begins with the workgroups from one of these to the next."""
+    return [ceil_div(i * workgroups, workers) for i in range(workers + 1)]
+
+
 def _share_used(tiles: Mapping[Dim, int], sizes: Mapping[Dim, int], threads: int) -> float:
-    """Of the threads' time, if each draws the next workgroup when it is free. The last tiles are shorter."""
+    """Of the threads' time, if each empties its own queue and then the next. The last tiles are shorter."""
     starts = {dim: range(0, sizes[dim], max(tile, 1)) for dim, tile in tiles.items()}
     if not 0 < math.prod(map(len, starts.values())) < threads / (1 - _EVEN):
         return 1
-    busy = [0] * threads
-    for extents in product(*([min(tiles[dim], sizes[dim] - x) for x in own] for dim, own in starts.items())):
-        heapq.heapreplace(busy, busy[0] + math.prod(extents))
-    return sum(busy) / threads / max(busy)
+    extents = ([min(tiles[dim], sizes[dim] - x) for x in own] for dim, own in starts.items())
+    works = [*map(math.prod, product(*extents))]
+    queues = [deque(works[begin:end]) for begin, end in pairwise(queue_ends(len(works), threads))]
+    busy = [(0, worker) for worker in range(threads)]
+    for _ in works:
+        time, worker = busy[0]
+        queue = next(filter(None, (queues[(worker + i) % threads] for i in range(threads))))
+        heapq.heapreplace(busy, (time + queue.popleft(), worker))
+    return sum(works) / threads / max(busy)[0]

@@ -18,13 +18,12 @@ from ....ir.launch import (
     THREAD_NUMBER_AT,
     Interface,
     Source,
-    ceil_div,
 )
 from ....runtime.geometry import Geometry, allocate, pack_scalar
 from ....runtime.launcher import Launch, Launcher
 from ....targets.cpu import CpuTarget
 from ....targets.detection import check_on_host
-from .grid import Grid, divide
+from .grid import Grid, divide, queue_ends
 from .module import Module, Workspace, load_module
 from .threads import flushes_subnormals, on_plain_threads, openmp_address, team_address
 
@@ -67,7 +66,7 @@ class CpuLauncher(Launcher):
 
 
 def _queues(grid: Grid) -> bytes:
-    ends = (ceil_div(i * grid.workgroups, grid.workers) for i in range(grid.workers + 1))
+    ends = queue_ends(grid.workgroups, grid.workers)
     return b"".join(struct.pack("2q", *queue).ljust(CACHE_LINE, b"\0") for queue in pairwise(ends))
 
 

@@ -17,6 +17,7 @@ from ....ops.memory import Read, Stage, Write
 from ....ops.mma import Mma, own_dims
 from ....ops.reduce import Contraction
 from ....schedule.constraints import Requests, tiles_of
+from ....schedule.powers import power_of_two_above
 from .plan import FEW_ROWS, CpuPlan
 from .register_tiles import MOST_VECTORS, panel_rows, panel_vectors, row_dims, sharing_dims, sliding_window
 
@@ -210,7 +211,10 @@ class _PreferredTiles:
                 column = self.element_bytes * max(self.workload.points((*rows,)), 1)
                 columns = self.target.l1_bytes // 2 // column
                 return int(round_up(columns, MOST_VECTORS * self.draft.width))
-            return self.target.l2_bytes // 2 // self.depth // self.element_bytes
+            # Shallower panels leave room for more columns, so the rows are fetched fewer times.
+            depth = math.prod(map(self.draft.shapes.largest, product.contracted))
+            depth = min(self.depth, power_of_two_above(max(depth, _TURNED_DEPTH)))
+            return self.target.l2_bytes // 2 // depth // self.element_bytes
         return self._share(dim, rows, self.height) if dim in rows else 1
 
     def _share(self, dim: Dim, group: Sequence[Dim], budget: int) -> int:

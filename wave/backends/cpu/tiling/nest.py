@@ -35,12 +35,13 @@ from ..schedule.plan import CpuPlan, counting_elements
 from .bins import Bins, worth_bins
 from .dots import CpuLoops, DotLoops
 from .interior import Interior
-from .prefetch import prefetch, prefetch_next_rows
+from .prefetch import prefetch, prefetch_by_steps, prefetch_next_rows
 from .storage import CpuMemories, packing_of, view_in_words
 
 _PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
 _STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
 _LEAST_SHORTENED = 4  # rows of a product's register tile
+_SHALLOWEST, _SHALLOW = 32, 256  # terms of a product
 _CHEAPER_AS_SCALARS = 6  # instructions per element
 _HIDES_A_PREFETCH = 8  # instructions per element
 _PLAIN = (*POINTWISE, Read, Index, Constant, Parameter)
@@ -158,8 +159,11 @@ class _CpuNest(Nest):
         reads = self._reads(op.operands)
         stream = self.plan.streamed(op, reads, self.extents)
         rows = self.plan.streamed_rows(op, reads, self.extents)
+        far = self._far_storages() if op in self._products() and self._is_shallow(op) else []
 
         def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
+            for storage in far if op.contracted[0] in view.spans else ():
+                prefetch_by_steps(self.builder, storage, view.spans, op.contracted[0])
             if stream is not None:
                 self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
             if rows is not None and view.spans.keys() >= set(rows.read.dims):
@@ -220,14 +224,21 @@ class _CpuNest(Nest):
             # A panel takes a short run from each of many rows, which a hardware prefetcher does not follow.
             for source in self._reads(self.values):
                 self._prefetch(source, spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
-        if self.target and axes and not all(self.plan.fits_l2(x, self.extents) for x in self._products()):
-            # The result has left the cache since the last step, and comes back while the inner loop runs.
-            prefetch(self.builder, self.target, spans, axes[-1].dim, 0)
-        if axes and self._products():
-            # What joins the result, such as a residual, arrives meanwhile too.
-            for source in self._reads(self.values):
-                if self.plan.is_read_once(source, self.space):
-                    self._prefetch(source, spans, axes[-1].dim, 0)
+        if axes and self._products() and not self._is_shallow(self._products()[0]):
+            for storage in self._far_storages():
+                prefetch(self.builder, storage, spans, axes[-1].dim, 0)
+
+    def _far_storages(self) -> list[Storage]:
+        """Of a product's result and what joins it, such as a residual, those that are beyond L2 by now."""
+        reads = (x for x in self._reads(self.values) if self.plan.is_read_once(x, self.space))
+        storages = [self.state.memories.tensor(x.buffer).moved(self.state.tiles) for x in reads]
+        is_far = not all(self.plan.fits_l2(x, self.extents) for x in self._products())
+        return [self.target, *storages] if self.target and is_far else storages
+
+    def _is_shallow(self, op: Contraction) -> bool:
+        """Whether its tiles come so fast that a core would drop some of a burst of prefetches for each."""
+        is_outer = len(op.contracted) == 1 and self.plan.vector_dim_of(op) in op.dims
+        return is_outer and _SHALLOWEST <= self.extents[op.contracted[0]] <= _SHALLOW
 
     def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
         tiles = super().evaluate(roots, view)

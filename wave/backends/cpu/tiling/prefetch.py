@@ -6,9 +6,10 @@ import itertools
 
 from ....ir.builder import Builder
 from ....ir.core import NO_VALUE
-from ....ir.launch import CACHE_LINE
+from ....ir.launch import CACHE_LINE, ceil_div
 from ....ir.layout import Dim
 from ....ops.integers import as_op
+from ....schedule.powers import power_of_two_above
 from ....tiling.storage import Storage
 from ....tiling.sweep import Spans
 from ..ops import Prefetch
@@ -20,6 +21,22 @@ def prefetch_next_rows(builder: Builder, storage: Storage, spans: Spans, dim: Di
     if along is not None:
         offset = storage.offset(spans) + rows * storage.strides[dim] + (rows - 1) * spans[along].offset
         builder.add(Prefetch(NO_VALUE, (as_op(builder, offset),), storage.buffer))
+
+
+def prefetch_by_steps(builder: Builder, storage: Storage, spans: Spans, depth: Dim) -> None:
+    """In each step along `depth`, fetches one line of the register tile that takes the next rows."""
+    along = storage.unit_dim
+    rows = [dim for dim in storage.dims if dim != along and dim in spans and spans[dim].size > 1]
+    if along is None or len(rows) != 1 or not spans.keys() >= set(storage.dims):
+        return
+    line, height = CACHE_LINE // storage.buffer.dtype.itemsize, spans[rows[0]].size
+    step, lines = (
+        spans[depth].offset // spans[depth].size,
+        power_of_two_above(ceil_div(spans[along].size, line)),
+    )
+    row = height + step // lines % power_of_two_above(height)
+    offset = storage.offset(spans) + row * storage.strides[rows[0]] + step % lines * line
+    builder.add(Prefetch(NO_VALUE, (as_op(builder, offset),), storage.buffer))
 
 
 def prefetch(builder: Builder, storage: Storage, spans: Spans, dim: Dim, ahead: int) -> None:
