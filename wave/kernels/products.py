@@ -1,7 +1,8 @@
 """Matrix products: plain, grouped and quantized."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from math import nan
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ from .. import (
     write,
     zeros,
 )
+from ..torch_internals import is_any_autocast_enabled
 from .arguments import FLOATS, INDICES, NUMBERS, check, check_optional, integer, refuse
 from .autocast import narrowed
 from .common import EDGES, read_wide, segments, working
@@ -49,11 +51,26 @@ def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
 
 def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
     """`torch.matmul`."""
+    if out is None and _are_matrices(input, other, NUMBERS) and input.dtype == other.dtype:
+        return gemm(input, other)
     refuse(out=out)
     input, other = narrowed(input, other)
     check("input", input, NUMBERS, (..., "K"))
     a, b, shape = _matrices(input, other, [input.dtype])
     return viewed(gemm(a, b), shape)
+
+
+def _are_matrices(input: Any, other: Any, dtypes: Collection[torch.dtype]) -> bool:
+    """Whether a call needs no view, no cast and no further check, which would show in a small product."""
+    return (
+        type(input) is type(other) is Tensor
+        and input.dtype in dtypes
+        and other.dtype in dtypes
+        and input.layout == other.layout == torch.strided
+        and not (input.is_nested or other.is_nested or is_any_autocast_enabled())
+        and input.dim() == other.dim() == 2
+        and input.shape[1] == other.shape[0]
+    )
 
 
 def _matrices(

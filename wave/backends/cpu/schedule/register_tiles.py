@@ -188,13 +188,15 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
         if needed == 3 or (needed == 6 and tile.vectors == 4):
             tile.sizes[tile.vector_dim] = 3 * tile.plan.width
     most = panel_rows(target, tile.vectors) // tile.rows
+    if row_dim in tile.plan.shapes.dynamic:
+        return tile.set_rows(row_dim, most)  # its edge takes shorter tiles
     other = tile.longest(without(row_dims(op, tile.vector_dim), (row_dim or "",)))
     if row_dim and other and most and tile.extents[row_dim] % most:
         # Two dimensions may share the rows out with no sliver, where one cannot.
         share = math.gcd(most, tile.extents[row_dim])
         if tile.extents[other] % (most // share) == 0:
             tile.sizes |= {row_dim: share, other: most // share}
-            return
+            return None
     tile.set_rows(row_dim, most)
     if row_dim:
         # An edge costs a whole register tile, which among few is more than smaller ones lose by loads.
@@ -202,6 +204,7 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
         fewer = [n for n in range(_LEAST_ROWS, rows) if extent % n == 0]
         if fewer and extent < _FULL_ENOUGH * round_up(extent, rows):
             tile.sizes[row_dim] = fewer[-1]
+    return None
 
 
 def _dot_products(tile: _Tile, op: Mma) -> None:

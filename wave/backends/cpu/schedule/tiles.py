@@ -146,6 +146,8 @@ class _PreferredTiles:
 
     def granule(self, dim: Dim, wave: int) -> int:
         along_vectors = self.draft.vector_dims[:1] == (dim,)
+        if not along_vectors and dim in self.draft.shapes.dynamic and len(self.workload.mmas) == 1:
+            return 1  # a product's edge suits any number of rows
         return math.gcd(wave, MOST_VECTORS * self.draft.width if along_vectors else _ROW_GRANULE)
 
     def _has_deep_columns(self) -> bool:
@@ -323,13 +325,19 @@ def _with_residents(plan: CpuPlan, workload: Workload) -> CpuPlan:
         most_vectors = MOST_VECTORS  # a segment is often short, and would spend its time on sums in scratch
     if any(sliding_window(plan, op) for op in workload.contractions):
         most_vectors = 1
+    # A convolution's register tile takes neighbouring pixels, and has no room for a few images beside them.
+    pixels = [x.coarse for op in workload.mmas for x in folded_windows(op, plan.shapes)]
+    is_wide = any(waves.get(dim, 0) > _MOST_RESIDENT_ROWS for dim in pixels)
+    outer_rows = without([*waves], pixels) if is_wide else ()
     pieces = rows = 1
     for dim in sorted(waves.keys() - resident, key=lambda dim: (dim not in vector_dims[:1], waves[dim], dim)):
         if dim in vector_dims[:1]:
             if waves[dim] <= most_vectors * plan.width:
                 pieces = ceil_div(waves[dim], plan.width)
                 resident.add(dim)
-        elif rows * waves[dim] <= min(_MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES // pieces):
+        elif dim not in outer_rows and rows * waves[dim] <= min(
+            _MOST_RESIDENT_ROWS, _MOST_RESIDENT_PIECES // pieces
+        ):
             rows *= waves[dim]
             resident.add(dim)
             vector_dims = [other for other in vector_dims if other != dim]
