@@ -151,20 +151,20 @@ def _input_backward(
 convolve.register_backward(_input_backward, "input")
 
 
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Tensor:
-    """`torch.nn.functional.conv2d`. The result is channels-last if `input` or `weight` is."""
-    input, weight, bias = narrowed(input, weight, bias)
-    check("input", input, FLOATS)
-    if input.dim() == 3:
-        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+class Layer(NamedTuple):
+    groups: int
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    margins: tuple[int, ...]
+    sizes: list[int]
+    """The result's height and width."""
+    is_pointwise: bool
+    """Whether it is a linear layer on each pixel that it takes."""
+
+
+def checked_layer(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Layer:
     check("input", input, FLOATS, ("batch", "channels", "height", "width"))
     check("weight", weight, [input.dtype], ("filters", "channels / groups", "height", "width"))
     filters, channels = weight.shape[:2]
@@ -187,19 +187,38 @@ def conv2d(
             f"the window of `weight` {list(weight.shape)} does not fit `input` {list(input.shape)}",
             "Pass a window that is not empty and, once dilated, no larger than the padded input.",
         )
+    is_pointwise = weight.shape[2:] == (1, 1) and margins == [0, 0] and groups == 1
+    return Layer(groups, stride, dilation, (*margins,), sizes, is_pointwise)
 
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`. The result is channels-last if `input` or `weight` is."""
+    input, weight, bias = narrowed(input, weight, bias)
+    check("input", input, FLOATS)
+    if input.dim() == 3:
+        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+    layer = checked_layer(input, weight, bias, stride, padding, dilation, groups)
+    (filters, channels), groups, sizes = weight.shape[:2], layer.groups, layer.sizes
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
     channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)
-    is_pointwise = weight.shape[2:] == stride == (1, 1) and margins == [0, 0] and groups == 1
     # An exported program may meet other strides, for which these views would not hold.
-    if is_pointwise and not (is_sharded(input) or torch.compiler.is_exporting()):
+    may_view = not (is_sharded(input) or torch.compiler.is_exporting())
+    if layer.is_pointwise and layer.stride == (1, 1) and may_view:
         if channels_last:
             return linear(input.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
         if input.stride(2) == sizes[1] * input.stride(3):
             return torch.unflatten(mix_channels(input.flatten(2), weight.flatten(1), bias), 2, sizes)
     grouped = torch.unflatten(input, 1, (groups, channels)), torch.unflatten(weight, 0, outs)
     bias = None if bias is None else gathered(bias, [0]).view(outs)
-    moves = stride, dilation, (*margins,)
+    moves = layer.stride, layer.dilation, layer.margins
     out = convolve(*grouped, (*outs, *weight.shape[1:]), moves, channels_last, bias, _if_small(input))
     if channels_last:
         return reshaped(out, 3, [filters]).permute(0, 3, 1, 2)

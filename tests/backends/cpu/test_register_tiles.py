@@ -5,7 +5,7 @@ import torch
 
 import wave_dsl as wave
 from wave_dsl import Memory, read
-from wave_dsl.backends.cpu.ops import IsNew, Pinned
+from wave_dsl.backends.cpu.ops import IsNew, Pinned, Prefetch
 from wave_dsl.ops.loop import Reduction
 
 B, K, M, N = wave.symbols("B K M N")
@@ -95,3 +95,18 @@ def test_a_packed_factor_serves_the_next_tile_but_no_other_call(threads, set_thr
     a, b = [whole_numbers(1, 200, 40) for _ in "abc"], [whole_numbers(1, 64, 40) for _ in "abc"]
     for x, y, got in zip(a, b, batched.foreach(a, b)):
         assert torch.equal(got, x @ y.mT)
+
+
+@pytest.mark.parametrize(("depth", "is_in_loop"), [(64, True), (512, False)])
+def test_a_shallow_product_fetches_its_residual_a_line_at_each_step(depth, is_in_loop, stages, find):
+    @wave.kernel(target="cpu:x86-64-v4")
+    def residual(a: Memory[M, K], b: Memory[N, K], c: Memory[M, N]):
+        return wave.mma(read(a), read(b), dim=K) + read(c)
+
+    program = stages(residual, torch.empty(9600, depth), torch.empty(256, depth), torch.empty(9600, 256))[
+        "sink"
+    ]
+    inner = [loop for loop in find(program, Reduction) if len(loop.init_args) == 24]
+    fetched = {op.buffer.name for loop in inner for op in find(loop, Prefetch)}
+    assert ("c" in fetched) == is_in_loop
+    assert "c" in {op.buffer.name for op in find(program, Prefetch)}

@@ -32,17 +32,17 @@ def conv2d(
     if input.dim() == 3:
         return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
     input, weight, bias = narrowed(input, weight, bias)
-    steps, gaps = pair("stride", stride, 1), pair("dilation", dilation, 1)
-    reach = [(taps - 1) * gap * (padding == "same") for taps, gap in zip(weight.shape[2:], gaps)]
-    margins = pair("padding", reach if isinstance(padding, str) else padding, 0)
-    is_pointwise = weight.shape[2:] == (1, 1) and margins == (0, 0)
-    if not is_pointwise and is_readable(weight) and not is_finite(weight):
+    layer = convolution.checked_layer(input, weight, bias, stride, padding, dilation, groups)
+    steps, gaps = layer.stride, layer.dilation
+    margins = layer.margins if isinstance(padding, str) else pair("padding", padding, 0)
+    if (any(layer.margins) or weight.shape[2:] != (1, 1)) and is_readable(weight) and not is_finite(weight):
         raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
-    result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if type(input) not in PLAIN and is_pointwise and groups == 1:
-        # Inductor keeps images channels-last, where this is a linear layer. The first result goes unused.
+    if type(input) not in PLAIN and layer.is_pointwise:
+        # Inductor keeps images channels-last, where this is a linear layer.
         pixels = input[:, :, :: steps[0], :: steps[1]].permute(0, 2, 3, 1).contiguous()
         result = linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
+    else:
+        result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
     # The layout of PyTorch's result depends on the kernel that it would pick.
     backend = conv_backend(input, weight, bias, steps, margins, gaps, False, (0, 0), groups)
     layout = conv_memory_format(input, weight, backend)

@@ -30,10 +30,8 @@ def prefetch_by_steps(builder: Builder, storage: Storage, spans: Spans, depth: D
     if along is None or len(rows) != 1 or not spans.keys() >= set(storage.dims):
         return
     line, height = CACHE_LINE // storage.buffer.dtype.itemsize, spans[rows[0]].size
-    step, lines = (
-        spans[depth].offset // spans[depth].size,
-        power_of_two_above(ceil_div(spans[along].size, line)),
-    )
+    step = spans[depth].offset // spans[depth].size
+    lines = power_of_two_above(ceil_div(spans[along].size, line))
     row = height + step // lines % power_of_two_above(height)
     offset = storage.offset(spans) + row * storage.strides[rows[0]] + step % lines * line
     builder.add(Prefetch(NO_VALUE, (as_op(builder, offset),), storage.buffer))
