@@ -58,7 +58,7 @@ def ops_left(model, dtype=torch.float64, tolerance=None, **options):
 
 
 def normalized(image, b):
-    return F.batch_norm(image, b, b.abs(), b, b, eps=0.0)
+    return F.batch_norm(image, b, b.abs(), b, b, eps=1e-5)
 
 
 FUSED_LINEARS = {
