@@ -53,6 +53,7 @@ class Nest(ABC):
         self.state, self.builder, self.plan = state, state.builder, state.plan
         self.values, self.space, self.target = values, space, target
         self.extents = self.plan.extents(state.steps)
+        self._filled: set[Op] = set()
         self.used = postorder(values, self.is_kept)
         self.inlined = [value for value in self.used if not self.is_kept(value)]
         self.memories = [footprint(x, self.plan.shapes) for x in self.inlined if isinstance(x, Read)]
@@ -137,6 +138,7 @@ class Nest(ABC):
     def settle_deferred(self) -> None:
         for value in self.inlined:
             if value in self.state.deferred:
+                assert value in self._filled or 0 in self.extents.values(), "a deferred stage stays empty"
                 self.state.stored[value] = self.state.deferred.pop(value)
 
     def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
@@ -180,6 +182,7 @@ class Nest(ABC):
         match op:
             case Stage():
                 state.memories.store(state.deferred[op], operands[0], view)
+                self._filled.add(op)
                 return operands[0]
             case Read():
                 return state.memories.load(state.memories.tensor(op.buffer).moved(state.tiles), view)

@@ -52,3 +52,18 @@ def test_a_scale_that_varies_along_the_vector_stays_out_of_the_table(looks_up):
         return ((read(q) & 15).to(f32) - 8) * read(scales)
 
     assert not looks_up(by_column, torch.zeros(3, 300, dtype=u8), torch.ones(300))
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16])
+def test_a_short_table_that_the_kernel_has_written_keeps_its_range_check(dtype):
+    @wave.kernel(target="cpu")
+    def pick(x: Memory[N], places: Memory[N]):
+        table = wave.zeros((N,), x.dtype)
+        wave.write(read(x), table)
+        doubled = read(table) + read(table)
+        return doubled, read(table, at={N: read(places)})
+
+    x, places = torch.arange(1, 16).to(dtype), torch.arange(15, dtype=i32) * 2 - 3
+    assert torch.equal(
+        pick(x, places)[1], torch.where((places >= 0) & (places < 15), places + 1, 0).to(dtype)
+    )

@@ -260,7 +260,7 @@ class _CpuNest(Nest):
             return
         add, memories, (axis,) = self.builder.add, self.state.memories, op.indexing.at
         storage, (keys,), (stride,) = locate(self.state, op)
-        yield [keys], view
+        yield [op.mask, keys], view  # a later nest may count on this one to stage the mask
         dims = (*op.indexing.own, ENTRIES)
         strides = {dim: storage.strides.get(dim, stride) for dim in dims}
         row = View({**view.spans, ENTRIES: Span(0, entries, memories.size(axis))}, view.unit)
