@@ -21,7 +21,7 @@ MAP_BYTES = 128
 
 HEADER_BYTES = 2 * CACHE_LINE
 """A launch's workspace holds this header; then the parameters, eight bytes each; then each worker's
-queue of workgroups; then each worker's scratch. Early saved kernels draw workgroups from its first word."""
+queue of workgroups; then each worker's scratch. Saved formats 1 and 2 count in the first word instead."""
 
 WORKER_COUNTER_AT = 8
 """The offset in that header of the counter from which threads that have no number draw one."""

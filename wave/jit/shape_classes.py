@@ -140,7 +140,7 @@ def _ceilings_of_product(geometry: Geometry, roles: Roles) -> dict[Dim, int]:
         return {}
     scaled = {dim: sizes[dim] for dim in roles.scaled if sizes[dim] > class_of(_FEW).typical}
     sides = [dim for factor in product.inputs for dim in own_dims(product, factor) if dim in scaled]
-    ceilings = {dim: _half_power_above(scaled[dim]) for dim in sides if scaled[dim] <= _SHORT_ROW}
+    ceilings = {dim: _round_size_above(scaled[dim]) for dim in sides if scaled[dim] <= _SHORT_ROW}
     deepest = _DEEP_BYTES // product.inputs[0].dtype.itemsize
     depths = (dim for dim in product.contracted if dim in scaled and scaled[dim] <= deepest)
     return ceilings | {
@@ -148,7 +148,7 @@ def _ceilings_of_product(geometry: Geometry, roles: Roles) -> dict[Dim, int]:
     }
 
 
-def _half_power_above(size: int) -> int:
+def _round_size_above(size: int) -> int:
     """The least of 6, 8, 12, 16, 24 and so on that holds `size`."""
     return int(round_up(size, power_of_two_above(size) // 4))
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import WaveError
 
-FORMAT = 2
+FORMAT = 3
 _MANIFEST = "kernel.json"
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),

@@ -124,7 +124,7 @@ def sweep(
     if not axes:
         return body(spans, init_args)
     (dim, size, begin, end, ragged, shrinks_to, ends_shorter), inner = axes[0], axes[1:]
-    edge_size = size - ends_shorter
+    edge_size = size - 1 if ends_shorter and interior else size
 
     def whole_step(offset: Int, carried: Sequence[Op]) -> Sequence[Op]:
         return sweep(builder, inner, {**spans, dim: Span(offset, size, size)}, carried, body, interior)
@@ -139,12 +139,11 @@ def sweep(
     if not ragged:
         return counted_loop(builder, begin, end, size, init_args, whole_step)
     if not interior:
-        edge_size = size
         return counted_loop(builder, begin, end, size, init_args, edge_step)
     if ends_shorter:
-        # 56 is 6 * 6 + 4 * 5. A length that is no such sum takes only short steps, and no more of them.
-        missing = round_up(end - begin, size) - (end - begin)
-        edge = greatest(end - missing * edge_size, begin)
+        # 56 is 6 * 6 + 4 * 5. A length that is no such sum, as 13 is not, takes only short steps.
+        short_steps = round_up(end - begin, size) - (end - begin)
+        edge = greatest(end - short_steps * edge_size, begin)
     else:
         edge = begin + (end - begin) // size * size
     init_args = counted_loop(builder, begin, edge, size, init_args, whole_step)

@@ -1,5 +1,7 @@
 """The register tiles of products and their like: at every edge, in order, and with what they stage."""
 
+import platform
+
 import pytest
 import torch
 
@@ -110,3 +112,12 @@ def test_a_shallow_product_fetches_its_residual_a_line_at_each_step(depth, is_in
     fetched = {op.buffer.name for loop in inner for op in find(loop, Prefetch)}
     assert ("c" in fetched) == is_in_loop
     assert "c" in {op.buffer.name for op in find(program, Prefetch)}
+
+
+def test_many_accumulators_of_bools():
+    @wave.kernel(target="cpu:x86-64-v2" if platform.machine() == "x86_64" else "cpu")
+    def any_of(a: Memory[M, N]):
+        return wave.max(read(a), dim=M)
+
+    a = torch.arange(5 * 128).view(5, 128) % 7 == 0
+    assert torch.equal(any_of(a), a.any(0))

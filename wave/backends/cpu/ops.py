@@ -83,7 +83,7 @@ class Dot(Op):
 
 
 class IsNew(Op):
-    """1 unless this worker's last number here, in this launch, was the same. It is not negative."""
+    """0 if this worker last came here, in this launch, with the same `number`, else 1. No number is -1."""
 
     number = Operand()
     has_effect: ClassVar[bool] = True

@@ -6,8 +6,6 @@ the operand of a product alone, as in attention's backward, costs less than 1%.
 
 from __future__ import annotations
 
-from itertools import permutations
-
 from ....ir.core import Op, Program, RegionOp
 from ....ops.loop import Reduction, add_results
 from ....ops.reduce import Reduce
@@ -25,7 +23,7 @@ def lower_and_peel_bounds(program: Program, plan: CpuPlan) -> Program:
 
 class _Peel(PeelBounds[CpuPlan]):
     def loops_between(self, bounds: Bounds, first: Op, last: Op) -> Op:
-        """A short segment bypasses the loops that keep a long one accurate, and cost more than its rows."""
+        """A short segment bypasses the loops that keep a long one accurate. They cost more than its rows."""
         loop, plan = bounds.loop, self.plan
         is_segment = not (bounds.rows_differ or set(plan.segmented).isdisjoint(loop.bound_dims))
         is_plain = not (
@@ -34,7 +32,8 @@ class _Peel(PeelBounds[CpuPlan]):
         if not (is_segment and is_plain and bounds.dim in plan.loosely_stepped):
             return super().loops_between(bounds, first, last)
         is_short = self.apply("le", self.apply("sub", last, first), self.constant(SHORT_SEGMENT))
-        stop, rest = (self.apply("where", is_short, *x) for x in permutations([last, self.constant(0)]))
+        zero = self.constant(0)
+        stop, rest = self.apply("where", is_short, last, zero), self.apply("where", is_short, zero, last)
         short = self.loop_between(bounds, first, stop, False, step=SHORT_SEGMENT, is_one_tile=True)
         return self.loop_between(bounds, first, rest, False, init_args=add_results(self.builder, short))
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ....ir.core import Block, Op, Program, RegionOp, postorder
+from ....ir.dtypes import i1
 from ....ops.loop import Reduction
 from ....passes.base import Pass
 from ....targets.cpu import CpuTarget
@@ -37,15 +38,16 @@ class _Pin(Pass):
     def _order(self, body: Block) -> list[Op] | None:
         """One accumulator after another, each with what it needs, if the registers suffice for that."""
         registers, inside = self.target.vector_registers, set(body.ops)
-        widths = {x.type.layout.width * x.dtype.itemsize for x in body.yields}
+        # A vector of bools is a mask, which may lie in a register in any of several forms.
+        widths = {x.type.layout.width * x.dtype.itemsize * (x.dtype != i1) for x in body.yields}
         if len(body.yields) < _CROWDED * registers or widths != {self.target.vector_bytes}:
             return None
-        hints = [op for op in body.ops if op.has_effect or isinstance(op, RegionOp)]
-        if not all(isinstance(op, Prefetch) for op in hints) or not inside.issuperset(body.yields):
+        effects = [op for op in body.ops if op.has_effect or isinstance(op, RegionOp)]
+        if not all(isinstance(op, Prefetch) for op in effects) or not inside.issuperset(body.yields):
             return None
         if any(isinstance(op, Dot) and op.instruction == BF16_BY_FMA for op in body.ops):
             return None  # its halves take registers that the count does not see
-        order = [op for op in postorder([*hints, *body.yields], lambda x: x not in inside) if op in inside]
+        order = [op for op in postorder([*effects, *body.yields], lambda x: x not in inside) if op in inside]
         return order if _most_live(order, body) <= registers else None
 
     def _pinned(self, body: Block, order: Sequence[Op], *arguments: Op) -> list[Op]:

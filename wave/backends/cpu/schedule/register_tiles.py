@@ -29,7 +29,8 @@ SHORT_SEGMENT = LONGEST_SUM_CHAIN * 3 // 2
 """The most rows that one chain of additions takes."""
 
 _INDEPENDENT_CHAINS = 4  # enough to cover the latency of an add
-_LEAST_DOT_ROWS, _DOT_ROWS = 3, 4  # of the longer side: so many hide the loads of the shorter one
+_DOT_ROWS = 4  # of the longer side: so many hide the loads of the shorter one
+_LEAST_DOT_ROWS = 3  # the same, where that leaves room for all of the shorter side
 _MOST_ROWS = 8  # each needs an address register
 _MOST_SLIDING_ROWS = 14  # more would save few loads, and idle at a small image's edge
 _LEAST_ROWS = 4  # with fewer, each multiply-add would wait for the last

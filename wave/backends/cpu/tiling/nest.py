@@ -93,7 +93,10 @@ class _CpuTiler(Tiler):
         super().kernel_body()
 
     def stage(self, op: Stage) -> None:
-        """What a worker staged for its last wave tile may serve again, as a convolution's weights do."""
+        """What a worker staged for its last wave tile may serve again, as a convolution's weights do.
+
+        That holds because no two values share their scratch on a CPU.
+        """
         state, builder = self.state, self.builder
         dims = union(op.dims, *([*x.strides] for x in self.plan.windows if x.name in op.dims))
         cut = (dim for dim, wave in self.plan.waves.items() if self.plan.shapes.largest(dim) > wave)
