@@ -67,3 +67,14 @@ def test_a_short_table_that_the_kernel_has_written_keeps_its_range_check(dtype):
     assert torch.equal(
         pick(x, places)[1], torch.where((places >= 0) & (places < 15), places + 1, 0).to(dtype)
     )
+
+
+def test_a_short_table_of_floats_feeds_a_product_of_bytes():
+    (K,) = wave.symbols("K")
+
+    @wave.kernel(target="cpu")
+    def product(x: Memory[M, N], codes: Memory[K, M], levels: Memory[M]):
+        return wave.mma(read(x), read(levels, at={M: read(codes)}).to(i8), dim=M)
+
+    x, codes, levels = torch.arange(9, dtype=i8).view(3, 3), torch.tensor([[2, 0, 2]]), torch.arange(3.0) - 4
+    assert product(x, codes, levels).flatten().tolist() == (levels[codes[0]] @ x.float()).tolist()

@@ -258,7 +258,9 @@ class _CpuNest(Nest):
         return super().register_tile(op, operands, view)
 
     def gather(self, op: Gather | Take, view: View, done: Tiles) -> Iterator[Wanted]:
-        if not (entries := self.plan.table_size(op, view.unit.vector_dim)):
+        entries = self.plan.table_size(op, view.unit.vector_dim)
+        # Words are made of vectors that are longer than the plan's.
+        if not entries or (op.dtype.itemsize, view.unit.width) not in self.plan.target.lookups:
             yield from super().gather(op, view, done)
             return
         add, memories, (axis,) = self.builder.add, self.state.memories, op.indexing.at
