@@ -160,7 +160,7 @@ class _CpuNest(Nest):
 
     def inner_loops(self, op: Contraction, shape: TileShape, outer: Spans) -> InnerLoops:
         reads = self._reads(op.operands)
-        stream = self.plan.streamed(op, reads, self.extents)
+        stream = self.plan.streamed(op, reads, self.extents) or self.plan.streamed_segments(op, reads)
         rows = self.plan.streamed_rows(op, reads, self.extents)
         far = self._far_storages() if op in self._products() and self._is_shallow(op) else []
 
