@@ -149,7 +149,8 @@ class CpuPlan(Plan):
 
     def streamed(self, op: Contraction, reads: Sequence[Read], extents: Mapping[Dim, int]) -> Stream | None:
         """Finds a large operand that meets few rows. A hardware prefetcher follows its several rows badly."""
-        read = max(reads, key=lambda x: _bytes(x, self.shapes.sizes), default=None)
+        direct = (x for x in reads if not self.table_size(x, self.vector_dim_of(op)))
+        read = max(direct, key=lambda x: _bytes(x, self.shapes.sizes), default=None)
         if read is None or not isinstance(op, Mma) or _bytes(read, self.shapes.sizes) <= self.target.l2_bytes:
             return None
         vector_dim, tile = self.vector_dim_of(op), contraction_tile(self, op, extents)
