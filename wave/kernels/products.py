@@ -1,6 +1,6 @@
 """Matrix products: plain, grouped and quantized."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Set
 from math import nan
 from typing import Any
 
@@ -32,7 +32,6 @@ from .. import (
     write,
     zeros,
 )
-from ..torch_internals import is_any_autocast_enabled
 from .arguments import FLOATS, INDICES, NUMBERS, check, check_optional, integer, refuse
 from .autocast import narrowed
 from .common import EDGES, read_wide, segments, working
@@ -51,23 +50,22 @@ def gemm(input: Memory[..., M, K], other: Memory[..., K, N]) -> Register:
 
 def matmul(input: Tensor, other: Tensor, *, out: None = None) -> Tensor:
     """`torch.matmul`."""
-    if out is None and _are_matrices(input, other, NUMBERS) and input.dtype == other.dtype:
-        return gemm(input, other)
     refuse(out=out)
     input, other = narrowed(input, other)
+    if _are_matrices(input, other):
+        return gemm(input, other)
     check("input", input, NUMBERS, (..., "K"))
     a, b, shape = _matrices(input, other, [input.dtype])
     return viewed(gemm(a, b), shape)
 
 
-def _are_matrices(input: Any, other: Any, dtypes: Collection[torch.dtype]) -> bool:
-    """Whether a call needs no view, no cast and no further check, which would show in a small product."""
+def _are_matrices(input: Any, other: Any) -> bool:
+    """Whether a call needs no view and no further check, which would show in a small product."""
     return (
         type(input) is type(other) is Tensor
-        and input.dtype in dtypes
-        and other.dtype in dtypes
+        and input.dtype == other.dtype in NUMBERS
         and input.layout == other.layout == torch.strided
-        and not (input.is_nested or other.is_nested or is_any_autocast_enabled())
+        and not (input.is_nested or other.is_nested)
         and input.dim() == other.dim() == 2
         and input.shape[1] == other.shape[0]
     )

@@ -165,7 +165,7 @@ class _CpuNest(Nest):
         far = self._far_storages() if op in self._products() and self._is_shallow(op) else []
 
         def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
-            for storage in far if op.contracted[0] in view.spans else ():
+            for storage in far if view.spans.keys() >= set(op.contracted) else ():
                 prefetch_by_steps(self.builder, storage, view.spans, op.contracted[0])
             if stream is not None:
                 self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
