@@ -29,6 +29,7 @@ _FASTER_DTYPES = (f32, f64, bf16, f16) if "AMD" in str(_CPU["cpu_name"]) else ()
 _TYPICAL = 256  # what a size that a graph leaves open counts as, since asking would tie the graph to it
 _NARROW = 16  # a product's side or depth that is shorter fills no vectors
 _LARGE_IMAGE = 512  # pixels: in fewer, the vectors at an image's end are a large part
+_MANY_CHANNELS = 64  # with fewer, a 1x1 convolution only moves memory, as fast on either side
 _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
@@ -139,9 +140,8 @@ def conv2d(
     if taps != [1, 1] or groups != 1 or pair("padding", padding, 0) != (0, 0):
         return _SLOWER
     skipped = prod(pair("stride", stride, 1))
-    if type(input) in PLAIN and not (
-        skipped == 1 and input.is_contiguous() and height * width >= _LARGE_IMAGE
-    ):
+    is_large = height * width >= _LARGE_IMAGE and min(channels, filters) >= _MANY_CHANNELS
+    if type(input) in PLAIN and not (skipped == 1 and input.is_contiguous() and is_large):
         return _SLOWER
     pixels = prod(batch) * height * width // skipped
     return (

@@ -73,10 +73,8 @@ def _queues(grid: Grid) -> bytes:
 class CpuLaunch:
     def __init__(self, module: Module, interface: Interface, geometry: Geometry, threads: int) -> None:
         grid, offsets = divide(interface, geometry.sizes, threads), interface.workspace_offsets()
-        scratch, share = (
-            interface.queues_offset + grid.workers * CACHE_LINE,
-            geometry.scratch_bytes(interface),
-        )
+        queues_at, share = interface.queues_offset, geometry.scratch_bytes(interface)
+        scratch = queues_at + grid.workers * CACHE_LINE
         values = geometry.values() | {
             Source("workgroups"): grid.workgroups,
             Source("workers"): grid.workers,
@@ -86,9 +84,7 @@ class CpuLaunch:
         }
         self._module, self._device, self._bytes = module, geometry.device, scratch + grid.workers * share
         parameters = struct.pack(f"{len(offsets)}q", *(values.get(source, 0) for source in offsets))
-        self._header = (bytes(HEADER_BYTES) + parameters).ljust(interface.queues_offset, b"\0") + _queues(
-            grid
-        )
+        self._header = (bytes(HEADER_BYTES) + parameters).ljust(queues_at, b"\0") + _queues(grid)
         self._thread_number = struct.pack("Q", openmp_address("omp_get_thread_num"))
         self._workers = grid.workers
         self._uses_team = grid.workers > 1 and not module.leaks_float_mode
