@@ -219,4 +219,6 @@ CASES: dict[str, Callable[[], SpeedCase]] = {
     "topk": partial(along_rows, lambda lib, x: lib.topk(x, _cut(50))[0], 32, 128256),
     "topk-router": partial(along_rows, lambda lib, x: lib.topk(x, 8)[0], 16384, 256),
     "sort": partial(along_rows, lambda lib, x: lib.sort(x)[0], 4096, 1024),
+    "sort-vocabulary": partial(along_rows, lambda lib, x: lib.sort(x)[0], 16, 128256),
+    "sort-long": partial(along_rows, lambda lib, x: lib.sort(x)[0], 1, 1 << 22),
 }

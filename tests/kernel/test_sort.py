@@ -45,6 +45,48 @@ def test_it_is_stable_and_nan_is_greatest(shape, dtype, descending, assert_same)
     assert torch.equal(values.signbit(), want.values.signbit())
 
 
+@pytest.mark.parametrize("shape,dtype", [((2, 9000), f32), ((1, 16385), f16), ((2, 8200), i64)], ids=str)
+def test_a_gpu_merges_the_runs_of_a_long_row(shape, dtype, target, assert_same):
+    x = with_ties_and_specials(shape, dtype)
+    assert_same(ordered(x, True), tuple(x.sort(stable=True, descending=True)))
+    if target != "interpret":
+        assert (len(ordered.compile(x, True)._jit.launches) > 3) == (not target.startswith("cpu"))
+
+
+@pytest.mark.not_on("interpret")
+def test_one_version_merges_rows_of_any_length(assert_same):
+    any_length = ordered.with_options(dynamic=[N])
+    for length in 66_000, 132_000:
+        x = torch.randint(1000, (1, length)).float()
+        assert_same(any_length(x, False), tuple(x.sort(stable=True)))
+
+
+def test_a_long_sort_and_what_follows_it_see_the_same_numbers(assert_same):
+    @wave.kernel
+    def ranked(x: Memory[M, N]):
+        weights = wave.exp(read(x) - wave.max(read(x), dim=N))
+        shares = weights / wave.sum(weights, dim=N)
+        values, positions = wave.sort(shares, dim=N)
+        return shares, values, positions, wave.sum(shares >= wave.take(values, at={N: N - 100}), dim=N)
+
+    x = torch.randn(2, 9000)
+    shares, values, positions, count = ranked(x)
+    torch.testing.assert_close(shares, x.softmax(1))
+    assert_same((values, positions), tuple(shares.sort(stable=True)))
+    assert count.tolist() == [100, 100]
+
+
+def test_a_long_row_is_sorted_in_place(assert_same):
+    @wave.kernel
+    def in_place(x: Memory[M, N]):
+        wave.write(wave.sort(read(x), dim=N)[0], x)
+
+    x = torch.randn(2, 9000)
+    want = x.sort().values
+    in_place(x)
+    assert_same(x, want)
+
+
 @pytest.mark.cpu_suffices
 def test_one_version_sorts_columns_of_any_length(assert_same):
     @wave.kernel(dynamic=[B, N])

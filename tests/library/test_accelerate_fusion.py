@@ -1,5 +1,6 @@
 """Under `torch.compile`, products take over the elementwise ops around them, and results stay the same."""
 
+import os
 import random
 from collections import Counter
 from math import inf
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
+from on_gpu import GPU_TARGETS
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
@@ -23,9 +25,13 @@ SHAPES = {"x": (2, 5, 8), "w": (8, 8), "u": (8, 8), "b": (8,), "q": (2, 3, 5, 4)
 CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
+def device():
+    return "cuda" if os.environ["WAVE_TARGET"] in GPU_TARGETS else "cpu"
+
+
 def inputs_of(model, dtype=torch.float64):
     names = model.__code__.co_varnames[: model.__code__.co_argcount]
-    return [torch.randn(SHAPES[name]).to(dtype) for name in names]
+    return [torch.randn(SHAPES[name]).to(device(), dtype) for name in names]
 
 
 def compiled(model, left, **options):
@@ -88,8 +94,8 @@ def test_a_convolution_takes_its_batch_norm_and_feeds_the_next(target):
 
 ATTENTIONS = {
     "plain": lambda q: (q @ q.mT).softmax(-1) @ q,
-    "masked": lambda q: F.softmax((q @ q.mT / 2).masked_fill(CAUSAL, -inf), dim=-1) @ q,
-    "with rows that see nothing": lambda q: (q @ q.mT).masked_fill(~CAUSAL, -inf).softmax(3) @ q,
+    "masked": lambda q: F.softmax((q @ q.mT / 2).masked_fill(CAUSAL.to(q.device), -inf), dim=-1) @ q,
+    "with rows that see nothing": lambda q: (q @ q.mT).masked_fill(~CAUSAL.to(q.device), -inf).softmax(3) @ q,
     "capped and biased": lambda q, x: ((q @ q.mT).tanh() * 5 + x[:, None, :, :5]).softmax(-1) @ q,
     "with shared keys": lambda q: (q @ q[:, :1].mT).softmax(-1) @ q[:1],
     "by bmm": lambda x: torch.bmm(F.dropout(torch.bmm(x, x.mT).softmax(-1), training=False), x),
@@ -127,7 +133,7 @@ LEFT_APART = {
     "softmax is over the queries": lambda q: (q @ q.mT).mT.softmax(-1) @ q,
     "the weights are the second factor": lambda q: q.mT @ (q @ q.mT).softmax(-1),
     "a mask meets transposed scores": lambda q: (
-        (q @ q.flip(2).mT).mT.masked_fill(CAUSAL, 0).mT.softmax(-1) @ q
+        (q @ q.flip(2).mT).mT.masked_fill(CAUSAL.to(q.device), 0).mT.softmax(-1) @ q
     ),
 }
 
@@ -142,8 +148,8 @@ def test_a_number_that_overflows_stays_with_inductor(target):
 
 
 def test_fused_attention_of_any_size_gives_zeros_for_no_keys(target):
-    q, none = torch.ones(2, 3, 4), torch.ones(2, 0, 4)
-    assert torch.equal(ops.fused_attention('[["product", 0]]', q, none.mT, none, []), torch.zeros(2, 3, 4))
+    q, none = (torch.ones(2, length, 4, device=device()) for length in (3, 0))
+    assert torch.equal(ops.fused_attention('[["product", 0]]', q, none.mT, none, []), q * 0)
 
 
 def test_a_backward_graph_is_fused_too(target):

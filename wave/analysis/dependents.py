@@ -15,9 +15,19 @@ def inputs(op: Op) -> set[Op]:
     return {*op.operands, *uses(op.body)} - set(op.body.walk())
 
 
-def dependents(block: Block, sources: Iterable[Op] | Callable[[Op], bool]) -> set[Op]:
-    """The sources and what follows from them. A loop follows from all that is in it."""
-    found = set(filter(sources, block.walk()) if callable(sources) else sources)
+def sources(roots: Iterable[Op], given: Collection[Op] = ()) -> set[Op]:
+    """The roots and what they are computed from, as far as the `given` values."""
+    found, pending = set[Op](), list(roots)
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += () if op in given else inputs(op)
+    return found
+
+
+def dependents(block: Block, origins: Iterable[Op] | Callable[[Op], bool]) -> set[Op]:
+    """The origins and what follows from them. A loop follows from all that is in it."""
+    found = set(filter(origins, block.walk()) if callable(origins) else origins)
 
     def visit(block: Block) -> None:
         for op in block.ops:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from ..analysis.dependents import dependents, inputs
+from ..analysis.dependents import dependents, inputs, sources
 from ..analysis.merges import merges
 from ..analysis.sites import sites
 from ..analysis.workload import Workload
@@ -236,12 +236,12 @@ class _Cutter:
         in_loop = dependents(body, lambda op: dim in op.space)  # with every result of a loop that has `dim`
         kept = {
             op
-            for op in _needed(values, ()) & dependents(body, _merges_parts) - cut - in_loop
+            for op in sources(values) & dependents(body, _merges_parts) - cut - in_loop
             if not any(x.startswith(_PARTS) for x in op.dims)
             if op.dtype != i1 and elements([op], self.shapes) <= most
         }
         effects = [(*site.parents, site.op)[0] for site in sites(body) if site.op.has_effect]
-        needed = _needed(effects, kept | cut)
+        needed = sources(effects, kept | cut)
         return [op for op in body.ops if op in kept and op in needed]
 
     def _parts(self, dim: Dim, count: Count) -> Parts:
@@ -291,16 +291,6 @@ def _repeats_too_much(workload: Workload, dim: Dim, count: Count) -> bool:
 
 def _merges_parts(op: Op) -> bool:
     return isinstance(op, Contraction) and any(dim.startswith(_PARTS) for dim in op.contracted)
-
-
-def _needed(roots: Iterable[Op], given: Collection[Op]) -> set[Op]:
-    """The roots and what they are computed from, as far as the `given` values."""
-    found, pending = set[Op](), list(roots)
-    while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += () if op in given else inputs(op)
-    return found
 
 
 def _is_serial(op: Op, dim: Dim) -> bool:

@@ -13,7 +13,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from ..analysis.dependents import cone
-from ..ir.core import Op, Program, Type, postorder, union
+from ..ir.core import Op, Program, Type, union
 from ..ir.dtypes import i1
 from ..ir.layout import Dim
 from ..ops.elementwise import POINTWISE, Broadcast, Elementwise, broadcast, is_call, uniform_value
@@ -59,17 +59,23 @@ def moved_into_reads(
 
     `in_range` has a condition for each position that may be out of range.
     """
-    values = [x for x in postorder([value], lambda x: not at.keys() & x.dims) if at.keys() & x.dims]
-    can_redo = (
-        isinstance(x, (*POINTWISE, Index, Read)) and not rewriter.builder.is_pinned(x) for x in values
-    )
-    if len(values) > _MOST_REPEATED_OPS or not all(can_redo):
+    values = cone([value], at)
+    if not _can_be_redone(values) or any(map(rewriter.builder.is_pinned, values)):
         return None
     moved: dict[Op, Op] = {}
     for op in values:
         redone = op.replace(operands=tuple(moved.get(x, x) for x in op.operands))
         moved[op] = _moved(rewriter, redone, at, in_range)
     return moved.get(value, value)
+
+
+def can_be_sampled(value: Op, dims: Collection[Dim]) -> bool:
+    """Whether takes along `dims` from a sampled stage of the value become reads."""
+    return _can_be_redone(cone([value], dims)) and _is_exact(value, dims)
+
+
+def _can_be_redone(values: Collection[Op]) -> bool:
+    return len(values) <= _MOST_REPEATED_OPS and all(isinstance(x, (*POINTWISE, Index, Read)) for x in values)
 
 
 def _moved(rewriter: Pass, op: Op, at: Mapping[Dim, Op], in_range: Mapping[Dim, Op]) -> Op:

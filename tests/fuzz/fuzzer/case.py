@@ -12,6 +12,7 @@ from on_gpu import on_the_gpu
 
 import wave_dsl as wave
 from wave_dsl.backends.cpu.launch import launcher as cpu_launch
+from wave_dsl.backends.gpu.passes import long_sorts, merge_sort
 from wave_dsl.ir.core import Program
 from wave_dsl.ir.verifier import verify
 from wave_dsl.jit import lowering, preparation
@@ -60,11 +61,11 @@ class Case:
     def _check_in_parts(self, target, expected):
         """Few programs are long enough to be cut into launches, so here all are cut that can be."""
         options = self.schedules[0] | {"constraints": []}
-        with cutting_everything() as cuts:
+        with cutting_everything() as has_cut:
             try:
-                self._check_schedule(target, options, expected, lambda: cuts.called)
+                self._check_schedule(target, options, expected, has_cut)
             except Exception as error:
-                error.add_note(f"on {target}, with every reduction and scan cut into parts")
+                error.add_note(f"on {target}, with every reduction, scan and sort cut into parts")
                 raise
 
     def _check_schedule(self, target, options, expected, is_worth_running):
@@ -156,7 +157,7 @@ def _says(error, refusals):
 
 @contextmanager
 def cutting_everything():
-    """Gives a mock that is called for each cut. Some parts are empty, and some are shorter than a step."""
+    """Gives a function that says if any was cut. Some parts are empty, and some are shorter than a step."""
 
     def count(size):
         return part_counts.Count(2 + size % 4, 4 << size.bit_length() // 2)
@@ -168,8 +169,11 @@ def cutting_everything():
         mock.patch.object(part_counts, "for_reduction", lambda *x: count(x[3].shapes.sizes[x[2]])),
         mock.patch.object(launches, "_MOST_UNROLLED_LAUNCHES", 4),
         mock.patch.object(cutter, "_add", autospec=True, side_effect=cutter._add) as cuts,
+        mock.patch.multiple(long_sorts, _LONG=8, may_split=lambda _, __, requests: not requests.workgroups),
+        mock.patch.object(merge_sort, "_RUN_BITS", 2),
+        mock.patch.object(long_sorts, "merge_sort", side_effect=merge_sort.merge_sort) as sorts,
     ):
-        yield cuts
+        yield lambda: cuts.called or sorts.called
 
 
 @contextmanager

@@ -44,6 +44,7 @@ from .passes.barriers import place_barriers
 from .passes.bounds import lower_and_peel_bounds
 from .passes.exponents import fold_exponents
 from .passes.lane_sums import keep_sums_in_lanes
+from .passes.long_sorts import split_at_long_sorts
 from .passes.quotients import divide_by_rows
 from .passes.realign import realign_operands
 from .passes.reordering import reorder_results
@@ -75,7 +76,7 @@ class GpuBackend(Backend[GpuTarget, GpuPlan]):
         self, program: Program, shapes: Shapes, requests: Requests
     ) -> tuple[list[LaunchProgram], Shapes]:
         launches, shapes = super().split(program, shapes, requests)
-        for divide in spread_atomics, reorder_results:
+        for divide in split_at_long_sorts, spread_atomics, reorder_results:
             parts, launches = launches, []
             for part in parts:
                 more, shapes = divide(part, shapes)

@@ -1,0 +1,116 @@
+"""Takes the sort of a long row out of its one workgroup, into launches of its own.
+
+The first stores the keys, with all else that is costly and that both they and the rest of the kernel need, so
+that both see the same numbers. `merge_sort.py` orders them. The rest then gathers from memory where it took
+from scratch, and so workgroups may divide the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ....analysis.dependents import dependents, sources
+from ....ir.core import Buffer, Op, Program, without
+from ....ir.shapes import Shapes
+from ....ops.elementwise import broadcast
+from ....ops.indexed import Take
+from ....ops.loop import GetResult
+from ....ops.memory import Sorted, Stage, read
+from ....ops.reduce import Contraction
+from ....passes.base import Pass
+from ....passes.canonicalize import canonicalize
+from ....passes.fission import may_split, with_buffers
+from ....passes.launches import LaunchProgram
+from ....passes.part_counts import elements
+from ....passes.partials import computing
+from ....passes.takes import can_be_sampled, move_takes_into_reads
+from ....passes.tasks import ops_within
+from .merge_sort import merge_sort
+
+_LONG = 1 << 14  # keys: so many crowd a processor's shared memory, or do not fit it
+_LONGEST = 1 << 30  # each doubling of the longest row that a version serves is one more launch
+
+
+def split_at_long_sorts(launch: LaunchProgram, shapes: Shapes) -> tuple[list[LaunchProgram], Shapes]:
+    """The launches in order, and the shapes with those of the values that they hand on."""
+    program, requests, partials = launch
+    sort = next((op for op in program.body.ops if isinstance(op, Sorted) and _is_long(op, shapes)), None)
+    if sort is None or not may_split(program, shapes, requests):
+        return [launch], shapes
+    written = program.written()
+    unready = dependents(program.body, lambda op: op is sort or op.reads in written)
+    handed_on = _handed_on(program, sort, unready, shapes)
+    if sort.source in unready or not all(_is_like_a_tensor(x, program, shapes) for x in (sort, *handed_on)):
+        return [launch], shapes
+    number, along = len(shapes.strides), sort.along or ""
+    buffers = {x: Buffer(f"value {number + i} for a sort", x.dims, x.dtype) for i, x in enumerate(handed_on)}
+    keys = Buffer(f"keys {number}", (*without(sort.dims, [along]), along), sort.dtype)
+    first = computing(program, buffers | {sort.source: keys})
+    shapes = with_buffers(shapes, [*buffers.values(), keys])
+    sorting, in_order, shapes = merge_sort(program, keys, shapes)
+    rest = _FromMemory(program, buffers | {sort: in_order}, shapes).run()
+    later, shapes = split_at_long_sorts(
+        LaunchProgram(canonicalize(move_takes_into_reads(rest)), requests), shapes
+    )
+    return [LaunchProgram(first, requests, (*partials, *buffers.values(), keys)), *sorting, *later], shapes
+
+
+def _is_long(sort: Sorted, shapes: Shapes) -> bool:
+    along = sort.along or ""
+    return shapes.sizes[along] >= _LONG and shapes.largest(along) <= _LONGEST
+
+
+def _takes_along_a_long_row(op: Op, shapes: Shapes) -> bool:
+    """A row that is padded to be long is more than half as long."""
+    return isinstance(op, Take) and any(2 * shapes.sizes[dim] > _LONG for dim in op.indexing.at)
+
+
+def _handed_on(program: Program, sort: Sorted, unready: Collection[Op], shapes: Shapes) -> list[Op]:
+    rearranged = {
+        op.source
+        for op in program.body.walk()
+        if isinstance(op, Take) and _takes_along_a_long_row(op, shapes)
+        if type(op.source) is Stage and not can_be_sampled(op.source.source, op.indexing.at)
+    }
+    stages = [op for op in program.body.ops if op in rearranged and op not in unready]
+    early = sources([sort.source, *stages])
+    costly = {*stages, *(op for op in early if isinstance(op, Contraction | GetResult | Stage))}
+    writers = (op for op in program.body.ops if any(x.writes for x in ops_within(op)))
+    needed = sources(writers, {sort, *costly})
+    return [op for op in program.body.ops if op in costly and op in needed]
+
+
+def _is_like_a_tensor(value: Op, program: Program, shapes: Shapes) -> bool:
+    """Whether a memory has the value's rows, and about as many elements. Attention's scores would not do."""
+    rows = sorted((x for x in value.dims if shapes.largest(x) > 1), key=shapes.sizes.__getitem__)[:-1]
+    tensors = (read(x) for x in program.buffers() if set(rows) <= set(x.dims))
+    return any(elements([value], shapes) <= 2 * elements([x], shapes) for x in tensors)
+
+
+class _FromMemory(Pass):
+    def __init__(self, program: Program, buffers: dict[Op, Buffer], shapes: Shapes) -> None:
+        super().__init__(program)
+        self.shapes, self.sampled = shapes, dict[Op, Op]()
+        # What is staged may be used as it was before, too.
+        self.buffers = {x.source: y for x, y in buffers.items() if type(x) is Stage} | buffers
+
+    def rewrite(self, op: Op) -> Op:
+        if isinstance(op, Take) and (op.source in self.buffers or self._may_sample(op)):
+            return self.copy(op, source=self.sampled[op.source])
+        new = (
+            self.add(broadcast(self.add(read(self.buffers[op])), op.dims))
+            if op in self.buffers
+            else self.copy(op)
+        )
+        if isinstance(op, Stage):
+            value = new.source if isinstance(new, Stage) else new
+            self.sampled[op] = self.add(Stage(op.type, (value,), is_sampled=True))
+        return new
+
+    def _may_sample(self, take: Take) -> bool:
+        stage = self.new[take.source]
+        return (
+            type(stage) is Stage
+            and _takes_along_a_long_row(take, self.shapes)
+            and can_be_sampled(stage.source, take.indexing.at)
+        )
