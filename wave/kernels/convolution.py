@@ -30,7 +30,7 @@ from .views import gathered, is_sharded, reshaped
 
 B, G, C, F, H, W, KH, KW, OH, OW = symbols("B G C F H W KH KW OH OW")
 
-_SMALL_IMAGE = 16
+_SMALL_IMAGE = 18  # 16, and its padding
 
 
 class Axis(NamedTuple):
@@ -80,6 +80,24 @@ def mix_channels(input: Memory[B, C, W], weight: Memory[F, C], bias: Memory[F] |
     """A 1x1 convolution, with an image as one row. One version serves many shapes of `weight`."""
     y = mma(read(weight), read(input), dim=C)
     return permute(y if bias is None else y + read(bias), (B, F, W)).to(input.dtype)
+
+
+@kernel(static=[])
+def filter_channels(
+    input: Memory[B, C, H, W], weight: Memory[C, F, KH, KW], window: constexpr, image: constexpr,
+    bias: Memory[C] | None = None,
+) -> Register:  # fmt: skip
+    """A depthwise convolution with one filter for each channel. One version serves any number of those.
+
+    `window` has an `Axis` as a tuple for the height, and one for the width.
+    """
+    down, across = (Axis(*axis) for axis in window)
+    for name, size in zip(("F", "KH", "KW", "H", "W"), (1, down.taps, across.taps, *image)):
+        dim(name, size)
+    rows, columns = dim("OH", down.outputs(H)), dim("OW", across.outputs(W))
+    seen = read(input, at={H: down.position(rows, KH), W: across.position(columns, KW)})
+    y = mma(seen, read(weight, at={F: 0}), dim=(KH, KW))
+    return permute(y if bias is None else y + read(bias), (B, C, rows, columns)).to(input.dtype)
 
 
 class _Phases(NamedTuple):
@@ -219,15 +237,16 @@ def conv2d(
     grouped = torch.unflatten(input, 1, (groups, channels)), torch.unflatten(weight, 0, outs)
     bias = None if bias is None else gathered(bias, [0]).view(outs)
     moves = layer.stride, layer.dilation, layer.margins
-    out = convolve(*grouped, (*outs, *weight.shape[1:]), moves, channels_last, bias, _if_small(input))
+    out = convolve(
+        *grouped, (*outs, *weight.shape[1:]), moves, channels_last, bias, if_small(tuple(input.shape[2:]))
+    )
     if channels_last:
         return reshaped(out, 3, [filters]).permute(0, 3, 1, 2)
     return gathered(out, [1, 2]).flatten(1, 2)
 
 
-def _if_small(input: Tensor) -> tuple[int, ...]:
+def if_small(sizes: Sequence[int]) -> tuple[int, ...]:
     """Code for any size would spend much of a small image on its edges, and there are few such sizes."""
-    sizes = tuple(input.shape[2:])
     if torch.compiler.is_compiling() or not all(isinstance(n, int) for n in sizes):
         from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 

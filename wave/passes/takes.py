@@ -70,7 +70,7 @@ def moved_into_reads(
 
 
 def can_be_sampled(value: Op, dims: Collection[Dim]) -> bool:
-    """Whether takes along `dims` from a sampled stage of the value become reads."""
+    """Whether `moved_into_reads` can give the value's very bits at other positions along `dims`."""
     return _can_be_redone(cone([value], dims)) and _is_exact(value, dims)
 
 

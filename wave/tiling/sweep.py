@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ..ir.builder import Builder
 from ..ir.core import Op, Type
-from ..ir.dtypes import DType, Number, i1
+from ..ir.dtypes import HALVES, DType, Number, f32, i1
 from ..ir.launch import round_up
 from ..ir.layout import Digit, Dim, Layout, Owner
-from ..ops.elementwise import Elementwise
+from ..ops.elementwise import Cast, Elementwise, cast
 from ..ops.integers import Int, as_int, as_op, greatest, least
 from ..ops.leaves import constant
 from ..ops.loop import add_loop, add_results
@@ -67,6 +67,9 @@ class View(NamedTuple):
 
 def without_padding(builder: Builder, x: Op, view: View, dims: Sequence[Dim], neutral: Number) -> Op:
     add = builder.add
+    if isinstance(x, Cast) and x.dtype in HALVES and x.source.dtype == f32 and neutral == 0:
+        # Halves lie in pairs, which a mask would have to part. A sum may want the same masked floats, too.
+        return add(cast(without_padding(builder, x.source, view, dims, 0), x.dtype))
     for dim in dims:
         _, size, limit = view.spans[dim]
         if limit != size:

@@ -5,7 +5,7 @@ here takes the arguments of PyTorch's, and gives None or the reason. `benchmarks
 """
 
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -29,12 +29,20 @@ _FASTER_DTYPES = (f32, f64, bf16, f16) if "AMD" in str(_CPU["cpu_name"]) else ()
 _TYPICAL = 256  # what a size that a graph leaves open counts as, since asking would tie the graph to it
 _NARROW = 16  # a product's side or depth that is shorter fills no vectors
 _LARGE_IMAGE = 512  # pixels: in fewer, the vectors at an image's end are a large part
-_MANY_CHANNELS = 64  # with fewer, a 1x1 convolution only moves memory, as fast on either side
+_BRIEF = 1 << 25  # multiply-adds: with fewer, PyTorch's preparations take longer than those vectors do
+_FEW_FILTERS = 16 if _HAS_AVX512 else 32
 _LONG_ROW = 1 << 13  # elements: a longer row leaves L1 between two passes
 
 # The least multiply-adds. On AMD's CPUs, PyTorch's BLAS uses vectors of half AVX-512's width.
 _PRODUCT, _CONVOLUTION = (3 << 20, 1 << 25) if _HAS_AVX512 else (1 << 24, 1 << 27)
 _SCORES, _TRAINED_SCORES = 1 << 22, 1 << 25
+
+_ZEROS, _ONES, _TWOS = (((n, n), n, [n, n], (n,), [n]) for n in range(3))  # as a call may spell them
+
+# The depthwise convolutions that gain: their stride, the most taps and images, and the least width.
+_DEPTHWISE = [(_ONES, 25, 1.0, 7), (_ONES, 49, 1.0, 48)]
+if _HAS_AVX512:
+    _DEPTHWISE += [(_ONES, 9, inf, 10), (_ONES, 49, inf, 48), (_TWOS, 9, 1, 7), (_TWOS, 9, inf, 20)]
 
 # The least elements.
 _STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
@@ -133,17 +141,38 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> str | None:
-    *batch, _, height, width = _sizes(input)
-    filters, channels, *taps = _sizes(weight)
     if reason := _off_x86(input):
         return reason
-    if taps != [1, 1] or groups != 1 or pair("padding", padding, 0) != (0, 0):
+    if type(input) not in PLAIN:
+        return _of_convolution_in_a_graph(input, weight, pair("stride", stride, 1), padding, groups)
+    if not input.is_contiguous():
         return _SLOWER
-    skipped = prod(pair("stride", stride, 1))
-    is_large = height * width >= _LARGE_IMAGE and min(channels, filters) >= _MANY_CHANNELS
-    if type(input) in PLAIN and not (skipped == 1 and input.is_contiguous() and is_large):
+    (images, _, height, width), (filters, channels, down, across) = (1, *input.shape)[-4:], weight.shape
+    if groups == filters > channels == 1 and dilation in _ONES:
+        # PyTorch reorders the channels to fill its vectors, and back. That pays for many taps and short rows.
+        for strides, most_taps, most_images, least_width in _DEPTHWISE:
+            if (
+                stride in strides
+                and down * across <= most_taps
+                and images <= most_images
+                and width >= least_width
+            ):
+                return None
+    if (down, across, groups) != (1, 1, 1) or stride not in _ONES or padding not in _ZEROS:
         return _SLOWER
-    pixels = prod(batch) * height * width // skipped
+    pixels = images * height * width
+    if filters < _FEW_FILTERS or (pixels * filters * channels > _BRIEF and height * width < _LARGE_IMAGE):
+        return _SLOWER
+    return _of_product(input, pixels, filters, channels)
+
+
+def _of_convolution_in_a_graph(
+    input: Tensor, weight: Tensor, stride: tuple[int, int], padding: Any, groups: int
+) -> str | None:
+    (*batch, _, height, width), (filters, channels, *taps) = _sizes(input), _sizes(weight)
+    if taps != [1, 1] or groups != 1 or padding not in _ZEROS:
+        return _SLOWER
+    pixels = prod(batch) * height * width // prod(stride)
     return (
         _SMALL
         if pixels * filters * channels < _CONVOLUTION

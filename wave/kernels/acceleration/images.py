@@ -1,6 +1,8 @@
 """Substitutes for convolution and pooling."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from ..arguments import FLOATS, check, pair
 from ..autocast import narrowed
 from .obstacles import PLAIN, Declined, is_finite, is_readable, require_full_precision, require_no_gradient
 from .products import linear
+
+_Moves = tuple[Any, Any, Any]
+"""The stride, the padding and the dilation."""
 
 
 def conv2d(
@@ -24,9 +29,13 @@ def conv2d(
 ) -> Tensor:
     require_no_gradient(input, weight, bias)
     require_full_precision(input, "conv")
-    if _only_mixes_channels(input, weight, bias, (stride, padding, dilation, groups)):
-        mixed = convolution.mix_channels(input.flatten(2), weight.flatten(1), bias)
-        return untracked_view(mixed, (*mixed.shape[:2], *input.shape[2:]))
+    moves = stride, padding, dilation
+    if _are_pairs(moves) and type(groups) is int and _is_usual(input, weight, bias):
+        filters, channels, height, width = weight.shape
+        if (groups, height, width, *moves) == (1, 1, 1, (1, 1), (0, 0), (1, 1)) and channels > 1:
+            return _mixed(input, weight, bias)
+        if groups == filters and channels == 1:
+            return _filtered(input, weight, bias, moves)
     if not input.numel():
         raise Declined("`input` is empty")
     if input.dim() == 3:
@@ -35,8 +44,8 @@ def conv2d(
     layer = convolution.checked_layer(input, weight, bias, stride, padding, dilation, groups)
     steps, gaps = layer.stride, layer.dilation
     margins = layer.margins if isinstance(padding, str) else pair("padding", padding, 0)
-    if (any(layer.margins) or weight.shape[2:] != (1, 1)) and is_readable(weight) and not is_finite(weight):
-        raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
+    if any(layer.margins) or weight.shape[2:] != (1, 1):
+        _require_finite(weight)
     if type(input) not in PLAIN and layer.is_pointwise:
         # Inductor keeps images channels-last, where this is a linear layer.
         pixels = input[:, :, :: steps[0], :: steps[1]].permute(0, 2, 3, 1).contiguous()
@@ -50,22 +59,63 @@ def conv2d(
     return result.contiguous(memory_format=layout).to(memory_format=layout)
 
 
-def _only_mixes_channels(
-    input: Tensor, weight: Tensor, bias: Tensor | None, moves: tuple[object, ...]
-) -> bool:
-    """Whether this is a module's 1x1 convolution of contiguous images, which needs no slower checks."""
+def _are_pairs(moves: _Moves) -> bool:
+    """Of plain integers, as a module has them. Python takes True and 1.0 for 1, and PyTorch does not."""
+    stride, padding, dilation = moves
+    return (
+        type(stride) is type(padding) is type(dilation) is tuple
+        and len(stride) == len(padding) == len(dilation) == 2
+        and {*map(type, stride + padding + dilation)} == {int}
+    )
+
+
+def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether these are a module's tensors with their channels first, which need no slower checks."""
+    filters, channels, height, width = weight.shape
     return (
         type(input) in PLAIN
-        and moves == ((1, 1), (0, 0), (1, 1), 1)
-        and weight.shape[2:] == (1, 1)
-        and weight.stride()[1:] == (1, 1, 1)
+        and weight.stride() == (channels * height * width, height * width, width, 1)
         and input.dim() == 4
+        and not input.is_meta
         and input.is_contiguous()
-        and min(*input.shape[1:], *weight.shape[:2]) > 1  # or the layout would be in doubt
+        and min(*input.shape[1:], filters) > 1  # or the layout would be in doubt
         and input.dtype is weight.dtype in FLOATS
         and (bias is None or bias.dtype is input.dtype)
         and not is_any_autocast_enabled()
     )
+
+
+def _mixed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (batch, _, height, width), (filters, channels, _, _) = input.shape, weight.shape
+    mixed = convolution.mix_channels._jit.run((input.flatten(2), weight.view(filters, channels), bias), {})
+    return untracked_view(mixed, (batch, filters, height, width))
+
+
+def _filtered(input: Tensor, weight: Tensor, bias: Tensor | None, moves: _Moves) -> Tensor:
+    window, image = _window_and_image(input.shape[2:], weight.shape[2:], moves)
+    if any(moves[1]):
+        _require_finite(weight)
+    result: Tensor = convolution.filter_channels._jit.run((input, weight, window, image, bias), {})
+    return result
+
+
+@lru_cache(maxsize=1024)  # a kernel is quicker to recognise a constexpr that is the same object
+def _window_and_image(image: torch.Size, taps: torch.Size, moves: _Moves) -> tuple[object, object]:
+    window = _window(taps, *moves)
+    if min(*taps, *(convolution.Axis(*x).outputs(size) for x, size in zip(window, image))) < 1:
+        raise Declined("the window does not fit the input")
+    return window, convolution.if_small(image)
+
+
+def _window(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:
+    """An `Axis` as a tuple for the height, and one for the width."""
+    margins = (2 * x for x in pair("padding", padding, 0))
+    return tuple(zip(taps, pair("stride", stride, 1), pair("dilation", dilation, 1), margins))
+
+
+def _require_finite(weight: Tensor) -> None:
+    if is_readable(weight) and not is_finite(weight):
+        raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
 
 
 def max_pool2d(
@@ -87,8 +137,7 @@ def max_pool2d(
     if any(isinstance(n, bool) for each in moves for n in each):
         raise Declined("a size is a bool")
     taps = pair("kernel_size", kernel_size, 1)
-    steps, margins = taps if stride is None else pair("stride", stride, 1), pair("padding", padding, 0)
-    window = tuple(zip(taps, steps, pair("dilation", dilation, 1), (2 * x for x in margins)))
+    window = _window(taps, taps if stride is None else stride, padding, dilation)
     for axis, size in zip((convolution.Axis(*x) for x in window), input.shape[2:]):
         if axis.margin > axis.taps or min(size, axis.outputs(size)) < 1:
             raise Declined("the window does not fit the padding or the input")

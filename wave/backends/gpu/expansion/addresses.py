@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from ....expansion.addresses import Address, Addresses, Coordinates, Numbers
 from ....ir.builder import Builder
 from ....ir.core import Buffer, Op, Type, postorder
-from ....ir.dtypes import i64
+from ....ir.dtypes import i32, i64
 from ....ir.layout import Digit, Dim, Layout, Owner
-from ....ops.elementwise import Elementwise, elementwise, is_call
-from ....ops.integers import Int, Unknown, as_int, as_op
-from ....ops.leaves import Parameter, constant_value
+from ....ops.elementwise import Broadcast, Elementwise, cast, elementwise, is_call
+from ....ops.integers import Int, Unknown, as_int, as_op, greatest, least
+from ....ops.leaves import Parameter, constant, constant_value
 from ....ops.pieces import assemble
 from ....ops.registers import Load, Store
 from ..ops import FromBase, ThreadId
@@ -36,6 +36,17 @@ class GpuAddresses(Addresses):
         if digits not in self._thread_positions:
             self._thread_positions[digits] = layout.thread_position(dim, self.thread)
         return self._thread_positions[digits]
+
+    def below(self, layout: Layout, dim: Dim, at: Coordinates, limit: Int) -> Op:
+        """The limit moves instead of the positions, which are then immediates of 32 bits."""
+        if isinstance(limit, int):
+            return super().below(layout, dim, at, limit)
+        add, first = self.builder.add, layout.position(dim, {Owner.COPY: at[dim]})
+        left = least(greatest(limit - self.thread_position(layout, dim), 0), layout.extent(dim))
+        bound, positions = add(cast(as_op(self.builder, left), i32)), add(constant(first, i32))
+        if dim == layout.vector_dim and not self._cuts_between_vectors(layout, limit):
+            positions = self.positions(layout, dim, first, i32)
+        return add(elementwise("lt", positions, add(Broadcast(positions.type, (bound,)))))
 
     def is_first_replica(self, layout: Layout) -> Op:
         """Threads that differ only in digits that the layout lacks hold the same elements."""

@@ -11,6 +11,7 @@ from collections.abc import Collection
 
 from ....analysis.dependents import dependents, sources
 from ....ir.core import Buffer, Op, Program, without
+from ....ir.layout import Dim
 from ....ir.shapes import Shapes
 from ....ops.elementwise import broadcast
 from ....ops.indexed import Take
@@ -23,11 +24,12 @@ from ....passes.fission import may_split, with_buffers
 from ....passes.launches import LaunchProgram
 from ....passes.part_counts import elements
 from ....passes.partials import computing
-from ....passes.takes import can_be_sampled, move_takes_into_reads
+from ....passes.takes import can_be_sampled, moved_into_reads
 from ....passes.tasks import ops_within
 from .merge_sort import merge_sort
 
-_LONG = 1 << 14  # keys: so many crowd a processor's shared memory, or do not fit it
+_LONG = 1 << 14  # keys: more do not fit a processor's shared memory
+_MANY_ROWS = 64  # so many fill the machine anyway, if each just fits
 _LONGEST = 1 << 30  # each doubling of the longest row that a version serves is one more launch
 
 
@@ -49,15 +51,14 @@ def split_at_long_sorts(launch: LaunchProgram, shapes: Shapes) -> tuple[list[Lau
     shapes = with_buffers(shapes, [*buffers.values(), keys])
     sorting, in_order, shapes = merge_sort(program, keys, shapes)
     rest = _FromMemory(program, buffers | {sort: in_order}, shapes).run()
-    later, shapes = split_at_long_sorts(
-        LaunchProgram(canonicalize(move_takes_into_reads(rest)), requests), shapes
-    )
+    later, shapes = split_at_long_sorts(LaunchProgram(canonicalize(rest), requests), shapes)
     return [LaunchProgram(first, requests, (*partials, *buffers.values(), keys)), *sorting, *later], shapes
 
 
 def _is_long(sort: Sorted, shapes: Shapes) -> bool:
     along = sort.along or ""
-    return shapes.sizes[along] >= _LONG and shapes.largest(along) <= _LONGEST
+    length, is_few = shapes.sizes[along], elements([sort], shapes) < _MANY_ROWS * _LONG
+    return (length > _LONG or (length == _LONG and is_few)) and shapes.largest(along) <= _LONGEST
 
 
 def _takes_along_a_long_row(op: Op, shapes: Shapes) -> bool:
@@ -90,27 +91,26 @@ def _is_like_a_tensor(value: Op, program: Program, shapes: Shapes) -> bool:
 class _FromMemory(Pass):
     def __init__(self, program: Program, buffers: dict[Op, Buffer], shapes: Shapes) -> None:
         super().__init__(program)
-        self.shapes, self.sampled = shapes, dict[Op, Op]()
+        self.shapes = shapes
         # What is staged may be used as it was before, too.
         self.buffers = {x.source: y for x, y in buffers.items() if type(x) is Stage} | buffers
+        self.stages: dict[Op, Op] = {}
+        """For the takes from a stage that is now in memory."""
 
     def rewrite(self, op: Op) -> Op:
-        if isinstance(op, Take) and (op.source in self.buffers or self._may_sample(op)):
-            return self.copy(op, source=self.sampled[op.source])
-        new = (
-            self.add(broadcast(self.add(read(self.buffers[op])), op.dims))
-            if op in self.buffers
-            else self.copy(op)
+        if op in self.buffers:
+            value = self.add(broadcast(self.add(read(self.buffers[op])), op.dims))
+            self.stages[op] = self.add(Stage(op.type, (value,)))
+            return value
+        if not isinstance(op, Take):
+            return self.copy(op)
+        take = self.on_new_operands(op).replace(source=self.stages.get(op.source, self.new[op.source]))
+        moved = self._may_move(take, self.sites[op].looped) and moved_into_reads(
+            self, take.source.operands[0], take.positions, dict.fromkeys(take.indexing.at, take.mask)
         )
-        if isinstance(op, Stage):
-            value = new.source if isinstance(new, Stage) else new
-            self.sampled[op] = self.add(Stage(op.type, (value,), is_sampled=True))
-        return new
+        return self.add(broadcast(moved, op.dims) if moved else take)
 
-    def _may_sample(self, take: Take) -> bool:
-        stage = self.new[take.source]
-        return (
-            type(stage) is Stage
-            and _takes_along_a_long_row(take, self.shapes)
-            and can_be_sampled(stage.source, take.indexing.at)
-        )
+    def _may_move(self, take: Take, looped: Collection[Dim]) -> bool:
+        stage, along = take.source, take.indexing.at
+        is_long = _takes_along_a_long_row(take, self.shapes) and set(along).isdisjoint(looped)
+        return is_long and type(stage) is Stage and can_be_sampled(stage.source, along)

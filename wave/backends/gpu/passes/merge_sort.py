@@ -1,7 +1,7 @@
 """The launches that sort long rows of keys in memory. Their length is a power of two.
 
-The first sorts short runs, each in a workgroup. Each of the others merges groups of runs: a key's place is
-that in its own run, plus the number of keys before it in the others, which it finds by bisection.
+The first sorts short runs, each in a workgroup. Each of the others merges pairs of runs: a key's place is
+that in its own run, plus the number of keys before it in the other, which it finds by bisection.
 """
 
 from __future__ import annotations
@@ -22,9 +22,7 @@ from ....passes.fission import with_buffers
 from ....passes.launches import LaunchProgram
 from ....schedule.constraints import Requests
 
-_RUN_BITS = 11
-_MERGED_BITS = 1
-
+_RUN_BITS = 12  # on an H100, a further level in a workgroup takes about as long as a merge
 _RUN, _LEVELS = "keys of a run", "levels of sorting a run"
 
 
@@ -36,11 +34,8 @@ def merge_sort(kernel: Program, keys: Buffer, shapes: Shapes) -> tuple[list[Laun
     source, spare = keys._replace(name=f"more {keys.name}"), keys
     shapes = with_buffers(replace(shapes, sizes={**shapes.sizes, **sizes}), [source])
     launches = [LaunchProgram(_Sorting(kernel, keys, source, shapes).runs(runs), Requests(), (source,))]
-    for done in range(_RUN_BITS, bits, _MERGED_BITS):
-        merging = _Sorting(kernel, source, spare, shapes).merges(
-            1 << done, 1 << min(_MERGED_BITS, bits - done)
-        )
-        launches.append(LaunchProgram(merging, Requests()))
+    for done in range(_RUN_BITS, bits):
+        launches.append(LaunchProgram(_Sorting(kernel, source, spare, shapes).merges(1 << done), Requests()))
         source, spare = spare, source
     return launches, source, shapes
 
@@ -65,17 +60,15 @@ class _Sorting(Pass):
             self.add(Take(keys.type, operands, plain_indexing(keys.dims, [_RUN]))), positions, exists
         )
 
-    def merges(self, length: int, count: int) -> Program:
-        """Of `count` runs of this length into one."""
+    def merges(self, length: int) -> Program:
+        """Of two runs of this length into one."""
         keys, position = self.add(read(self.source)), self.add(index(self.along))
         own = self._with("and", position, -length)
-        place = self._with("and", position, ~(length * (count - 1)))
-        for distance in range(length, length * count, length):
-            other = self._with("xor", own, distance)
-            place = self._with(
-                "add", place, self._count_before(keys, other, length, self._with("lt", other, own))
-            )
-        return self._storing(keys, place, self.constant(True, i1))
+        other = self._with("xor", own, length)
+        before = self._count_before(keys, other, length, wins_ties=self._with("lt", other, own))
+        return self._storing(
+            keys, self._with("add", self._with("and", position, ~length), before), self.constant(True, i1)
+        )
 
     def _count_before(self, keys: Op, start: Op, length: int, wins_ties: Op) -> Op:
         """In the run from `start`. A version for any size may find that the row has no such run."""
