@@ -280,6 +280,34 @@ def test_one_channel_passes_its_layout_on(channels, size):
     same(program)
 
 
+@pytest.mark.parametrize(
+    "size,taps,options",
+    [
+        ((9, 23), 3, {"padding": 1}),
+        ((21, 8), (2, 5), {"stride": (2, 1), "dilation": (3, 1), "bias": False}),
+        ((7, 7), 3, {"stride": 2, "padding": (4, 0)}),
+        ((3, 3), 3, {}),
+    ],
+)
+def test_a_depthwise_layer(size, taps, options, run_on):
+    run_on("cpu")
+    layer = nn.Conv2d(6, 6, taps, groups=6, **options).requires_grad_(False)
+    assert same(lambda: layer(torch.randn(2, 6, *size))).wave == {"conv2d": 1}
+
+
+def test_a_depthwise_layer_keeps_pytorchs_errors_and_infinities():
+    def convolve(channels, weight, stride=(1, 1), padding=(0, 0), dilation=(1, 1)):
+        return F.conv2d(draw(1, channels, 4, 4), weight, None, stride, padding, dilation, 3)
+
+    weight = draw(3, 1, 3, 3)
+    same(lambda: convolve(6, weight), fails=True)
+    for moves in [(0, 1)], [(1.0, 1)], [(1, 1), (-1, 0)], [(1, 1), (0, 0), (2, 1)]:
+        same(partial(convolve, 3, weight, *moves), fails=True)
+    assert not same(lambda: convolve(3, weight * inf, padding=(1, 1))).wave
+    with torch.device("meta"), kernels.accelerate(force=True):
+        assert convolve(3, weight.to("meta")).shape == (1, 3, 2, 2)
+
+
 def test_a_graph_keeps_a_convolutions_channels_last():
     torch.compiler.reset()
     model = torch.compile(lambda *inputs: F.conv2d(*inputs), backend="aot_eager")

@@ -55,6 +55,12 @@ def test_a_ragged_product_is_exact(model, first, second, stages, find):
     assert torch.equal(kernel(a, b), product(a, b))
 
 
+def test_bytes_change_their_sign_where_one_factor_may_have_no_vectors():
+    kernel = on("znver4", constraints=[wave.HardwareConstraint(vector_shapes={M: 1, K: 1})])
+    a, b = sample(i8, 3, 12), sample(i8, 12, 21)
+    assert torch.equal(kernel(a, b), product(a, b))
+
+
 @pytest.mark.parametrize("model,dtype", [("znver4", bf16), ("znver4", i8), ("x86-64-v3", i8)], ids=str)
 def test_rows_meet_rows_at_any_depth(model, dtype, stages, find):
     kernel = on(model, dynamic=[K])

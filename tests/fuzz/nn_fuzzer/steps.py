@@ -97,7 +97,7 @@ def convolution(d, x):
     weight = d.floats((filters, channels // max(groups, 1), *taps), x, grad=10)
     bias = d.floats((filters,), x, grad=10) if d.chance(50) else None
     stride, padding, dilation = d.choose([1, 1, 2]), d.choose([0, 1, 1, "same", "valid"]), d.choose([1, 1, 2])
-    if d.chance(40):  # as a module passes them
+    if d.chance(60):  # as a module passes them
         stride, padding, dilation = ((n, n) if isinstance(n, int) else n for n in (stride, padding, dilation))
     return f"F.conv2d({x}, {weight}, {bias}, {stride}, {padding!r}, {dilation}, {groups})"
 

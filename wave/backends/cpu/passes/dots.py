@@ -43,8 +43,9 @@ class _UseDots(PlannedPass[CpuPlan]):
         # Flipping its top bit gives a byte the other signedness by adding c, and ab = a(b + c) - ac.
         top_bit = self.constant(_TOP_BIT[wanted], wanted)
         flipped = self.apply("xor", add(bitcast(b, wanted)), top_bit)
-        sums = op.replace(type=Type(without(a.dims, op.contracted), op.dtype))
-        excess = self._product(sums, dot, word, a, add(broadcast(top_bit, op.contracted)))
+        factors = a, add(broadcast(top_bit, op.contracted))
+        sums = op.replace(type=Type(without(a.dims, op.contracted), op.dtype), operands=factors)
+        excess = self._product(sums, dot, word, *factors) if self.plan.vector_dim_of(sums) else add(sums)
         return self.apply("sub", self._product(op, dot, word, a, flipped), excess)
 
     def _product(self, op: Mma, dot: DotInstruction, word: Word, a: Op, b: Op) -> Op:
