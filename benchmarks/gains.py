@@ -42,13 +42,20 @@ def calls() -> Iterator[Call]:
         yield torch.topk, shape, {"k": 5}
         yield F.cross_entropy, shape, {"target": torch.randint(width, shape[0][:1])}
     for batch, (channels, side) in itertools.product(
-        [1, 8], [(16, 112), (64, 56), (512, 28), (1024, 14), (32, 8)]
+        [1, 8], [(16, 112), (64, 56), (512, 28), (1024, 14), (160, 7), (32, 8)]
     ):
         image = (batch, channels, side, side)
         yield F.max_pool2d, [image], {"kernel_size": 2}
-        yield F.conv2d, [image, (128, channels, 1, 1)], {}
-        yield F.conv2d, [image, (64, channels, 3, 3)], {"padding": 1}
-        yield F.conv2d, [image, (channels, 1, 3, 3)], {"padding": 1, "groups": channels}
+        for filters, groups, taps, stride in [
+            (24, 1, 1, 1), (128, 1, 1, 1), (64, 1, 3, 1),
+            (channels, channels, 3, 1), (channels, channels, 3, 2), (channels, channels, 5, 1),
+        ]:  # fmt: skip
+            moves = {
+                "stride": (stride,) * 2,
+                "padding": (taps // 2,) * 2,
+                "dilation": (1, 1),
+            }  # as a module's
+            yield F.conv2d, [image, (filters, channels // groups, taps, taps)], moves | {"groups": groups}
 
 
 class _Passing(TorchFunctionMode):

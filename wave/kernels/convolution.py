@@ -223,7 +223,12 @@ def conv2d(
     check("input", input, FLOATS)
     if input.dim() == 3:
         return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
-    layer = checked_layer(input, weight, bias, stride, padding, dilation, groups)
+    return run_layer(
+        checked_layer(input, weight, bias, stride, padding, dilation, groups), input, weight, bias
+    )
+
+
+def run_layer(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (filters, channels), groups, sizes = weight.shape[:2], layer.groups, layer.sizes
     input, weight = gathered(input, [1]), gathered(weight, [0])  # these are split into groups
     channels_last, outs = _is_channels_last(input) or _is_channels_last(weight), (groups, filters // groups)

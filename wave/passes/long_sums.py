@@ -50,7 +50,7 @@ class _SumPass(PlannedPass[Plan]):
     def iterations(self, loop: Reduction) -> int:
         return (
             1
-            if loop.is_edge or loop.is_one_tile
+            if loop.runs_at_most_once
             else ceil_div(self.plan.shapes.largest(loop.body.dim or ""), loop.step or 1)
         )
 

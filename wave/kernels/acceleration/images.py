@@ -51,7 +51,7 @@ def conv2d(
         pixels = input[:, :, :: steps[0], :: steps[1]].permute(0, 2, 3, 1).contiguous()
         result = linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
     else:
-        result = convolution.conv2d(input, weight, bias, stride, padding, dilation, groups)
+        result = convolution.run_layer(layer, input, weight, bias)
     # The layout of PyTorch's result depends on the kernel that it would pick.
     backend = conv_backend(input, weight, bias, steps, margins, gaps, False, (0, 0), groups)
     layout = conv_memory_format(input, weight, backend)

@@ -189,23 +189,27 @@ def _outer_product(tile: _Tile, op: Mma) -> None:
         if needed == 3 or (needed == 6 and tile.vectors == 4):
             tile.sizes[tile.vector_dim] = 3 * tile.plan.width
     most = panel_rows(target, tile.vectors) // tile.rows
-    if row_dim in tile.plan.shapes.dynamic:
-        return tile.set_rows(row_dim, most)  # its edge takes shorter tiles
-    other = tile.longest(without(row_dims(op, tile.vector_dim), (row_dim or "",)))
-    if row_dim and other and most and tile.extents[row_dim] % most:
-        # Two dimensions may share the rows out with no sliver, where one cannot.
-        share = math.gcd(most, tile.extents[row_dim])
+    if row_dim is None or row_dim in tile.plan.shapes.dynamic:
+        tile.set_rows(row_dim, most)  # an edge of unknown length takes shorter tiles
+    else:
+        other = tile.longest(without(row_dims(op, tile.vector_dim), [row_dim]))
+        _rows_without_a_sliver(tile, row_dim, other, most)
+
+
+def _rows_without_a_sliver(tile: _Tile, row_dim: Dim, other: Dim | None, most: int) -> None:
+    """An edge costs a whole register tile, which among few is more than smaller ones lose by loads."""
+    extent = tile.extents[row_dim]
+    if other and most and extent % most:
+        # Two dimensions may share the rows out evenly, where one cannot.
+        share = math.gcd(most, extent)
         if tile.extents[other] % (most // share) == 0:
             tile.sizes |= {row_dim: share, other: most // share}
-            return None
+            return
     tile.set_rows(row_dim, most)
-    if row_dim:
-        # An edge costs a whole register tile, which among few is more than smaller ones lose by loads.
-        extent, rows = tile.extents[row_dim], tile.sizes[row_dim]
-        fewer = [n for n in range(_LEAST_ROWS, rows) if extent % n == 0]
-        if fewer and extent < _FULL_ENOUGH * round_up(extent, rows):
-            tile.sizes[row_dim] = fewer[-1]
-    return None
+    rows = tile.sizes[row_dim]
+    fewer = [n for n in range(_LEAST_ROWS, rows) if extent % n == 0]
+    if fewer and extent < _FULL_ENOUGH * round_up(extent, rows):
+        tile.sizes[row_dim] = fewer[-1]
 
 
 def _dot_products(tile: _Tile, op: Mma) -> None:

@@ -1,15 +1,15 @@
-"""A CPU's loop nests, which prefetch, and make words of narrow elements."""
+"""A CPU's loop nests, which keep bins, know a row's interior, and make words of narrow elements."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import MappingProxyType
 
 from ....analysis.footprint import footprint
 from ....ir.builder import Builder
-from ....ir.core import NO_VALUE, Buffer, Op, Program, Type, postorder, union, without
+from ....ir.core import NO_VALUE, Op, Program, Type, postorder, union, without
 from ....ir.dtypes import i64
 from ....ir.launch import round_up
 from ....ir.layout import Dim
@@ -18,9 +18,8 @@ from ....ops.elementwise import POINTWISE, Broadcast, cast, elementwise
 from ....ops.indexed import Gather, Scatter, Take
 from ....ops.integers import Int, as_int, as_op, greatest, least
 from ....ops.leaves import Constant, Index, Parameter, constant
-from ....ops.memory import Read, Stage, read
-from ....ops.mma import Mma
-from ....ops.reduce import Contraction, Reduce
+from ....ops.memory import Read, Stage
+from ....ops.reduce import Contraction
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
@@ -35,15 +34,13 @@ from ..schedule.plan import CpuPlan, counting_elements
 from .bins import Bins, worth_bins
 from .dots import CpuLoops, DotLoops
 from .interior import Interior
-from .prefetch import prefetch, prefetch_by_steps, prefetch_next_rows
+from .prefetch import prefetch
+from .prefetching_nest import PrefetchingNest
 from .storage import CpuMemories, packing_of, view_in_words
 
-_PANEL_ROWS_AHEAD = 32  # a row of a panel takes a few cycles, so this many cover the latency of memory
 _STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
 _LEAST_SHORTENED = 4  # rows of a product's register tile
-_SHALLOWEST, _SHALLOW = 32, 256  # terms of a product
 _CHEAPER_AS_SCALARS = 6  # instructions per element
-_HIDES_A_PREFETCH = 8  # instructions per element
 _PLAIN = (*POINTWISE, Read, Index, Constant, Parameter)
 
 
@@ -137,18 +134,11 @@ class _CpuTiler(Tiler):
                 prefetch(self.builder, storage, spans, dim, _STREAM_BYTES_AHEAD // buffer.dtype.itemsize)
 
 
-class _CpuNest(Nest):
-    plan: CpuPlan
+class _CpuNest(PrefetchingNest):
     evaluate_their_operands = (*Nest.evaluate_their_operands, Words)
 
-    def __init__(self, unfetched: list[Buffer], *arguments: Any) -> None:
-        """`unfetched` are the tensors whose next row no nest prefetches yet. This one removes its own."""
-        super().__init__(*arguments)
-        self.outcomes: Mapping[Op, bool] = {}
-        """Of the comparisons that are decided in the step that is being made."""
-        space = self._space_that_prefetches()
-        self.prefetched = [buffer for buffer in unfetched if space == set(buffer.dims)]
-        unfetched[:] = [buffer for buffer in unfetched if buffer not in self.prefetched]
+    outcomes: Mapping[Op, bool] = MappingProxyType({})
+    """Of the comparisons that are decided in the step that is being made."""
 
     def pointwise_shape(self, nest: PointwiseNest) -> TileShape:
         if self.target and self._is_unshared(self.target):
@@ -159,32 +149,18 @@ class _CpuNest(Nest):
         return counting_elements(self.plan.pointwise_shape(nest, in_words(self.extents, word), panel), word)
 
     def inner_loops(self, op: Contraction, shape: TileShape, outer: Spans) -> InnerLoops:
-        reads = self._reads(op.operands)
-        stream = self.plan.streamed(op, reads, self.extents) or self.plan.streamed_segments(op, reads)
-        rows = self.plan.streamed_rows(op, reads, self.extents)
-        far = self._far_storages() if op in self._products() and self._is_shallow(op) else []
-
-        def evaluate(roots: Sequence[Op], view: View) -> list[Op]:
-            for storage in far if view.spans.keys() >= set(op.contracted) else ():
-                prefetch_by_steps(self.builder, storage, view.spans, op.contracted[0])
-            if stream is not None:
-                self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
-            if rows is not None and view.spans.keys() >= set(rows.read.dims):
-                storage = self.state.memories.tensor(rows.read.buffer).moved(self.state.tiles)
-                prefetch_next_rows(self.builder, storage, view.spans, rows.dim)
-            return self.evaluate(roots, view)
-
+        evaluate = self.evaluator_for(op)
         return (DotLoops if isinstance(op, DotMma) else CpuLoops)(self.state, op, shape, outer, evaluate)
 
     def positions(self, type: Type, first: Op) -> Op:
         return self.builder.add(elementwise("add", self.builder.add(Index(type, ())), first))
 
     def innermost_dim(self) -> Dim | None:
-        return self.plan.rows_inside(self._products(), self.extents) or super().innermost_dim()
+        return self.plan.rows_inside(self.products(), self.extents) or super().innermost_dim()
 
     def store_steps(self, axes: Sequence[Axis], held: Spans, body: Body) -> None:
         """A row takes its ends a vector at a time, where they may be much shorter than a register tile."""
-        if self._products():
+        if self.products():
             axes = [x._replace(ends_shorter=_may_end_shorter(x)) for x in axes]
         is_plain = not (self.contractions or self.shape.rigid or any(packing_of(self.target)))
         if not (is_plain and axes and axes[-1].dim == self.shape.unit.vector_dim):
@@ -221,34 +197,6 @@ class _CpuNest(Nest):
         is_long = 2 * interior.typical_length >= self.plan.shapes.sizes[row.dim]
         return interior if is_long and not interior.outcomes.keys().isdisjoint(self.inlined) else None
 
-    def before_step(self, axes: Sequence[Axis], spans: Spans) -> None:
-        _, panel = packing_of(self.target)
-        if panel and len(axes) > 1:
-            # A panel takes a short run from each of many rows, which a hardware prefetcher does not follow.
-            for source in self._reads(self.values):
-                self._prefetch(source, spans, axes[-2].dim, _PANEL_ROWS_AHEAD)
-        if axes and self._products() and not self._is_shallow(self._products()[0]):
-            for storage in self._far_storages():
-                prefetch(self.builder, storage, spans, axes[-1].dim, 0)
-
-    def _far_storages(self) -> list[Storage]:
-        """Of a product's result and what joins it, such as a residual, those that are beyond L2 by now."""
-        reads = (x for x in self._reads(self.values) if self.plan.is_read_once(x, self.space))
-        storages = [self.state.memories.tensor(x.buffer).moved(self.state.tiles) for x in reads]
-        is_far = not all(self.plan.fits_l2(x, self.extents) for x in self._products())
-        return [self.target, *storages] if self.target and is_far else storages
-
-    def _is_shallow(self, op: Contraction) -> bool:
-        """Whether its tiles come so fast that a core would drop some of a burst of prefetches for each."""
-        is_outer = len(op.contracted) == 1 and self.plan.vector_dim_of(op) in op.dims
-        return is_outer and _SHALLOWEST <= self.extents[op.contracted[0]] <= _SHALLOW
-
-    def evaluate(self, roots: Sequence[Op], view: View) -> list[Op]:
-        tiles = super().evaluate(roots, view)
-        for buffer in self.prefetched:
-            self._prefetch(read(buffer), view.spans, self.plan.grid[-1].dim, self.plan.grid[-1].wave)
-        return tiles
-
     def register_tile(self, op: Op, operands: Sequence[Op], view: View) -> Op:
         if op in self.outcomes:
             outcome = self.builder.add(constant(self.outcomes[op], op.dtype))
@@ -273,32 +221,10 @@ class _CpuNest(Nest):
         narrow = add(cast(done[view.unit][keys], BITS[op.dtype.itemsize]))
         done[view.unit][op] = add(Lookup(view.type(op.dims, op.dtype), (table, narrow)))
 
-    def _space_that_prefetches(self) -> set[Dim] | None:
-        """A nest prefetches if it mostly computes, while memory would sit idle, or else if it writes."""
-        match self.contractions:
-            case [Reduce(space=space)] if instructions(self.inlined) >= _HIDES_A_PREFETCH:
-                return set(space)
-            case [] if self.target is not None and not self.target.buffer.is_scratch:
-                return set(self.space)
-        return None
-
-    def _products(self) -> list[Mma]:
-        return [op for op in self.contractions if isinstance(op, Mma)]
-
-    def _reads(self, roots: Sequence[Op]) -> list[Read]:
-        return [x for x in postorder(roots, self.is_kept) if isinstance(x, Read) and not self.is_kept(x)]
-
-    def _prefetch(self, op: Read, spans: Spans, dim: Dim, ahead: int) -> None:
-        if isinstance(op, Gather):
-            storage = locate(self.state, op).storage
-        else:
-            storage = self.state.memories.tensor(op.buffer).moved(self.state.tiles)
-        prefetch(self.builder, storage, spans, dim, ahead)
-
     def _words(self, op: Words, view: View) -> Op:
         """Words are made along the memory's unit stride, so that what is transposed is whole words."""
         memories, (dim, terms), wanted = self.state.memories, op.word, view_in_words(view, op.word)
-        largest = max(self._reads(op.operands), key=lambda x: len(x.dims), default=None)
+        largest = max(self.reads(op.operands), key=lambda x: len(x.dims), default=None)
         made = memories.view_in_memory(footprint(largest, self.plan.shapes), wanted) if largest else wanted
         source = View(view.spans, made.unit)
         if made.unit.vector_dim not in without(op.dims, (dim,)):
