@@ -217,6 +217,7 @@ CASES: dict[str, Callable[[], SpeedCase]] = {
     "cumsum-long": partial(along_rows, lambda lib, x: lib.cumsum(x, 1), 1, 1 << 24),
     "cumsum": partial(along_rows, lambda lib, x: lib.cumsum(x, 1), 4096, 4096),
     "topk": partial(along_rows, lambda lib, x: lib.topk(x, _cut(50))[0], 32, 128256),
+    "topk-long": partial(along_rows, lambda lib, x: lib.topk(x, _cut(50))[0], 1, 1 << 22),
     "topk-router": partial(along_rows, lambda lib, x: lib.topk(x, 8)[0], 16384, 256),
     "sort": partial(along_rows, lambda lib, x: lib.sort(x)[0], 4096, 1024),
     "sort-vocabulary": partial(along_rows, lambda lib, x: lib.sort(x)[0], 16, 128256),

@@ -54,11 +54,12 @@ def test_a_gpu_merges_the_runs_of_a_long_row(shape, dtype, target, assert_same):
 
 
 @pytest.mark.not_on("interpret")
-def test_one_version_merges_rows_of_any_length(assert_same):
+def test_a_version_for_any_size_merges_too(target, assert_same):
     any_length = ordered.with_options(dynamic=[N])
-    for length in 66_000, 132_000:
+    for length in 33_000, 66_000, 132_000:
         x = torch.randint(1000, (1, length)).float()
         assert_same(any_length(x, False), tuple(x.sort(stable=True)))
+        assert (len(any_length.compile(x, False)._jit.launches) > 3) == (not target.startswith("cpu"))
 
 
 def test_a_long_sort_and_what_follows_it_see_the_same_numbers(assert_same):

@@ -308,6 +308,13 @@ def test_a_depthwise_layer_keeps_pytorchs_errors_and_infinities():
         assert convolve(3, weight.to("meta")).shape == (1, 3, 2, 2)
 
 
+@pytest.mark.parametrize("stride", [1, (1, 1)])
+def test_without_onednn_a_window_keeps_pytorchs_nans(stride, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    image, weight = with_one(inf, torch.rand(16, 2, 9, 9), (0, 0, 4, 4)), torch.rand(2, 1, 3, 3)
+    assert not same(lambda: F.conv2d(image, weight, None, stride, (0, 0), (1, 1), 2)).wave
+
+
 def test_a_graph_keeps_a_convolutions_channels_last():
     torch.compiler.reset()
     model = torch.compile(lambda *inputs: F.conv2d(*inputs), backend="aot_eager")

@@ -114,7 +114,7 @@ def _ceiling(geometry: Geometry, dim: Dim) -> int | None:
     """Of a tensor's rows, or of a dimension that only the kernel's own values have."""
     size = geometry.sizes[dim]
     strides = [own[x.dims.index(dim)] for x, own in geometry.strides.items() if dim in x.dims]
-    if not _FEW < size <= LONGEST_HELD_ROW or (strides and 1 not in strides):
+    if not _FEW < size <= class_of(LONGEST_HELD_ROW).largest or (strides and 1 not in strides):
         return None
     return max(_LEAST_CEILING * bool(strides), power_of_two_above(size))
 

@@ -43,6 +43,7 @@ _ZEROS, _ONES, _TWOS = (((n, n), n, [n, n], (n,), [n]) for n in range(3))  # as 
 _DEPTHWISE = [(_ONES, 25, 1.0, 7), (_ONES, 49, 1.0, 48)]
 if _HAS_AVX512:
     _DEPTHWISE += [(_ONES, 9, inf, 10), (_ONES, 49, inf, 48), (_TWOS, 9, 1, 7), (_TWOS, 9, inf, 20)]
+_BF16_TAPS = 9
 
 # The least elements.
 _STREAMED_ROWS, _STREAMED_COLUMNS = 1 << 18, 1 << 20  # of a factor that few rows meet, by how it is stored
@@ -149,21 +150,25 @@ def conv2d(
         return _SLOWER
     (images, _, height, width), (filters, channels, down, across) = (1, *input.shape)[-4:], weight.shape
     if groups == filters > channels == 1 and dilation in _ONES:
-        # PyTorch reorders the channels to fill its vectors, and back. That pays for many taps and short rows.
-        for strides, most_taps, most_images, least_width in _DEPTHWISE:
-            if (
-                stride in strides
-                and down * across <= most_taps
-                and images <= most_images
-                and width >= least_width
-            ):
-                return None
+        return None if _gains_by_channel(input.dtype, stride, down * across, images, width) else _SLOWER
     if (down, across, groups) != (1, 1, 1) or stride not in _ONES or padding not in _ZEROS:
         return _SLOWER
     pixels = images * height * width
     if filters < _FEW_FILTERS or (pixels * filters * channels > _BRIEF and height * width < _LARGE_IMAGE):
         return _SLOWER
     return _of_product(input, pixels, filters, channels)
+
+
+def _gains_by_channel(dtype: torch.dtype, stride: Any, taps: int, images: int, width: int) -> bool:
+    """oneDNN reorders the channels to fill its vectors, and back. That pays for many taps and short rows."""
+    if dtype in (f16, f64) and dtype in _FASTER_DTYPES:
+        return True  # it lacks these, and PyTorch then takes one channel at a time
+    if dtype == bf16 and images > 1 and taps > _BF16_TAPS:
+        return False
+    return any(
+        stride in strides and taps <= most_taps and images <= most_images and width >= least_width
+        for strides, most_taps, most_images, least_width in _DEPTHWISE
+    )
 
 
 def _of_convolution_in_a_graph(

@@ -14,6 +14,8 @@ from ..autocast import narrowed
 from .obstacles import PLAIN, Declined, is_finite, is_readable, require_full_precision, require_no_gradient
 from .products import linear
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
 _Moves = tuple[Any, Any, Any]
 """The stride, the padding and the dilation."""
 
@@ -44,8 +46,7 @@ def conv2d(
     layer = convolution.checked_layer(input, weight, bias, stride, padding, dilation, groups)
     steps, gaps = layer.stride, layer.dilation
     margins = layer.margins if isinstance(padding, str) else pair("padding", padding, 0)
-    if any(layer.margins) or weight.shape[2:] != (1, 1):
-        _require_finite(weight)
+    _require_same_nans(weight, is_padded=any(layer.margins))
     if type(input) not in PLAIN and layer.is_pointwise:
         # Inductor keeps images channels-last, where this is a linear layer.
         pixels = input[:, :, :: steps[0], :: steps[1]].permute(0, 2, 3, 1).contiguous()
@@ -93,8 +94,7 @@ def _mixed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _filtered(input: Tensor, weight: Tensor, bias: Tensor | None, moves: _Moves) -> Tensor:
     window, image = _window_and_image(input.shape[2:], weight.shape[2:], moves)
-    if any(moves[1]):
-        _require_finite(weight)
+    _require_same_nans(weight, is_padded=any(moves[1]))
     result: Tensor = convolution.filter_channels._jit.run((input, weight, window, image, bias), {})
     return result
 
@@ -113,8 +113,10 @@ def _window(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> tu
     return tuple(zip(taps, pair("stride", stride, 1), pair("dilation", dilation, 1), margins))
 
 
-def _require_finite(weight: Tensor) -> None:
-    if is_readable(weight) and not is_finite(weight):
+def _require_same_nans(weight: Tensor, is_padded: bool) -> None:
+    if weight.is_cpu and not (_HAS_ONEDNN and torch.backends.mkldnn.enabled) and weight.shape[2:] != (1, 1):
+        raise Declined("without oneDNN, PyTorch may transform the windows, which turns infinities into NaN")
+    if is_padded and is_readable(weight) and not is_finite(weight):
         raise Declined("a weight is not finite, and only some of PyTorch's kernels multiply the padding")
 
 

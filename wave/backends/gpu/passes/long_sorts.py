@@ -28,8 +28,8 @@ from ....passes.takes import can_be_sampled, moved_into_reads
 from ....passes.tasks import ops_within
 from .merge_sort import merge_sort
 
-_LONG = 1 << 14  # keys: more do not fit a processor's shared memory
-_MANY_ROWS = 64  # so many fill the machine anyway, if each just fits
+_LONG = 1 << 14  # keys: more fit no processor's shared memory
+_MANY_ROWS = 64  # so many fill the machine anyway, if each has no more than that
 _LONGEST = 1 << 30  # each doubling of the longest row that a version serves is one more launch
 
 
@@ -67,6 +67,7 @@ def _takes_along_a_long_row(op: Op, shapes: Shapes) -> bool:
 
 
 def _handed_on(program: Program, sort: Sorted, unready: Collection[Op], shapes: Shapes) -> list[Op]:
+    """What is stored beside the keys: rows that are taken from, and the costly values behind both."""
     rearranged = {
         op.source
         for op in program.body.walk()
@@ -74,8 +75,7 @@ def _handed_on(program: Program, sort: Sorted, unready: Collection[Op], shapes: 
         if type(op.source) is Stage and not can_be_sampled(op.source.source, op.indexing.at)
     }
     stages = [op for op in program.body.ops if op in rearranged and op not in unready]
-    early = sources([sort.source, *stages])
-    costly = {*stages, *(op for op in early if isinstance(op, Contraction | GetResult | Stage))}
+    costly = {op for op in sources([sort.source, *stages]) if isinstance(op, Contraction | GetResult | Stage)}
     writers = (op for op in program.body.ops if any(x.writes for x in ops_within(op)))
     needed = sources(writers, {sort, *costly})
     return [op for op in program.body.ops if op in costly and op in needed]
