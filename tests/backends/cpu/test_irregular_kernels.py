@@ -99,6 +99,25 @@ def test_only_a_kernels_own_memory_is_updated_without_locks():
     )
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("dynamic", [[], [N, K]], ids=str)
+def test_threads_that_cannot_share_a_rows_columns_each_own_some_rows(dynamic, threads, set_threads):
+    @wave.kernel(target="cpu", dynamic=dynamic)
+    def scatter(ids: Memory[M, N], x: Memory[M, N, D], like: Memory[K]):
+        sums = wave.zeros((K, D), f32)
+        wave.atomic_add(read(x), sums, at={K: read(ids)})
+        return sums
+
+    set_threads(threads)
+    for count in 9001, 17:
+        ids, x = torch.randint(-2, count + 2, (2, 2000)), torch.randint(9, (2, 2000, 50)).float()
+        ids[0, :2] = torch.tensor([-(2**63), 2**63 - 1])
+        is_inside = (ids >= 0) & (ids < count)
+        want = torch.zeros(count, 50).index_add(0, ids[is_inside], x[is_inside])
+        assert torch.equal(scatter(ids, x, torch.empty(count)), want)
+    assert scatter.compile(ids, x, torch.empty(9001))._jit.launches[-1].plan.owned == "K"
+
+
 def test_short_rows_of_any_size_have_a_ceiling():
     @on_avx512
     def sums(x: Memory[M, N]):

@@ -11,14 +11,18 @@ from dataclasses import replace
 from ....analysis.crowds import Crowd
 from ....analysis.workload import Workload
 from ....ir.core import without
-from ....ir.launch import ceil_div, round_up
-from ....ops.indexed import Scatter, own_axes
-from ....ops.memory import Write
+from ....ir.launch import Spread, ceil_div, round_up
+from ....ir.layout import Dim
+from ....ops.indexed import Indexing, Scatter, own_axes
+from ....ops.memory import Stage, Write
+from ....ops.reduce import Contraction
 from .cost import cycles
 from .plan import CpuPlan, processors
 
 _LOCKED_UPDATE = 20  # cycles
 _LEAST_SHARE = 128  # elements of a row: threads with fewer would fight over cache lines
+_LEAST_SKIPPED = 32  # elements of a row: fewer are added in the time of a branch that was guessed wrong
+_OWNED_ROWS = 16  # the least in a range
 
 
 def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPlan:
@@ -33,17 +37,44 @@ def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPla
         return plan
     rows = {shapes.unit_dim(x.buffer) for x in crowds}
     shares = math.prod(ceil_div(shapes.sizes[dim], _LEAST_SHARE if dim in rows else 1) for dim in apart)
+    owned = _owned_dim(plan, workload) if shares < cores else None
+    shares = cores if owned else shares
     size_of, work = shapes.sizes.__getitem__, cycles(plan, workload)
     locked = sum(
         min(x.updates(size_of), x.bins(size_of) * cores if x.may_regroup else math.inf) for x in crowds
     )
     if work / max(min(shares, cores), 1) > (work + _LOCKED_UPDATE * locked) / cores:
         return plan
-    undivided = [*whole, *(dim for dim in rows & {*apart} if shapes.largest(dim or "") < 2 * _LEAST_SHARE)]
+    narrow = (dim for dim in rows & {*apart} if shapes.largest(dim or "") < 2 * _LEAST_SHARE)
+    undivided = [*whole, *(apart if owned else narrow)]
     grid = (
         x._replace(workgroup=round_up(max(shapes.largest(x.dim), 1), x.wave))
         if x.dim in undivided and not x.workgroup
         else x
         for x in plan.grid
     )
-    return replace(plan, grid=tuple(grid), unshared=frozenset(x.buffer for x in crowds))
+    # As one wave tile, the rows are cut only as far as there are threads.
+    ranges = [Spread(owned, round_up(shapes.largest(owned), _OWNED_ROWS), _OWNED_ROWS)] if owned else []
+    return replace(plan, grid=(*ranges, *grid), unshared=frozenset(x.buffer for x in crowds), owned=owned)
+
+
+def _owned_dim(plan: CpuPlan, workload: Workload) -> Dim | None:
+    """Where a kernel only sends whole rows to positions, the dimension of those.
+
+    Each workgroup can then look at every position, and skip the rows that are not in its own range.
+    """
+    match [
+        site.op for site in workload.sites if site.op.has_effect or isinstance(site.op, Stage | Contraction)
+    ]:
+        case [Scatter(indexing=Indexing(at=(dim,), strides=())) as op] if dim in without(
+            op.buffer.dims, workload.dims
+        ):
+            senders = op.positions[dim].dims
+            is_long = workload.points(without(op.space, senders)) >= _LEAST_SKIPPED
+            is_one_by_one = all(plan.waves.get(x) == 1 for x in senders)
+            return (
+                dim
+                if senders and is_long and is_one_by_one and plan.shapes.sizes[dim] > _OWNED_ROWS
+                else None
+            )
+    return None

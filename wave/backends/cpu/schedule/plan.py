@@ -59,6 +59,8 @@ class CpuPlan(Plan):
     """The looped dimensions whose step only the schedule chose, so that any other would do."""
     unshared: frozenset[Buffer] = frozenset()
     """Memories of which no two workgroups update the same element."""
+    owned: Dim | None = None
+    """The dimension that a scatter sends rows along, if each workgroup takes those within its range of it."""
     outer_products: bool = False
     """Whether each product lays a dimension of its result along the vectors, whatever it contracts."""
 
@@ -242,8 +244,9 @@ class CpuPlan(Plan):
         return _bytes(value, extents) <= slack * _STAGED_L2S * self.target.l2_bytes
 
     def tuning_space(self) -> TuningSpace:
-        tables, sizes = {"waves": self.waves, "steps": self.steps}, self.shapes.sizes
-        others = without(union(self.vector_dims, [*self.waves]), self.vector_dims[:1])
+        waves = {dim: tile for dim, tile in self.waves.items() if dim != self.owned}
+        tables, sizes = {"waves": waves, "steps": self.steps}, self.shapes.sizes
+        others = without(union(self.vector_dims, [*waves]), self.vector_dims[:1])
         return TuningSpace(
             {(table, dim): tile for table, tiles in tables.items() for dim, tile in tiles.items()},
             [{("vector_shapes", dim): self.width} for dim in others if sizes[dim] >= self.width > 1],

@@ -18,8 +18,8 @@ from ....ops.elementwise import POINTWISE, Broadcast, cast, elementwise
 from ....ops.indexed import Gather, Scatter, Take
 from ....ops.integers import Int, as_int, as_op, greatest, least
 from ....ops.leaves import Constant, Index, Parameter, constant
-from ....ops.memory import Read, Stage
-from ....ops.reduce import Contraction
+from ....ops.memory import Read, Stage, Write
+from ....ops.reduce import Contraction, reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
 from ....tiling.indexing import locate
@@ -117,6 +117,27 @@ class _CpuTiler(Tiler):
         return self.program.written().isdisjoint(x.reads for x in sources) and all(
             x.watched_side is None if isinstance(x, Words) else isinstance(x, _PLAIN) for x in sources
         )
+
+    def write(self, op: Write, scan: Stage | None = None) -> None:
+        if (dim := self.plan.owned) is None:
+            return super().write(op, scan)
+        assert isinstance(op, Scatter)
+        tiles, position = self.state.tiles, op.positions[dim]
+        at = as_int(self.builder, self.in_registers(reduce("maximum", position, position.dims)))
+        own, tiles[dim] = (
+            tiles[dim],
+            tiles[dim]._replace(origin=0),
+        )  # the write lacks it, and is every range's
+        is_own = elementwise(
+            "and", *(self._is_less(*x) for x in [(own.origin - 1, at), (at, own.origin + own.extent)])
+        )
+        count = as_int(self.builder, self.builder.add(cast(self.builder.add(is_own), i64)))
+        only_if(self.builder, count, partial(super().write, op))
+        tiles[dim] = own
+        return None
+
+    def _is_less(self, a: Int, b: Int) -> Op:
+        return self.builder.add(elementwise("lt", as_op(self.builder, a), as_op(self.builder, b)))
 
     def is_cheap_to_stage(self, scan: Stage) -> bool:
         """A scan takes one vector at a time, and what follows it is faster with several under way."""
