@@ -286,7 +286,9 @@ def test_one_channel_passes_its_layout_on(channels, size):
         ((9, 23), 3, {"padding": 1}),
         ((21, 8), (2, 5), {"stride": (2, 1), "dilation": (3, 1), "bias": False}),
         ((7, 7), 3, {"stride": 2, "padding": (4, 0)}),
-        ((3, 3), 3, {}),
+        ((3, 3), 3, {"padding": "valid"}),
+        ((8, 9), (3, 5), {"padding": "same"}),
+        ((8, 9), (3, 4), {"padding": "same"}),
     ],
 )
 def test_a_depthwise_layer(size, taps, options, run_on):
@@ -301,7 +303,15 @@ def test_a_depthwise_layer_keeps_pytorchs_errors_and_infinities():
 
     weight = draw(3, 1, 3, 3)
     same(lambda: convolve(6, weight), fails=True)
-    for moves in [(0, 1)], [(1.0, 1)], [(1, 1), (-1, 0)], [(1, 1), (0, 0), (2, 1)]:
+    for moves in (
+        [2, "same"],
+        [1, "full"],
+        [True],
+        [(0, 1)],
+        [(1.0, 1)],
+        [(1, 1), (-1, 0)],
+        [(1, 1), (0, 0), (2, 1)],
+    ):
         same(partial(convolve, 3, weight, *moves), fails=True)
     assert not same(lambda: convolve(3, weight * inf, padding=(1, 1))).wave
     with torch.device("meta"), kernels.accelerate(force=True):

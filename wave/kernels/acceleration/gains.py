@@ -38,6 +38,7 @@ _PRODUCT, _CONVOLUTION = (3 << 20, 1 << 25) if _HAS_AVX512 else (1 << 24, 1 << 2
 _SCORES, _TRAINED_SCORES = 1 << 22, 1 << 25
 
 _ZEROS, _ONES, _TWOS = (((n, n), n, [n, n], (n,), [n]) for n in range(3))  # as a call may spell them
+_UNPADDED = *_ZEROS, "same", "valid"  # for one tap
 
 # The depthwise convolutions that gain: their stride, the most taps and images, and the least width.
 _DEPTHWISE = [(_ONES, 25, 1.0, 7), (_ONES, 49, 1.0, 48)]
@@ -151,7 +152,7 @@ def conv2d(
     (images, _, height, width), (filters, channels, down, across) = (1, *input.shape)[-4:], weight.shape
     if groups == filters > channels == 1 and dilation in _ONES:
         return None if _gains_by_channel(input.dtype, stride, down * across, images, width) else _SLOWER
-    if (down, across, groups) != (1, 1, 1) or stride not in _ONES or padding not in _ZEROS:
+    if (down, across, groups) != (1, 1, 1) or stride not in _ONES or padding not in _UNPADDED:
         return _SLOWER
     pixels = images * height * width
     if filters < _FEW_FILTERS or (pixels * filters * channels > _BRIEF and height * width < _LARGE_IMAGE):
@@ -175,7 +176,7 @@ def _of_convolution_in_a_graph(
     input: Tensor, weight: Tensor, stride: tuple[int, int], padding: Any, groups: int
 ) -> str | None:
     (*batch, _, height, width), (filters, channels, *taps) = _sizes(input), _sizes(weight)
-    if taps != [1, 1] or groups != 1 or padding not in _ZEROS:
+    if taps != [1, 1] or groups != 1 or padding not in _UNPADDED:
         return _SLOWER
     pixels = prod(batch) * height * width // prod(stride)
     return (

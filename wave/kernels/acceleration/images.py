@@ -31,9 +31,11 @@ def conv2d(
 ) -> Tensor:
     require_no_gradient(input, weight, bias)
     require_full_precision(input, "conv")
-    moves = stride, padding, dilation
-    if _are_pairs(moves) and type(groups) is int and _is_usual(input, weight, bias):
-        filters, channels, height, width = weight.shape
+    if weight.dim() != 4:
+        raise Declined("`weight` is not of rank 4")
+    filters, channels, height, width = weight.shape
+    moves = _as_pairs(stride, padding, dilation, (height, width))
+    if moves and type(groups) is int and _is_usual(input, weight, bias):
         if (groups, height, width, *moves) == (1, 1, 1, (1, 1), (0, 0), (1, 1)) and channels > 1:
             return _mixed(input, weight, bias)
         if groups == filters and channels == 1:
@@ -60,14 +62,18 @@ def conv2d(
     return result.contiguous(memory_format=layout).to(memory_format=layout)
 
 
-def _are_pairs(moves: _Moves) -> bool:
-    """Of plain integers, as a module has them. Python takes True and 1.0 for 1, and PyTorch does not."""
-    stride, padding, dilation = moves
-    return (
-        type(stride) is type(padding) is type(dilation) is tuple
-        and len(stride) == len(padding) == len(dilation) == 2
-        and {*map(type, stride + padding + dilation)} == {int}
-    )
+def _as_pairs(stride: Any, padding: Any, dilation: Any, taps: Sequence[int]) -> _Moves | None:
+    """None unless they are spelled in a usual way. Python takes True and 1.0 for 1, and PyTorch does not."""
+    stride = (stride, stride) if type(stride) is int else stride
+    dilation = (dilation, dilation) if type(dilation) is int else dilation
+    if type(padding) is not tuple:
+        if padding == "same" and stride == dilation == (1, 1) and taps[0] % 2 and taps[1] % 2:
+            padding = taps[0] // 2, taps[1] // 2
+        else:
+            padding = (0, 0) if padding == "valid" else (padding, padding)
+    if not (type(stride) is type(dilation) is tuple and len(stride) == len(padding) == len(dilation) == 2):
+        return None
+    return (stride, padding, dilation) if {*map(type, stride + padding + dilation)} == {int} else None
 
 
 def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
