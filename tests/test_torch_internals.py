@@ -234,6 +234,9 @@ def test_the_stack_of_function_modes():
         assert isinstance(internals.function_mode_at(0), internals.DeviceMode)
         with internals.without_innermost_function_mode():
             assert internals.function_mode_count() == 1
+        assert internals.pop_function_mode() is mode and internals.function_mode_count() == 1
+        internals.push_function_mode(mode)
+        assert internals.innermost_function_mode() is mode
 
 
 def test_a_new_function_mode_works_where_the_others_are_off():

@@ -106,6 +106,8 @@ function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], object] = _C._get_function_stack_at
 innermost_function_mode: Callable[[], object] = overrides._get_current_function_mode
 without_innermost_function_mode: Any = overrides._pop_mode_temporarily
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
 without_torch_function: Any = _C.DisableTorchFunction
 
 

@@ -325,6 +325,37 @@ def test_without_onednn_a_window_keeps_pytorchs_nans(stride, monkeypatch):
     assert not same(lambda: F.conv2d(image, weight, None, stride, (0, 0), (1, 1), 2)).wave
 
 
+def test_python_functions_still_reach_subclasses_other_modes_and_torchscript():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append((cls, func, types))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((Watching, func))
+            return func(*args, **(kwargs or {}))
+
+    x = draw(2, 3)
+    watched, before = x.as_subclass(Watched), F.handle_torch_function
+    with Watching(), kernels.accelerate():
+        F.hardtanh(x)
+    with kernels.accelerate(force=True) as report:
+        with Watching():
+            F.hardtanh(x)
+        F.hardtanh(watched)
+        with pytest.raises(ValueError, match="min_val"):
+            F.hardtanh(x, 1, 0)
+        F.softmax(x, 1)
+        scripted = torch.jit.script(nn.Mish())
+    assert seen == [*[(Watching, F.hardtanh)] * 2, (Watched, F.hardtanh, (Watched,))]
+    assert report.wave == {"softmax": 1} and F.handle_torch_function is before
+    assert_close(scripted(x), F.mish(x))
+
+
 def test_a_graph_keeps_a_convolutions_channels_last():
     torch.compiler.reset()
     model = torch.compile(lambda *inputs: F.conv2d(*inputs), backend="aot_eager")
