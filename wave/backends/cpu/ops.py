@@ -107,9 +107,11 @@ class Lookup(Op):
 
 
 class Prefetch(Op):
-    """Asks for the cache line at the offset, which need not be valid, to be brought into L2."""
+    """Asks for the cache line at the offset, which need not be valid."""
 
     buffer: Buffer
+    into_l1: bool = False
+    """If not, it goes no further than L2, and leaves L1 to what is in use."""
     offset = Operand()
     has_effect: ClassVar[bool] = True
     is_hint: ClassVar[bool] = True

@@ -105,7 +105,7 @@ class _CpuEmitter(Emitter):
             case Watch() if self.watch:
                 self.watch.note(op.side, *operands)
             case Prefetch():
-                memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, *operands)
+                memory.prefetch(self.out, self._base(op.buffer), op.buffer.dtype, op.into_l1, *operands)
             case _:
                 return super().value(op, operands)
         return None

@@ -54,9 +54,9 @@ def update(out: Writer, base: str, function: str, access: Access, value: Value) 
             update(out, base, function, Access(access.dtype, 1, offset, 1, None), out.element(value, i))
 
 
-def prefetch(out: Writer, base: str, dtype: DType, offset: Value) -> None:
-    read_into_l2 = "<{rw = 0 : i32, hint = 2 : i32, cache = 1 : i32}>"
-    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {read_into_l2} : (!llvm.ptr) -> ()')
+def prefetch(out: Writer, base: str, dtype: DType, into_l1: bool, offset: Value) -> None:
+    for_reading = f"<{{rw = 0 : i32, hint = {3 if into_l1 else 2} : i32, cache = 1 : i32}}>"
+    out.line(f'"llvm.intr.prefetch"({element(out, base, dtype, offset)}) {for_reading} : (!llvm.ptr) -> ()')
 
 
 def element(out: Writer, base: str, dtype: DType, offset: Value) -> str:

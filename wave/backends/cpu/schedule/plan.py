@@ -31,7 +31,6 @@ FEW_ROWS = 16
 _FEW_COLUMNS = 128  # with more, a broadcast element has work enough to hide its wait
 _FULL = 0.8  # of a dot-product instruction's terms: with more padding, another dimension is preferred
 _BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
-_SEGMENT_BYTES_AHEAD = 4 << 10  # the same for one run of rows
 _CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
 _PREFETCHED_SHARE_OF_L2 = 1 / 8  # for one tensor's rows, beside its next rows and those of the others
 _ROWS_SHARE_OF_L2 = 1 / 4  # no more of a product's rows stay there while its panels stream past
@@ -45,6 +44,7 @@ class Stream(NamedTuple):
     read: Read
     dim: Dim
     ahead: int
+    into_l1: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +174,9 @@ class CpuPlan(Plan):
         for read in reads:
             is_large = type(read) is Read and dim in read.dims and _bytes(read, sizes) > self.target.l2_bytes
             if is_large and dim != footprint(read, self.shapes).unit_dim == self.vector_dim_of(op):
-                return Stream(read, dim, ceil_div(_SEGMENT_BYTES_AHEAD, _bytes(read, {**sizes, dim: 1})))
+                return Stream(
+                    read, dim, ceil_div(_BYTES_AHEAD, _bytes(read, {**sizes, dim: 1})), into_l1=True
+                )
         return None
 
     def streamed_rows(

@@ -37,7 +37,9 @@ def prefetch_by_steps(builder: Builder, storage: Storage, spans: Spans, depth: D
     builder.add(Prefetch(NO_VALUE, (as_op(builder, offset),), storage.buffer))
 
 
-def prefetch(builder: Builder, storage: Storage, spans: Spans, dim: Dim, ahead: int) -> None:
+def prefetch(
+    builder: Builder, storage: Storage, spans: Spans, dim: Dim, ahead: int, into_l1: bool = False
+) -> None:
     """Fetches the register tile that is `ahead` positions on along `dim`. Edges are left out."""
     along = storage.unit_dim
     if along is None or dim not in storage.dims or not spans.keys() >= set(storage.dims):
@@ -49,4 +51,4 @@ def prefetch(builder: Builder, storage: Storage, spans: Spans, dim: Dim, ahead: 
     for at in itertools.product(*positions):
         steps = ((i + ahead * (each == dim)) * storage.strides[each] for each, i in zip(storage.dims, at))
         offset = as_op(builder, sum(steps, storage.offset(spans)))
-        builder.add(Prefetch(NO_VALUE, (offset,), storage.buffer))
+        builder.add(Prefetch(NO_VALUE, (offset,), storage.buffer, into_l1))

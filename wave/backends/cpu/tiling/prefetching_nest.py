@@ -46,7 +46,7 @@ class PrefetchingNest(Nest):
             for storage in far if view.spans.keys() >= set(op.contracted) else ():
                 prefetch_by_steps(self.builder, storage, view.spans, op.contracted[0])
             if stream is not None:
-                self._prefetch(stream.read, view.spans, stream.dim, stream.ahead)
+                self._prefetch(stream.read, view.spans, stream.dim, stream.ahead, stream.into_l1)
             if rows is not None and view.spans.keys() >= set(rows.read.dims):
                 storage = self.state.memories.tensor(rows.read.buffer).moved(self.state.tiles)
                 prefetch_next_rows(self.builder, storage, view.spans, rows.dim)
@@ -97,9 +97,9 @@ class PrefetchingNest(Nest):
     def reads(self, roots: Sequence[Op]) -> list[Read]:
         return [x for x in postorder(roots, self.is_kept) if isinstance(x, Read) and not self.is_kept(x)]
 
-    def _prefetch(self, op: Read, spans: Spans, dim: Dim, ahead: int) -> None:
+    def _prefetch(self, op: Read, spans: Spans, dim: Dim, ahead: int, into_l1: bool = False) -> None:
         if isinstance(op, Gather):
             storage = locate(self.state, op).storage
         else:
             storage = self.state.memories.tensor(op.buffer).moved(self.state.tiles)
-        prefetch(self.builder, storage, spans, dim, ahead)
+        prefetch(self.builder, storage, spans, dim, ahead, into_l1)
