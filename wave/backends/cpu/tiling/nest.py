@@ -38,7 +38,7 @@ from .prefetch import prefetch
 from .prefetching_nest import PrefetchingNest
 from .storage import CpuMemories, packing_of, view_in_words
 
-_STREAM_BYTES_AHEAD = 512  # of each tensor in an update, which covers the latency of memory
+_STREAM_BYTES_AHEAD = 2048  # of each tensor in an update, which covers the latency of memory
 _LEAST_SHORTENED = 4  # rows of a product's register tile
 _CHEAPER_AS_SCALARS = 6  # instructions per element
 _PLAIN = (*POINTWISE, Read, Index, Constant, Parameter)
@@ -152,7 +152,8 @@ class _CpuTiler(Tiler):
             if self.plan.shapes.unit_dim(buffer) == dim:
                 spans = {x: Span(0, 1, 1) for x in buffer.dims} | {dim: Span(0, *[self.plan.waves[dim]] * 2)}
                 storage = state.memories.tensor(buffer).moved(state.tiles)
-                prefetch(self.builder, storage, spans, dim, _STREAM_BYTES_AHEAD // buffer.dtype.itemsize)
+                ahead = _STREAM_BYTES_AHEAD // buffer.dtype.itemsize
+                prefetch(self.builder, storage, spans, dim, ahead, into_l1=True)
 
 
 class _CpuNest(PrefetchingNest):
