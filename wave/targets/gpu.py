@@ -91,7 +91,7 @@ class GpuTarget(Target):
     has_untyped_memory: bool = True
     """Whether buffers of different dtypes can take turns in the same shared memory."""
     aligns_vectors: bool = True
-    prefers_exact_sizes: ClassVar[bool] = True  # on an H100, short attention of any size is 0.6 times as fast
+    prefers_exact_sizes: ClassVar[bool] = True  # on an H100, short attention of any size is 0.7 times as fast
     lacks: frozenset[DType] = frozenset()
 
     atomic_bytes: tuple[int, ...] = (4, 8)
