@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 _NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _TRIPS = 100
@@ -75,7 +76,7 @@ def _nvidia(code: Code, architecture: str) -> Estimate:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(code.text)
         assemble = [
-            _NVIDIA_TOOLS / "ptxas",
+            get_ptxas(int(re.sub(r"\D", "", architecture))).path,
             "-v",
             f"--gpu-name={architecture}",
             "kernel.ptx",
