@@ -13,7 +13,7 @@ from ....analysis.workload import Workload
 from ....ir.core import without
 from ....ir.launch import Spread, ceil_div, round_up
 from ....ir.layout import Dim
-from ....ops.indexed import Indexing, Scatter, own_axes
+from ....ops.indexed import Scatter, own_axes
 from ....ops.memory import Stage, Write
 from ....ops.reduce import Contraction
 from .cost import cycles
@@ -63,18 +63,11 @@ def _owned_dim(plan: CpuPlan, workload: Workload) -> Dim | None:
 
     Each workgroup can then look at every position, and skip the rows that are not in its own range.
     """
-    match [
-        site.op for site in workload.sites if site.op.has_effect or isinstance(site.op, Stage | Contraction)
-    ]:
-        case [Scatter(indexing=Indexing(at=(dim,), strides=())) as op] if dim in without(
-            op.buffer.dims, workload.dims
-        ):
-            senders = op.positions[dim].dims
-            is_long = workload.points(without(op.space, senders)) >= _LEAST_SKIPPED
-            is_one_by_one = all(plan.waves.get(x) == 1 for x in senders)
-            return (
-                dim
-                if senders and is_long and is_one_by_one and plan.shapes.sizes[dim] > _OWNED_ROWS
-                else None
-            )
-    return None
+    ops = [x.op for x in workload.sites if x.op.has_effect or isinstance(x.op, Stage | Contraction)]
+    if len(ops) != 1 or not isinstance(op := ops[0], Scatter) or len(op.positions) != 1 or op.strides:
+        return None
+    ((dim, position),) = op.positions.items()
+    is_free = dim in without(op.buffer.dims, workload.dims) and plan.shapes.sizes[dim] > _OWNED_ROWS
+    is_long = workload.points(without(op.space, position.dims)) >= _LEAST_SKIPPED
+    is_one_by_one = {plan.waves.get(x) for x in position.dims} == {1}
+    return dim if is_free and is_long and is_one_by_one else None

@@ -1,4 +1,4 @@
-"""A CPU's loop nests, which keep bins, know a row's interior, and make words of narrow elements."""
+"""A CPU's loops over tiles and register tiles."""
 
 from __future__ import annotations
 
