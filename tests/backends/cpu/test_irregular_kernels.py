@@ -118,6 +118,21 @@ def test_threads_that_cannot_share_a_rows_columns_each_own_some_rows(dynamic, th
     assert scatter.compile(ids, x, torch.empty(9001))._jit.launches[-1].plan.owned == "K"
 
 
+@pytest.mark.parametrize("cores", [2, 16])
+def test_many_rows_sent_to_few_meet_in_bins(cores, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+
+    @on_avx512
+    def scatter(ids: Memory[N], x: Memory[N, D], like: Memory[K]):
+        sums = wave.zeros((K, D), f32)
+        wave.atomic_add(read(x), sums, at={K: read(ids)})
+        return sums
+
+    ids, x = torch.empty(100_000, dtype=i64), torch.empty(100_000, 64)
+    for count in 20, 1000:
+        assert scatter.compile(ids, x, torch.empty(count))._jit.launches[-1].interface.has_bins
+
+
 def test_short_rows_of_any_size_have_a_ceiling():
     @on_avx512
     def sums(x: Memory[M, N]):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from ....analysis.crowds import Crowd
 from ....analysis.workload import Workload
@@ -20,6 +21,7 @@ from .cost import cycles
 from .plan import CpuPlan, processors
 
 _LOCKED_UPDATE = 20  # cycles
+_SKIP = 32  # cycles for each position: a branch that cannot be guessed, and a row that was not prefetched
 _LEAST_SHARE = 128  # elements of a row: threads with fewer would fight over cache lines
 _LEAST_SKIPPED = 32  # elements of a row: fewer are added in the time of a branch that was guessed wrong
 _OWNED_ROWS = 16  # the least in a range
@@ -37,13 +39,14 @@ def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPla
         return plan
     rows = {shapes.unit_dim(x.buffer) for x in crowds}
     shares = math.prod(ceil_div(shapes.sizes[dim], _LEAST_SHARE if dim in rows else 1) for dim in apart)
-    owned = _owned_dim(plan, workload) if shares < cores else None
-    shares = cores if owned else shares
     size_of, work = shapes.sizes.__getitem__, cycles(plan, workload)
+    owned, unlocked = None, work / max(min(shares, cores), 1)
+    if (sent := _sent_rows(plan, workload)) and shares < (owners := min(sent.ranges, cores)):
+        owned, unlocked = sent.dim, work / owners + _SKIP * sent.positions
     locked = sum(
         min(x.updates(size_of), x.bins(size_of) * cores if x.may_regroup else math.inf) for x in crowds
     )
-    if work / max(min(shares, cores), 1) > (work + _LOCKED_UPDATE * locked) / cores:
+    if unlocked > (work + _LOCKED_UPDATE * locked) / cores:
         return plan
     narrow = (dim for dim in rows & {*apart} if shapes.largest(dim or "") < 2 * _LEAST_SHARE)
     undivided = [*whole, *(apart if owned else narrow)]
@@ -53,13 +56,20 @@ def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPla
         else x
         for x in plan.grid
     )
-    # As one wave tile, the rows are cut only as far as there are threads.
+    # The rows are one wave tile, so that a launch cuts them into about one range for each thread.
     ranges = [Spread(owned, round_up(shapes.largest(owned), _OWNED_ROWS), _OWNED_ROWS)] if owned else []
     return replace(plan, grid=(*ranges, *grid), unshared=frozenset(x.buffer for x in crowds), owned=owned)
 
 
-def _owned_dim(plan: CpuPlan, workload: Workload) -> Dim | None:
-    """Where a kernel only sends whole rows to positions, the dimension of those.
+class _SentRows(NamedTuple):
+    dim: Dim
+    ranges: int
+    """Into how many `dim` can be cut."""
+    positions: int
+
+
+def _sent_rows(plan: CpuPlan, workload: Workload) -> _SentRows | None:
+    """Where a kernel only sends whole rows to positions along one dimension.
 
     Each workgroup can then look at every position, and skip the rows that are not in its own range.
     """
@@ -67,7 +77,9 @@ def _owned_dim(plan: CpuPlan, workload: Workload) -> Dim | None:
     if len(ops) != 1 or not isinstance(op := ops[0], Scatter) or len(op.positions) != 1 or op.strides:
         return None
     ((dim, position),) = op.positions.items()
-    is_free = dim in without(op.buffer.dims, workload.dims) and plan.shapes.sizes[dim] > _OWNED_ROWS
+    is_free = dim in without(op.buffer.dims, workload.dims)
     is_long = workload.points(without(op.space, position.dims)) >= _LEAST_SKIPPED
     is_one_by_one = {plan.waves.get(x) for x in position.dims} == {1}
-    return dim if is_free and is_long and is_one_by_one else None
+    if not (is_free and is_long and is_one_by_one):
+        return None
+    return _SentRows(dim, plan.shapes.sizes[dim] // _OWNED_ROWS, workload.points(position.dims))
