@@ -101,7 +101,7 @@ def test_only_a_kernels_own_memory_is_updated_without_locks():
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("dynamic", [[], [N, K]], ids=str)
-def test_threads_that_cannot_share_a_rows_columns_each_own_some_rows(dynamic, threads, set_threads):
+def test_threads_each_own_some_of_the_rows_that_are_sent_to(dynamic, threads, set_threads):
     @wave.kernel(target="cpu", dynamic=dynamic)
     def scatter(ids: Memory[M, N], x: Memory[M, N, D], like: Memory[K]):
         sums = wave.zeros((K, D), f32)
@@ -116,6 +116,24 @@ def test_threads_that_cannot_share_a_rows_columns_each_own_some_rows(dynamic, th
         want = torch.zeros(count, 50).index_add(0, ids[is_inside], x[is_inside])
         assert torch.equal(scatter(ids, x, torch.empty(count)), want)
     assert scatter.compile(ids, x, torch.empty(9001))._jit.launches[-1].plan.owned == "K"
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("dynamic", [[], [N, D, K]], ids=str)
+def test_owners_of_rows_also_divide_a_batch_and_long_rows(dynamic, threads, set_threads, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+
+    @wave.kernel(target="cpu", dynamic=dynamic)
+    def scatter(ids: Memory[M, N], x: Memory[M, N, D], like: Memory[K]):
+        sums = wave.zeros((M, K, D), f32)
+        wave.atomic_add(read(x), sums, at={K: read(ids)})
+        return sums
+
+    set_threads(threads)
+    ids, x, like = torch.randint(301, (3, 200)), torch.randint(9, (3, 200, 3333)).float(), torch.empty(301)
+    want = torch.zeros(3, 301, 3333).scatter_add(1, ids[..., None].expand_as(x), x)
+    assert torch.equal(scatter(ids, x, like), want)
+    assert scatter.compile(ids, x, like)._jit.launches[-1].plan.owned == "K"
 
 
 @pytest.mark.parametrize("cores", [2, 16])

@@ -23,6 +23,7 @@ from .plan import CpuPlan, processors
 _LOCKED_UPDATE = 20  # cycles
 _SKIP = 32  # cycles for each position: a branch that cannot be guessed, and a row that was not prefetched
 _LEAST_SHARE = 128  # elements of a row: threads with fewer would fight over cache lines
+_QUIET_SHARE = 1024  # elements of a row: within a page, a core's prefetcher takes its neighbour's lines
 _LEAST_SKIPPED = 32  # elements of a row: fewer are added in the time of a branch that was guessed wrong
 _OWNED_ROWS = 16  # the least in a range
 
@@ -41,18 +42,23 @@ def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPla
     shares = math.prod(ceil_div(shapes.sizes[dim], _LEAST_SHARE if dim in rows else 1) for dim in apart)
     size_of, work = shapes.sizes.__getitem__, cycles(plan, workload)
     owned, unlocked = None, work / max(min(shares, cores), 1)
-    if (sent := _sent_rows(plan, workload)) and shares < (owners := min(sent.ranges, cores)):
-        owned, unlocked = sent.dim, work / owners + _SKIP * sent.positions
+    batch = workload.points(tuple(dim for dim in apart if dim not in rows))
+    if batch < cores and (sent := _sent_rows(plan, workload)):
+        owners = min(batch * sent.ranges, cores)
+        if owners > batch and owners >= min(shares, cores):
+            owned, unlocked = sent.dim, work / owners + _SKIP * sent.positions
     locked = sum(
         min(x.updates(size_of), x.bins(size_of) * cores if x.may_regroup else math.inf) for x in crowds
     )
     if unlocked > (work + _LOCKED_UPDATE * locked) / cores:
         return plan
-    narrow = (dim for dim in rows & {*apart} if shapes.largest(dim or "") < 2 * _LEAST_SHARE)
-    undivided = [*whole, *(apart if owned else narrow)]
+    columns = [dim for dim in apart if dim in rows and (owned or shapes.largest(dim) < 2 * _LEAST_SHARE)]
+    tiles = {dim: shapes.largest(dim) for dim in whole} | {
+        dim: min(shapes.largest(dim), _QUIET_SHARE) for dim in columns
+    }
     grid = (
-        x._replace(workgroup=round_up(max(shapes.largest(x.dim), 1), x.wave))
-        if x.dim in undivided and not x.workgroup
+        x._replace(workgroup=round_up(max(tiles[x.dim], 1), x.wave))
+        if x.dim in tiles and not x.workgroup
         else x
         for x in plan.grid
     )
