@@ -11,6 +11,7 @@ from case import Case
 from formula_cases import BesideTheLoop
 from torch import Tensor, randn
 
+import wave_dsl as wave
 from wave_dsl import kernels
 
 BESIDE_WAVE = 0.8
@@ -50,7 +51,10 @@ def irregular_cases() -> Iterator[Case]:
     case = partial(Case, goal=1.0, roofline_goal=None)
     arguments = own.segments(4096, 128, 40)
     bags = partial(own.bags, torch.arange(len(arguments[0])))
-    yield case("segment sums, 4096x128", ours=own.segment_sums, eager=bags, arguments=arguments)
+    for name, options in ("segment sums, 4096x128", {}), ("segment sums, any size", {"static": []}):
+        # A kernel of its own, since one that has met another shape would take the version for any size.
+        ours = wave.kernel(**options)(own.segment_sums.__wrapped__)
+        yield case(name, ours=ours, eager=bags, arguments=arguments)
     yield AdamStep(4_000_000)
     yield AdamStep(256, 256, 3, 3)
     ours, eager = partial(own.histogram, bins=256), partial(torch.bincount, minlength=256)

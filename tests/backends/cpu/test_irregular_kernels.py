@@ -186,3 +186,21 @@ def test_a_short_segment_is_one_tile_unless_the_step_is_given(step, stages, find
     assert torch.equal(sums(x, starts, stops), torch.stack(want))
     loops = find(stages(sums, x, starts, stops)["bounds"], Reduction)
     assert any(loop.is_one_tile for loop in loops) == (step is None)
+
+
+@pytest.mark.parametrize("width", [49, 128, 300])
+@pytest.mark.parametrize("dynamic", [[], [T, D, S]], ids=str)
+def test_a_segments_rows_are_prefetched_and_summed_in_registers(dynamic, width):
+    @wave.kernel(target="cpu", dynamic=dynamic)
+    def sums(x: Memory[T, D], starts: Memory[S]):
+        @wave.reduction(T, init_args=[Register[S, D, f32](0)], start=read(starts), stop=read(starts) + 20)
+        def total(so_far):
+            return wave.sum(read(x), so_far, dim=T)
+
+        return total[0]
+
+    x, starts = torch.randint(9, (40_000, width)).float(), torch.arange(0, 40_000, 20)
+    assert torch.equal(sums(x, starts), x.view(-1, 20, width).sum(1))
+    compiled = sums.compile(x, starts)
+    assert "llvm.intr.prefetch" in compiled.mlir
+    assert "D" in compiled._jit.launches[0].plan.resident

@@ -31,6 +31,7 @@ FEW_ROWS = 16
 _FEW_COLUMNS = 128  # with more, a broadcast element has work enough to hide its wait
 _FULL = 0.8  # of a dot-product instruction's terms: with more padding, another dimension is preferred
 _BYTES_AHEAD = 16 << 10  # enough to cover the latency of memory
+_FEWEST_ROWS_AHEAD = 8  # of a segment, whose long rows are read one register tile at a time
 _CROWDING_STRIDE = 8 * CACHE_LINE  # rows a multiple of this apart fall into a few cache sets
 _PREFETCHED_SHARE_OF_L2 = 1 / 8  # for one tensor's rows, beside its next rows and those of the others
 _ROWS_SHARE_OF_L2 = 1 / 4  # no more of a product's rows stay there while its panels stream past
@@ -171,12 +172,12 @@ class CpuPlan(Plan):
         if not self.segmented or isinstance(op, Mma) or len(op.contracted) != 1:
             return None
         dim, sizes = op.contracted[0], self.shapes.sizes
+        most = {**sizes, dim: self.shapes.largest(dim)}  # a typical size says little of all segments' rows
         for read in reads:
-            is_large = type(read) is Read and dim in read.dims and _bytes(read, sizes) > self.target.l2_bytes
+            is_large = type(read) is Read and dim in read.dims and _bytes(read, most) > self.target.l2_bytes
             if is_large and dim != footprint(read, self.shapes).unit_dim == self.vector_dim_of(op):
-                return Stream(
-                    read, dim, ceil_div(_BYTES_AHEAD, _bytes(read, {**sizes, dim: 1})), into_l1=True
-                )
+                ahead = ceil_div(_BYTES_AHEAD, _bytes(read, {**sizes, dim: 1}))
+                return Stream(read, dim, max(ahead, _FEWEST_ROWS_AHEAD), into_l1=True)
         return None
 
     def streamed_rows(

@@ -100,6 +100,8 @@ class _PreferredTiles:
         product = self._product_with(dim)
         if (tile := self._sliding_wave(dim)) is None:
             tile = self._pointwise_wave(dim) if product is None else self._product_wave(dim, product)
+        if self.draft.segmented and product is None and self.draft.vector_dims[:1] == (dim,):
+            tile = min(tile, MOST_VECTORS * self.draft.width)  # so that a segment's sums stay in registers
         return self._evened(dim, tile, self.granule(dim, tile))
 
     def step(self, dim: Dim) -> int:

@@ -46,7 +46,7 @@ class PrefetchingNest(Nest):
             for storage in far if view.spans.keys() >= set(op.contracted) else ():
                 prefetch_by_steps(self.builder, storage, view.spans, op.contracted[0])
             if stream is not None:
-                self._prefetch(stream.read, view.spans, stream.dim, stream.ahead, stream.into_l1)
+                self._prefetch(stream.read, self._fetched(view), stream.dim, stream.ahead, stream.into_l1)
             if rows is not None and view.spans.keys() >= set(rows.read.dims):
                 storage = self.state.memories.tensor(rows.read.buffer).moved(self.state.tiles)
                 prefetch_next_rows(self.builder, storage, view.spans, rows.dim)
@@ -96,6 +96,12 @@ class PrefetchingNest(Nest):
 
     def reads(self, roots: Sequence[Op]) -> list[Read]:
         return [x for x in postorder(roots, self.is_kept) if isinstance(x, Read) and not self.is_kept(x)]
+
+    def _fetched(self, view: View) -> Spans:
+        """A segment's row may be all edge, so its padding is fetched too."""
+        if self.plan.segmented and not self.products():
+            return {dim: span._replace(limit=span.size) for dim, span in view.spans.items()}
+        return view.spans
 
     def _prefetch(self, op: Read, spans: Spans, dim: Dim, ahead: int, into_l1: bool = False) -> None:
         if isinstance(op, Gather):
