@@ -19,6 +19,7 @@ from ....ops.indexed import Gather, Scatter, Take
 from ....ops.integers import Int, as_int, as_op, greatest, least
 from ....ops.leaves import Constant, Index, Parameter, constant
 from ....ops.memory import Read, Stage, Write
+from ....ops.mma import Mma
 from ....ops.reduce import Contraction, reduce
 from ....schedule.plan import PointwiseNest, TileShape
 from ....tiling.contraction import InnerLoops
@@ -144,7 +145,11 @@ class _CpuTiler(Tiler):
         return self.plan.fits_l2(scan, self.plan.extents(self.state.steps))
 
     def peels_edge(self, dim: Dim) -> bool:
-        return dim == self.plan.streamed_along
+        plan = self.plan
+        if plan.segmented and dim in plan.resident and dim in plan.vector_dims[:1]:
+            # A segment's row would need more masks than there are registers for them. A product's has fewer.
+            return not any(isinstance(op, Mma) for op in self.program.body.walk())
+        return dim == plan.streamed_along
 
     def _prefetch_streams(self, dim: Dim) -> None:
         state = self.state
