@@ -35,7 +35,7 @@ def handed_on(kernel, **sizes):
     [
         (kernels.of_product, ["MK", "KN"]),
         (kernels.of_product.with_options(dynamic=[M, N, K]), ["MK", "KN"]),
-        (kernels.product_then_scatter, ["NK", "MK"]),
+        (kernels.product_then_scatter, ["NK", "NMK"]),  # the scatter's workgroups own ranges of N
         (kernels.summed_area, ["M", "N"]),
     ],
     ids=["product", "dynamic", "scatter", "scans"],
