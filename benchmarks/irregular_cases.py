@@ -11,7 +11,6 @@ from case import Case
 from formula_cases import BesideTheLoop
 from torch import Tensor, randn
 
-import wave_dsl as wave
 from wave_dsl import kernels
 
 BESIDE_WAVE = 0.8
@@ -53,8 +52,7 @@ def irregular_cases() -> Iterator[Case]:
     bags = partial(own.bags, torch.arange(len(arguments[0])))
     for name, options in ("segment sums, 4096x128", {}), ("segment sums, any size", {"static": []}):
         # A kernel of its own, since one that has met another shape would take the version for any size.
-        ours = wave.kernel(**options)(own.segment_sums.__wrapped__)
-        yield case(name, ours=ours, eager=bags, arguments=arguments)
+        yield case(name, ours=own.segment_sums.with_options(**options), eager=bags, arguments=arguments)
     yield AdamStep(4_000_000)
     yield AdamStep(256, 256, 3, 3)
     ours, eager = partial(own.histogram, bins=256), partial(torch.bincount, minlength=256)

@@ -40,12 +40,13 @@ def with_owners(plan: CpuPlan, workload: Workload, found: list[Crowd]) -> CpuPla
         return plan
     rows = {shapes.unit_dim(x.buffer) for x in crowds}
     shares = math.prod(ceil_div(shapes.sizes[dim], _LEAST_SHARE if dim in rows else 1) for dim in apart)
+    shares = min(shares, cores)
     size_of, work = shapes.sizes.__getitem__, cycles(plan, workload)
-    owned, unlocked = None, work / max(min(shares, cores), 1)
+    owned, unlocked = None, work / max(shares, 1)
     batch = workload.points(tuple(dim for dim in apart if dim not in rows))
     if batch < cores and (sent := _sent_rows(plan, workload)):
         owners = min(batch * sent.ranges, cores)
-        if owners > batch and owners >= min(shares, cores):
+        if owners > batch and owners >= shares:
             owned, unlocked = sent.dim, work / owners + _SKIP * sent.positions
     locked = sum(
         min(x.updates(size_of), x.bins(size_of) * cores if x.may_regroup else math.inf) for x in crowds
